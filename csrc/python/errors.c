@@ -1,0 +1,63 @@
+#include "python/errors.h"
+
+PyObject *ost_py_StrategyError;
+PyObject *ost_py_BackendError;
+static PyObject *CollectiveError, *MismatchError, *PeerLostError, *CollectiveTimeoutError;
+
+static PyObject **const CLASS_OF_STATUS[] = {
+    [OST_ERR_STRATEGY] = &ost_py_StrategyError,  [OST_ERR_BACKEND] = &ost_py_BackendError,
+    [OST_ERR_MISMATCH] = &MismatchError,         [OST_ERR_PEER_LOST] = &PeerLostError,
+    [OST_ERR_TIMEOUT] = &CollectiveTimeoutError, [OST_ERR_INTERRUPTED] = &CollectiveError,
+};
+
+static int set_culprits(PyObject *exception, const ost_error *error)
+{
+    PyObject *culprits = PyList_New(error->culprit_count);
+    for (int32_t i = 0; culprits && i < error->culprit_count; i++) {
+        PyObject *rank = PyLong_FromLong(error->culprits[i]);
+        if (rank)
+            PyList_SET_ITEM(culprits, i, rank);
+        else
+            Py_CLEAR(culprits);
+    }
+    const int result = culprits ? PyObject_SetAttrString(exception, "culprits", culprits) : -1;
+    Py_XDECREF(culprits);
+    return result;
+}
+
+void ost_py_raise(const ost_error *error)
+{
+    /* A signal handler's exception, which is what interrupted the wait, takes precedence. */
+    if (PyErr_Occurred())
+        return;
+    PyObject *class = error->status == OST_ERR_MEMORY  ? PyExc_MemoryError
+                      : error->status == OST_ERR_VALUE ? PyExc_ValueError
+                                                       : *CLASS_OF_STATUS[error->status];
+    /* A message that was cut may end in half a character. */
+    PyObject *message =
+        PyUnicode_DecodeUTF8(error->message, (Py_ssize_t)strlen(error->message), "replace");
+    PyObject *exception = message ? PyObject_CallOneArg(class, message) : NULL;
+    Py_XDECREF(message);
+    if (exception && (error->culprit_count == 0 || set_culprits(exception, error) == 0))
+        PyErr_SetObject(class, exception);
+    Py_XDECREF(exception);
+}
+
+int ost_py_add_errors(PyObject *Py_UNUSED(module))
+{
+    const struct {
+        const char *name;
+        PyObject **class;
+    } classes[] = {
+        {"StrategyError", &ost_py_StrategyError},
+        {"BackendError", &ost_py_BackendError},
+        {"CollectiveError", &CollectiveError},
+        {"MismatchError", &MismatchError},
+        {"PeerLostError", &PeerLostError},
+        {"CollectiveTimeoutError", &CollectiveTimeoutError},
+    };
+    for (size_t i = 0; i < OST_LENGTH(classes); i++)
+        if (!(*classes[i].class = ost_py_import("orthostrat._errors", classes[i].name)))
+            return -1;
+    return 0;
+}

@@ -1,0 +1,24 @@
+/* The one place where a status becomes an exception. */
+#ifndef OST_PYTHON_ERRORS_H
+#define OST_PYTHON_ERRORS_H
+
+#include "python/module.h"
+
+#include "core/error.h"
+
+extern PyObject *ost_py_StrategyError;
+extern PyObject *ost_py_BackendError;
+
+/* Raises the exception that `error` stands for. */
+void ost_py_raise(const ost_error *error);
+
+/* 0 for OST_OK; otherwise raises and returns -1. */
+static inline int ost_py_check(ost_status status, const ost_error *error)
+{
+    if (status == OST_OK)
+        return 0;
+    ost_py_raise(error);
+    return -1;
+}
+
+#endif

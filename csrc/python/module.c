@@ -1,0 +1,48 @@
+#include "python/module.h"
+
+PyTypeObject *ost_py_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base)
+{
+    PyTypeObject *type = (PyTypeObject *)PyType_FromModuleAndSpec(module, spec, (PyObject *)base);
+    if (type && PyModule_AddType(module, type) < 0)
+        Py_CLEAR(type);
+    return type;
+}
+
+PyObject *ost_py_import(const char *module, const char *name)
+{
+    PyObject *imported = PyImport_ImportModule(module);
+    if (!imported)
+        return NULL;
+    PyObject *attribute = PyObject_GetAttrString(imported, name);
+    Py_DECREF(imported);
+    return attribute;
+}
+
+static int exec_module(PyObject *module)
+{
+    static bool loaded;
+    if (loaded) {
+        PyErr_SetString(PyExc_ImportError, "orthostrat can be loaded only once per process");
+        return -1;
+    }
+    loaded = true;
+#define ADD_PART(part)                 \
+    if (ost_py_add_##part(module) < 0) \
+        return -1;
+    OST_PY_PARTS(ADD_PART)
+    return 0;
+}
+
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, exec_module}, {0, NULL}};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "orthostrat._core",
+    .m_doc = "The compiled core of orthostrat.",
+    .m_slots = slots,
+};
+
+PyMODINIT_FUNC PyInit__core(void)
+{
+    return PyModuleDef_Init(&definition);
+}

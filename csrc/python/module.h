@@ -1,0 +1,29 @@
+/* What every file of the extension shares. Include it first: it brings in Python.h.
+ *
+ * Functions in this folder need the GIL and follow CPython's convention: NULL or -1 with an
+ * exception set. A job's sockets, threads and libraries belong to the process, so the module is
+ * loaded once per process and each file keeps its own types in file-level variables. */
+#ifndef OST_PYTHON_MODULE_H
+#define OST_PYTHON_MODULE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <stdbool.h>
+
+/* Each adds one file's types and functions to the module. They run in this order. */
+#define OST_PY_PARTS(X) X(errors)
+
+#define OST_PY_DECLARE_PART(part) int ost_py_add_##part(PyObject *module);
+OST_PY_PARTS(OST_PY_DECLARE_PART)
+
+/* Makes a heap type, adds it to the module and returns a reference that is kept for good. */
+PyTypeObject *ost_py_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base);
+
+/* A new reference to `name` in the module `module`, which is imported if need be. */
+PyObject *ost_py_import(const char *module, const char *name);
+
+/* Casts any calling convention to what PyMethodDef holds. */
+#define OST_PY_METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+#endif

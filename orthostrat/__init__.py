@@ -1,0 +1,21 @@
+"""Parallel axes, groups and collectives for training on many devices."""
+
+from orthostrat._errors import (
+    BackendError,
+    CollectiveError,
+    CollectiveTimeoutError,
+    Error,
+    MismatchError,
+    PeerLostError,
+    StrategyError,
+)
+
+__all__ = [
+    "BackendError",
+    "CollectiveError",
+    "CollectiveTimeoutError",
+    "Error",
+    "MismatchError",
+    "PeerLostError",
+    "StrategyError",
+]
