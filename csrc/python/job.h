@@ -1,0 +1,16 @@
+/* This process's job, as the other types see it. */
+#ifndef OST_PYTHON_JOB_H
+#define OST_PYTHON_JOB_H
+
+#include "python/module.h"
+
+typedef struct ost_job ost_job;
+
+/* The running job, started from the environment if there is none. Borrowed until Python code runs.
+ */
+ost_job *ost_py_job(void);
+
+/* This process's rank and the job's size, starting the job likewise. */
+int ost_py_job_place(int32_t *rank, int32_t *world_size);
+
+#endif

@@ -1,0 +1,150 @@
+"""Reads this process's place in its job from what a launcher put in the environment."""
+
+import os
+import socket
+import struct
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from orthostrat._errors import BackendError
+
+JOB_ID = "ORTHOSTRAT_JOB_ID"
+
+
+class Launcher(NamedTuple):
+    """The names of one launcher's variables."""
+
+    rank: str
+    size: str
+    local_rank: tuple[str, ...]
+    local_size: str
+    identity: tuple[str, ...]
+    """Together these tell one of its jobs from another."""
+
+
+LAUNCHERS = (
+    Launcher(
+        "RANK",
+        "WORLD_SIZE",
+        ("LOCAL_RANK",),
+        "LOCAL_WORLD_SIZE",
+        (JOB_ID, "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+    ),
+    Launcher(
+        "PADDLE_TRAINER_ID",
+        "PADDLE_TRAINERS_NUM",
+        ("PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"),
+        "PADDLE_LOCAL_SIZE",
+        ("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS"),
+    ),
+    Launcher(
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        ("OMPI_COMM_WORLD_LOCAL_RANK",),
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+        ("PMIX_NAMESPACE",),
+    ),
+    Launcher("PMI_RANK", "PMI_SIZE", ("MPI_LOCALRANKID",), "MPI_LOCALNRANKS", ("PMI_PORT",)),
+    Launcher(
+        "SLURM_PROCID",
+        "SLURM_NTASKS",
+        ("SLURM_LOCALID",),
+        "",
+        ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+    ),
+)
+
+
+class Place(NamedTuple):
+    """Where a process stands in its job."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    spans_hosts: bool = False
+    identity: str = ""
+    """Equal on all ranks of a job and on no others. Empty if nothing tells."""
+
+
+def _number(environ: Mapping[str, str], name: str) -> int:
+    try:
+        return int(environ[name])
+    except ValueError:
+        raise BackendError(f"{name} must be a whole number, not {environ[name]!r}") from None
+
+
+def _identity(environ: Mapping[str, str], launcher: Launcher, store: str | None) -> str:
+    values = [environ.get(name, "") for name in launcher.identity]
+    if store:
+        # The store replaces a port typed by hand, but not the marks of one launch or attempt.
+        names = zip(launcher.identity, values, strict=True)
+        values = [value for name, value in names if name != "MASTER_PORT"]
+        values.append(os.path.realpath(store))
+    if launcher.rank == "PMI_RANK" and "PMI_FD" in environ:
+        values.append(str(_peer_process(_number(environ, "PMI_FD"))))
+    return "\n".join(values) if any(values) else ""
+
+
+def _peer_process(descriptor: int) -> int:
+    """MPICH names no job, but all its ranks on a host hold a socket to one proxy process."""
+    with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as proxy:
+        credentials = proxy.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int(struct.unpack("3i", credentials)[0])
+
+
+def _spans_hosts(environ: Mapping[str, str], launcher: Launcher, size: int) -> bool:
+    if launcher.local_size in environ:
+        return _number(environ, launcher.local_size) < size
+    return launcher.rank == "SLURM_PROCID" and environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
+
+
+def _find_launcher(environ: Mapping[str, str]) -> Launcher | None:
+    for launcher in LAUNCHERS:
+        has_rank, has_size = launcher.rank in environ, launcher.size in environ
+        if has_rank and has_size:
+            return launcher
+        # Slurm sets either one alone outside srun: in salloc's shell, and in batch scripts.
+        if (has_rank or has_size) and launcher.rank != "SLURM_PROCID":
+            given, missing = launcher[:2] if has_rank else launcher[1::-1]
+            raise BackendError(f"{given} is set but {missing} is not; set both, or neither")
+    return None
+
+
+def discover(
+    environ: Mapping[str, str],
+    store: str | None = None,
+    given: tuple[int, int] | None = None,
+) -> Place:
+    """Find this process's place. `given` is a rank and size that override any launcher's."""
+    if given:
+        return Place(*given, given[0], identity=_identity(environ, LAUNCHERS[0], store))
+    launcher = _find_launcher(environ)
+    if launcher is None:
+        return Place(rank=0, world_size=1, local_rank=0)
+    rank, size = _number(environ, launcher.rank), _number(environ, launcher.size)
+    if not 0 <= rank < size:
+        raise BackendError(
+            f"{launcher.rank} is {rank} and {launcher.size} is {size}, "
+            "but a rank is at least 0 and below the size"
+        )
+    local = next((_number(environ, name) for name in launcher.local_rank if name in environ), rank)
+    spans_hosts = _spans_hosts(environ, launcher, size)
+    return Place(rank, size, local, spans_hosts, _identity(environ, launcher, store))
+
+
+def socket_prefix(identity: str) -> str:
+    """How the abstract Unix sockets of a job are named."""
+    import hashlib  # Slow to import, and a one-rank job never gets here.
+
+    digest = hashlib.blake2b(os.fsencode(identity), digest_size=12).hexdigest()
+    return f"orthostrat/{os.geteuid()}/{digest}"
+
+
+def ended_address(environ: Mapping[str, str]) -> str:
+    """Where a launcher listens once the rank with this environment has exited.
+
+    Peers that look for the rank find this SOCK_SEQPACKET socket and report the rank lost, where
+    they would otherwise wait for it to start.
+    """
+    place = discover(environ, environ.get("ORTHOSTRAT_STORE"))
+    return f"\0{socket_prefix(place.identity)}/ended/{place.rank}"
