@@ -1,0 +1,32 @@
+"""The `orthostrat` command. Each subcommand's module adds its own parser."""
+
+import argparse
+from collections.abc import Sequence
+
+from orthostrat import _run
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata  # Takes longer to import than a job takes to start.
+
+        try:
+            print("orthostrat", metadata.version("orthostrat"))
+        except metadata.PackageNotFoundError:
+            print("orthostrat (a source tree that is not installed)")
+        parser.exit()
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit code."""
+    parser = argparse.ArgumentParser(
+        prog="orthostrat",
+        description="Parallel axes, groups and collectives for training on many devices.",
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    _run.add_parser(commands)
+    for each in (parser, *commands.choices.values()):
+        each.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version")
+    options = parser.parse_args(arguments)
+    return int(options.handler(options))
