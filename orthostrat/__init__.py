@@ -1,5 +1,6 @@
 """Parallel axes, groups and collectives for training on many devices."""
 
+from orthostrat._core import Layout, RankTable
 from orthostrat._errors import (
     BackendError,
     CollectiveError,
@@ -15,7 +16,9 @@ __all__ = [
     "CollectiveError",
     "CollectiveTimeoutError",
     "Error",
+    "Layout",
     "MismatchError",
     "PeerLostError",
+    "RankTable",
     "StrategyError",
 ]

@@ -12,7 +12,7 @@
 #include <stdbool.h>
 
 /* Each adds one file's types and functions to the module. They run in this order. */
-#define OST_PY_PARTS(X) X(errors)
+#define OST_PY_PARTS(X) X(errors) X(layout) X(rank_table)
 
 #define OST_PY_DECLARE_PART(part) int ost_py_add_##part(PyObject *module);
 OST_PY_PARTS(OST_PY_DECLARE_PART)
