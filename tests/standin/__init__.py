@@ -1,0 +1,80 @@
+"""Stand-ins for libcuda.so.1 and libnccl.so.2, stricter than the real ones and needing no GPU.
+
+Loading, once in each rank and never in a process that must find no driver:
+    skip_reason()               why the libraries cannot be built here, or None
+    build(version=None)         their paths (.cuda, .nccl), built on first use into build/standin/
+    load(version=None, devices=8)   loads them; a version is "2.14.3" or 21403, by default nccl.h's.
+                                Returns .cuda and .nccl, ctypes libraries with prototypes
+    environment(version=None, devices=8)   variables with which another program finds them
+    include_dirs()              where cuda.h and nccl.h are
+
+Tensors, from a caching allocator that overwrites a released block on the stream that allocated it:
+    tensor(array, device=0, flavour="exchange", readonly=False)
+    empty(shape, dtype, device=0, flavour="exchange")
+    FLAVOURS                    "exchange" (DLPack's C table), "dlpack", "interface" (CuPy's)
+    t.numpy(), t.fill(value), t.copy_from(array or tensor)      all on the current stream
+    t[i], t[i:j], t[::2], t.reshape(*shape)                     views
+    t.pointer, .device, .shape, .dtype, .size, .nbytes
+
+Streams. None of this leaves a context current, so the code under test must set its own:
+    Stream(device=0, blocking=False)    `with stream:` makes it this thread's current stream
+    current_stream(device=0), default_stream(device=0), synchronize(device=0)
+    s.handle (also .cuda_stream), s.synchronize(), s.done(), s.wait_stream(other), s.delay(seconds)
+    with s.held(): ...          nothing queued on s in the block runs before the block ends
+    with capture(s) as graph: ...       then graph.launch() and graph.destroy()
+    with context(device): ...   makes a device's context current, for calls through ctypes
+
+Watching and meddling:
+    violations(), take_violations()     the broken rules, as lines; the second also clears them
+    counters()                  a Counter of calls by symbol, "communicators_made", and the live
+                                "communicators", "streams", "events", "allocations", "graphs" and
+                                "contexts" (retains), leaving out this package's own live objects
+    configs()                   for each communicator, the ncclConfig_t fields that were set
+    set_delay(seconds)          a pause before every piece of queued work
+    plant_error(symbol, code)   makes the next call of that symbol fail
+    report_lost_peers(True)     a dead peer gives ncclRemoteError; otherwise, as in NCCL, it does so
+                                only if its NCCL_HOSTID differs, and on one host the rest just hang
+
+Two uses of the same device memory, one of them a write, that no stream, event or host wait orders
+are a violation ("race: ..."), whether or not they met in time.
+"""
+
+from standin.builder import build, environment, include_dirs, skip_reason
+from standin.libraries import (
+    configs,
+    context,
+    counters,
+    load,
+    plant_error,
+    report_lost_peers,
+    set_delay,
+    take_violations,
+    violations,
+)
+from standin.streams import Stream, capture, current_stream, default_stream, synchronize
+from standin.tensors import FLAVOURS, Tensor, empty, tensor
+
+__all__ = [
+    "FLAVOURS",
+    "Stream",
+    "Tensor",
+    "build",
+    "capture",
+    "configs",
+    "context",
+    "counters",
+    "current_stream",
+    "default_stream",
+    "empty",
+    "environment",
+    "include_dirs",
+    "load",
+    "plant_error",
+    "report_lost_peers",
+    "set_delay",
+    "skip_reason",
+    "synchronize",
+    "take_violations",
+    "tensor",
+    "violations",
+]

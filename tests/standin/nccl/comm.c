@@ -1,0 +1,265 @@
+/* The life of a communicator. */
+#include "library.h"
+
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+pthread_cond_t progress = PTHREAD_COND_INITIALIZER;
+
+ncclResult_t comm_find(const char *call, ncclComm_t handle, communicator **found)
+{
+    if (!(*found = standin_handle_find(STANDIN_COMM, handle)))
+        return refuse(ncclInvalidArgument, "%s: %p is not a live communicator", call,
+                      (void *)handle);
+    return ncclSuccess;
+}
+
+ncclResult_t comm_check_ready(const char *call, const communicator *comm)
+{
+    if (comm->in_progress || comm->connecting)
+        return refuse(ncclInvalidArgument,
+                      "%s: an earlier call is in progress; poll ncclCommGetAsyncError first", call);
+    return comm->error;
+}
+
+void comm_fail(communicator *comm, ncclResult_t error)
+{
+    if (!comm->error)
+        comm->error = error;
+    pthread_cond_broadcast(&progress);
+}
+
+static void *serve(void *argument)
+{
+    communicator *comm = argument;
+    const ncclResult_t result = bootstrap_connect(comm);
+    pthread_mutex_lock(&standin_mutex);
+    comm->connecting = false;
+    comm_fail(comm, result);
+    pthread_mutex_unlock(&standin_mutex);
+    if (!result)
+        links_serve(comm);
+    return NULL;
+}
+
+static void shut_sockets(const communicator *comm, int how)
+{
+    for (int peer = 0; peer < comm->size; peer++)
+        if (comm->links[peer].socket >= 0)
+            shutdown(comm->links[peer].socket, how);
+}
+
+/* Waits for the calls, the kernels and the graphs that still use `comm`, and frees it. */
+static void tear_down(communicator *comm)
+{
+    comm->closing = true;
+    standin_handle_drop(comm->handle);
+    eventfd_write(comm->wake, 1);
+    shut_sockets(comm, SHUT_RDWR);
+    pthread_cond_broadcast(&progress);
+    if (comm->deferred)
+        group_advance(comm->deferred);
+    while (comm->users || comm->batches)
+        await_progress();
+    standin_order_close(&comm->order);
+    pthread_mutex_unlock(&standin_mutex);
+    pthread_join(comm->thread, NULL);
+    pthread_mutex_lock(&standin_mutex);
+    links_close(comm);
+    close(comm->wake);
+    standin_count("communicators", -1);
+    free(comm);
+}
+
+static void stop_using(communicator *comm)
+{
+    comm->users--;
+    pthread_cond_broadcast(&progress);
+}
+
+ncclResult_t comm_await_init(communicator *comm)
+{
+    while (comm->blocking && comm->connecting)
+        await_progress();
+    const ncclResult_t result = comm->blocking ? comm->error : ncclInProgress;
+    stop_using(comm);
+    return result;
+}
+
+static ncclResult_t start_init(const char *call, ncclComm_t *handle, int size,
+                               const ncclUniqueId *id, int rank, const ncclConfig_t *config)
+{
+    *handle = NULL;
+    STANDIN_TRY(library_enter(call));
+    if (standin_current_device() < 0)
+        return refuse(ncclUnhandledCudaError,
+                      "%s: no context is current, so NCCL would take device 0", call);
+    if (size < 1 || size > MAX_RANKS || rank < 0 || rank >= size)
+        return refuse(ncclInvalidArgument, "%s: invalid rank %d of %d", call, rank, size);
+    bool blocking;
+    STANDIN_TRY(config_read(config, &blocking));
+    STANDIN_TRY(bootstrap_claim_id(id));
+    const int wake = eventfd(0, EFD_CLOEXEC);
+    if (wake < 0)
+        return fail(ncclSystemError, "%s: eventfd: %m", call);
+
+    communicator *comm = standin_alloc(sizeof *comm);
+    *comm = (communicator){
+        .handle = standin_handle_new(STANDIN_COMM, comm),
+        .id = *id,
+        .rank = rank,
+        .size = size,
+        .device = standin_current_device(),
+        .blocking = blocking,
+        .connecting = true,
+        .in_progress = !blocking,
+        .users = 1,
+        .wake = wake,
+        .links = standin_alloc((size_t)size * sizeof(peer_link)),
+    };
+    for (int peer = 0; peer < size; peer++)
+        comm->links[peer] = (peer_link){.socket = -1, .writing = PTHREAD_MUTEX_INITIALIZER};
+    standin_count("communicators_made", 1);
+    standin_count("communicators", 1);
+    /* As in NCCL, the handle is out before the call blocks. */
+    *handle = comm->handle;
+    comm->thread = standin_spawn(serve, comm);
+    group_add_init(comm);
+    return ncclSuccess;
+}
+
+static ncclResult_t init(const char *call, ncclComm_t *handle, int size, const ncclUniqueId *id,
+                         int rank, const ncclConfig_t *config)
+{
+    STANDIN_LOCKED;
+    group_start();
+    const ncclResult_t started = start_init(call, handle, size, id, rank, config);
+    ncclComm_t made = *handle;
+    const ncclResult_t result = group_end(started);
+    communicator *comm = standin_handle_find(STANDIN_COMM, made);
+    if (result && result != ncclInProgress) {
+        *handle = NULL;
+        if (comm)
+            tear_down(comm);
+    }
+    return result;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank)
+{
+    return init(__func__, comm, nranks, &commId, rank, NULL);
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
+                                    ncclConfig_t *config)
+{
+    return init(__func__, comm, nranks, &commId, rank, config);
+}
+
+/* The first poll of a non-blocking call always finds it in progress, and only a later one launches
+ * its work. So a caller who does not wait for success is always too early. */
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
+{
+    STANDIN_LOCKED;
+    communicator *polled;
+    STANDIN_TRY(library_enter(__func__));
+    STANDIN_TRY(comm_find(__func__, comm, &polled));
+    if (polled->in_progress && polled->polled) {
+        if (polled->deferred)
+            group_advance(polled->deferred);
+        polled->in_progress =
+            polled->connecting || polled->deferred || (polled->finalized && polled->batches);
+    }
+    polled->polled = polled->in_progress;
+    *asyncError = polled->error                               ? polled->error
+                  : polled->in_progress || polled->connecting ? ncclInProgress
+                                                              : ncclSuccess;
+    return ncclSuccess;
+}
+
+/* Graphs count as work. An abort from another thread ends the wait. */
+static void await_own_work(const communicator *comm)
+{
+    while (comm->batches && !comm->aborted)
+        await_progress();
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm)
+{
+    STANDIN_LOCKED;
+    communicator *ending;
+    STANDIN_TRY(library_enter(__func__));
+    if (!comm)
+        return ncclSuccess;
+    STANDIN_TRY(comm_find(__func__, comm, &ending));
+    STANDIN_TRY(comm_check_ready(__func__, ending));
+    if (ending->finalized || ending->grouped_by)
+        return refuse(ncclInvalidArgument, "%s: the communicator is %s", __func__,
+                      ending->finalized ? "already finalized" : "in an open group");
+    ending->finalized = true;
+    if (!ending->blocking) {
+        ending->in_progress = true;
+        return ncclInProgress;
+    }
+    ending->users++;
+    await_own_work(ending);
+    stop_using(ending);
+    return ending->error;
+}
+
+static bool neighbours_have_left(const communicator *comm)
+{
+    for (int peer = 0; peer < comm->size; peer++)
+        if (peer != comm->rank && comm->links[peer].same_host && !comm->links[peer].closed)
+            return false;
+    return true;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm)
+{
+    STANDIN_LOCKED;
+    communicator *dead;
+    STANDIN_TRY(library_enter(__func__));
+    if (!comm)
+        return ncclSuccess;
+    STANDIN_TRY(comm_find(__func__, comm, &dead));
+    if (dead->error || dead->in_progress || dead->connecting) {
+        group_start(); /* NCCL returns early here, and leaves the thread inside a group */
+        return refuse(dead->error ? dead->error : ncclInvalidArgument,
+                      "%s: the communicator has failed or is in progress; use ncclCommAbort",
+                      __func__);
+    }
+    if (dead->grouped_by || dead->users)
+        return refuse(ncclInvalidUsage,
+                      "%s: another call or an open group is using the communicator", __func__);
+    dead->finalized = true;
+    dead->users++;
+    await_own_work(dead);
+    shut_sockets(dead, SHUT_WR);
+    while (!dead->aborted && !neighbours_have_left(dead))
+        await_progress();
+    stop_using(dead);
+    if (dead->closing)
+        return refuse(ncclInvalidUsage,
+                      "%s: another thread aborted the communicator, which NCCL would free twice",
+                      __func__);
+    tear_down(dead);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm)
+{
+    STANDIN_LOCKED;
+    communicator *dead;
+    STANDIN_TRY(library_enter(__func__));
+    if (!comm)
+        return ncclSuccess;
+    STANDIN_TRY(comm_find(__func__, comm, &dead));
+    if (dead->grouped_by && !dead->users)
+        return refuse(ncclInvalidUsage, "%s: the communicator is in an open group", __func__);
+    dead->aborted = true;
+    comm_fail(dead, ncclInternalError);
+    tear_down(dead);
+    return ncclSuccess;
+}
