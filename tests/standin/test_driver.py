@@ -120,6 +120,7 @@ def test_handles_are_counted_and_stale_ones_refused(me):
 def test_freed_memory_is_poisoned_and_its_use_caught(me):
     memory, copy = create("cuMemAlloc_v2", 4), standin.empty(4, "uint8")
     assert me.cuda.cuMemsetD8Async(memory, 1, 4, None) == 0
+    standin.synchronize()
     with standin.default_stream().held():
         assert me.cuda.cuMemcpyDtoDAsync_v2(copy.pointer, memory, 4, None) == 0
         assert me.cuda.cuMemFree_v2(memory) == 0
