@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 SOURCES = Path(__file__).resolve().parent
 BUILD = SOURCES.parents[1] / "build" / "standin"
-FLAGS = "-std=c11 -D_GNU_SOURCE -O1 -g -fPIC -shared -pthread -fvisibility=hidden"
+FLAGS = "-std=c11 -D_GNU_SOURCE -O2 -g -fPIC -shared -pthread -fvisibility=hidden"
 WARNINGS = "-Wall -Wextra -Wshadow -Wconversion"
 # Each header, and the wheel that has it.
 HEADERS = {

@@ -44,6 +44,11 @@ typedef union {
     double wide;
 } number;
 
+static double power_of_two(int exponent)
+{
+    return (number){(uint64_t)(exponent + 1023) << 52U}.wide;
+}
+
 static double decode(const format *type, uint64_t bits)
 {
     if (type->size >= 4)
@@ -55,8 +60,8 @@ static double decode(const format *type, uint64_t bits)
     if (magnitude > type->largest)
         value = magnitude % one ? NAN : INFINITY;
     else
-        value = ldexp((double)(magnitude % one + (exponent ? one : 0)),
-                      (exponent ? exponent : 1) - type->bias - type->fraction_bits);
+        value = (double)(magnitude % one + (exponent ? one : 0)) *
+                power_of_two((exponent ? exponent : 1) - type->bias - type->fraction_bits);
     return bits & sign_bit(type) ? -value : value;
 }
 
@@ -75,8 +80,10 @@ static uint64_t encode(const format *type, double value)
                    sign = signbit(value) ? sign_bit(type) : 0;
     if (isinf(value) || value == 0)
         return sign | (value == 0 ? 0 : limit);
-    const int exponent = ilogb(value) > 1 - type->bias ? ilogb(value) : 1 - type->bias;
-    const uint64_t steps = (uint64_t)rint(ldexp(fabs(value), type->fraction_bits - exponent));
+    const int own = (int)((number){.wide = fabs(value)}.bits >> 52U) - 1023;
+    const int exponent = own > 1 - type->bias ? own : 1 - type->bias;
+    const uint64_t steps =
+        (uint64_t)rint(fabs(value) * power_of_two(type->fraction_bits - exponent));
     const uint64_t magnitude =
         ((uint64_t)(exponent + type->bias - 1) << (unsigned)type->fraction_bits) + steps;
     return sign | (magnitude < limit ? magnitude : limit);
@@ -106,9 +113,9 @@ static uint64_t divide_toward_zero(const format *type, uint64_t sum, uint64_t ra
     return negative ? -((sign_bit(type) * 2 - sum) / ranks) : sum / ranks;
 }
 
-void reduce(const signature *call, const char *const *inputs, int ranks, char *output)
+static void reduce_as(const format *type, const signature *call, const char *const *inputs,
+                      int ranks, char *output)
 {
-    const format *type = &formats[call->type];
     const bool floating = type->fraction_bits > 0,
                average = call->reduction == ncclAvg && ranks > 1;
     const uint64_t share = floating ? encode(type, 1.0 / ranks) : 0;
@@ -119,12 +126,35 @@ void reduce(const signature *call, const char *const *inputs, int ranks, char *o
             memcpy(&value, inputs[rank] + offset, type->size);
             if (average && floating)
                 value = float_step(type, ncclProd, value, share);
-            total =
-                rank ? (floating ? float_step : integer_step)(type, call->reduction, total, value)
-                     : value;
+            if (!rank)
+                total = value;
+            else if (floating)
+                total = float_step(type, call->reduction, total, value);
+            else
+                total = integer_step(type, call->reduction, total, value);
         }
         if (average && !floating)
             total = divide_toward_zero(type, total, (uint64_t)ranks);
         memcpy(output + offset, &total, type->size);
     }
+}
+
+/* Tests reduce large tensors in these types, so each gets a loop compiled for it alone. */
+__attribute__((flatten)) void reduce(const signature *call, const char *const *inputs, int ranks,
+                                     char *output)
+{
+    if (call->type == ncclFloat32)
+        reduce_as(&formats[ncclFloat32], call, inputs, ranks, output);
+    else if (call->type == ncclFloat64)
+        reduce_as(&formats[ncclFloat64], call, inputs, ranks, output);
+    else if (call->type == ncclInt32)
+        reduce_as(&formats[ncclInt32], call, inputs, ranks, output);
+    else if (call->type == ncclInt64)
+        reduce_as(&formats[ncclInt64], call, inputs, ranks, output);
+    else if (call->type == ncclFloat16)
+        reduce_as(&formats[ncclFloat16], call, inputs, ranks, output);
+    else if (call->type == ncclBfloat16)
+        reduce_as(&formats[ncclBfloat16], call, inputs, ranks, output);
+    else
+        reduce_as(&formats[call->type], call, inputs, ranks, output);
 }
