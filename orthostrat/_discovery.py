@@ -1,14 +1,15 @@
 """Reads this process's place in its job from what a launcher put in the environment."""
 
 import os
-import socket
-import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from orthostrat._errors import BackendError
 
 JOB_ID = "ORTHOSTRAT_JOB_ID"
+
+# Step numbers from here up stand for the batch, interactive and extern steps.
+_SLURM_RESERVED_STEPS = 0xFFFFFFF0
 
 
 class Launcher(NamedTuple):
@@ -87,24 +88,44 @@ def _identity(environ: Mapping[str, str], launcher: Launcher, store: str | None)
 
 def _peer_process(descriptor: int) -> int:
     """MPICH names no job, but all its ranks on a host hold a socket to one proxy process."""
-    with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as proxy:
-        credentials = proxy.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    import socket  # Slow to import, and no other launcher needs it.
+    import struct
+
+    try:
+        with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as proxy:
+            credentials = proxy.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    except (OSError, OverflowError) as error:
+        raise BackendError(
+            f"PMI_FD is {descriptor}, which is not a socket to the launcher ({error}); "
+            "a program between mpiexec and this one may have closed it"
+        ) from None
     return int(struct.unpack("3i", credentials)[0])
 
 
 def _spans_hosts(environ: Mapping[str, str], launcher: Launcher, size: int) -> bool:
     if launcher.local_size in environ:
         return _number(environ, launcher.local_size) < size
-    return launcher.rank == "SLURM_PROCID" and environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
+    # srun also sets MPICH's rank and size, under --mpi=pmi2.
+    by_srun = launcher.rank in ("SLURM_PROCID", "PMI_RANK")
+    return by_srun and environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
+
+
+def _is_slurm_shell(environ: Mapping[str, str]) -> bool:
+    """A batch script or salloc's shell: one process, though it is given a task's variables."""
+    if "SLURM_STEP_ID" in environ:
+        return not 0 <= _number(environ, "SLURM_STEP_ID") < _SLURM_RESERVED_STEPS
+    return "SLURM_JOB_NODELIST" in environ
 
 
 def _find_launcher(environ: Mapping[str, str]) -> Launcher | None:
     for launcher in LAUNCHERS:
         has_rank, has_size = launcher.rank in environ, launcher.size in environ
+        # Outside srun, Slurm may set either one alone, or both.
+        if launcher.rank == "SLURM_PROCID" and (has_rank != has_size or _is_slurm_shell(environ)):
+            continue
         if has_rank and has_size:
             return launcher
-        # Slurm sets either one alone outside srun: in salloc's shell, and in batch scripts.
-        if (has_rank or has_size) and launcher.rank != "SLURM_PROCID":
+        if has_rank or has_size:
             given, missing = launcher[:2] if has_rank else launcher[1::-1]
             raise BackendError(f"{given} is set but {missing} is not; set both, or neither")
     return None
@@ -127,7 +148,10 @@ def discover(
             f"{launcher.rank} is {rank} and {launcher.size} is {size}, "
             "but a rank is at least 0 and below the size"
         )
-    local = next((_number(environ, name) for name in launcher.local_rank if name in environ), rank)
+    local_name = next((name for name in launcher.local_rank if name in environ), launcher.rank)
+    local = _number(environ, local_name)
+    if local < 0:  # It may pass the size: ranks started by hand use it to pick a GPU.
+        raise BackendError(f"{local_name} is {local}, but a local rank is at least 0")
     spans_hosts = _spans_hosts(environ, launcher, size)
     return Place(rank, size, local, spans_hosts, _identity(environ, launcher, store))
 

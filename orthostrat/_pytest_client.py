@@ -4,6 +4,7 @@ import os
 import pickle
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -90,9 +91,9 @@ class _Server:
         log = self._log.read_text(errors="replace")
         raise _ServerError(f"the process that starts this module's ranks {fate}\n{log}")
 
-    def close(self, *, busy: bool = False) -> None:
-        if busy:
-            self._process.terminate()
+    def close(self, interruption: int = 0) -> None:
+        if interruption:
+            self._process.send_signal(interruption)
         self._replies.close()
         with suppress(OSError):  # Unlike closing, this is not undone by a fork that holds a copy.
             self._socket.shutdown(socket.SHUT_RDWR)
@@ -150,7 +151,8 @@ class ForkServers:
         try:
             reply = server.run(request)
         except BaseException as error:
-            server.close(busy=True)
+            # Ctrl-C reaches the ranks as itself, so that they tear their fixtures down.
+            server.close(signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)
             if isinstance(error, _ServerError):
                 raise pytest.fail.Exception(str(error), pytrace=False) from None
             raise

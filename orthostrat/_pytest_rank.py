@@ -122,19 +122,12 @@ class RankRunner:
     def pytest_runtest_call(self) -> Generator[None, None, None]:
         return (yield from self._interruptibly())
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, call: pytest.CallInfo[None]
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
         error = call.excinfo.value if call.excinfo else None
         if isinstance(error, SystemExit) and self._rank in self._request.may_die:
             os._exit(1)
         self._lost_peer = _follows_lost_peer(error)
-        report = yield
-        # A strict xfail that passed here may yet fail on another rank. The parent decides.
-        if error is None and str(report.longrepr).startswith("[XPASS(strict)]"):
-            report.outcome, report.longrepr = "passed", None
-        return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._stopped:  # Whatever follows is our own doing.
@@ -142,6 +135,8 @@ class RankRunner:
         report.user_properties = [(name, _plain(value)) for name, value in report.user_properties]
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
         self._record(Phase({key: _plain(value) for key, value in data.items()}, self._lost_peer))
+        if isinstance(report.longrepr, str) and report.longrepr.startswith("[XPASS(strict)]"):
+            return  # Another rank may yet fail as expected.
         if report.failed or (report.skipped and type(report) is pytest.TestReport):
             self._notify(Notice.LOST_PEER if self._lost_peer else Notice.DID_NOT_PASS)
 

@@ -47,7 +47,7 @@ class _TestSupervisor(Supervisor):
 
     def run_test(self) -> Reply:
         request = self._request
-        # A rank that is stopped before it has a handler must not die of it unannounced.
+        # It stays pending in a rank until that has a handler for it.
         signal.pthread_sigmask(signal.SIG_BLOCK, [STOP])
         self.run(rank_environments(os.environ, request.size, share_gpu=request.share_gpu))
         os.close(self._notices)
@@ -81,20 +81,30 @@ class _TestSupervisor(Supervisor):
     def exited(self, rank: Rank) -> None:
         self._read_notices()
         excused = rank.number in self._finished or rank.number in self._request.may_die
-        if not excused and not rank.told_to_stop:
+        was_stopped = rank.told_to_stop and rank.code in (-signal.SIGKILL, -DUMP_STACKS)
+        if not excused and not was_stopped:
             self.fail(rank, lost_peer=False)
 
 
 def _can_fork() -> bool:
     """Whether a fork of this process is as good as a new one."""
-    if getattr(orthostrat, "is_initialized", bool)():
+    if getattr(orthostrat, "is_initialized", bool)() or _has_opened_gpu():
         return False
     # Pools that can cope with a fork, such as OpenBLAS's, end their threads at the first one.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         os.waitpid(_processes.fork(lambda: 0), 0)
-    # An initialised CUDA driver has threads too.
-    return len(os.listdir("/proc/self/task")) == 1
+    for _ in range(20):  # A thread is listed for a moment after it has been joined.
+        if len(os.listdir("/proc/self/task")) == 1:
+            return True
+        time.sleep(0.001)
+    return False
+
+
+def _has_opened_gpu() -> bool:
+    """Even `torch.cuda.is_available()` initialises the driver, which no fork can then use."""
+    descriptors = Path("/proc/self/fd").iterdir()
+    return any(os.path.realpath(each).startswith("/dev/nvidia") for each in descriptors)
 
 
 class _Server:

@@ -77,7 +77,7 @@ class Verdict:
     def __init__(self, item: pytest.Item, request: Request, reply: Reply) -> None:
         ranks = [_RankResult(item.config, request, *each) for each in enumerate(reply.codes)]
         failures = sorted((ranks[number] for number in reply.failures), key=_RankResult.weight)
-        self._size = request.size
+        self._size, self._has_failures = request.size, bool(failures)
         self._others = [rank for rank in failures[1:] if rank.weight() != 1]
         self._decider = (
             failures[0] if failures else next((r for r in ranks if r.finished), ranks[0])
@@ -87,7 +87,7 @@ class Verdict:
         """Why the test fails, when no rank's own report can say: a crash or the deadline."""
         if reply.overdue:
             self.breakdown = _describe_timeout(request, ranks, reply.overdue)
-            self._others = failures
+            self._others = [rank for rank in failures if rank.problem]
         elif failures and not self._decider.problem:
             self.breakdown = f"{self._decider.summary()}\n\n{self._decider.stacks()}".strip()
         elif not failures:
@@ -114,13 +114,13 @@ class Verdict:
         if theirs is None:
             return
         report.user_properties += theirs.user_properties
-        if theirs.passed or (report.when == "teardown" and report.failed):
+        if report.failed and theirs.passed:  # A fixture of an earlier test, torn down here.
             return
         report.outcome, report.longrepr = theirs.outcome, theirs.longrepr
         vars(report).pop("wasxfail", None)
         if hasattr(theirs, "wasxfail"):
             report.wasxfail = theirs.wasxfail
-        if report.failed:
+        if report.failed and self._has_failures:
             heading = f"rank {self._decider.number} of {self._size} failed first"
             text = f"{self._decider.summary()}\n{self._describe_others()}".strip()
             if add_section := getattr(report.longrepr, "addsection", None):

@@ -29,17 +29,22 @@ class _Destination:
         is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
         self._write_bytes = _BACKLOG_BYTES if is_file else select.PIPE_BUF
         self._line_owner: object = None
-        self._line_is_redrawn = False
+        self._line_is_bar = self._at_line_start = False
 
     def add(self, source: object, text: bytes | bytearray) -> None:
         if self.broken or not text:
             return
-        redraws = self._line_is_redrawn and (text.startswith(b"\r") or text.endswith(b"\r"))
-        if self._line_owner not in (None, source) and not redraws:
+        if self._line_owner not in (None, source) and not self._is_redrawn_by(text):
             self.backlog += b"\n"
         self.backlog += text
         self._line_owner = None if text.endswith(b"\n") else source
-        self._line_is_redrawn = b"\r" in text[text.rfind(b"\n") + 1 :]
+        self._line_is_bar = b"\r" in text[text.rfind(b"\n") + 1 :]
+        self._at_line_start = text.endswith(b"\r")
+
+    def _is_redrawn_by(self, text: bytes | bytearray) -> bool:
+        """One progress bar may draw over another, where any other text gets a new line."""
+        starts_over = text.startswith(b"\r") or (self._at_line_start and text.endswith(b"\r"))
+        return self._line_is_bar and starts_over
 
     def write_some(self) -> None:
         try:

@@ -99,7 +99,7 @@ class _ScriptSupervisor(Supervisor):
         lost_peer = lost_peer and rank.code != -signal.SIGKILL
         self.fail(rank, lost_peer=lost_peer, stop=not self._keep_going)
         if self._keep_going and self.running:
-            self.relay.say(f"orthostrat: {rank.describe_end()}; the other ranks keep going")
+            self.relay.say(f"orthostrat: rank {rank.number} {rank.fate}; the rest keep going")
 
     def conclude(self) -> int:
         """Say how the job ended, and return its exit code."""
@@ -111,8 +111,7 @@ class _ScriptSupervisor(Supervisor):
         else:
             self.relay.say(f"orthostrat: rank {first.number} failed first: it {first.fate}")
             for rank in later:
-                cause = " after losing a peer" if rank.lost_peer else ""
-                self.relay.say(f"orthostrat: {rank.describe_end()}{cause}")
+                self.relay.say(f"orthostrat: rank {rank.number} {rank.fate}")
             stopped = [r.number for r in self.ranks if r.code and r not in self.failures]
             if stopped:
                 noun = "rank" if len(stopped) == 1 else "ranks"

@@ -20,6 +20,7 @@ _ORPHANED = signal.SIGRTMIN + 4
 
 # One Ctrl-C can arrive twice, from the terminal and from a wrapper that passes it on.
 _REPEATED_SIGNAL_SECONDS = 0.25
+_ROOT_CAUSE_SECONDS = 5.0
 
 # Each rank poses as a host of its own, so NCCL must use loopback and probe for nothing else.
 _SHARED_GPU_DEFAULTS = {
@@ -77,11 +78,9 @@ class Rank:
     @property
     def fate(self) -> str:
         """Such as "exited with code 1"."""
-        return "is running" if self.code is None else _processes.describe_exit(self.code)
-
-    def describe_end(self) -> str:
-        """Such as "rank 2 exited with code 1"."""
-        return f"rank {self.number} {self.fate}"
+        if self.code is None:
+            return "is running"
+        return _processes.describe_exit(self.code) + " after losing a peer" * self.lost_peer
 
 
 class Supervisor:
@@ -134,8 +133,8 @@ class Supervisor:
         if stop:
             # The peer that was lost may have left the job and still be on its way out. Stopping
             # it now would hide its exit code and perhaps its traceback.
-            cause_unknown = lost_peer and all(r.code is None or r.lost_peer for r in self.ranks)
-            self._stop_at = min(self._stop_at, time.monotonic() + cause_unknown * self._grace)
+            patience = _ROOT_CAUSE_SECONDS if lost_peer else 0.0
+            self._stop_at = min(self._stop_at, time.monotonic() + patience)
 
     def send(self, number: int) -> None:
         """Signal the running ranks and their children."""

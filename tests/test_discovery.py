@@ -1,0 +1,126 @@
+"""Reading a process's place in its job from each launcher's variables."""
+
+import os
+import socket
+
+import pytest
+
+from orthostrat import BackendError
+from orthostrat._discovery import Place, discover, ended_address, socket_prefix
+
+
+def environ(text):
+    return dict(pair.split("=") for pair in text.split())
+
+
+BY_HAND = "RANK=3 WORLD_SIZE=4"
+PADDLE = "PADDLE_TRAINER_ID=1 PADDLE_TRAINERS_NUM=2"
+OPEN_MPI = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4"
+MPICH = "PMI_RANK=4 PMI_SIZE=6"
+SRUN = "SLURM_PROCID=5 SLURM_NTASKS=8"
+SLURM_SHELL = "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=7 SLURM_JOB_NODELIST=a"
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("", (0, 1, 0)),
+        (BY_HAND, (3, 4, 3)),
+        (f"{BY_HAND} LOCAL_RANK=1", (3, 4, 1)),
+        (f"{BY_HAND} SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_LOCALID=0", (3, 4, 3)),
+        (f"{BY_HAND} {PADDLE} {OPEN_MPI} {MPICH} {SRUN}", (3, 4, 3)),
+        (f"{PADDLE} {OPEN_MPI} {MPICH} {SRUN} PADDLE_RANK_IN_NODE=0", (1, 2, 0)),
+        (f"{OPEN_MPI} {MPICH} {SRUN} LOCAL_RANK=3", (2, 4, 2)),
+        (f"{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_RANK=0", (2, 4, 0)),
+        (f"{MPICH} {SRUN} MPI_LOCALRANKID=1", (4, 6, 1)),
+        (f"{SRUN} SLURM_LOCALID=1", (5, 8, 1)),
+        (f"{SLURM_SHELL} SLURM_STEP_ID=0", (0, 8, 0)),
+        pytest.param(SLURM_SHELL, (0, 1, 0), id="batch script"),
+        pytest.param(f"{SLURM_SHELL} SLURM_STEP_ID=4294967290", (0, 1, 0), id="interactive step"),
+        ("SLURM_NTASKS=8", (0, 1, 0)),
+        ("SLURM_PROCID=0", (0, 1, 0)),
+    ],
+)
+def test_rank_size_and_local_rank_come_from_one_launcher(variables, expected):
+    assert discover(environ(variables))[:3] == expected
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ("RANK=0", "RANK is set but WORLD_SIZE is not"),
+        (f"WORLD_SIZE=2 {OPEN_MPI}", "WORLD_SIZE is set but RANK is not"),
+        (f"PMI_RANK=0 {SRUN}", "PMI_RANK is set but PMI_SIZE is not"),
+        ("RANK=one WORLD_SIZE=2", "RANK must be a whole number, not 'one'"),
+        ("RANK=0 WORLD_SIZE=", "WORLD_SIZE must be a whole number, not ''"),
+        ("RANK=2 WORLD_SIZE=2", "RANK is 2 and WORLD_SIZE is 2"),
+        ("RANK=-1 WORLD_SIZE=2", "RANK is -1 and WORLD_SIZE is 2"),
+        (f"{BY_HAND} LOCAL_RANK=-1", "LOCAL_RANK is -1"),
+        (f"{MPICH} PMI_FD=99999", "PMI_FD is 99999"),
+    ],
+)
+def test_bad_variables_are_named(variables, message):
+    with pytest.raises(BackendError, match=message):
+        discover(environ(variables))
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        (BY_HAND, False),
+        (f"{BY_HAND} LOCAL_WORLD_SIZE=4", False),
+        (f"{BY_HAND} LOCAL_WORLD_SIZE=2", True),
+        (f"{BY_HAND} LOCAL_WORLD_SIZE=4 SLURM_STEP_NUM_NODES=2", False),
+        (f"{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=1", True),
+        (f"{SRUN} SLURM_STEP_NUM_NODES=1", False),
+        (f"{SRUN} SLURM_STEP_NUM_NODES=2", True),
+        (f"{MPICH} {SRUN} SLURM_STEP_NUM_NODES=2", True),
+    ],
+)
+def test_jobs_that_span_hosts_are_recognised(variables, expected):
+    assert discover(environ(variables)).spans_hosts is expected
+
+
+@pytest.mark.parametrize(
+    ("launcher", "name"),
+    [
+        (BY_HAND, "ORTHOSTRAT_JOB_ID"),
+        (BY_HAND, "MASTER_PORT"),
+        (BY_HAND, "TORCHELASTIC_RESTART_COUNT"),
+        (PADDLE, "PADDLE_MASTER"),
+        (OPEN_MPI, "PMIX_NAMESPACE"),
+        (SRUN, "SLURM_STEP_ID"),
+    ],
+)
+def test_identity_tells_jobs_apart(launcher, name):
+    first, second = (discover(environ(f"{launcher} {name}={n}")).identity for n in (1, 2))
+    assert socket_prefix(first) != socket_prefix(second)
+    assert discover(environ(launcher)).identity == ""
+
+
+def test_a_store_replaces_the_port_however_its_path_is_spelled(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path)
+    one = discover(environ("RANK=0 WORLD_SIZE=2 MASTER_PORT=1"), str(tmp_path))
+    two = discover(environ("RANK=1 WORLD_SIZE=2 MASTER_PORT=2"), str(tmp_path / "link"))
+    other = discover(environ("RANK=1 WORLD_SIZE=2 MASTER_PORT=2"), str(tmp_path / "other"))
+    assert one.identity == two.identity != other.identity
+
+
+def test_mpich_ranks_are_known_by_their_proxy():
+    ours, proxy = socket.socketpair()
+    with ours, proxy:
+        place = discover(environ(f"{MPICH} PMI_FD={ours.fileno()}"))
+        assert place.identity.split() == [str(os.getpid())]
+        assert ours.send(b"still open") == 10
+
+
+def test_a_given_rank_and_size_override_even_bad_variables():
+    assert discover(environ("RANK=x"), given=(5, 9)) == Place(5, 9, 5)
+
+
+def test_ended_address_is_short_and_particular_to_the_rank():
+    base = {"WORLD_SIZE": "2", "ORTHOSTRAT_STORE": "/\udcff" + "long" * 100}
+    first, second = (ended_address(base | {"RANK": rank}) for rank in "01")
+    assert first != second
+    assert first.startswith("\0")
+    assert len(first.encode()) < 108
