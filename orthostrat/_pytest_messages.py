@@ -60,6 +60,7 @@ class Warned(NamedTuple):
     """A rank's record of a warning."""
 
     text: str
+    category_module: str
     category: str
     filename: str
     line: int

@@ -142,10 +142,9 @@ class RankRunner:
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
-            said = warning_message
-            self._record(
-                Warned(str(said.message), said.category.__name__, said.filename, said.lineno)
-            )
+            said, kind = warning_message, warning_message.category
+            text = str(said.message)
+            self._record(Warned(text, kind.__module__, kind.__name__, said.filename, said.lineno))
 
     @pytest.fixture
     def tmp_path(self) -> Path:

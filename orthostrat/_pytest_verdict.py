@@ -1,6 +1,7 @@
 """Makes one test's outcome out of what its ranks recorded."""
 
 import re
+import sys
 import warnings
 from contextlib import suppress
 
@@ -159,8 +160,9 @@ def _sections(ranks: list[_RankResult]) -> list[tuple[str, str]]:
 def _replay(item: pytest.Item, records: list[object]) -> None:
     """Repeat here what ranks did that concerns the whole session."""
     for said in dict.fromkeys(record for record in records if isinstance(record, Warned)):
-        category = type(said.category, (Warning,), {})
-        message = warnings.WarningMessage(category(said.text), category, said.filename, said.line)
+        # Its class may live in a module that only the rank imported.
+        category = getattr(sys.modules.get(said.category_module), said.category, Warning)
+        message = warnings.WarningMessage(said.text, category, said.filename, said.line)
         item.ihook.pytest_warning_recorded.call_historic(
             kwargs={
                 "warning_message": message,
