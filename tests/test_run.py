@@ -10,7 +10,7 @@ import sys
 import textwrap
 
 import pytest
-from processes import DEADLINE, all_ended, clean_environ, state, wait_until
+from processes import DEADLINE, all_ended, clean_environ, needs_groups, state, wait_until
 
 PRELUDE = """\
 import os, signal, subprocess, sys, time
@@ -69,7 +69,8 @@ def read_until(file, ending, count=1):
     data = b""
     while data.count(ending) < count:
         assert select.select([file], [], [], DEADLINE)[0], f"only {data!r} came"
-        assert (byte := file.read(1)), f"the output ended after {data!r}"
+        byte = file.read(1)
+        assert byte, f"the output ended after {data!r}"
         data += byte
     return data
 
@@ -173,6 +174,7 @@ def test_a_rank_that_will_not_stop_is_killed(run):
     assert run("-n 2 --grace 0.1", source).returncode == 3
 
 
+@needs_groups
 def test_the_root_cause_is_named_though_its_peer_exits_first(run):
     source = """
         import atexit
@@ -193,6 +195,7 @@ def test_the_root_cause_is_named_though_its_peer_exits_first(run):
     ]
 
 
+@needs_groups
 def test_survivors_keep_going_and_learn_of_a_rank_that_never_joined(run):
     source = """
         if RANK == 2:
