@@ -133,6 +133,9 @@ class ForkServers:
         color = "yes" if terminal and self._config.get_terminal_writer().hasmarkup else "no"
         invocation = self._config.invocation_params
         arguments = [os.fspath(argument) for argument in invocation.args]
+        # The server imports us before pytest starts, which -W error must not hold against it.
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        arguments.insert(end, "-Wignore::pytest.PytestAssertRewriteWarning")
         options = _SERVER_OPTIONS | {"color": color}
         startup = Startup(command, arguments, options, module, self._new_folder())
         return _Server(startup, self._environ, invocation.dir, self._capture)

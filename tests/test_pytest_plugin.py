@@ -380,7 +380,7 @@ def test_output_is_live_and_whole_without_capture_and_an_install_coexists(
     (installed / "entry_points.txt").write_text(f"[pytest11]\n{entry}\n")
     monkeypatch.delenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD")
     for arguments in ((), PLUGIN):
-        result = pytester.runpytest_subprocess("-s", *arguments, timeout=DEADLINE)
+        result = pytester.runpytest_subprocess("-s", "-Werror", *arguments, timeout=DEADLINE)
         result.assert_outcomes(passed=1)
         result.stdout.fnmatch_lines_random(["*<rank 0>", "*<rank 1>"])
 
@@ -437,7 +437,7 @@ def test_gpus(run, driver, monkeypatch, count, options, expected):
         @pytest.mark.gpus(2)
         def test_it(): note("hosts", os.environ.get("NCCL_HOSTID"))
     """
-    report = run(source, *options)["test_it"]
+    report = run(source, "-Werror", *options)["test_it"]
     if isinstance(expected, str):
         assert report.longrepr[2] == f"Skipped: {expected}"
     else:
