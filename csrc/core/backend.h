@@ -1,0 +1,64 @@
+/* What the core asks of a back end.
+ *
+ * A transport joins either all members of a group, for its collectives, or one pair of them, for
+ * their sends and receives. The core brings the members together first, and afterwards orders
+ * requests, keeps their deadlines and watches for lost peers. Unless a function says otherwise,
+ * it is called with the communicator's lock held and must not wait for a peer. */
+#ifndef OST_CORE_BACKEND_H
+#define OST_CORE_BACKEND_H
+
+#include "core/host/meeting.h"
+#include "core/request.h"
+#include "core/waiter.h"
+
+typedef struct ost_transport ost_transport;
+
+typedef enum {
+    OST_STEP_BLOCKED,
+    OST_STEP_ADVANCED,
+    OST_STEP_FINISHED,
+    OST_STEP_FAILED, /* the error is set */
+} ost_step;
+
+/* Everything here stays valid until the transport is closed, and no longer. */
+typedef struct {
+    int32_t size, position; /* within the transport; a rank paired with itself has size 1 */
+    bool pairwise;
+    const ost_member *members;
+    void *area; /* shared_bytes of memory that the members share; zero but for what prepare wrote */
+    int32_t device;
+    const void *options; /* what the user gave for this group, or NULL */
+} ost_venue;
+
+struct ost_backend {
+    const char *name;
+    size_t (*shared_bytes)(int32_t size, bool pairwise);
+    /* Optional. Runs on the first member before the others see the area. */
+    ost_status (*prepare)(const ost_venue *venue, ost_error *error);
+    /* Runs once every member has come. */
+    ost_status (*open)(const ost_venue *venue, ost_transport **opened, ost_error *error);
+    /* Takes a bounded step with the oldest collective, the oldest send or the oldest receive.
+     * OST_CONNECT finishes once the transport is ready for use. */
+    ost_step (*advance)(ost_transport *transport, ost_request *request, ost_error *error);
+    /* Whether a blocked request is waiting for that member. */
+    bool (*awaits)(const ost_transport *transport, const ost_request *request, int32_t member);
+    /* After it, the back end touches no request unless it has set OST_HELD_BY_DEVICE. */
+    void (*close)(ost_transport *transport, bool abort);
+
+    /* The rest is for back ends that run on a device's streams, and NULL for the others. There
+     * `advance` only finds out whether a launched request has finished. */
+
+    /* Readies a request on a connected transport. `launch` always follows, even after a close. */
+    ost_status (*accept)(ost_transport *transport, ost_request *request, ost_error *error);
+    /* No lock is held. Puts the requests on their streams as one unit, and may wait for peers to
+     * do so. It gives up when one of their transports is closed. */
+    ost_status (*launch)(ost_request *const *requests, size_t count, ost_waiter *waiter,
+                         ost_error *error);
+    /* Makes `stream` wait for a launched request that has not finished. */
+    ost_status (*order)(ost_transport *transport, const ost_request *request, void *stream,
+                        ost_error *error);
+    /* No lock is held. Waits a bounded time for closed transports to be torn down. */
+    void (*settle)(void);
+};
+
+#endif

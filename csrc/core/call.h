@@ -1,0 +1,65 @@
+/* What members must agree on about an operation, in a form that they can show each other. */
+#ifndef OST_CORE_CALL_H
+#define OST_CORE_CALL_H
+
+#include <string.h>
+
+#include "core/op.h"
+
+/* No pointers and no padding: two calls agree if their bytes are equal and neither is uneven. */
+typedef struct {
+    uint8_t method, redop, type;
+    uint8_t flags;
+    int32_t root;
+    uint32_t element_size, type_tag;
+    uint64_t count; /* elements per part; 0 if uneven */
+} ost_call;
+
+enum { OST_CALL_UNEVEN = 1, OST_CALL_ON_DEVICE = 2 };
+
+static inline ost_call ost_call_of(const ost_op *op)
+{
+    /* A send must equal its receive, so neither shows its direction or peer. */
+    const bool pairwise = ost_rules[op->kind].pairwise;
+    return (ost_call){
+        .method = (uint8_t)(pairwise ? OST_SEND : op->method),
+        .redop = (uint8_t)op->redop,
+        .type = (uint8_t)op->dtype.type,
+        .flags = (uint8_t)((op->uneven ? OST_CALL_UNEVEN : 0) |
+                           (op->device != OST_HOST ? OST_CALL_ON_DEVICE : 0)),
+        .root = pairwise ? 0 : op->root,
+        .element_size = op->dtype.size,
+        .type_tag = op->dtype.tag,
+        .count = op->uneven ? 0 : ost_op_count(op),
+    };
+}
+
+static inline bool ost_call_equal(const ost_call *a, const ost_call *b)
+{
+    return memcmp(a, b, sizeof *a) == 0;
+}
+
+/* The elements that a member sends to one other member, and expects from it. */
+typedef struct {
+    uint64_t sent, expected;
+} ost_flow;
+
+/* An uneven call is shown together with one flow per member. */
+void ost_call_list_flows(const ost_op *op, ost_flow *flows);
+
+typedef struct {
+    int32_t rank;
+    const ost_call *call;
+    const ost_flow *flows;
+} ost_shown_call;
+
+/* Compares all members' calls, given in member order. On OST_OK `longest` is the most elements
+ * that any member sends to one other. An OST_ERR_MISMATCH reads the same on every member, and
+ * blames those who differ from the largest party, or everyone if there is none. */
+OST_CHECKED ost_status ost_calls_compare(const ost_shown_call *calls, int32_t size,
+                                         uint64_t *longest, ost_error *error);
+
+/* The OST_ERR_MISMATCH for a send and a receive that are not equal. */
+ost_status ost_call_fail_transfer(ost_shown_call send, ost_shown_call recv, ost_error *error);
+
+#endif

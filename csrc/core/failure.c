@@ -1,0 +1,155 @@
+#include "core/failure.h"
+
+#include <inttypes.h>
+
+#include "core/clock.h"
+
+static ost_peer_state state_of(const ost_link *link, int32_t member)
+{
+    if (member == link->meeting.position)
+        return OST_PEER_ALIVE;
+    return ost_peers_state(link->meeting.peers, link->members[member].rank);
+}
+
+/* How an awaited member went, or NULL if it may still come. */
+static const char *fate_of(const ost_link *link, const ost_request *request, int32_t member)
+{
+    /* Until this rank has the board it cannot tell who is awaited, but a death dooms the meeting.
+     */
+    const bool awaited = ost_link_awaits(link, request, member);
+    if (!awaited && link->meeting.board)
+        return NULL;
+    const ost_peer_state state = state_of(link, member);
+    if (state == OST_PEER_DIED)
+        return "died";
+    if (state == OST_PEER_ENDED)
+        return "exited";
+    if (awaited && state == OST_PEER_LEFT)
+        return "exited or shut down";
+    if (!awaited || !ost_meeting_was_left_by(&link->meeting, member))
+        return NULL;
+    return "closed the group, or shut down,";
+}
+
+static ost_status find_lost_members(const ost_link *link, const ost_request *request,
+                                    ost_error *cause)
+{
+    ost_status status = OST_OK;
+    for (int32_t member = 0; member < link->meeting.size; member++) {
+        const char *fate = fate_of(link, request, member);
+        if (!fate)
+            continue;
+        const int32_t rank = link->members[member].rank;
+        if (status == OST_OK)
+            status = ost_fail(cause, OST_ERR_PEER_LOST, "rank %d %s", rank, fate);
+        else
+            ost_error_append(cause, " and rank %d %s", rank, fate);
+        ost_error_blame(cause, rank);
+    }
+    if (status != OST_OK)
+        ost_error_append(cause, " while rank %d was waiting", link->comm->job->settings.rank);
+    return status;
+}
+
+void ost_failure_describe_timeout(const ost_link *link, const ost_request *request, int64_t waited,
+                                  ost_error *cause)
+{
+    ost_error_set(cause, OST_ERR_TIMEOUT, "timed out: rank %d waited %g s for ",
+                  link->comm->job->settings.rank, (double)waited / (double)OST_SECOND);
+    int32_t unstarted = -1;
+    for (int32_t member = 0; member < link->meeting.size; member++) {
+        if (!ost_link_awaits(link, request, member))
+            continue;
+        ost_error_blame(cause, link->members[member].rank);
+        if (state_of(link, member) == OST_PEER_UNSEEN)
+            unstarted = link->members[member].rank;
+    }
+    if (cause->culprit_count == 0)
+        ost_error_append(cause, "%s, though no member is missing", link->backend->name);
+    else
+        ost_error_append_culprits(cause);
+    if (link->pairwise)
+        ost_error_append(cause, request->op.kind == OST_RECV ? " to send" : " to receive");
+    if (unstarted >= 0)
+        ost_error_append(cause, "; rank %d has not joined the job on this host", unstarted);
+}
+
+static bool read_posted_failure(const ost_link *link, ost_error *cause)
+{
+    int32_t reporter;
+    const ost_error *posted = ost_meeting_failure(&link->meeting, &reporter);
+    if (!posted)
+        return false;
+    *cause = *posted;
+    if (posted->status == OST_ERR_MISMATCH || posted->status == OST_ERR_TIMEOUT ||
+        posted->status == OST_ERR_PEER_LOST)
+        return true;
+    /* The trouble is the reporter's own; to this rank it is a member that left. */
+    ost_error_set(cause, OST_ERR_PEER_LOST, "rank %d left the group: %s", reporter,
+                  posted->message);
+    ost_error_blame(cause, reporter);
+    return true;
+}
+
+ost_status ost_failure_inspect(const ost_link *link, ost_request *request, int64_t now,
+                               ost_error *cause)
+{
+    for (const ost_link *any = link->comm->links; any; any = any->next)
+        if (read_posted_failure(any, cause))
+            return cause->status;
+    if (link->meeting.size > 1)
+        OST_TRY(ost_peers_check(link->meeting.peers, cause));
+    OST_TRY(find_lost_members(link, request, cause));
+    if (!request->stalled_since)
+        request->stalled_since = now;
+    if (now - request->stalled_since < request->timeout)
+        return OST_OK;
+    ost_failure_describe_timeout(link, request, request->timeout, cause);
+    return OST_ERR_TIMEOUT;
+}
+
+void ost_failure_locate(const ost_comm *comm, const char *group_name, const char *call,
+                        ost_error *error)
+{
+    char members[128] = "";
+    ost_ranks_describe(&comm->members, members, sizeof members);
+    ost_error_prepend(error, "%s%sgroup %s%s%s, rank %d: ", call, *call ? " on " : "", group_name,
+                      *group_name ? " " : "", members, comm->job->settings.rank);
+}
+
+static bool has_abandoned_request(const ost_comm *comm)
+{
+    for (const ost_link *link = comm->links; link; link = link->next)
+        for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
+            for (const ost_request *each = link->lanes[i].head; each; each = each->next)
+                if (!(each->state & OST_HELD_BY_CALLER))
+                    return true;
+    return false;
+}
+
+void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_error *cause)
+{
+    if (comm->failed)
+        return;
+    char call[192] = "";
+    if (request) {
+        ost_op_describe(&request->op, call, sizeof call);
+        if (request->number)
+            ost_text_append(call, sizeof call, ", call %" PRIu64, request->number);
+    }
+    comm->failure = *cause;
+    ost_failure_locate(comm, request ? request->group_name : "", call, &comm->failure);
+    comm->failed = true;
+    if (has_abandoned_request(comm))
+        comm->job->settings.report(&comm->failure);
+    ost_links_close(comm, cause);
+}
+
+bool ost_failure_adopt(ost_link *link, const ost_request *request)
+{
+    ost_error cause;
+    if (!read_posted_failure(link, &cause))
+        return false;
+    ost_failure_declare(link->comm, request, &cause);
+    return true;
+}

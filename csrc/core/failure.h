@@ -1,0 +1,28 @@
+/* Finding out why a request is stuck, and ending its communicator with a message that says so.
+ * Everything here needs the communicator's lock. */
+#ifndef OST_CORE_FAILURE_H
+#define OST_CORE_FAILURE_H
+
+#include "core/link.h"
+
+/* Looks for a reason to give up on the blocked `request`: a failure that a peer has posted, an
+ * awaited member that is gone, or its timeout. */
+OST_CHECKED ost_status ost_failure_inspect(const ost_link *link, ost_request *request, int64_t now,
+                                           ost_error *cause);
+
+/* Words the timeout of the blocked `request`, blaming the members that it waits for. */
+void ost_failure_describe_timeout(const ost_link *link, const ost_request *request, int64_t waited,
+                                  ost_error *cause);
+
+/* Fails the communicator for good, unless it has failed already, and tells the peers `cause`.
+ * `request` is the call to name in the message, or NULL. */
+void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_error *cause);
+
+/* Declares the failure that a peer has posted on this link, if there is one. */
+bool ost_failure_adopt(ost_link *link, const ost_request *request);
+
+/* Puts in front of a message which group and rank it is about. `call` may be empty. */
+void ost_failure_locate(const ost_comm *comm, const char *group_name, const char *call,
+                        ost_error *error);
+
+#endif

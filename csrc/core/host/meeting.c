@@ -1,0 +1,165 @@
+#include "core/host/meeting.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+enum { ABSENT, PRESENT, LEFT };
+enum { NO_FAILURE, FAILURE_BEING_WRITTEN, FAILURE_POSTED };
+
+struct ost_board {
+    _Atomic uint32_t failure_state;
+    int32_t reporter;
+    ost_error failure;
+    _Atomic uint8_t seats[OST_MAX_HOST_RANKS];
+};
+
+enum { BOARD_BYTES = 8192 };
+_Static_assert(sizeof(ost_board) <= BOARD_BYTES, "the board must end before the area begins");
+
+static void take_seat(ost_meeting *meeting)
+{
+    meeting->board = meeting->segment.base;
+    meeting->area = (char *)meeting->segment.base + BOARD_BYTES;
+    meeting->board->seats[meeting->position] = PRESENT;
+}
+
+ost_status ost_meeting_host(ost_meeting *meeting, ost_error *error)
+{
+    const bool shared = meeting->size > 1;
+    OST_TRY(ost_segment_create(&meeting->segment, BOARD_BYTES + meeting->area_bytes,
+                               shared ? &meeting->descriptor : NULL, error));
+    meeting->inviting = shared;
+    take_seat(meeting);
+    return OST_OK;
+}
+
+static void stop_inviting(ost_meeting *meeting)
+{
+    if (meeting->inviting)
+        close(meeting->descriptor);
+    meeting->inviting = false;
+}
+
+static void answer_requests(ost_meeting *meeting)
+{
+    for (int32_t member = 1; member < meeting->size; member++) {
+        const int32_t rank = meeting->members[member].rank;
+        ost_note request = {.subject = meeting->subject};
+        if (meeting->board->seats[member] != ABSENT ||
+            !ost_peers_peek(meeting->peers, rank, &request))
+            continue;
+        /* Look again: a member that has been here, or has seen this attempt fail, is asking for
+         * the next attempt, and that request must stay where it is. */
+        if (meeting->board->seats[member] == ABSENT &&
+            meeting->board->failure_state == NO_FAILURE &&
+            ost_peers_send(meeting->peers, rank, request, meeting->descriptor))
+            ost_peers_take(meeting->peers, rank, request);
+    }
+}
+
+static ost_status ask_for_memory(ost_meeting *meeting, ost_error *error)
+{
+    const int32_t host = meeting->members[0].rank;
+    ost_note note = {.subject = meeting->subject};
+    if (!meeting->attempt) {
+        if (getrandom(&note.value, sizeof note.value, 0) < 0)
+            return ost_fail(error, OST_ERR_BACKEND, "getrandom: %s", strerror(errno));
+        note.value |= 1U;
+        if (ost_peers_send(meeting->peers, host, note, -1))
+            meeting->attempt = note.value;
+        return OST_OK;
+    }
+    note.value = meeting->attempt;
+    const int descriptor = ost_peers_take(meeting->peers, host, note);
+    if (descriptor < 0)
+        return OST_OK;
+    const ost_status status =
+        ost_segment_attach(&meeting->segment, BOARD_BYTES + meeting->area_bytes, descriptor, error);
+    close(descriptor);
+    if (status == OST_OK)
+        take_seat(meeting);
+    return status;
+}
+
+static void ring_the_others(const ost_meeting *meeting)
+{
+    for (int32_t member = 0; member < meeting->size; member++) {
+        if (member == meeting->position)
+            continue;
+        ost_bell *bell = ost_peers_bell(meeting->peers, meeting->members[member].rank);
+        if (bell)
+            ost_bell_ring(bell);
+    }
+}
+
+bool ost_meeting_awaits(const ost_meeting *meeting, int32_t member)
+{
+    if (member == meeting->position)
+        return false;
+    if (!meeting->board)
+        return member == 0;
+    return meeting->board->seats[member] == ABSENT ||
+           !ost_peers_bell(meeting->peers, meeting->members[member].rank);
+}
+
+ost_status ost_meeting_advance(ost_meeting *meeting, bool *complete, ost_error *error)
+{
+    *complete = false;
+    if (meeting->inviting)
+        answer_requests(meeting);
+    else if (!meeting->board)
+        OST_TRY(ask_for_memory(meeting, error));
+    for (int32_t member = 0; member < meeting->size; member++)
+        if (ost_meeting_awaits(meeting, member))
+            return OST_OK;
+    for (int32_t member = 0; member < meeting->size; member++)
+        if (member != meeting->position)
+            meeting->members[member].bell =
+                ost_peers_bell(meeting->peers, meeting->members[member].rank);
+    stop_inviting(meeting);
+    ring_the_others(meeting);
+    *complete = true;
+    return OST_OK;
+}
+
+bool ost_meeting_was_left_by(const ost_meeting *meeting, int32_t member)
+{
+    return meeting->board && meeting->board->seats[member] == LEFT;
+}
+
+const ost_error *ost_meeting_failure(const ost_meeting *meeting, int32_t *reporter)
+{
+    if (!meeting->board || meeting->board->failure_state != FAILURE_POSTED)
+        return NULL;
+    *reporter = meeting->board->reporter;
+    return &meeting->board->failure;
+}
+
+void ost_meeting_leave(ost_meeting *meeting, const ost_error *failure)
+{
+    ost_board *board = meeting->board;
+    if (!board)
+        return;
+    uint32_t none = NO_FAILURE;
+    if (failure &&
+        atomic_compare_exchange_strong(&board->failure_state, &none, FAILURE_BEING_WRITTEN)) {
+        board->reporter = meeting->members[meeting->position].rank;
+        board->failure = *failure;
+        board->failure_state = FAILURE_POSTED;
+    }
+    /* After a failure the seat stays taken, or a peer could see this rank gone before it can read
+     * the reason, which another member may still be writing. */
+    if (!failure)
+        board->seats[meeting->position] = LEFT;
+    stop_inviting(meeting);
+    ring_the_others(meeting);
+}
+
+void ost_meeting_free(ost_meeting *meeting)
+{
+    ost_segment_detach(&meeting->segment);
+    meeting->board = NULL;
+    meeting->area = NULL;
+}

@@ -1,0 +1,54 @@
+/* Brings some ranks of one host together around a piece of shared memory, without ever blocking.
+ *
+ * The first member makes the memory. Each other member asks for it with a fresh random number and
+ * accepts only the answer that repeats that number, so nothing from an earlier attempt gets in.
+ * At the front of the memory is a board: who has come, who has left, and the first failure. */
+#ifndef OST_CORE_HOST_MEETING_H
+#define OST_CORE_HOST_MEETING_H
+
+#include "core/host/peers.h"
+#include "core/host/segment.h"
+
+typedef struct ost_board ost_board;
+
+typedef struct {
+    int32_t rank;
+    ost_bell *bell;
+} ost_member;
+
+/* Set the first block of fields and zero the rest. Not thread-safe. */
+typedef struct {
+    ost_peers *peers; /* may be NULL for a meeting of one */
+    uint64_t subject; /* equal on all members, and on no other meeting among them */
+    int32_t size, position;
+    ost_member *members; /* bells are filled in by the time all have come */
+    size_t area_bytes;
+
+    void *area; /* the members' own memory, zeroed and page-aligned; NULL until it is mapped */
+    ost_segment segment;
+    ost_board *board;
+    int descriptor; /* the first member keeps it open until all have come */
+    bool inviting;
+    uint64_t attempt; /* the random number, once it is sent */
+} ost_meeting;
+
+/* On the first member: makes the memory, so that it can be written to before anyone else sees it.
+ */
+OST_CHECKED ost_status ost_meeting_host(ost_meeting *meeting, ost_error *error);
+
+/* Does what can be done now, and sets `complete` once all members have come. */
+OST_CHECKED ost_status ost_meeting_advance(ost_meeting *meeting, bool *complete, ost_error *error);
+
+/* Whether an incomplete meeting is known to be waiting for `member`. */
+bool ost_meeting_awaits(const ost_meeting *meeting, int32_t member);
+bool ost_meeting_was_left_by(const ost_meeting *meeting, int32_t member);
+
+/* The failure that a member has posted, or NULL; `reporter` is then that member's rank. */
+const ost_error *ost_meeting_failure(const ost_meeting *meeting, int32_t *reporter);
+
+/* Tells the others that this rank has left, and why if `failure` is not NULL. The memory stays
+ * mapped until ost_meeting_free. */
+void ost_meeting_leave(ost_meeting *meeting, const ost_error *failure);
+void ost_meeting_free(ost_meeting *meeting);
+
+#endif

@@ -1,0 +1,56 @@
+/* The other ranks on this host: their doorbells, short notes to and from them, and their fate.
+ *
+ * A rank links to every rank that is already running when it starts, so any two whose lives
+ * overlap see each other end. A thread of its own takes in the mail and rings this rank's bell.
+ * Every call is thread-safe and none waits for a peer. */
+#ifndef OST_CORE_HOST_PEERS_H
+#define OST_CORE_HOST_PEERS_H
+
+#include <stdbool.h>
+
+#include "core/error.h"
+#include "core/host/bell.h"
+
+enum { OST_MAX_HOST_RANKS = 1024 };
+
+typedef struct ost_peers ost_peers;
+
+typedef enum {
+    OST_PEER_UNSEEN, /* not started yet */
+    OST_PEER_ALIVE,
+    OST_PEER_LEFT, /* it shut down */
+    OST_PEER_DIED,
+    OST_PEER_ENDED, /* it exited unseen, and its launcher says so */
+} ost_peer_state;
+
+/* A later note from one sender on one subject replaces an earlier one that was not taken. */
+typedef struct {
+    uint64_t subject;
+    uint64_t value;
+} ost_note;
+
+/* Ranks with equal `prefix` and `generation` are one job. Only one may be open in a process. */
+OST_CHECKED ost_status ost_peers_open(ost_peers **opened, const char *prefix, int32_t generation,
+                                      int32_t rank, int32_t size, ost_error *error);
+/* Says goodbye and closes the sockets. Bells stay mapped until ost_peers_free. */
+void ost_peers_close(ost_peers *peers);
+void ost_peers_free(ost_peers *peers);
+
+/* NULL until that rank is linked. This rank's own is always there. */
+ost_bell *ost_peers_bell(const ost_peers *peers, int32_t rank);
+
+/* Everything that a rank sent has arrived before it is reported gone. */
+ost_peer_state ost_peers_state(ost_peers *peers, int32_t rank);
+
+/* OST_ERR_BACKEND if linking has gone wrong for good, as when ranks differ on the job's size. */
+OST_CHECKED ost_status ost_peers_check(ost_peers *peers, ost_error *error);
+
+/* False if the note could not go yet. `descriptor`, or -1, stays the caller's. */
+bool ost_peers_send(ost_peers *peers, int32_t rank, ost_note note, int descriptor);
+
+/* Copies the waiting note from `rank` on `note->subject`, if there is one, and leaves it there. */
+bool ost_peers_peek(ost_peers *peers, int32_t rank, ost_note *note);
+/* Removes that note if it is still the same, and returns its descriptor, or -1, to the caller. */
+int ost_peers_take(ost_peers *peers, int32_t rank, ost_note note);
+
+#endif

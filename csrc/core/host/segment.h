@@ -1,0 +1,23 @@
+/* Zeroed memory that processes share by passing a descriptor.
+ *
+ * It has no name in any file system: it needs no room in /dev/shm and ends with its last user,
+ * however that user ends. A forked child does not inherit it. */
+#ifndef OST_CORE_HOST_SEGMENT_H
+#define OST_CORE_HOST_SEGMENT_H
+
+#include "core/error.h"
+
+typedef struct {
+    void *base; /* NULL if there is none */
+    size_t bytes;
+} ost_segment;
+
+/* Reserves the memory now, so that running out of it is an error here rather than a SIGBUS later.
+ * The caller closes `*descriptor`. If `descriptor` is NULL the memory is private. */
+OST_CHECKED ost_status ost_segment_create(ost_segment *segment, size_t bytes, int *descriptor,
+                                          ost_error *error);
+OST_CHECKED ost_status ost_segment_attach(ost_segment *segment, size_t bytes, int descriptor,
+                                          ost_error *error);
+void ost_segment_detach(ost_segment *segment);
+
+#endif

@@ -1,0 +1,113 @@
+#include "core/job.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "core/clock.h"
+#include "core/comm.h"
+
+/* How long shutdown waits for the next pending operation to finish. */
+static const int64_t GRACE = 2 * OST_SECOND;
+
+unsigned ost_forks;
+
+static void count_fork(void)
+{
+    ost_forks++;
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, count_fork);
+}
+
+static bool outnumbers_cores(int32_t ranks)
+{
+    cpu_set_t allowed;
+    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 && ranks > CPU_COUNT(&allowed);
+}
+
+ost_status ost_job_start(ost_job **started, const ost_job_settings *settings, ost_error *error)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    ost_job *job = calloc(1, sizeof *job);
+    if (!job)
+        return ost_fail_memory(error);
+    if (settings->socket_prefix) {
+        const ost_status status =
+            ost_peers_open(&job->peers, settings->socket_prefix, settings->generation,
+                           settings->rank, settings->size, error);
+        if (status != OST_OK) {
+            free(job);
+            return status;
+        }
+    }
+    job->settings = *settings;
+    job->settings.socket_prefix = job->settings.why_alone = NULL;
+    snprintf(job->why_alone, sizeof job->why_alone, "%s", settings->why_alone);
+    job->bell = job->peers ? ost_peers_bell(job->peers, settings->rank) : &job->lone_bell;
+    job->crowded = outnumbers_cores(settings->size);
+    const ost_ranks world = ost_ranks_range(0, settings->size);
+    job->world_hash = ost_ranks_hash(&world);
+    job->forks_before = ost_forks;
+    job->references = 1;
+    pthread_mutex_init(&job->lock, NULL);
+    ost_progress_init(&job->progress, job->bell);
+    *started = job;
+    return OST_OK;
+}
+
+typedef struct {
+    ost_job *job;
+    size_t pending;
+    int64_t deadline;
+} winding_down;
+
+static bool has_wound_down(void *subject)
+{
+    winding_down *state = subject;
+    const size_t pending = ost_comms_count_pending(state->job);
+    if (pending < state->pending)
+        state->deadline = ost_now() + GRACE;
+    state->pending = pending;
+    return pending == 0 || ost_now() > state->deadline;
+}
+
+void ost_job_stop(ost_job *job, ost_waiter *waiter)
+{
+    if (ost_job_is_inherited(job) || atomic_exchange(&job->stopped, true))
+        return;
+    ost_waiter_poll(waiter, has_wound_down, &(winding_down){.job = job, .pending = SIZE_MAX});
+    waiter->step_aside(waiter);
+    ost_comms_close(job);
+    ost_progress_stop(&job->progress);
+    if (job->peers)
+        ost_peers_close(job->peers);
+    job->settings.device_backend->settle();
+}
+
+void ost_job_retain(ost_job *job)
+{
+    job->references++;
+}
+
+void ost_job_release(ost_job *job)
+{
+    if (ost_job_is_inherited(job) || --job->references > 0)
+        return;
+    if (job->peers)
+        ost_peers_free(job->peers);
+    free(job);
+}
+
+ost_status ost_job_fail_as_over(const ost_job *job, ost_error *error)
+{
+    if (ost_job_is_inherited(job))
+        return ost_fail(error, OST_ERR_BACKEND,
+                        "this process was forked from rank %d and cannot communicate in its name",
+                        job->settings.rank);
+    return ost_fail(error, OST_ERR_BACKEND,
+                    "this group's job has been shut down; make the group again");
+}

@@ -1,0 +1,69 @@
+/* This process's part in a job: its place, its peers, its communicators and its threads. */
+#ifndef OST_CORE_JOB_H
+#define OST_CORE_JOB_H
+
+#include <pthread.h>
+
+#include "core/backend.h"
+#include "core/progress.h"
+
+typedef struct {
+    int32_t rank, size, local_rank;
+    int64_t timeout;
+    bool check; /* compare the members' calls on device back ends too */
+    /* How the job's sockets are named, or NULL if this process has no peers to talk to. */
+    const char *socket_prefix;
+    int32_t generation;    /* how many jobs with that prefix this process has run before */
+    const char *why_alone; /* the message for operations that need a peer, if there are none */
+    const ost_backend *host_backend, *device_backend;
+    /* Called from any thread, with a lock held, for a failure that no caller is waiting to hear. */
+    void (*report)(const ost_error *failure);
+} ost_job_settings;
+
+enum { OST_COMM_BUCKETS = 512 };
+
+typedef struct ost_job {
+    ost_job_settings settings; /* without its strings */
+    char why_alone[256];
+    ost_peers *peers; /* NULL if there are none */
+    ost_bell *bell;
+    bool crowded; /* ranks outnumber cores */
+    uint64_t world_hash;
+    unsigned forks_before;
+    _Atomic bool stopped;
+    _Atomic size_t references;
+    ost_progress progress;
+
+    pthread_mutex_t lock; /* guards `comms`; never take a communicator's lock while holding it */
+    ost_comm *comms[OST_COMM_BUCKETS];
+    ost_bell lone_bell;
+} ost_job;
+
+/* Waits for nobody. The caller gets one reference. */
+OST_CHECKED ost_status ost_job_start(ost_job **started, const ost_job_settings *settings,
+                                     ost_error *error);
+
+/* Refuses new operations, lets pending ones go on while they keep finishing, and then ends every
+ * communicator. It takes a bounded time whatever the peers do. */
+void ost_job_stop(ost_job *job, ost_waiter *waiter);
+
+void ost_job_retain(ost_job *job);
+void ost_job_release(ost_job *job);
+
+extern unsigned ost_forks;
+
+/* True in a child forked since the job started. Its locks and threads are then unusable. */
+static inline bool ost_job_is_inherited(const ost_job *job)
+{
+    return job->forks_before != ost_forks;
+}
+
+/* The OST_ERR_BACKEND for a job that is stopped or inherited. */
+ost_status ost_job_fail_as_over(const ost_job *job, ost_error *error);
+
+static inline OST_CHECKED ost_status ost_job_check(const ost_job *job, ost_error *error)
+{
+    return job->stopped || ost_job_is_inherited(job) ? ost_job_fail_as_over(job, error) : OST_OK;
+}
+
+#endif

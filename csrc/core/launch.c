@@ -1,0 +1,167 @@
+#include "core/launch.h"
+
+#include <stdlib.h>
+
+#include "core/clock.h"
+#include "core/failure.h"
+#include "core/link.h"
+
+typedef enum { CONNECT, COMPARE } purpose;
+
+/* A request that the host waits for before `request` is launched. */
+static void make_prelude(ost_request *prelude, const ost_request *request, purpose to)
+{
+    ost_request_init(prelude);
+    prelude->op = request->op;
+    prelude->comm = request->comm;
+    prelude->group_name = request->group_name;
+    prelude->timeout = request->timeout;
+    prelude->compare_only = to == COMPARE;
+    prelude->backend = to == COMPARE ? request->comm->job->settings.host_backend : request->backend;
+    if (to == CONNECT)
+        prelude->op.kind = OST_CONNECT;
+}
+
+static ost_status find_readiness(const ost_request *request, bool *ready, ost_error *error)
+{
+    ost_link *link;
+    OST_TRY(ost_enter(request, &link, error));
+    *ready = link->ready;
+    ost_comm_unlock(request->comm);
+    return OST_OK;
+}
+
+/* All are posted before any is awaited, so the order in which peers list theirs cannot matter. */
+static ost_status run_preludes(ost_request *const *requests, size_t count, purpose to,
+                               ost_waiter *waiter, ost_error *error)
+{
+    ost_request *preludes = calloc(count, sizeof *preludes);
+    ost_request **list = calloc(count, sizeof(ost_request *));
+    ost_status status = preludes && list ? OST_OK : ost_fail_memory(error);
+    size_t posted = 0;
+    for (size_t i = 0; status == OST_OK && i < count; i++) {
+        /* On a ready link it would only queue behind what the device is running. */
+        bool ready = false;
+        if (to == CONNECT && ((status = find_readiness(requests[i], &ready, error)) || ready))
+            continue;
+        make_prelude(list[posted] = &preludes[posted], requests[i], to);
+        if ((status = ost_post(list[posted], error)) == OST_OK)
+            posted++;
+    }
+    if (status == OST_OK)
+        status = ost_wait(list, posted, OST_FOREVER, waiter, error);
+    for (size_t i = 0; i < posted; i++)
+        ost_cancel(list[i], status == OST_ERR_INTERRUPTED
+                                ? "was interrupted"
+                                : "gave up after a failure on another group");
+    free(preludes);
+    free(list);
+    return status;
+}
+
+static ost_status connect_all(ost_request *const *requests, size_t count, ost_waiter *waiter,
+                              ost_error *error)
+{
+    bool ready = true;
+    for (size_t i = 0; ready && i < count; i++)
+        OST_TRY(find_readiness(requests[i], &ready, error));
+    return ready ? OST_OK : run_preludes(requests, count, CONNECT, waiter, error);
+}
+
+static ost_status accept(ost_request *request, ost_error *error)
+{
+    ost_link *link;
+    OST_TRY(ost_enter(request, &link, error));
+    ost_comm *comm = request->comm;
+    ost_status status = OST_OK;
+    if (!ost_failure_adopt(link, request)) {
+        ost_link_append(link, request);
+        if ((status = link->backend->accept(link->transport, request, error)) == OST_OK)
+            ost_progress_adopt(&comm->job->progress, comm, false);
+        else
+            ost_failure_declare(comm, request, error);
+    }
+    if (comm->failed) {
+        *error = comm->failure;
+        status = error->status;
+    }
+    ost_comm_unlock(comm);
+    return status;
+}
+
+/* A launch that fails may have started any part of its requests, so it ends all their groups. */
+static ost_status fail_all(ost_request *const *requests, size_t count, ost_error *error)
+{
+    const ost_request *first_failed = requests[0];
+    for (size_t i = count; i-- > 0;)
+        if (requests[i]->comm->failed)
+            first_failed = requests[i];
+    for (size_t i = 0; i < count; i++) {
+        ost_comm_lock(requests[i]->comm);
+        ost_failure_declare(requests[i]->comm, requests[i], error);
+        ost_comm_unlock(requests[i]->comm);
+    }
+    *error = first_failed->comm->failure;
+    return error->status;
+}
+
+ost_status ost_launch(ost_request *const *requests, size_t count, ost_waiter *waiter,
+                      ost_error *error)
+{
+    ost_job *job = requests[0]->comm->job;
+    for (size_t i = 0; i < count; i++)
+        OST_TRY(ost_admit(requests[i], error));
+    OST_TRY(ost_progress_start(&job->progress, error));
+    if (job->settings.check && requests[0]->op.kind != OST_CONNECT)
+        OST_TRY(run_preludes(requests, count, COMPARE, waiter, error));
+    OST_TRY(connect_all(requests, count, waiter, error));
+    if (requests[0]->op.kind == OST_CONNECT)
+        return OST_OK;
+
+    const ost_backend *backend = requests[0]->backend;
+    for (size_t i = 0; i < count; i++) {
+        const ost_status status = accept(requests[i], error);
+        if (status == OST_OK)
+            continue;
+        for (size_t accepted = 0; accepted < i; accepted++)
+            ost_cancel(requests[accepted], "gave up after a failure on another group");
+        /* Their transports are closed now, so this only lets go of them. */
+        ost_error ignored;
+        if (i > 0)
+            backend->launch(requests, i, waiter, &ignored);
+        return status;
+    }
+    if (backend->launch(requests, count, waiter, error) != OST_OK)
+        return fail_all(requests, count, error);
+    for (size_t i = 0; i < count; i++)
+        OST_TRY(ost_outcome(requests[i], error));
+    return OST_OK;
+}
+
+ost_status ost_order_after(const ost_request *request, void *stream, ost_error *error)
+{
+    ost_comm *comm = request->comm;
+    if (!ost_request_is_queued(request))
+        return ost_outcome(request, error);
+    if (ost_job_is_inherited(comm->job))
+        return ost_admit(request, error);
+    ost_status status = OST_OK;
+    ost_comm_lock(comm);
+    if (ost_request_is_queued(request))
+        status = request->backend->order(request->lane->link->transport, request, stream, error);
+    ost_comm_unlock(comm);
+    return status == OST_OK ? ost_outcome(request, error) : status;
+}
+
+bool ost_test(ost_request *request)
+{
+    ost_comm *comm = request->comm;
+    if (ost_request_is_queued(request) && request->backend->launch &&
+        !ost_job_is_inherited(comm->job)) {
+        ost_comm_lock(comm);
+        while (ost_request_is_queued(request) && ost_lane_drive(request->lane, 0))
+            continue;
+        ost_comm_unlock(comm);
+    }
+    return !ost_request_is_queued(request);
+}

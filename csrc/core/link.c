@@ -1,0 +1,194 @@
+#include "core/link.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/failure.h"
+#include "core/hash.h"
+
+static ost_status make_link(const ost_request *request, ost_link **made, ost_error *error)
+{
+    ost_comm *comm = request->comm;
+    const ost_op *op = &request->op;
+    const bool pairwise = ost_rules[op->method].pairwise;
+    const int32_t low = op->root < op->position ? op->root : op->position;
+    const int32_t high = op->root + op->position - low;
+    const int32_t size = !pairwise ? op->size : low == high ? 1 : 2;
+    if (size > 1 && !comm->job->peers)
+        return ost_fail(error, OST_ERR_BACKEND, "%s", comm->job->why_alone);
+    ost_link *link = calloc(1, sizeof *link + (size_t)size * sizeof *link->members);
+    if (!link)
+        return ost_fail_memory(error);
+    for (int32_t i = 0; i < size; i++)
+        link->members[i].rank = ost_ranks_at(&comm->members, !pairwise ? i : i ? high : low);
+    const char *name = request->backend->name;
+    link->meeting = (ost_meeting){
+        .peers = comm->job->peers,
+        .subject = ost_hash_add(comm->id, ost_hash_bytes(name, strlen(name)) + pairwise),
+        .size = size,
+        .position = pairwise ? op->position != low : op->position,
+        .members = link->members,
+        .area_bytes = request->backend->shared_bytes(size, pairwise),
+    };
+    link->members[link->meeting.position].bell = comm->job->bell;
+    link->comm = comm;
+    link->backend = request->backend;
+    link->pairwise = pairwise;
+    link->lanes[0].link = link->lanes[1].link = link;
+    link->next = comm->links;
+    *made = comm->links = link;
+    if (!comm->connected)
+        ost_comm_retain(comm);
+    comm->connected = true;
+    return OST_OK;
+}
+
+ost_status ost_link_find(const ost_request *request, ost_link **found, ost_error *error)
+{
+    ost_comm *comm = request->comm;
+    ost_routes *routes = request->backend->launch ? &comm->device_routes : &comm->host_routes;
+    ost_link **place = &routes->whole;
+    /* By method: a pair is connected by an OST_CONNECT that stands in for a send or receive. */
+    if (ost_rules[request->op.method].pairwise) {
+        if (!routes->pairs && !(routes->pairs = calloc((size_t)request->op.size, sizeof(void *))))
+            return ost_fail_memory(error);
+        place = &routes->pairs[request->op.root];
+    }
+    if (!*place)
+        OST_TRY(make_link(request, place, error));
+    *found = *place;
+    return OST_OK;
+}
+
+void ost_link_append(ost_link *link, ost_request *request)
+{
+    ost_lane *lane = &link->lanes[request->op.kind == OST_RECV];
+    request->lane = lane;
+    request->next = NULL;
+    request->number = request->op.kind == OST_CONNECT ? 0 : ++lane->calls;
+    request->begun = false;
+    request->stalled_since = 0;
+    /* Nobody else can see the request yet, and the lock guards writes to the count. */
+    atomic_store_explicit(&request->state, request->state | OST_HELD_BY_QUEUE,
+                          memory_order_relaxed);
+    atomic_store_explicit(&link->comm->pending, link->comm->pending + 1, memory_order_relaxed);
+    *(lane->head ? &lane->tail->next : &lane->head) = request;
+    lane->tail = request;
+}
+
+static void pop(ost_lane *lane)
+{
+    ost_comm *comm = lane->link->comm;
+    ost_request *request = lane->head;
+    lane->head = request->next;
+    atomic_store_explicit(&comm->pending, comm->pending - 1, memory_order_relaxed);
+    ost_request_release(request, OST_HELD_BY_QUEUE);
+    if (lane->waiters > 0)
+        ost_bell_ring(comm->job->bell);
+}
+
+static ost_venue venue_of(const ost_link *link)
+{
+    return (ost_venue){.size = link->meeting.size,
+                       .position = link->meeting.position,
+                       .pairwise = link->pairwise,
+                       .members = link->members,
+                       .area = link->meeting.area,
+                       .device = link->comm->device,
+                       .options = link->comm->has_options ? link->comm->options : NULL};
+}
+
+static ost_status advance_meeting(ost_link *link, ost_error *error)
+{
+    if (link->meeting.position == 0 && !link->meeting.area) {
+        OST_TRY(ost_meeting_host(&link->meeting, error));
+        const ost_venue venue = venue_of(link);
+        if (link->backend->prepare)
+            OST_TRY(link->backend->prepare(&venue, error));
+    }
+    bool complete;
+    OST_TRY(ost_meeting_advance(&link->meeting, &complete, error));
+    const ost_venue venue = venue_of(link);
+    return complete ? link->backend->open(&venue, &link->transport, error) : OST_OK;
+}
+
+static ost_step advance(ost_link *link, ost_request *request, ost_error *error)
+{
+    if (link->transport)
+        return link->backend->advance(link->transport, request, error);
+    if (advance_meeting(link, error) != OST_OK)
+        return OST_STEP_FAILED;
+    return link->transport ? OST_STEP_ADVANCED : OST_STEP_BLOCKED;
+}
+
+bool ost_lane_drive(ost_lane *lane, int64_t now)
+{
+    ost_link *link = lane->link;
+    ost_request *request = lane->head;
+    if (!request)
+        return false;
+    if (!request->begun && ost_failure_adopt(link, request))
+        return true;
+    request->begun = true;
+    ost_error cause;
+    ost_step step = advance(link, request, &cause);
+    /* Look once more after finding trouble: what a peer did before it went must still count. */
+    if (step == OST_STEP_BLOCKED && now &&
+        ost_failure_inspect(link, request, now, &cause) != OST_OK &&
+        (step = advance(link, request, &cause)) == OST_STEP_BLOCKED) {
+        if (ost_failure_adopt(link, request))
+            return true;
+        step = OST_STEP_FAILED;
+    }
+    if (step == OST_STEP_BLOCKED)
+        return false;
+    request->stalled_since = 0;
+    if (step == OST_STEP_FAILED) {
+        ost_failure_declare(link->comm, request, &cause);
+    } else if (step == OST_STEP_FINISHED) {
+        link->ready = true;
+        pop(lane);
+    }
+    return true;
+}
+
+bool ost_link_awaits(const ost_link *link, const ost_request *request, int32_t member)
+{
+    return link->transport ? link->backend->awaits(link->transport, request, member)
+                           : ost_meeting_awaits(&link->meeting, member);
+}
+
+const ost_request *ost_links_find_request(const ost_comm *comm)
+{
+    for (const ost_link *link = comm->links; link; link = link->next)
+        for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
+            if (link->lanes[i].head)
+                return link->lanes[i].head;
+    return NULL;
+}
+
+static void close_link(ost_link *link, const ost_error *cause)
+{
+    ost_meeting_leave(&link->meeting, cause);
+    /* Marked first: aborting lets a device's stream run on, and whoever sees that must also see
+     * the failure. */
+    for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
+        for (ost_request *request = link->lanes[i].head; request; request = request->next)
+            request->state |= OST_REQUEST_FAILED;
+    if (link->transport)
+        link->backend->close(link->transport, cause != NULL);
+    link->transport = NULL;
+    ost_meeting_free(&link->meeting);
+    for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
+        while (link->lanes[i].head)
+            pop(&link->lanes[i]);
+}
+
+void ost_links_close(ost_comm *comm, const ost_error *cause)
+{
+    for (ost_link *link = comm->links; link; link = link->next)
+        close_link(link, cause);
+    if (comm->connected)
+        comm->references--;
+    comm->connected = false;
+}

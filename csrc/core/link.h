@@ -1,0 +1,50 @@
+/* A communicator's connection through one back end, among all members or one pair, and the queues
+ * of requests on it. Everything here needs the communicator's lock. */
+#ifndef OST_CORE_LINK_H
+#define OST_CORE_LINK_H
+
+#include "core/comm.h"
+
+/* Requests that finish in the order in which they were posted. */
+struct ost_lane {
+    ost_link *link;
+    ost_request *head, *tail;
+    uint64_t calls;
+    _Atomic int waiters; /* threads that drive it themselves; changed without the lock */
+};
+
+/* It lives as long as its communicator, though its transport ends at a close or a failure. */
+struct ost_link {
+    ost_link *next;
+    ost_comm *comm;
+    const ost_backend *backend;
+    bool pairwise;
+    bool ready; /* a request has finished on it, so its transport is connected */
+    ost_meeting meeting;
+    ost_transport *transport; /* NULL until all members have come, and once it is closed */
+    ost_lane lanes[2];        /* collectives or sends; receives */
+    ost_member members[];
+};
+
+/* The link that `request` belongs on, which is made, though not connected, if there is none. */
+OST_CHECKED ost_status ost_link_find(const ost_request *request, ost_link **found,
+                                     ost_error *error);
+
+void ost_link_append(ost_link *link, ost_request *request);
+
+/* Takes one step with the lane's oldest request, connecting first if need be. Given the time, it
+ * also looks into why a blocked request is blocked. A failure ends the communicator.
+ * Returns whether anything changed. */
+bool ost_lane_drive(ost_lane *lane, int64_t now);
+
+/* Whether the blocked `request` is waiting for the link's member `member`. */
+bool ost_link_awaits(const ost_link *link, const ost_request *request, int32_t member);
+
+/* Some pending request, or NULL. */
+const ost_request *ost_links_find_request(const ost_comm *comm);
+
+/* Closes every link, passing `cause`, which may be NULL, on to the peers. Pending requests fail.
+ * The caller must hold a reference to `comm`. */
+void ost_links_close(ost_comm *comm, const ost_error *cause);
+
+#endif

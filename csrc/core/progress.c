@@ -1,0 +1,156 @@
+#include "core/progress.h"
+
+#include "core/clock.h"
+#include "core/link.h"
+#include "core/thread.h"
+
+static const int64_t DEVICE_WATCH_INTERVAL = 10 * OST_MILLISECOND;
+/* Brief, and with no yielding: this thread takes its time from one that computes, and a sleeper
+ * that is woken gets a core sooner than one that has yielded. */
+static const int64_t SPIN = 20 * OST_MICROSECOND;
+
+typedef struct {
+    int64_t drowsy_at;
+    int64_t watch_at; /* the time, if devices are due a look, else 0 */
+    bool advanced;
+    bool has_host_work;
+} sweep;
+
+static void drive_lane(ost_lane *lane, sweep *pass)
+{
+    if (!lane->head || lane->waiters > 0)
+        return;
+    if (!lane->link->backend->launch) {
+        pass->advanced |= ost_lane_drive(lane, pass->drowsy_at);
+        pass->has_host_work |= lane->head != NULL;
+    } else if (pass->watch_at) {
+        while (ost_lane_drive(lane, pass->watch_at))
+            continue;
+    }
+}
+
+/* Returns whether `comm` still has requests. If not, another thread may adopt it anew at once. */
+static bool drive_comm(ost_comm *comm, sweep *pass)
+{
+    ost_comm_lock(comm);
+    for (ost_link *link = comm->links; link; link = link->next)
+        for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
+            drive_lane(&link->lanes[i], pass);
+    const bool busy = comm->adopted = comm->pending > 0;
+    ost_comm_unlock(comm);
+    return busy;
+}
+
+static void drive_all(ost_comm **list, sweep *pass)
+{
+    while (*list) {
+        ost_comm *comm = *list, *next = comm->next_adopted;
+        if (drive_comm(comm, pass)) {
+            list = &comm->next_adopted;
+        } else {
+            *list = next;
+            ost_comm_release(comm);
+        }
+    }
+}
+
+/* Adds new arrivals to `list`, after sleeping until `until` if that is not 0. False at the end. */
+static bool take_arrivals(ost_progress *progress, ost_comm **list, int64_t until)
+{
+    pthread_mutex_lock(&progress->lock);
+    if (until && !progress->woken && !progress->stopping) {
+        const struct timespec deadline = ost_timespec(until);
+        pthread_cond_timedwait(&progress->wake, &progress->lock, &deadline);
+    }
+    progress->woken = false;
+    while (progress->arrivals) {
+        ost_comm *comm = progress->arrivals;
+        progress->arrivals = comm->next_adopted;
+        comm->next_adopted = *list;
+        *list = comm;
+    }
+    const bool goes_on = *list || !progress->stopping;
+    pthread_mutex_unlock(&progress->lock);
+    return goes_on;
+}
+
+static void *run(void *argument)
+{
+    ost_progress *progress = argument;
+    const ost_pace fresh = {.bell = progress->bell, .spin = SPIN};
+    ost_pace pace = fresh;
+    ost_comm *list = NULL;
+    int64_t next_watch = 0, rest_until = 0;
+    while (take_arrivals(progress, &list, rest_until)) {
+        const int64_t now = ost_now();
+        sweep pass = {.drowsy_at = pace.drowsy_at, .watch_at = now >= next_watch ? now : 0};
+        if (pass.watch_at)
+            next_watch = now + DEVICE_WATCH_INTERVAL;
+        drive_all(&list, &pass);
+        if (pass.has_host_work) {
+            ost_pace_step(&pace, pass.advanced);
+            rest_until = 0;
+        } else {
+            pace = fresh;
+            rest_until = list ? next_watch : OST_FOREVER;
+        }
+    }
+    return NULL;
+}
+
+void ost_progress_init(ost_progress *progress, ost_bell *bell)
+{
+    progress->bell = bell;
+    pthread_mutex_init(&progress->lock, NULL);
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&progress->wake, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+}
+
+ost_status ost_progress_start(ost_progress *progress, ost_error *error)
+{
+    if (progress->running)
+        return OST_OK;
+    ost_status status = OST_OK;
+    pthread_mutex_lock(&progress->lock);
+    if (!progress->running && !progress->stopping) {
+        status = ost_thread_start(&progress->thread, "ost-progress", run, progress, error);
+        progress->running = status == OST_OK;
+    }
+    pthread_mutex_unlock(&progress->lock);
+    return status;
+}
+
+/* Releases the lock. */
+static void wake(ost_progress *progress)
+{
+    progress->woken = true;
+    pthread_mutex_unlock(&progress->lock);
+    pthread_cond_signal(&progress->wake);
+    ost_bell_ring(progress->bell);
+}
+
+void ost_progress_adopt(ost_progress *progress, ost_comm *comm, bool urgent)
+{
+    if (comm->adopted && !urgent)
+        return;
+    pthread_mutex_lock(&progress->lock);
+    if (!comm->adopted) {
+        comm->adopted = true;
+        ost_comm_retain(comm);
+        comm->next_adopted = progress->arrivals;
+        progress->arrivals = comm;
+    }
+    wake(progress);
+}
+
+void ost_progress_stop(ost_progress *progress)
+{
+    pthread_mutex_lock(&progress->lock);
+    progress->stopping = true;
+    wake(progress);
+    if (progress->running)
+        pthread_join(progress->thread, NULL);
+}

@@ -1,0 +1,69 @@
+/* One operation on its way through a communicator. */
+#ifndef OST_CORE_REQUEST_H
+#define OST_CORE_REQUEST_H
+
+#include <stdatomic.h>
+
+#include "core/op.h"
+
+typedef struct ost_backend ost_backend;
+typedef struct ost_comm ost_comm;
+typedef struct ost_lane ost_lane;
+
+/* A request and the memory that its operation points to must live while anyone holds it. */
+enum {
+    OST_HELD_BY_CALLER = 1,
+    OST_HELD_BY_QUEUE = 2,  /* from posting until it finishes or fails */
+    OST_HELD_BY_DEVICE = 4, /* until the device has let go, which after a failure is later */
+    OST_REQUEST_FAILED = 8,
+};
+
+typedef struct ost_request {
+    /* Set by the caller after ost_request_init. */
+    ost_op op;
+    ost_comm *comm;
+    const ost_backend *backend;
+    const char *group_name;
+    int64_t timeout;   /* nanoseconds without any progress */
+    void *stream;      /* on a device: the stream that the tensors are ready on */
+    bool overlaps;     /* on a device: run beside that stream rather than in it */
+    bool compare_only; /* check that the members agree on `op`, but move nothing */
+
+    _Atomic unsigned state;
+    struct ost_request *next;
+    ost_lane *lane;
+    uint64_t number; /* counts the calls in its lane, from 1 */
+    bool begun;
+    int64_t stalled_since;
+    void *ticket; /* the back end's */
+} ost_request;
+
+static inline void ost_request_init(ost_request *request)
+{
+    request->stream = NULL;
+    request->overlaps = request->compare_only = false;
+    request->lane = NULL;
+    atomic_init(&request->state, OST_HELD_BY_CALLER);
+}
+
+static inline bool ost_request_is_queued(const ost_request *request)
+{
+    return request->state & OST_HELD_BY_QUEUE;
+}
+
+static inline bool ost_request_has_failed(const ost_request *request)
+{
+    return request->state & OST_REQUEST_FAILED;
+}
+
+/* Drops the caller's hold. True if that was the last, so that the request can be freed now;
+ * otherwise ost_requests_reclaim returns it once the others have let go. */
+bool ost_request_abandon(ost_request *request);
+
+/* Drops the queue's or the device's hold. The request may be gone as soon as this returns. */
+void ost_request_release(ost_request *request, unsigned holder);
+
+/* The abandoned requests that nobody holds any more, chained through `next`. */
+ost_request *ost_requests_reclaim(void);
+
+#endif

@@ -1,0 +1,208 @@
+#include "core/submit.h"
+
+#include "core/clock.h"
+#include "core/failure.h"
+#include "core/link.h"
+
+/* A peer on another core usually answers within the spin. Yielding costs little on a free core and
+ * is the fastest hand-over on a shared one. After that, a wake-up's delay no longer matters. */
+static const int64_t SPIN = 5 * OST_MICROSECOND;
+static const int64_t YIELD = 2 * OST_MILLISECOND;
+
+static ost_status repeat_failure(const ost_comm *comm, ost_error *error)
+{
+    *error = comm->failure;
+    return error->status;
+}
+
+static ost_status refuse(const ost_request *request, ost_error *error)
+{
+    ost_failure_locate(request->comm, request->group_name, ost_rules[request->op.method].name,
+                       error);
+    return error->status;
+}
+
+ost_status ost_admit(const ost_request *request, ost_error *error)
+{
+    const ost_comm *comm = request->comm;
+    if (ost_job_check(comm->job, error) != OST_OK)
+        return refuse(request, error);
+    if (comm->failed)
+        return repeat_failure(comm, error);
+    if (comm->closed) {
+        ost_error_set(error, OST_ERR_BACKEND, "the group was closed in the meantime");
+        return refuse(request, error);
+    }
+    const int32_t device = request->op.device, bound = comm->device;
+    if (device >= 0 && bound >= 0 && device != bound) {
+        ost_error_set(error, OST_ERR_VALUE,
+                      "the tensors are on CUDA device %d, but this rank uses the group on device "
+                      "%d; move them there, or use another channel for this device",
+                      device, bound);
+        return refuse(request, error);
+    }
+    return OST_OK;
+}
+
+ost_status ost_enter(const ost_request *request, ost_link **link, ost_error *error)
+{
+    ost_comm *comm = request->comm;
+    if (ost_job_is_inherited(comm->job))
+        return ost_admit(request, error);
+    ost_comm_lock(comm);
+    ost_status status = ost_admit(request, error);
+    if (status == OST_OK && ost_link_find(request, link, error) != OST_OK)
+        status = refuse(request, error);
+    if (status != OST_OK)
+        ost_comm_unlock(comm);
+    else if (request->op.device >= 0)
+        comm->device = request->op.device;
+    return status;
+}
+
+ost_status ost_post(ost_request *request, ost_error *error)
+{
+    ost_link *link;
+    OST_TRY(ost_enter(request, &link, error));
+    ost_link_append(link, request);
+    if (request->lane->head == request)
+        ost_lane_drive(request->lane, 0);
+    ost_comm_unlock(request->comm);
+    return OST_OK;
+}
+
+void ost_leave_running(ost_request *request)
+{
+    if (!ost_request_is_queued(request))
+        return;
+    ost_comm *comm = request->comm;
+    ost_comm_lock(comm);
+    if (comm->pending > 0)
+        ost_progress_adopt(&comm->job->progress, comm, true);
+    ost_comm_unlock(comm);
+}
+
+ost_status ost_outcome(const ost_request *request, ost_error *error)
+{
+    return ost_request_has_failed(request) ? repeat_failure(request->comm, error) : OST_OK;
+}
+
+void ost_cancel(ost_request *request, const char *why)
+{
+    ost_comm *comm = request->comm;
+    ost_comm_lock(comm);
+    if (ost_request_is_queued(request)) {
+        ost_error cause;
+        ost_error_set(&cause, OST_ERR_INTERRUPTED, "rank %d %s", comm->job->settings.rank, why);
+        ost_error_blame(&cause, comm->job->settings.rank);
+        ost_failure_declare(comm, request, &cause);
+    }
+    ost_comm_unlock(comm);
+}
+
+typedef struct {
+    ost_request *const *requests;
+    size_t count;
+    int64_t limit;
+    bool expired;
+    bool advanced;
+    bool over;
+} vigil;
+
+static void drive(vigil *wait, ost_request *request, int64_t drowsy_at)
+{
+    ost_comm_lock(request->comm);
+    ost_lane *lane = request->lane;
+    if (ost_request_is_queued(request)) {
+        const bool advanced = ost_lane_drive(lane, drowsy_at);
+        wait->advanced |= advanced;
+        if (wait->expired && !advanced) {
+            ost_error cause;
+            ost_failure_describe_timeout(lane->link, lane->head, wait->limit, &cause);
+            ost_failure_declare(request->comm, lane->head, &cause);
+        }
+    }
+    ost_comm_unlock(request->comm);
+}
+
+static ost_status drive_all(vigil *wait, int64_t drowsy_at, ost_error *error)
+{
+    wait->advanced = false;
+    wait->over = true;
+    for (size_t i = 0; i < wait->count; i++) {
+        ost_request *request = wait->requests[i];
+        if (ost_request_is_queued(request))
+            drive(wait, request, drowsy_at);
+        if (ost_request_is_queued(request))
+            wait->over = false;
+        else
+            OST_TRY(ost_outcome(request, error));
+    }
+    return OST_OK;
+}
+
+static ost_status keep_vigil(vigil *wait, ost_waiter *waiter, ost_error *error)
+{
+    const ost_job *job = wait->requests[0]->comm->job;
+    ost_pace pace = {.bell = job->bell, .spin = job->crowded ? 0 : SPIN, .yield = YIELD};
+    for (size_t i = 0; i < wait->count; i++)
+        pace.unannounced |= wait->requests[i]->backend->launch != NULL;
+    int64_t start = 0;
+    for (;;) {
+        OST_TRY(drive_all(wait, pace.drowsy_at, error));
+        if (wait->over)
+            return OST_OK;
+        ost_pace_step(&pace, wait->advanced);
+        if (!pace.now)
+            continue;
+        start = start ? start : pace.now;
+        wait->expired = pace.now - start >= wait->limit;
+        if (!ost_waiter_tick(waiter, pace.now))
+            return ost_fail(error, OST_ERR_INTERRUPTED, "the wait was interrupted");
+    }
+}
+
+/* Requests that were posted behind the awaited one go back to the progress thread. */
+static void stop_driving(ost_request *request)
+{
+    request->lane->waiters--;
+    ost_comm *comm = request->comm;
+    if (comm->pending == 0)
+        return;
+    ost_comm_lock(comm);
+    if (comm->adopted && request->lane->head)
+        ost_progress_adopt(&comm->job->progress, comm, !request->backend->launch);
+    ost_comm_unlock(comm);
+}
+
+ost_status ost_wait(ost_request *const *requests, size_t count, int64_t limit, ost_waiter *waiter,
+                    ost_error *error)
+{
+    bool any_queued = false;
+    for (size_t i = 0; i < count; i++) {
+        if (!ost_request_is_queued(requests[i]))
+            OST_TRY(ost_outcome(requests[i], error));
+        else if (ost_job_is_inherited(requests[i]->comm->job))
+            return ost_admit(requests[i], error);
+        else
+            any_queued = true;
+    }
+    if (!any_queued)
+        return OST_OK;
+    for (size_t i = 0; i < count; i++)
+        requests[i]->lane->waiters++;
+    vigil wait = {.requests = requests, .count = count, .limit = limit};
+    const ost_status status = keep_vigil(&wait, waiter, error);
+    for (size_t i = 0; i < count; i++)
+        stop_driving(requests[i]);
+    return status;
+}
+
+ost_status ost_run(ost_request *request, ost_waiter *waiter, ost_error *error)
+{
+    OST_TRY(ost_post(request, error));
+    const ost_status status = ost_wait(&request, 1, OST_FOREVER, waiter, error);
+    if (status == OST_ERR_INTERRUPTED)
+        ost_cancel(request, "was interrupted");
+    return status;
+}
