@@ -1,0 +1,74 @@
+#include "backends/shm/ring.h"
+
+#include "backends/shm/slot.h"
+
+enum { SLOTS = 8, CHUNK_BYTES = 64 << 10 };
+
+typedef struct {
+    _Alignas(OST_SHM_ALIGNMENT) _Atomic uint64_t taken; /* slots that the receiver is done with */
+    struct {
+        ost_shm_slot header;
+        char body[CHUNK_BYTES];
+    } slots[SLOTS];
+} ring;
+
+size_t ost_shm_ring_bytes(void)
+{
+    return sizeof(ring);
+}
+
+static size_t message_bytes(const ost_request *request, const ost_span *span)
+{
+    return request->compare_only ? 0 : span->count * request->op.dtype.size;
+}
+
+static ost_step finish(ost_shm_ring_end *end)
+{
+    end->first = end->next;
+    end->offset = 0;
+    return OST_STEP_FINISHED;
+}
+
+ost_step ost_shm_ring_send(ost_shm_ring_end *end, const ost_request *request)
+{
+    ring *shared = end->ring;
+    const size_t total = message_bytes(request, &request->op.send);
+    const uint64_t taken = shared->taken;
+    const bool opening = end->next == end->first;
+    if (!opening && end->offset == total)
+        return taken > end->first ? finish(end) : OST_STEP_BLOCKED;
+    if (end->next - taken == SLOTS)
+        return OST_STEP_BLOCKED;
+    ost_shm_slot *slot = &shared->slots[end->next % SLOTS].header;
+    const size_t bytes = ost_shm_chunk_bytes(total, end->offset, CHUNK_BYTES);
+    if (bytes)
+        memcpy(ost_shm_slot_data(slot, bytes), request->op.send.data + end->offset, bytes);
+    if (opening)
+        slot->call = ost_call_of(&request->op);
+    end->offset += bytes;
+    slot->sequence = ++end->next;
+    ost_bell_ring(end->peer.bell);
+    return OST_STEP_ADVANCED;
+}
+
+ost_step ost_shm_ring_receive(ost_shm_ring_end *end, const ost_request *request, ost_error *error)
+{
+    ring *shared = end->ring;
+    ost_shm_slot *slot = &shared->slots[end->next % SLOTS].header;
+    if (slot->sequence != end->next + 1)
+        return OST_STEP_BLOCKED;
+    const ost_call call = ost_call_of(&request->op);
+    if (end->next == end->first && !ost_call_equal(&slot->call, &call)) {
+        ost_call_fail_transfer((ost_shown_call){.rank = end->peer.rank, .call = &slot->call},
+                               (ost_shown_call){.rank = end->own_rank, .call = &call}, error);
+        return OST_STEP_FAILED;
+    }
+    const size_t total = message_bytes(request, &request->op.recv);
+    const size_t bytes = ost_shm_chunk_bytes(total, end->offset, CHUNK_BYTES);
+    if (bytes)
+        memcpy(request->op.recv.data + end->offset, ost_shm_slot_data(slot, bytes), bytes);
+    end->offset += bytes;
+    shared->taken = ++end->next;
+    ost_bell_ring(end->peer.bell);
+    return end->offset == total ? finish(end) : OST_STEP_ADVANCED;
+}

@@ -1,0 +1,24 @@
+/* Sends and receives in one direction, through a ring of slots.
+ *
+ * A send finishes only when its receive has accepted it. So both sides learn of a mismatch, and
+ * a program that works with small messages also works with large ones and on a GPU. */
+#ifndef OST_BACKENDS_SHM_RING_H
+#define OST_BACKENDS_SHM_RING_H
+
+#include "core/backend.h"
+
+/* One rank's end of a ring. Set the first three fields and zero the rest. */
+typedef struct {
+    void *ring;
+    int32_t own_rank;
+    ost_member peer;
+    uint64_t next;  /* counts the slots that this end has written or read */
+    uint64_t first; /* the current message's first slot */
+    size_t offset;  /* bytes of the current message moved so far */
+} ost_shm_ring_end;
+
+size_t ost_shm_ring_bytes(void);
+ost_step ost_shm_ring_send(ost_shm_ring_end *end, const ost_request *request);
+ost_step ost_shm_ring_receive(ost_shm_ring_end *end, const ost_request *request, ost_error *error);
+
+#endif

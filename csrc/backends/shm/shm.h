@@ -1,0 +1,9 @@
+/* The back end for host memory among the ranks of one host. */
+#ifndef OST_BACKENDS_SHM_SHM_H
+#define OST_BACKENDS_SHM_SHM_H
+
+#include "core/backend.h"
+
+extern const ost_backend ost_shm_backend;
+
+#endif

@@ -1,0 +1,37 @@
+/* A buffer in shared memory that one rank writes and others read. */
+#ifndef OST_BACKENDS_SHM_SLOT_H
+#define OST_BACKENDS_SHM_SLOT_H
+
+#include <stdatomic.h>
+
+#include "core/call.h"
+
+/* Two cache lines: processors fetch lines in such pairs, so a single one would still be shared. */
+enum { OST_SHM_ALIGNMENT = 128 };
+
+/* The flag, the call and a tiny message share a cache line, so a reader gets all three in one miss
+ * and comparing calls costs next to nothing. Larger data follows the header. */
+typedef struct {
+    _Alignas(OST_SHM_ALIGNMENT) _Atomic uint64_t sequence; /* stored last */
+    ost_call call;
+    char tiny[32];
+} ost_shm_slot;
+
+static inline char *ost_shm_slot_body(ost_shm_slot *slot)
+{
+    return (char *)(slot + 1);
+}
+
+/* Where a chunk of `bytes` lies. */
+static inline char *ost_shm_slot_data(ost_shm_slot *slot, size_t bytes)
+{
+    return bytes <= sizeof slot->tiny ? slot->tiny : ost_shm_slot_body(slot);
+}
+
+/* The length of the chunk at `offset` when `total` bytes are cut into chunks of `chunk`. */
+static inline size_t ost_shm_chunk_bytes(size_t total, size_t offset, size_t chunk)
+{
+    return offset >= total ? 0 : total - offset < chunk ? total - offset : chunk;
+}
+
+#endif
