@@ -1,0 +1,54 @@
+/* The part of the CUDA driver API that we call. A test compiles it against the real cuda.h. */
+#ifndef OST_BACKENDS_NCCL_DRIVER_API_H
+#define OST_BACKENDS_NCCL_DRIVER_API_H
+
+#include <stddef.h>
+
+#ifndef CUDA_VERSION
+typedef unsigned CUresult, CUpointer_attribute, CUstreamCaptureStatus, CUstreamCaptureMode;
+typedef int CUdevice;
+typedef unsigned long long CUdeviceptr;
+typedef struct CUctx_st *CUcontext;
+typedef struct CUstream_st *CUstream;
+typedef struct CUevent_st *CUevent;
+#endif
+
+enum {
+    OST_CU_SUCCESS = 0,
+    OST_CU_ERROR_NOT_READY = 600,
+    OST_CU_STREAM_NON_BLOCKING = 1,
+    OST_CU_STREAM_PER_THREAD = 2, /* a stream handle */
+    OST_CU_EVENT_DISABLE_TIMING = 2,
+    OST_CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+    OST_CU_STREAM_CAPTURE_STATUS_NONE = 0,
+    OST_CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+};
+
+/* Where a name has a suffix, the library's unsuffixed symbol is an older, different ABI. */
+// clang-format off
+#define OST_CUDA_FUNCTIONS(X)                                                       \
+    X(CUresult, cuInit, (unsigned))                                                 \
+    X(CUresult, cuGetErrorString, (CUresult, const char **))                        \
+    X(CUresult, cuDeviceGetCount, (int *))                                          \
+    X(CUresult, cuDeviceGet, (CUdevice *, int))                                     \
+    X(CUresult, cuDevicePrimaryCtxRetain, (CUcontext *, CUdevice))                  \
+    X(CUresult, cuCtxGetCurrent, (CUcontext *))                                     \
+    X(CUresult, cuCtxSetCurrent, (CUcontext))                                       \
+    X(CUresult, cuCtxGetDevice, (CUdevice *))                                       \
+    X(CUresult, cuCtxGetStreamPriorityRange, (int *, int *))                        \
+    X(CUresult, cuPointerGetAttribute, (void *, CUpointer_attribute, CUdeviceptr))  \
+    X(CUresult, cuStreamCreateWithPriority, (CUstream *, unsigned, int))            \
+    X(CUresult, cuStreamDestroy_v2, (CUstream))                                     \
+    X(CUresult, cuStreamWaitEvent, (CUstream, CUevent, unsigned))                   \
+    X(CUresult, cuStreamIsCapturing, (CUstream, CUstreamCaptureStatus *))           \
+    X(CUresult, cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode *))         \
+    X(CUresult, cuEventCreate, (CUevent *, unsigned))                               \
+    X(CUresult, cuEventRecord, (CUevent, CUstream))                                 \
+    X(CUresult, cuEventQuery, (CUevent))                                            \
+    X(CUresult, cuEventDestroy_v2, (CUevent))                                       \
+    X(CUresult, cuMemAllocAsync, (CUdeviceptr *, size_t, CUstream))                 \
+    X(CUresult, cuMemFreeAsync, (CUdeviceptr, CUstream))                            \
+    X(CUresult, cuMemcpyDtoDAsync_v2, (CUdeviceptr, CUdeviceptr, size_t, CUstream))
+// clang-format on
+
+#endif

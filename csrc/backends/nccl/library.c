@@ -1,0 +1,77 @@
+#include "backends/nccl/library.h"
+
+#include <dlfcn.h>
+
+#include "backends/nccl/nccl_backend.h"
+
+typedef ost_nccl_api api_type;
+static const ost_symbol SYMBOLS[] = {OST_NCCL_FUNCTIONS(OST_SYMBOL_ROW)};
+static const char SONAME[] = "libnccl.so.2";
+
+ost_nccl_api ost_nccl;
+static int loaded_version;
+
+int ost_nccl_version(void)
+{
+    return loaded_version;
+}
+
+ost_status ost_nccl_check(ncclResult_t result, const char *action, ost_error *error)
+{
+    if (result == OST_NCCL_SUCCESS || result == OST_NCCL_IN_PROGRESS)
+        return OST_OK;
+    const char *detail = ost_nccl.ncclGetLastError(NULL);
+    return ost_fail(error, OST_ERR_BACKEND, "NCCL %d.%d.%d failed %s with error %u, %s%s%s",
+                    OST_NCCL_VERSION_PARTS(loaded_version), action, result,
+                    ost_nccl.ncclGetErrorString(result), detail && *detail ? ": " : "",
+                    detail ? detail : "");
+}
+
+/* Appends the reason to `error` on failure. */
+static void *try_to_open(const char *path, ost_error *error)
+{
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        ost_error_append(error, "\n  %s", dlerror());
+    return library;
+}
+
+/* The first copy to be loaded serves every later request for its name, torch's included. So one
+ * that is there is reused, and a wheel's comes before the system's, which may be older. */
+static void *open_library(const char *named, const char *bundled, ost_error *error)
+{
+    if (*named) {
+        ost_error_set(error, OST_ERR_BACKEND,
+                      "cannot load the NCCL that ORTHOSTRAT_NCCL_LIBRARY names:");
+        return try_to_open(named, error);
+    }
+    ost_error_set(error, OST_ERR_BACKEND,
+                  "cannot load NCCL; install the nvidia-nccl wheel for your CUDA version, or set "
+                  "ORTHOSTRAT_NCCL_LIBRARY to the library's path. Tried:\n  a copy that is loaded "
+                  "already: there is none%s",
+                  *bundled ? "" : "\n  nvidia/nccl/lib on Python's path: there is none");
+    void *library = dlopen(SONAME, RTLD_NOW | RTLD_NOLOAD);
+    if (!library && *bundled)
+        library = try_to_open(bundled, error);
+    return library ? library : try_to_open(SONAME, error);
+}
+
+ost_status ost_nccl_load(const char *named, const char *bundled, ost_error *error)
+{
+    if (loaded_version)
+        return OST_OK;
+    void *library = open_library(named, bundled, error);
+    if (!library)
+        return OST_ERR_BACKEND;
+    const char *missing = ost_symbols_resolve(library, SYMBOLS, OST_LENGTH(SYMBOLS), &ost_nccl);
+    int version = 0;
+    if (!missing)
+        ost_nccl.ncclGetVersion(&version);
+    if (version < OST_NCCL_OLDEST_VERSION)
+        return ost_fail(error, OST_ERR_BACKEND,
+                        "%s is not NCCL %d.%d.%d or later%s%s; install a newer one",
+                        *named ? named : SONAME, OST_NCCL_VERSION_PARTS(OST_NCCL_OLDEST_VERSION),
+                        missing ? ": it lacks " : "", missing ? missing : "");
+    loaded_version = version;
+    return OST_OK;
+}

@@ -1,0 +1,20 @@
+/* NCCL, once ost_nccl_load has loaded it. */
+#ifndef OST_BACKENDS_NCCL_LIBRARY_H
+#define OST_BACKENDS_NCCL_LIBRARY_H
+
+#include "backends/nccl/nccl_api.h"
+#include "backends/nccl/symbols.h"
+
+typedef struct {
+    OST_NCCL_FUNCTIONS(OST_SYMBOL_FIELD)
+} ost_nccl_api;
+
+extern ost_nccl_api ost_nccl;
+
+/* Words a failure with NCCL's own last message. "In progress" passes: whoever may get it polls. */
+OST_CHECKED ost_status ost_nccl_check(ncclResult_t result, const char *action, ost_error *error);
+
+/* The three numbers of a version code, for "%d.%d.%d". */
+#define OST_NCCL_VERSION_PARTS(code) (code) / 10000, (code) / 100 % 100, (code) % 100
+
+#endif

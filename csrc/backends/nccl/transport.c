@@ -1,0 +1,182 @@
+/* A communicator's beginning and end. */
+#include "backends/nccl/transport.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "backends/nccl/nccl_backend.h"
+#include "core/clock.h"
+#include "core/thread.h"
+
+/* A teardown can wait for peers, or for a live CUDA graph, for ever. */
+static const int64_t SETTLE_LIMIT = 3 * OST_SECOND;
+/* A thread that stays inside NCCL this long is blocked there, and only an abort frees it. */
+static const int64_t CALL_LIMIT = 500 * OST_MILLISECOND;
+static const int64_t POLL = 200 * OST_MICROSECOND;
+
+static _Atomic size_t teardowns;
+
+ost_status ost_nccl_await_call(ost_transport *transport, const char *action, ost_error *error)
+{
+    for (unsigned polls = 0; !transport->closed; polls++) {
+        ncclResult_t state;
+        OST_TRY(
+            ost_nccl_check(ost_nccl.ncclCommGetAsyncError(transport->comm, &state), action, error));
+        if (state != OST_NCCL_IN_PROGRESS)
+            return ost_nccl_check(state, action, error);
+        if (polls > 100)
+            ost_sleep(POLL);
+    }
+    return ost_fail(error, OST_ERR_BACKEND, "the communicator was closed");
+}
+
+static ost_status make_stream(ost_transport *transport, ost_error *error)
+{
+    /* Of the highest priority, so that it is not held up by the computation that it overlaps. */
+    int lowest, highest;
+    OST_TRY(OST_CUDA(error, cuCtxGetStreamPriorityRange, &lowest, &highest));
+    return OST_CUDA(error, cuStreamCreateWithPriority, &transport->own_stream,
+                    OST_CU_STREAM_NON_BLOCKING, highest);
+}
+
+static ost_status make_comm(ost_transport *transport, ost_error *error)
+{
+    const char *action = "to make a communicator";
+    ncclResult_t result = ost_nccl.ncclCommInitRankConfig(
+        &transport->comm, transport->size, transport->id, transport->position, &transport->config);
+    ost_status status = ost_nccl_check(result, action, error);
+    if (result == OST_NCCL_IN_PROGRESS || (status == OST_OK && transport->comm))
+        status = ost_nccl_await_call(transport, action, error);
+    if (status != OST_OK && strstr(error->message, "uplicate GPU"))
+        ost_error_append(error,
+                         "; give each rank a GPU of its own or, for testing, pass --share-gpu");
+    return status;
+}
+
+static void *connect(void *argument)
+{
+    ost_transport *transport = argument;
+    ost_cuda_enter(transport->context);
+    ost_cuda_begin_relaxed();
+    ost_status status = make_stream(transport, &transport->fault);
+    if (status == OST_OK && ost_nccl_needs_comm(transport->size, transport->pairwise))
+        status = make_comm(transport, &transport->fault);
+    transport->state = status == OST_OK ? OST_NCCL_READY : OST_NCCL_BROKEN;
+    return NULL;
+}
+
+static ost_status set_up(ost_transport *transport, const ost_venue *venue, ost_error *error)
+{
+    transport->size = venue->size;
+    transport->position = venue->position;
+    transport->pairwise = venue->pairwise;
+    transport->shared = venue->area;
+    transport->id = transport->shared->id;
+    pthread_mutex_init(&transport->calls, NULL);
+    if (venue->options && ost_nccl_needs_comm(venue->size, venue->pairwise))
+        memcpy(&transport->options, venue->options, sizeof transport->options);
+    else
+        ost_nccl_options_init(&transport->options);
+    OST_TRY(
+        ost_nccl_options_apply(&transport->options, ost_nccl_version(), &transport->config, error));
+    OST_TRY(ost_cuda_context(venue->device, &transport->context, error));
+    return ost_thread_start(NULL, "ost-nccl-init", connect, transport, error);
+}
+
+ost_status ost_nccl_open(const ost_venue *venue, ost_transport **opened, ost_error *error)
+{
+    ost_transport *transport =
+        calloc(1, sizeof *transport + (size_t)venue->size * sizeof *transport->warm_peers);
+    if (!transport)
+        return ost_fail_memory(error);
+    const ost_status status = set_up(transport, venue, error);
+    if (status == OST_OK)
+        *opened = transport;
+    else
+        free(transport);
+    return status;
+}
+
+static void end_comm(ost_transport *transport)
+{
+    const int64_t give_up = ost_now() + CALL_LIMIT;
+    bool locked;
+    while (!(locked = pthread_mutex_trylock(&transport->calls) == 0) && ost_now() < give_up)
+        ost_sleep(POLL);
+    /* Destroying a communicator that has failed leaves the thread's NCCL state corrupt. */
+    ncclResult_t state = OST_NCCL_IN_PROGRESS;
+    if (locked && !transport->must_abort && transport->state == OST_NCCL_READY)
+        ost_nccl.ncclCommGetAsyncError(transport->comm, &state);
+    /* Whoever takes the lock next sees `closed` and stays out of NCCL. */
+    if (locked)
+        pthread_mutex_unlock(&transport->calls);
+    if (state == OST_NCCL_SUCCESS)
+        ost_nccl.ncclCommDestroy(transport->comm);
+    else
+        ost_nccl.ncclCommAbort(transport->comm);
+}
+
+static bool is_in_use(const ost_nccl_ticket *ticket)
+{
+    const ost_ticket_state state = ticket->state;
+    return state == OST_TICKET_ACCEPTED ||
+           (state == OST_TICKET_RUNNING &&
+            ost_cuda.cuEventQuery(ticket->done) == OST_CU_ERROR_NOT_READY);
+}
+
+static void free_tickets(ost_nccl_ticket *ticket)
+{
+    for (ost_nccl_ticket *next; ticket; ticket = next) {
+        next = ticket->next;
+        if (ticket->ready)
+            ost_cuda.cuEventDestroy_v2(ticket->ready);
+        if (ticket->done)
+            ost_cuda.cuEventDestroy_v2(ticket->done);
+        free(ticket);
+    }
+}
+
+static void *tear_down(void *argument)
+{
+    ost_transport *transport = argument;
+    ost_cuda_enter(transport->context);
+    ost_cuda_begin_relaxed();
+    while (transport->state == OST_NCCL_CONNECTING)
+        ost_sleep(10 * POLL);
+    if (transport->comm)
+        end_comm(transport);
+    for (ost_nccl_ticket *ticket = transport->oldest; ticket; ticket = ticket->next) {
+        while (is_in_use(ticket))
+            ost_sleep(10 * POLL);
+        ost_request_release(ticket->request, OST_HELD_BY_DEVICE);
+    }
+    free_tickets(transport->oldest);
+    free_tickets(transport->spare);
+    if (transport->own_stream)
+        ost_cuda.cuStreamDestroy_v2(transport->own_stream);
+    free(transport);
+    teardowns--;
+    return NULL;
+}
+
+void ost_nccl_close(ost_transport *transport, bool abort)
+{
+    transport->shared = NULL;
+    transport->must_abort = abort;
+    transport->closed = true;
+    teardowns++;
+    /* With no thread to be had, leaking the communicator beats blocking here. */
+    ost_error error;
+    if (ost_thread_start(NULL, "ost-nccl-close", tear_down, transport, &error) != OST_OK)
+        teardowns--;
+}
+
+void ost_nccl_settle(void)
+{
+    /* Teardowns that have outlasted one wait are not waited for again. */
+    static _Atomic size_t stuck;
+    const int64_t give_up = ost_now() + SETTLE_LIMIT;
+    while (teardowns > stuck && ost_now() < give_up)
+        ost_sleep(POLL);
+    stuck = teardowns;
+}

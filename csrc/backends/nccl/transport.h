@@ -1,0 +1,96 @@
+/* One NCCL communicator, and the operations that are in flight on it.
+ *
+ * NCCL blocks its caller while it initialises, connects and tears down, and has no timeout for any
+ * of these. So each runs on a helper thread, which a caller can walk away from. */
+#ifndef OST_BACKENDS_NCCL_TRANSPORT_H
+#define OST_BACKENDS_NCCL_TRANSPORT_H
+
+#include <pthread.h>
+
+#include "backends/nccl/driver.h"
+#include "backends/nccl/options.h"
+#include "backends/nccl/plan.h"
+#include "core/backend.h"
+
+typedef enum {
+    OST_TICKET_ACCEPTED, /* it belongs to the launching thread, and keeps the transport alive */
+    OST_TICKET_RUNNING,  /* `done` is recorded behind it */
+    OST_TICKET_CAPTURED, /* it went into a CUDA graph, and runs only when that is replayed */
+    OST_TICKET_VOID,     /* nothing of it is on the device */
+} ost_ticket_state;
+
+/* A request's share of the transport. Tickets are recycled, with their events. */
+typedef struct ost_nccl_ticket {
+    struct ost_nccl_ticket *next;
+    struct ost_nccl_ticket *companion; /* the next of those launched together with it */
+    ost_transport *transport;
+    ost_request *request;
+    _Atomic ost_ticket_state state;
+    CUevent ready, done;
+    CUstream stream; /* that it is launched on */
+    bool captured;
+    ost_nccl_plan plan;
+} ost_nccl_ticket;
+
+/* How far a member has come in each lane. NCCL cannot say whom an operation waits for; this can. */
+typedef struct {
+    _Alignas(64) _Atomic uint64_t accepted[2];
+    _Atomic uint64_t finished[2];
+    _Atomic bool connected;
+} ost_nccl_tally;
+
+/* The memory that the members share. */
+typedef struct {
+    ncclUniqueId id;
+    ost_nccl_tally of[];
+} ost_nccl_shared;
+
+typedef enum { OST_NCCL_CONNECTING, OST_NCCL_READY, OST_NCCL_BROKEN } ost_nccl_state;
+
+struct ost_transport {
+    /* Constant. */
+    int32_t size, position;
+    bool pairwise;
+    CUcontext context;
+    ncclUniqueId id;
+    ost_nccl_options options; /* NCCL keeps a pointer to the name in it */
+    ost_nccl_config config;
+
+    /* Constant once `state` has left OST_NCCL_CONNECTING. */
+    _Atomic ost_nccl_state state;
+    ncclComm_t comm; /* NULL for the collectives of a group of one */
+    CUstream own_stream;
+    ost_error fault;
+
+    /* Under the communicator's lock until the close, and the teardown thread's after it. */
+    ost_nccl_shared *shared;
+    ost_nccl_ticket *oldest, *newest, *spare;
+    bool must_abort;
+    _Atomic bool closed;
+
+    pthread_mutex_t calls; /* NCCL allows one thread at a time in a communicator */
+    /* Under `calls`: a bit for each power of two in size at which a call has been made. */
+    uint64_t warm_collectives[OST_ALL_TO_ALL];
+    uint64_t warm_peers[][2]; /* sends, receives */
+};
+
+static inline bool ost_nccl_needs_comm(int32_t size, bool pairwise)
+{
+    return size > 1 || pairwise;
+}
+
+/* Starts connecting. */
+OST_CHECKED ost_status ost_nccl_open(const ost_venue *venue, ost_transport **opened,
+                                     ost_error *error);
+/* Starts the teardown, which frees the transport. */
+void ost_nccl_close(ost_transport *transport, bool abort);
+void ost_nccl_settle(void);
+
+/* Waits until a call that returned "in progress" is over, or the transport is closed. */
+OST_CHECKED ost_status ost_nccl_await_call(ost_transport *transport, const char *action,
+                                           ost_error *error);
+
+OST_CHECKED ost_status ost_nccl_launch(ost_request *const *requests, size_t count,
+                                       ost_waiter *waiter, ost_error *error);
+
+#endif
