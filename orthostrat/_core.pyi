@@ -1,7 +1,8 @@
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import (
     Any,
     ClassVar,
+    Protocol,
     SupportsIndex,
     TypeAlias,
     TypeVar,
@@ -63,3 +64,201 @@ class Layout:
     def __contains__(self, rank: object, /) -> bool: ...
     def __eq__(self, other: object, /) -> bool: ...
     def __hash__(self) -> int: ...
+
+_Tensor: TypeAlias = Any
+_Counts: TypeAlias = Iterable[SupportsIndex] | None
+# A Task with sync_op=False and otherwise None, which callers should not have to test for.
+_Outcome: TypeAlias = Task | Any
+_Reduction: TypeAlias = str | _Named
+
+@type_check_only
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+@final
+class Task:
+    def wait(self, timeout: float | None = None) -> bool: ...
+    def is_completed(self) -> bool: ...
+    def synchronize(self) -> None: ...
+
+@final
+class batch:
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+@final
+class Group:
+    @property
+    def rank(self) -> int: ...
+    @property
+    def ranks(self) -> list[int]: ...
+    @property
+    def nranks(self) -> int: ...
+    @property
+    def world_size(self) -> int: ...
+    @property
+    def id(self) -> int: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def backend(self) -> str: ...
+    @property
+    def timeout(self) -> float: ...
+    @property
+    def process_group(self) -> Any: ...
+    def all_reduce(
+        self,
+        tensor: _Tensor,
+        op: _Reduction = "sum",
+        *,
+        out: _Tensor | None = None,
+        sync_op: bool = True,
+        stream: object = None,
+    ) -> _Outcome: ...
+    def broadcast(
+        self, tensor: _Tensor, root: SupportsIndex, *, sync_op: bool = True, stream: object = None
+    ) -> _Outcome: ...
+    def reduce(
+        self,
+        tensor: _Tensor,
+        root: SupportsIndex,
+        op: _Reduction = "sum",
+        *,
+        sync_op: bool = True,
+        stream: object = None,
+    ) -> _Outcome: ...
+    def all_gather(
+        self,
+        out: _Tensor,
+        tensor: _Tensor,
+        *,
+        counts: _Counts = None,
+        sync_op: bool = True,
+        stream: object = None,
+    ) -> _Outcome: ...
+    def reduce_scatter(
+        self,
+        out: _Tensor,
+        tensor: _Tensor,
+        op: _Reduction = "sum",
+        *,
+        counts: _Counts = None,
+        sync_op: bool = True,
+        stream: object = None,
+    ) -> _Outcome: ...
+    def all_to_all(
+        self,
+        out: _Tensor,
+        tensor: _Tensor,
+        *,
+        counts: _Counts = None,
+        out_counts: _Counts = None,
+        sync_op: bool = True,
+        stream: object = None,
+    ) -> _Outcome: ...
+    def gather(
+        self,
+        out: _Tensor,
+        tensor: _Tensor,
+        root: SupportsIndex,
+        *,
+        sync_op: bool = True,
+        stream: object = None,
+    ) -> _Outcome: ...
+    def scatter(
+        self,
+        out: _Tensor,
+        tensor: _Tensor,
+        root: SupportsIndex,
+        *,
+        sync_op: bool = True,
+        stream: object = None,
+    ) -> _Outcome: ...
+    def send(
+        self,
+        tensor: _Tensor,
+        peer: SupportsIndex | None = None,
+        *,
+        sync_op: bool = True,
+        stream: object = None,
+    ) -> _Outcome: ...
+    def recv(
+        self,
+        tensor: _Tensor,
+        peer: SupportsIndex | None = None,
+        *,
+        sync_op: bool = True,
+        stream: object = None,
+    ) -> _Outcome: ...
+    def send_partial(
+        self,
+        tensor: _Tensor,
+        peer: SupportsIndex | None = None,
+        num: SupportsIndex | None = None,
+        id: SupportsIndex | None = None,
+        *,
+        sync_op: bool = True,
+        stream: object = None,
+    ) -> _Outcome: ...
+    def recv_partial(
+        self,
+        tensor: _Tensor,
+        peer: SupportsIndex | None = None,
+        num: SupportsIndex | None = None,
+        id: SupportsIndex | None = None,
+        *,
+        sync_op: bool = True,
+        stream: object = None,
+    ) -> _Outcome: ...
+    def all_gather_partial(
+        self,
+        out: _Tensor,
+        tensor: _Tensor,
+        num: SupportsIndex,
+        id: SupportsIndex,
+        *,
+        sync_op: bool = True,
+        stream: object = None,
+    ) -> _Outcome: ...
+    def barrier(self, *, sync_op: bool = True) -> _Outcome: ...
+    def broadcast_object(self, obj: object, root: SupportsIndex) -> Any: ...
+    def all_gather_object(self, obj: object) -> list[Any]: ...
+    def connect(self, device: object = None) -> None: ...
+    def close(self) -> None: ...
+    def backend_for(self, tensor: _Tensor) -> str: ...
+    def is_member(self) -> bool: ...
+    def get_group_rank(self, global_rank: SupportsIndex) -> int: ...
+    def get_global_rank(self, rank: SupportsIndex) -> int: ...
+    def __enter__(self) -> Group: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def __copy__(self) -> Group: ...
+    def __deepcopy__(self, memo: object, /) -> Group: ...
+
+def new_group(
+    ranks: Iterable[SupportsIndex],
+    *,
+    keep_order: bool = False,
+    channel: str = "",
+    timeout: float | None = None,
+    nccl_config: dict[str, int | str] | None = None,
+) -> Group: ...
+def get_group(id: SupportsIndex = 0) -> Group: ...
+def is_initialized() -> bool: ...
+def get_rank() -> int: ...
+def get_world_size() -> int: ...
+def get_local_rank() -> int: ...
+def _start_job(
+    rank: int,
+    world_size: int,
+    local_rank: int,
+    timeout: float,
+    check: bool,
+    socket_prefix: str | None,
+    generation: int,
+    why_alone: str,
+    log: Callable[[str], object] | None,
+) -> None: ...
+def _stop_job() -> None: ...
+def _choose_reductions(portable: bool, /) -> str: ...
+def _nccl_version() -> int: ...

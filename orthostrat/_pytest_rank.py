@@ -80,7 +80,7 @@ class RankRunner:
             self._interruptible = False
             # Fixtures are still up after Ctrl-C or pytest.exit.
             item.session._setupstate.teardown_exact(None)
-        getattr(orthostrat, "shutdown", bool)()
+        orthostrat.shutdown()
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()

@@ -88,7 +88,7 @@ class _TestSupervisor(Supervisor):
 
 def _can_fork() -> bool:
     """Whether a fork of this process is as good as a new one."""
-    if getattr(orthostrat, "is_initialized", bool)() or _has_opened_gpu():
+    if orthostrat.is_initialized() or _has_opened_gpu():
         return False
     # Pools that can cope with a fork, such as OpenBLAS's, end their threads at the first one.
     with warnings.catch_warnings():

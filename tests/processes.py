@@ -4,13 +4,9 @@ import os
 import time
 from pathlib import Path
 
-import pytest
-
 import orthostrat
 
 DEADLINE = 60
-
-needs_groups = pytest.mark.skipif(not hasattr(orthostrat, "get_group"), reason="no collectives")
 
 
 def clean_environ():

@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from processes import DEADLINE, all_ended, clean_environ, needs_groups, wait_until
+from processes import DEADLINE, all_ended, clean_environ, wait_until
 
 pytest_plugins = "pytester"
 
@@ -62,7 +62,6 @@ def notes(name):
     return sorted(Path(name).read_text().splitlines()) if Path(name).exists() else []
 
 
-@needs_groups
 def test_marks_apply_wherever_pytest_allows_them(run):
     source = """
         import unittest
@@ -87,7 +86,6 @@ def test_marks_apply_wherever_pytest_allows_them(run):
     assert (len(notes("jobs")), len(set(notes("jobs")))) == (15, 6)
 
 
-@needs_groups
 def test_fixtures_run_on_every_rank_and_only_there(run, pytester):
     pytester.makeconftest("""
         import os, pytest
@@ -119,7 +117,6 @@ def test_fixtures_run_on_every_rank_and_only_there(run, pytester):
     assert notes("torn down") == ["0", "1", "parent"]
 
 
-@needs_groups
 def test_a_failure_reads_as_plain_pytest_and_stops_the_rest(pytester, write):
     write("""
         import logging, warnings
@@ -160,7 +157,6 @@ def test_a_failure_reads_as_plain_pytest_and_stops_the_rest(pytester, write):
     assert 'failures="1"' in Path("report.xml").read_text()
 
 
-@needs_groups
 def test_the_root_cause_decides_even_when_it_is_reported_last(run):
     source = """
         def leave_slowly():
@@ -188,7 +184,6 @@ def test_the_root_cause_decides_even_when_it_is_reported_last(run):
     assert "PeerLostError" in returns_early.longrepr.reprcrash.message
 
 
-@needs_groups
 def test_skips_xfails_and_fixture_errors(run):
     source = """
         pytestmark = ranks(2)
@@ -246,7 +241,6 @@ def test_a_failing_subtest_fails_the_test(run):
     assert "assert (1, 1) != (1, 1)" in run(source)["test_it"].longreprtext
 
 
-@needs_groups
 def test_deaths_fail_the_test_unless_they_are_allowed(run):
     source = """
         @ranks(2)
@@ -278,7 +272,6 @@ def test_deaths_fail_the_test_unless_they_are_allowed(run):
     assert "rank 1 exited with code 0" in reports["test_quiet_exit"].longreprtext
 
 
-@needs_groups
 def test_the_deadline_shows_where_every_rank_is(run):
     source = """
         def dawdle(): time.sleep(100)
@@ -310,7 +303,6 @@ def test_bad_marks_are_errors_of_their_own_test(run):
         assert message in report.longreprtext
 
 
-@needs_groups
 def test_ranks_inherit_nothing_from_earlier_tests(run):
     source = """
         state = []
@@ -330,7 +322,6 @@ def test_ranks_inherit_nothing_from_earlier_tests(run):
 
 
 @pytest.mark.parametrize("at_import", ["pool.submit(int).result()", "orthostrat.get_rank()"])
-@needs_groups
 def test_ranks_start_afresh_if_importing_spoils_forks(pytester, write, at_import):
     write(f"""
         from concurrent.futures import ThreadPoolExecutor
@@ -362,7 +353,6 @@ def test_problems_with_collecting_again_are_explained(run):
     assert after.passed
 
 
-@needs_groups
 def test_output_is_live_and_whole_without_capture_and_an_install_coexists(
     pytester, write, monkeypatch
 ):

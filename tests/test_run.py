@@ -10,7 +10,7 @@ import sys
 import textwrap
 
 import pytest
-from processes import DEADLINE, all_ended, clean_environ, needs_groups, state, wait_until
+from processes import DEADLINE, all_ended, clean_environ, state, wait_until
 
 PRELUDE = """\
 import os, signal, subprocess, sys, time
@@ -174,7 +174,6 @@ def test_a_rank_that_will_not_stop_is_killed(run):
     assert run("-n 2 --grace 0.1", source).returncode == 3
 
 
-@needs_groups
 def test_the_root_cause_is_named_though_its_peer_exits_first(run):
     source = """
         import atexit
@@ -195,7 +194,6 @@ def test_the_root_cause_is_named_though_its_peer_exits_first(run):
     ]
 
 
-@needs_groups
 def test_survivors_keep_going_and_learn_of_a_rank_that_never_joined(run):
     source = """
         if RANK == 2:

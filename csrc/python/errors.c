@@ -43,6 +43,27 @@ void ost_py_raise(const ost_error *error)
     Py_XDECREF(exception);
 }
 
+PyObject *ost_py_take_exception(void)
+{
+    if (!PyErr_Occurred())
+        return NULL;
+    PyObject *class, *exception, *traceback;
+    PyErr_Fetch(&class, &exception, &traceback);
+    PyErr_NormalizeException(&class, &exception, &traceback);
+    if (traceback)
+        PyException_SetTraceback(exception, traceback);
+    Py_XDECREF(class);
+    Py_XDECREF(traceback);
+    return exception;
+}
+
+void ost_py_restore_exception(PyObject *exception)
+{
+    if (exception)
+        PyErr_Restore(Py_NewRef(Py_TYPE(exception)), exception,
+                      PyException_GetTraceback(exception));
+}
+
 int ost_py_add_errors(PyObject *Py_UNUSED(module))
 {
     const struct {

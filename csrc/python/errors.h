@@ -12,6 +12,11 @@ extern PyObject *ost_py_BackendError;
 /* Raises the exception that `error` stands for. */
 void ost_py_raise(const ost_error *error);
 
+/* Removes the pending exception and returns it, or NULL if there is none. */
+PyObject *ost_py_take_exception(void);
+/* Undoes that, and takes over the reference. */
+void ost_py_restore_exception(PyObject *exception);
+
 /* 0 for OST_OK; otherwise raises and returns -1. */
 static inline int ost_py_check(ost_status status, const ost_error *error)
 {

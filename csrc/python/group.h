@@ -4,11 +4,39 @@
 
 #include "python/module.h"
 
-#include "core/ranks.h"
+#include "core/comm.h"
+
+typedef struct ost_py_group {
+    PyObject_HEAD
+    ost_comm *comm; /* never NULL; replaced when another handle has closed it */
+    int64_t timeout;
+    bool closed;
+    PyObject *name; /* a str, or NULL */
+    char label[80]; /* how messages name the group; may be empty */
+    char *options;  /* OST_OPTIONS_BYTES for the device back end, or NULL */
+    PyObject *weak_references;
+    struct ost_py_group *older, *newer;
+} ost_py_group;
 
 /* A new handle, in O(axes) for a strided set; nothing is sent. `members` is copied, in the order
  * given, and refused with StrategyError if it repeats a rank or leaves the job. `channel` and
  * `name` are str, or NULL for none. The name only labels the group in messages. */
 PyObject *ost_py_group_new(const ost_ranks *members, PyObject *channel, PyObject *name);
+
+/* The communicator to call `method` on. Borrowed until Python code runs. Raises for a closed
+ * handle and for a rank that is no member. */
+ost_comm *ost_py_group_comm(ost_py_group *group, ost_kind method);
+
+/* Puts the call, the group and the rank in front of the message of the pending exception, if that
+ * is a refusal of an argument. `argument` names the tensor that was being borrowed, or is NULL. */
+void ost_py_group_explain(const ost_py_group *group, ost_kind method, const char *argument);
+
+/* Drops the job's own reference to the world's handle. */
+void ost_py_forget_world(void);
+
+/* The type's methods and attributes, each from a file of its own. */
+extern PyMethodDef ost_py_group_methods[];
+extern PyGetSetDef ost_py_group_attributes[];
+PyObject *ost_py_group_repr(PyObject *self);
 
 #endif

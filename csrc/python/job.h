@@ -4,7 +4,7 @@
 
 #include "python/module.h"
 
-typedef struct ost_job ost_job;
+#include "core/job.h"
 
 /* The running job, started from the environment if there is none. Borrowed until Python code runs.
  */
@@ -12,5 +12,11 @@ ost_job *ost_py_job(void);
 
 /* This process's rank and the job's size, starting the job likewise. */
 int ost_py_job_place(int32_t *rank, int32_t *world_size);
+
+/* A function to call with a line about each operation, or NULL. */
+extern PyObject *ost_py_job_log;
+
+/* Reads a positive number of seconds as nanoseconds. */
+int ost_py_read_timeout(PyObject *seconds, int64_t *timeout);
 
 #endif

@@ -18,6 +18,19 @@ PyObject *ost_py_import(const char *module, const char *name)
     return attribute;
 }
 
+PyObject *ost_py_call_helper(const char *module, const char *name, const char *format, ...)
+{
+    va_list values;
+    va_start(values, format);
+    PyObject *args = Py_VaBuildValue(format, values);
+    va_end(values);
+    PyObject *function = args ? ost_py_import(module, name) : NULL;
+    PyObject *result = function ? PyObject_Call(function, args, NULL) : NULL;
+    Py_XDECREF(function);
+    Py_XDECREF(args);
+    return result;
+}
+
 static int exec_module(PyObject *module)
 {
     static bool loaded;

@@ -12,7 +12,9 @@
 #include <stdbool.h>
 
 /* Each adds one file's types and functions to the module. They run in this order. */
-#define OST_PY_PARTS(X) X(errors) X(layout) X(rank_table)
+#define OST_PY_PARTS(X) \
+    X(errors)           \
+    X(redop) X(view) X(job) X(device) X(task) X(transfers) X(group) X(layout) X(rank_table)
 
 #define OST_PY_DECLARE_PART(part) int ost_py_add_##part(PyObject *module);
 OST_PY_PARTS(OST_PY_DECLARE_PART)
@@ -22,6 +24,9 @@ PyTypeObject *ost_py_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject 
 
 /* A new reference to `name` in the module `module`, which is imported if need be. */
 PyObject *ost_py_import(const char *module, const char *name);
+
+/* Calls that function with the arguments that Py_BuildValue makes of `format`, a tuple's. */
+PyObject *ost_py_call_helper(const char *module, const char *name, const char *format, ...);
 
 /* Casts any calling convention to what PyMethodDef holds. */
 #define OST_PY_METHOD(function) ((PyCFunction)(void (*)(void))(function))

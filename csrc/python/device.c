@@ -1,0 +1,90 @@
+#include "python/device.h"
+
+#include "backends/nccl/nccl_backend.h"
+#include "backends/nccl/options.h"
+#include "python/args.h"
+#include "python/errors.h"
+
+_Static_assert(sizeof(ost_nccl_options) <= OST_OPTIONS_BYTES,
+               "a communicator must hold the options");
+
+int ost_py_device_locate(ost_tensor *tensor)
+{
+    tensor->device = OST_ANY_DEVICE;
+    if (tensor->count == 0)
+        return 0;
+    ost_error error;
+    return ost_py_check(ost_cuda_locate(tensor->data, &tensor->device, &error), &error);
+}
+
+static int load_nccl(void)
+{
+    if (ost_nccl_version())
+        return 0;
+    PyObject *paths = ost_py_call_helper("orthostrat._libraries", "nccl_paths", "()");
+    const char *named, *bundled;
+    int result = paths && PyArg_ParseTuple(paths, "yy", &named, &bundled) ? 0 : -1;
+    ost_error error;
+    if (result == 0)
+        result = ost_py_check(ost_nccl_load(named, bundled, &error), &error);
+    Py_XDECREF(paths);
+    return result;
+}
+
+int ost_py_device_prepare(const ost_comm *comm, ost_op *op)
+{
+    ost_error error;
+    if (ost_py_check(ost_job_check(comm->job, &error), &error) < 0)
+        return -1;
+    if (op->device == OST_ANY_DEVICE)
+        op->device = comm->device;
+    if (ost_py_check(ost_cuda_settle_device(&op->device, comm->job->settings.local_rank, &error),
+                     &error) < 0)
+        return -1;
+    return op->size > 1 || ost_rules[op->method].pairwise ? load_nccl() : 0;
+}
+
+static int set_option(ost_nccl_options *options, PyObject *item)
+{
+    const char *name, *text = NULL;
+    PyObject *value;
+    int64_t number = 0;
+    if (!PyArg_ParseTuple(item, "sO;nccl_config must map field names to values", &name, &value))
+        return -1;
+    if (PyUnicode_Check(value) ? !(text = PyUnicode_AsUTF8(value))
+                               : ost_py_integer(value, name, &number) < 0)
+        return -1;
+    ost_error error;
+    return ost_py_check(ost_nccl_options_set(options, name, number, text, &error), &error);
+}
+
+int ost_py_device_options(PyObject *config, char bytes[OST_OPTIONS_BYTES])
+{
+    if (!PyDict_Check(config)) {
+        PyErr_Format(PyExc_TypeError, "nccl_config must be a dict, not %s",
+                     Py_TYPE(config)->tp_name);
+        return -1;
+    }
+    ost_nccl_options options;
+    ost_nccl_options_init(&options);
+    PyObject *items = PyDict_Items(config);
+    int result = items ? 0 : -1;
+    for (Py_ssize_t i = 0; result == 0 && i < PyList_GET_SIZE(items); i++)
+        result = set_option(&options, PyList_GET_ITEM(items, i));
+    Py_XDECREF(items);
+    memset(bytes, 0, OST_OPTIONS_BYTES);
+    memcpy(bytes, &options, sizeof options);
+    return result;
+}
+
+static PyObject *nccl_version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    return load_nccl() < 0 ? NULL : PyLong_FromLong(ost_nccl_version());
+}
+
+static PyMethodDef functions[] = {{"_nccl_version", nccl_version, METH_NOARGS, NULL}, {0}};
+
+int ost_py_add_device(PyObject *module)
+{
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,133 @@
+#include "python/dispatch.h"
+
+#include "core/clock.h"
+#include "core/failure.h"
+#include "core/launch.h"
+#include "core/overlap.h"
+#include "python/errors.h"
+#include "python/gil.h"
+#include "python/job.h"
+
+static bool is_on_device(const ost_request *request)
+{
+    return request->op.device != OST_HOST;
+}
+
+static int log_work(const ost_py_work *work)
+{
+    const ost_request *request = &work->request;
+    char call[192] = "";
+    ost_op_describe(&request->op, call, sizeof call);
+    ost_error line;
+    ost_error_set(&line, OST_OK, "on %s", request->backend->name);
+    ost_failure_locate(request->comm, request->group_name, call, &line);
+    PyObject *result =
+        PyObject_CallFunction(ost_py_job_log, "N", PyUnicode_FromFormat("%s", line.message));
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+/* The common case: one blocking call on host memory. */
+static ost_status run_alone(ost_request *request, ost_waiter *waiter, ost_error *error)
+{
+    const ost_op *op = &request->op;
+    if (!ost_rules[op->kind].pairwise || op->root != op->position || request->comm->pending > 0)
+        return ost_run(request, waiter, error);
+    OST_TRY(ost_admit(request, error));
+    ost_error_set(error, OST_ERR_VALUE,
+                  "peer %d is this rank, so the call would wait for ever; post both sides in one "
+                  "batch, or the first with sync_op=False",
+                  op->root);
+    ost_failure_locate(request->comm, request->group_name, ost_rules[op->method].name, error);
+    return OST_ERR_VALUE;
+}
+
+/* `requests` has the `on_host` ones first. */
+static ost_status run_together(ost_request *const *requests, size_t count, size_t on_host,
+                               bool sync, ost_waiter *waiter, ost_error *error)
+{
+    for (size_t i = 0; i < count; i++)
+        OST_TRY(ost_admit(requests[i], error));
+    OST_TRY(ost_progress_start(&requests[0]->comm->job->progress, error));
+    ost_status status = OST_OK;
+    for (size_t i = 0; status == OST_OK && i < on_host; i++)
+        status = ost_post(requests[i], error);
+    if (status == OST_OK && on_host < count) {
+        for (size_t i = 0; i < on_host; i++)
+            ost_leave_running(requests[i]);
+        status = ost_launch(requests + on_host, count - on_host, waiter, error);
+    }
+    if (status == OST_OK && sync)
+        status = ost_wait(requests, on_host, OST_FOREVER, waiter, error);
+    /* A failure on one group leaves the others' transfers to finish. */
+    for (size_t i = 0; i < on_host; i++) {
+        if (status == OST_ERR_INTERRUPTED && requests[i]->lane)
+            ost_cancel(requests[i], "was interrupted");
+        ost_leave_running(requests[i]);
+    }
+    return status;
+}
+
+static ost_status check_overlap(ost_request *const *requests, size_t count, ost_error *error)
+{
+    const ost_op **ops = calloc(count, sizeof(ost_op *));
+    if (!ops)
+        return ost_fail_memory(error);
+    for (size_t i = 0; i < count; i++)
+        ops[i] = &requests[i]->op;
+    const ost_status status = ost_overlap_check(ops, count, error);
+    free(ops);
+    if (status == OST_ERR_VALUE)
+        ost_error_set(error, status,
+                      "in transfers that are posted together, a tensor that is "
+                      "received into may not overlap any other");
+    return status;
+}
+
+static ost_status run_many(ost_py_work *const *works, size_t count, bool sync, ost_waiter *waiter,
+                           ost_error *error)
+{
+    ost_request *few[8];
+    ost_request **requests = count <= OST_LENGTH(few) ? few : calloc(count, sizeof(ost_request *));
+    if (!requests)
+        return ost_fail_memory(error);
+    size_t on_host = 0;
+    for (size_t i = 0; i < count; i++)
+        on_host += !is_on_device(&works[i]->request);
+    size_t next[2] = {0, on_host};
+    for (size_t i = 0; i < count; i++) {
+        ost_request *request = &works[i]->request;
+        request->overlaps = !sync;
+        requests[next[is_on_device(request)]++] = request;
+    }
+    ost_status status = count > 1 ? check_overlap(requests, count, error) : OST_OK;
+    if (status == OST_OK)
+        status = run_together(requests, count, on_host, sync, waiter, error);
+    if (requests != few)
+        free(requests);
+    return status;
+}
+
+int ost_py_dispatch(ost_py_work *const *works, size_t count, bool sync)
+{
+    if (count == 0)
+        return 0;
+    for (size_t i = 0; ost_py_job_log && i < count; i++)
+        if (log_work(works[i]) < 0)
+            return -1;
+    ost_py_waiter waiter = ost_py_waiter_begin();
+    ost_error error;
+    const ost_status status = count == 1 && sync && !is_on_device(&works[0]->request)
+                                  ? run_alone(&works[0]->request, &waiter.base, &error)
+                                  : run_many(works, count, sync, &waiter.base, &error);
+    ost_py_waiter_end(&waiter);
+    if (ost_py_check(status, &error) < 0)
+        return -1;
+    /* A framework reuses freed device memory only in the order of its current stream, so what ran
+     * there need not be held, and holding it would raise the peak of memory. */
+    for (size_t i = 0; sync && i < count; i++)
+        if (!works[i]->on_named_stream && (!is_on_device(&works[i]->request) ||
+                                           works[i]->held == 0 || works[i]->holds[0].exchange))
+            ost_py_work_drop_tensors(works[i]);
+    return 0;
+}

@@ -1,0 +1,148 @@
+#include "python/job.h"
+
+#include "backends/nccl/nccl_backend.h"
+#include "backends/shm/shm.h"
+#include "core/clock.h"
+#include "core/reduce.h"
+#include "python/errors.h"
+#include "python/gil.h"
+#include "python/group.h"
+#include "python/work.h"
+
+static ost_job *running;
+PyObject *ost_py_job_log;
+
+ost_job *ost_py_job(void)
+{
+    while (!running) {
+        PyObject *result = ost_py_call_helper("orthostrat._job", "ensure_started", "()");
+        if (!result)
+            return NULL;
+        Py_DECREF(result);
+    }
+    return running;
+}
+
+int ost_py_job_place(int32_t *rank, int32_t *world_size)
+{
+    const ost_job *job = ost_py_job();
+    if (!job)
+        return -1;
+    *rank = job->settings.rank;
+    *world_size = job->settings.size;
+    return 0;
+}
+
+int ost_py_read_timeout(PyObject *seconds, int64_t *timeout)
+{
+    const double value = PyFloat_AsDouble(seconds);
+    if (value == -1 && PyErr_Occurred()) {
+        PyErr_Format(PyExc_TypeError, "timeout must be a number of seconds, not %s",
+                     Py_TYPE(seconds)->tp_name);
+        return -1;
+    }
+    if (!(value > 0)) {
+        PyErr_Format(PyExc_ValueError, "timeout must be a positive number of seconds, not %R",
+                     seconds);
+        return -1;
+    }
+    const double nanoseconds = value * (double)OST_SECOND + 0.5;
+    *timeout = nanoseconds < (double)OST_FOREVER ? (int64_t)nanoseconds : OST_FOREVER;
+    return 0;
+}
+
+/* The program may never call again, and would then take the outputs for results. */
+static void report(const ost_error *failure)
+{
+    fprintf(stderr,
+            "orthostrat: an operation failed in the background, and its output is not "
+            "valid: %s\n",
+            failure->message);
+}
+
+static PyObject *start_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs)
+{
+    static char *keywords[] = {"rank",          "world_size", "local_rank", "timeout", "check",
+                               "socket_prefix", "generation", "why_alone",  "log",     NULL};
+    ost_job_settings settings = {
+        .host_backend = &ost_shm_backend, .device_backend = &ost_nccl_backend, .report = report};
+    PyObject *timeout, *log;
+    int check;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iiiOpzisO", keywords, &settings.rank,
+                                     &settings.size, &settings.local_rank, &timeout, &check,
+                                     &settings.socket_prefix, &settings.generation,
+                                     &settings.why_alone, &log) ||
+        ost_py_read_timeout(timeout, &settings.timeout) < 0)
+        return NULL;
+    if (running || settings.rank < 0 || settings.rank >= settings.size)
+        return PyErr_Format(ost_py_BackendError, "cannot start rank %d of %d%s", settings.rank,
+                            settings.size, running ? " beside a running job" : "");
+    settings.check = check;
+    ost_error error;
+    if (ost_py_check(ost_job_start(&running, &settings, &error), &error) < 0)
+        return NULL;
+    Py_XSETREF(ost_py_job_log, log == Py_None ? NULL : Py_NewRef(log));
+    Py_RETURN_NONE;
+}
+
+static PyObject *stop_job(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    ost_job *job = running;
+    if (!job)
+        Py_RETURN_NONE;
+    running = NULL;
+    ost_py_waiter waiter = ost_py_waiter_begin();
+    ost_job_stop(job, &waiter.base);
+    ost_py_waiter_end(&waiter);
+    ost_job_release(job);
+    if (PyErr_Occurred())
+        return NULL;
+    ost_py_forget_world();
+    ost_py_work_reclaim();
+    Py_RETURN_NONE;
+}
+
+static PyObject *is_initialized(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    return PyBool_FromLong(running != NULL);
+}
+
+static PyObject *get_rank(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    return ost_py_job() ? PyLong_FromLong(running->settings.rank) : NULL;
+}
+
+static PyObject *get_world_size(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    return ost_py_job() ? PyLong_FromLong(running->settings.size) : NULL;
+}
+
+static PyObject *get_local_rank(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    return ost_py_job() ? PyLong_FromLong(running->settings.local_rank) : NULL;
+}
+
+static PyObject *choose_reductions(PyObject *Py_UNUSED(module), PyObject *portable)
+{
+    return PyUnicode_FromString(ost_reduce_choose(portable == Py_True));
+}
+
+static PyMethodDef functions[] = {
+    {"_start_job", OST_PY_METHOD(start_job), METH_VARARGS | METH_KEYWORDS, NULL},
+    {"_stop_job", stop_job, METH_NOARGS, NULL},
+    {"_choose_reductions", choose_reductions, METH_O, NULL},
+    {"is_initialized", is_initialized, METH_NOARGS,
+     "is_initialized()\n--\n\nWhether a job is running. Unlike the other calls, it starts none."},
+    {"get_rank", get_rank, METH_NOARGS, "get_rank()\n--\n\nThis process's global rank."},
+    {"get_world_size", get_world_size, METH_NOARGS,
+     "get_world_size()\n--\n\nThe number of ranks in the job."},
+    {"get_local_rank", get_local_rank, METH_NOARGS,
+     "get_local_rank()\n--\n\nThis process's index among the ranks on its host."},
+    {0},
+};
+
+int ost_py_add_job(PyObject *module)
+{
+    ost_reduce_choose(false);
+    return PyModule_AddFunctions(module, functions);
+}

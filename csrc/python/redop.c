@@ -1,0 +1,48 @@
+#include "python/redop.h"
+
+#include <strings.h>
+
+/* Each reduction's interned name and its member of ReduceOp, to be found by pointer. */
+static PyObject *names[OST_REDOP_COUNT], *members[OST_REDOP_COUNT];
+
+static bool find_by_name(PyObject *name, ost_redop *redop)
+{
+    Py_ssize_t length;
+    const char *text = PyUnicode_Check(name) ? PyUnicode_AsUTF8AndSize(name, &length) : NULL;
+    if (!text || strlen(text) != (size_t)length)
+        return false;
+    if (strcasecmp(text, "product") == 0)
+        text = "prod";
+    for (*redop = 0; *redop < OST_REDOP_COUNT; ++*redop)
+        if (strcasecmp(text, ost_redop_name(*redop)) == 0)
+            return true;
+    return false;
+}
+
+int ost_py_read_redop(PyObject *op, ost_redop *redop)
+{
+    for (*redop = 0; *redop < OST_REDOP_COUNT; ++*redop)
+        if (op == names[*redop] || op == members[*redop])
+            return 0;
+    PyObject *name = PyUnicode_CheckExact(op) ? Py_NewRef(op) : PyObject_GetAttrString(op, "name");
+    PyErr_Clear();
+    const bool found = find_by_name(name ? name : op, redop);
+    Py_XDECREF(name);
+    if (found)
+        return 0;
+    PyErr_Clear();
+    PyErr_Format(PyExc_ValueError,
+                 "op must be 'sum', 'max', 'min', 'prod', 'avg' or a ReduceOp, not %R%s", op,
+                 PyLong_CheckExact(op) ? "; frameworks number their reductions differently" : "");
+    return -1;
+}
+
+int ost_py_add_redop(PyObject *Py_UNUSED(module))
+{
+    for (ost_redop redop = 0; redop < OST_REDOP_COUNT; redop++)
+        if (!(names[redop] = PyUnicode_InternFromString(ost_redop_name(redop))) ||
+            !(members[redop] =
+                  ost_py_call_helper("orthostrat._reduce_op", "ReduceOp", "(i)", (int)redop)))
+            return -1;
+    return 0;
+}

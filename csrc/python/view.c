@@ -1,0 +1,293 @@
+#include "python/view.h"
+
+#include "python/device.h"
+#include "python/dtypes.h"
+#include "python/errors.h"
+
+_Static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "orthostrat needs a 64-bit platform");
+
+static const char ADAPTER[] = "orthostrat._tensors";
+
+typedef enum { BY_ADAPTER, BY_NUMPY, BY_BUFFER, BY_EXCHANGE } protocol;
+
+typedef struct {
+    PyTypeObject *type;
+    protocol by;
+    const ost_dl_exchange *exchange;
+    bool has_lazy_signs;
+} tensor_kind;
+
+static PyObject *dtype_name, *is_conj_name, *is_neg_name;
+
+static bool is_numpy_array(const PyTypeObject *type)
+{
+    while (type && strcmp(type->tp_name, "numpy.ndarray") != 0)
+        type = type->tp_base;
+    return type != NULL;
+}
+
+static const ost_dl_exchange *exchange_of(PyTypeObject *type)
+{
+    PyObject *capsule = PyObject_GetAttrString((PyObject *)type, "__dlpack_c_exchange_api__");
+    const ost_dl_exchange *table =
+        capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    Py_XDECREF(capsule);
+    PyErr_Clear();
+    while (table && table->version.major != OST_DL_MAJOR_VERSION)
+        table = table->older_table;
+    return table;
+}
+
+static tensor_kind classify(PyObject *object)
+{
+    tensor_kind kind = {.type = Py_TYPE(object), .exchange = exchange_of(Py_TYPE(object))};
+    PyObject *type = (PyObject *)kind.type;
+    if (is_numpy_array(kind.type))
+        kind.by = BY_NUMPY;
+    else if (kind.exchange)
+        kind.by = BY_EXCHANGE;
+    /* CuPy offers managed memory as a buffer too, but without its stream. */
+    else if (PyObject_CheckBuffer(object) &&
+             !PyObject_HasAttrString(type, "__cuda_array_interface__"))
+        kind.by = BY_BUFFER;
+    kind.has_lazy_signs =
+        PyObject_HasAttr(type, is_conj_name) && PyObject_HasAttr(type, is_neg_name);
+    return kind;
+}
+
+static tensor_kind kind_of(PyObject *object)
+{
+    static tensor_kind recent[8];
+    static size_t oldest;
+    for (size_t i = 0; i < OST_LENGTH(recent); i++)
+        if (recent[i].type == Py_TYPE(object))
+            return recent[i];
+    const tensor_kind kind = classify(object);
+    tensor_kind *slot = &recent[oldest++ % OST_LENGTH(recent)];
+    PyTypeObject *evicted = slot->type;
+    *slot = kind;
+    Py_INCREF(kind.type);
+    Py_XDECREF(evicted);
+    return kind;
+}
+
+static int set_shape(ost_tensor *tensor, int32_t ndim, const void *dims, const void *strides,
+                     int64_t stride_unit)
+{
+    ost_error error;
+    return ost_py_check(
+        ost_tensor_set_shape(tensor, (ost_shape){ndim, dims}, strides, stride_unit, &error),
+        &error);
+}
+
+static int read_buffer(const Py_buffer *buffer, ost_tensor *tensor)
+{
+    tensor->data = buffer->buf;
+    tensor->device = OST_HOST;
+    tensor->readonly = buffer->readonly;
+    return set_shape(tensor, buffer->ndim, buffer->shape, buffer->strides, buffer->itemsize);
+}
+
+/* Without asking for a format, NumPy lends even the types that have none, such as bfloat16. */
+static int borrow_numpy(PyObject *array, ost_tensor *tensor, ost_py_hold *hold)
+{
+    PyObject *descriptor = PyObject_GetAttr(array, dtype_name);
+    const int known = descriptor ? ost_py_dtype_from_numpy(descriptor, &tensor->dtype) : -1;
+    Py_XDECREF(descriptor);
+    if (known < 0 || PyObject_GetBuffer(array, &hold->buffer, PyBUF_STRIDES) < 0)
+        return -1;
+    if (hold->buffer.itemsize != tensor->dtype.size) {
+        PyErr_SetString(PyExc_ValueError, "its dtype does not describe its memory");
+        return -1;
+    }
+    return read_buffer(&hold->buffer, tensor);
+}
+
+static int borrow_buffer(PyObject *object, ost_tensor *tensor, ost_py_hold *hold)
+{
+    const Py_buffer *buffer = &hold->buffer;
+    if (PyObject_GetBuffer(object, &hold->buffer, PyBUF_RECORDS_RO) < 0 ||
+        ost_py_dtype_from_format(buffer->format, buffer->itemsize, &tensor->dtype) < 0)
+        return -1;
+    return read_buffer(buffer, tensor);
+}
+
+static int read_dlpack(const ost_dl_tensor *given, ost_tensor *tensor)
+{
+    tensor->data = given->data ? (char *)given->data + given->byte_offset : NULL;
+    if (ost_py_dtype_from_dlpack(given->dtype, &tensor->dtype) < 0 ||
+        set_shape(tensor, given->ndim, given->shape, given->strides, 1) < 0)
+        return -1;
+    switch (given->device_type) {
+    case OST_DL_CPU:
+    case OST_DL_CUDA_HOST:
+        tensor->device = OST_HOST;
+        return 0;
+    case OST_DL_CUDA:
+        tensor->device = given->device_id < 0 ? OST_ANY_DEVICE : given->device_id;
+        return 0;
+    case OST_DL_CUDA_MANAGED:
+        return ost_py_device_locate(tensor);
+    default:
+        PyErr_Format(PyExc_ValueError, "it is on DLPack device type %d, not the host or CUDA",
+                     given->device_type);
+        return -1;
+    }
+}
+
+static int read_managed(const ost_dl_managed *managed, ost_tensor *tensor)
+{
+    if (managed->version.major != OST_DL_MAJOR_VERSION) {
+        PyErr_Format(PyExc_ValueError, "it speaks DLPack %u, not 1", managed->version.major);
+        return -1;
+    }
+    /* Writing to a copy would be lost. */
+    tensor->readonly = managed->flags & (OST_DL_READ_ONLY | OST_DL_IS_COPIED);
+    return read_dlpack(&managed->tensor, tensor);
+}
+
+static int borrow_by_exchange(PyObject *object, ost_tensor *tensor, ost_py_hold *hold)
+{
+    ost_dl_managed *managed;
+    if (hold->exchange->export_tensor(object, &managed) != 0)
+        return -1;
+    hold->managed = managed;
+    return read_managed(managed, tensor);
+}
+
+/* The capsule is kept as it is, unconsumed, so its own destructor ends the loan. */
+static int read_capsule(PyObject *capsule, ost_tensor *tensor)
+{
+    if (PyCapsule_IsValid(capsule, "dltensor_versioned"))
+        return read_managed(PyCapsule_GetPointer(capsule, "dltensor_versioned"), tensor);
+    const ost_dl_tensor *unversioned = PyCapsule_GetPointer(capsule, "dltensor");
+    tensor->readonly = false;
+    return unversioned ? read_dlpack(unversioned, tensor) : -1;
+}
+
+static int read_numbers(PyObject *tuple, int64_t *numbers)
+{
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple) && i < OST_MAX_DIMS; i++)
+        if ((numbers[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple, i))) == -1 && PyErr_Occurred())
+            return -1;
+    return 0;
+}
+
+/* Reads a _tensors.Interface. */
+static int read_interface(PyObject *interface, ost_tensor *tensor)
+{
+    unsigned long long address;
+    PyObject *shape, *strides;
+    const char *type;
+    int size, on_device;
+    int64_t dims[OST_MAX_DIMS], steps[OST_MAX_DIMS] = {0};
+    if (!PyArg_ParseTuple(interface, "KO!O!sip", &address, &PyTuple_Type, &shape, &PyTuple_Type,
+                          &strides, &type, &size, &on_device) ||
+        read_numbers(shape, dims) < 0 || read_numbers(strides, steps) < 0)
+        return -1;
+    tensor->data = (char *)address;
+    tensor->dtype = ost_dtype_named(type, (uint32_t)size);
+    tensor->readonly = false;
+    tensor->device = OST_HOST;
+    if (set_shape(tensor, (int32_t)PyTuple_GET_SIZE(shape), dims,
+                  PyTuple_GET_SIZE(strides) ? steps : NULL, size) < 0)
+        return -1;
+    return on_device ? ost_py_device_locate(tensor) : 0;
+}
+
+static int borrow_by_adapter(PyObject *object, PyObject *stream, ost_tensor *tensor,
+                             ost_py_hold *hold)
+{
+    PyObject *source;
+    int readonly;
+    hold->keeper = ost_py_call_helper(ADAPTER, "export", "(OO)", object, stream ? stream : Py_None);
+    if (!hold->keeper || !PyArg_ParseTuple(hold->keeper, "Op", &source, &readonly))
+        return -1;
+    const int result = PyTuple_Check(source)        ? read_interface(source, tensor)
+                       : PyMemoryView_Check(source) ? borrow_buffer(source, tensor, hold)
+                                                    : read_capsule(source, tensor);
+    if (result == 0)
+        tensor->readonly |= readonly != 0;
+    return result;
+}
+
+/* torch can conjugate or negate a tensor by setting a flag, and DLPack then hands over bytes that
+ * are not the tensor's values. */
+static int refuse_lazy_signs(PyObject *object, ost_type type)
+{
+    PyObject *const questions[] = {is_neg_name, is_conj_name};
+    const bool is_complex = type >= OST_COMPLEX32 && type <= OST_COMPLEX128;
+    for (size_t i = 0; i <= is_complex; i++) {
+        PyObject *answer = PyObject_CallMethodNoArgs(object, questions[i]);
+        const bool lazy = answer == Py_True;
+        Py_XDECREF(answer);
+        if (lazy)
+            PyErr_SetString(PyExc_ValueError, "it is a conjugated or negated view; call "
+                                              "resolve_conj() or resolve_neg() on it first");
+        if (!answer || lazy)
+            return -1;
+    }
+    return 0;
+}
+
+int ost_py_view_borrow(PyObject *object, PyObject *stream, ost_tensor *tensor, ost_py_hold *hold)
+{
+    const tensor_kind kind = kind_of(object);
+    hold->object = Py_NewRef(object);
+    hold->keeper = hold->buffer.obj = NULL;
+    hold->managed = NULL;
+    hold->exchange = kind.exchange;
+    int result = kind.by == BY_NUMPY      ? borrow_numpy(object, tensor, hold)
+                 : kind.by == BY_EXCHANGE ? borrow_by_exchange(object, tensor, hold)
+                 : kind.by == BY_BUFFER   ? borrow_buffer(object, tensor, hold)
+                                          : borrow_by_adapter(object, stream, tensor, hold);
+    /* A buffer may be refused where another protocol works, as for JAX's arrays on a GPU. */
+    if (result < 0 && kind.by == BY_BUFFER && !hold->buffer.obj &&
+        PyErr_ExceptionMatches(PyExc_Exception)) {
+        PyErr_Clear();
+        result = borrow_by_adapter(object, stream, tensor, hold);
+    }
+    if (result == 0 && kind.has_lazy_signs)
+        result = refuse_lazy_signs(object, tensor->dtype.type);
+    if (result < 0)
+        ost_py_view_release(hold);
+    return result;
+}
+
+void ost_py_view_release(ost_py_hold *hold)
+{
+    if (hold->buffer.obj)
+        PyBuffer_Release(&hold->buffer);
+    if (hold->managed || hold->keeper) {
+        /* A deleter may run Python code, which must not find an exception pending. */
+        PyObject *pending = ost_py_take_exception();
+        if (hold->managed && hold->managed->deleter)
+            hold->managed->deleter(hold->managed);
+        Py_XDECREF(hold->keeper);
+        ost_py_restore_exception(pending);
+    }
+    Py_DECREF(hold->object);
+}
+
+int ost_py_view_stream(const ost_py_hold *hold, int32_t device, void **stream)
+{
+    if (hold->exchange)
+        return hold->exchange->current_stream(OST_DL_CUDA, device, stream) == 0 ? 1 : -1;
+    PyObject *handle = ost_py_call_helper(ADAPTER, "current_stream", "(O)", hold->object);
+    if (!handle)
+        return -1;
+    const bool named = handle != Py_None;
+    if (named)
+        *stream = PyLong_AsVoidPtr(handle);
+    Py_DECREF(handle);
+    return PyErr_Occurred() ? -1 : named;
+}
+
+int ost_py_add_view(PyObject *Py_UNUSED(module))
+{
+    return (dtype_name = PyUnicode_InternFromString("dtype")) &&
+                   (is_conj_name = PyUnicode_InternFromString("is_conj")) &&
+                   (is_neg_name = PyUnicode_InternFromString("is_neg"))
+               ? 0
+               : -1;
+}

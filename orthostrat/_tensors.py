@@ -1,0 +1,154 @@
+"""Adapts the tensors, streams and devices that the extension cannot read by itself.
+
+It reads buffers and DLPack's C exchange table directly. Nothing here imports a framework.
+"""
+
+import operator
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+_HOST, _ANY_DEVICE = -1, -2
+_DLPACK_CUDA_TYPES = (2, 13)
+_LEGACY_DEFAULT_STREAM = 1
+_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+_FOREIGN_ORDER = ">" if sys.byteorder == "little" else "<"
+
+
+class Interface(NamedTuple):
+    """An array interface, as the extension reads it."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes; empty for C order."""
+    type_name: str
+    element_size: int
+    on_device: bool
+
+
+def describe_dtype(dtype: Any) -> tuple[str, int]:
+    """Name a NumPy dtype, with a name that no type of another meaning has, and give its size."""
+    if dtype.hasobject:
+        raise ValueError(f"its elements ({dtype}) are Python objects; use the object methods")
+    return str(dtype), dtype.itemsize
+
+
+def _describe_typestr(typestr: str) -> tuple[str, int]:
+    match = re.fullmatch(r"([<>|=])([biufcmMSUV])(\d+)(\[\w+\])?", typestr)
+    if not match:
+        raise ValueError(f"its elements (type {typestr!r}) cannot be sent as bytes")
+    order, kind, size = match[1], match[2], int(match[3])
+    if kind == "b":
+        return "bool", size
+    if kind in _KINDS and (order != _FOREIGN_ORDER or size == 1):
+        return f"{_KINDS[kind]}{8 * size}", size
+    return typestr, 4 * size if kind == "U" else size
+
+
+def _export_interface(
+    tensor: Any, interface: Mapping[str, Any], on_device: bool
+) -> tuple[Interface, bool]:
+    if interface.get("mask") is not None:
+        raise ValueError("it has a mask")
+    if not isinstance(interface.get("data"), tuple):
+        raise ValueError("its array interface gives no address")
+    # The type string cannot spell bfloat16 or float8, but a NumPy dtype beside it can.
+    dtype = getattr(tensor, "dtype", None)
+    if hasattr(dtype, "hasobject"):
+        name, size = describe_dtype(dtype)
+    else:
+        name, size = _describe_typestr(interface["typestr"])
+    address, readonly = interface["data"]
+    shape, strides = tuple(interface["shape"]), tuple(interface.get("strides") or ())
+    return Interface(address or 0, shape, strides, name, size, on_device), bool(readonly)
+
+
+def _framework(tensor: Any) -> str:
+    packages = {base.__module__.partition(".")[0] for base in type(tensor).__mro__}
+    return next((name for name in ("torch", "paddle", "jax", "jaxlib") if name in packages), "")
+
+
+def _cuda_interface(tensor: Any) -> Mapping[str, Any] | None:
+    """The CUDA array interface, where that is the best protocol that the tensor has."""
+    # torch's and Paddle's have no stream, and mislabel bfloat16.
+    if _framework(tensor):
+        return None
+    interface: Mapping[str, Any] | None = getattr(tensor, "__cuda_array_interface__", None)
+    if interface and "stream" not in interface and hasattr(tensor, "__dlpack__"):
+        return None
+    return interface
+
+
+def _export_dlpack(tensor: Any, stream: int | None) -> tuple[object, bool]:
+    framework = _framework(tensor)
+    if framework in ("torch", "paddle"):
+        # We run on their current stream, so they have nothing to order. They lend no parameter.
+        tensor, options = tensor.detach(), {}
+    elif tensor.__dlpack_device__()[0] in _DLPACK_CUDA_TYPES:
+        options = {"stream": stream or _LEGACY_DEFAULT_STREAM}
+    else:
+        options = {}
+    try:
+        capsule = tensor.__dlpack__(max_version=(1, 3), **options)
+    except TypeError:
+        capsule = tensor.__dlpack__(**options)
+    # JAX's arrays are immutable, but their capsules do not say so.
+    return capsule, framework in ("jax", "jaxlib")
+
+
+def export(tensor: Any, stream: int | None) -> tuple[object, bool]:
+    """Return a DLPack capsule, an Interface or a memoryview, and whether it is read-only."""
+    if interface := _cuda_interface(tensor):
+        return _export_interface(tensor, interface, on_device=True)
+    if hasattr(tensor, "__dlpack__"):
+        return _export_dlpack(tensor, stream)
+    if interface := getattr(tensor, "__array_interface__", None):
+        return _export_interface(tensor, interface, on_device=False)
+    try:
+        return memoryview(tensor), False
+    except TypeError:
+        raise TypeError(
+            f"it is a {type(tensor).__name__}, not a tensor; a tensor has the buffer protocol, "
+            "DLPack or __cuda_array_interface__"
+        ) from None
+
+
+def current_stream(tensor: Any) -> int | None:
+    """The CUDA stream on which the tensor's framework works now, or None if it does not say."""
+    framework = _framework(tensor)
+    if framework == "torch":
+        return stream_handle(sys.modules["torch"].cuda.current_stream(tensor.device))
+    if framework == "paddle":
+        return stream_handle(sys.modules["paddle"].device.current_stream(tensor.place))
+    stream: int | None = (_cuda_interface(tensor) or {}).get("stream")
+    return stream
+
+
+def stream_handle(stream: Any) -> int:
+    """The driver's handle of any framework's stream object, or of a handle."""
+    stream = getattr(stream, "stream_base", stream)
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    for name in ("cuda_stream", "ptr"):
+        if hasattr(stream, name):
+            return int(getattr(stream, name))
+    if isinstance(stream, bool) or not isinstance(stream, int):
+        raise TypeError(f"stream must be a CUDA stream or its handle, not {type(stream).__name__}")
+    if not 0 <= stream < 2**64:
+        raise ValueError(f"stream {stream} is not a CUDA stream's handle")
+    return stream
+
+
+def device_index(device: Any) -> int:
+    """Read an index, or a device as torch, Paddle or CuPy prints it, for `Group.connect`."""
+    text = str(operator.index(device)) if hasattr(device, "__index__") else str(device)
+    if text in ("cpu", "Place(cpu)"):
+        return _HOST
+    if text in ("cuda", "gpu"):
+        return _ANY_DEVICE
+    match = re.fullmatch(r"(?:cuda:|gpu:|Place\(gpu:|<CUDA Device )?(\d{1,6})[)>]?", text)
+    if not match:
+        raise ValueError(f"device must be 'cpu', 'cuda', 'cuda:N' or an index, not {device!r}")
+    return int(match[1])
