@@ -1,9 +1,15 @@
 """Parallel axes, groups and collectives for training on many devices."""
 
 from orthostrat._core import (
+    DPGroup,
     Group,
     Layout,
+    MPGroup,
+    OrthogonalStrategy,
+    PPGroup,
     RankTable,
+    ShardingGroup,
+    StrategyGroupBase,
     Task,
     batch,
     get_group,
@@ -24,19 +30,27 @@ from orthostrat._errors import (
 )
 from orthostrat._job import init, shutdown
 from orthostrat._reduce_op import ReduceOp
+from orthostrat._rng import RNGStatesTracker
 
 __all__ = [
     "BackendError",
     "CollectiveError",
     "CollectiveTimeoutError",
+    "DPGroup",
     "Error",
     "Group",
     "Layout",
+    "MPGroup",
     "MismatchError",
+    "OrthogonalStrategy",
+    "PPGroup",
     "PeerLostError",
+    "RNGStatesTracker",
     "RankTable",
     "ReduceOp",
+    "ShardingGroup",
     "StrategyError",
+    "StrategyGroupBase",
     "Task",
     "batch",
     "get_group",

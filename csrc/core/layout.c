@@ -8,14 +8,14 @@
 
 enum { SEED_ROUNDS = 4 };
 
-void ost_shape_describe(const ost_shape *shape, char *text, size_t capacity)
+void ost_grid_shape_describe(const ost_grid_shape *shape, char *text, size_t capacity)
 {
     for (int32_t k = 0; k < shape->count; k++)
         ost_text_append(text, capacity, "%s%s=%d", k ? ", " : "", shape->axes[k].name,
                         shape->axes[k].degree);
 }
 
-ost_status ost_shape_add(ost_shape *shape, ost_axis axis, ost_error *error)
+ost_status ost_grid_shape_add(ost_grid_shape *shape, ost_axis axis, ost_error *error)
 {
     for (int32_t k = 0; k < shape->count; k++)
         if (strcmp(shape->axes[k].name, axis.name) == 0)
@@ -28,17 +28,18 @@ ost_status ost_shape_add(ost_shape *shape, ost_axis axis, ost_error *error)
     return OST_OK;
 }
 
-static void start_with_degrees(const ost_shape *shape, ost_error *error)
+static void start_with_degrees(const ost_grid_shape *shape, ost_error *error)
 {
     ost_error_set(error, OST_ERR_STRATEGY, "the degrees (");
-    ost_shape_describe(shape, error->message, sizeof error->message);
+    ost_grid_shape_describe(shape, error->message, sizeof error->message);
     ost_error_append(error, ") ");
 }
 
 #define REFUSE_DEGREES(...) \
     (start_with_degrees(shape, error), ost_error_append(error, __VA_ARGS__), OST_ERR_STRATEGY)
 
-ost_status ost_shape_fit(ost_shape *shape, int32_t *size, const char *whole, ost_error *error)
+ost_status ost_grid_shape_fit(ost_grid_shape *shape, int32_t *size, const char *whole,
+                              ost_error *error)
 {
     ost_axis *inferred = NULL;
     int64_t product = 1;
@@ -161,7 +162,7 @@ static ost_status keep_as_list(ost_layout *layout, ost_error *error)
 static ost_status build(ost_layout *layout, bool has_ranks, ost_error *error)
 {
     int32_t size = has_ranks ? layout->cells.size : -1;
-    OST_TRY(ost_shape_fit(&layout->shape, &size, "the number of ranks", error));
+    OST_TRY(ost_grid_shape_fit(&layout->shape, &size, "the number of ranks", error));
     if (!has_ranks)
         layout->cells = ost_ranks_range(0, size);
     if (!layout->cells.list) {
@@ -172,7 +173,7 @@ static ost_status build(ost_layout *layout, bool has_ranks, ost_error *error)
     return keep_as_list(layout, error);
 }
 
-ost_status ost_layout_init(ost_layout *layout, const ost_shape *shape, ost_ranks *ranks,
+ost_status ost_layout_init(ost_layout *layout, const ost_grid_shape *shape, ost_ranks *ranks,
                            ost_error *error)
 {
     *layout = (ost_layout){.shape = *shape};
@@ -253,7 +254,7 @@ ost_status ost_layout_locate(const ost_layout *layout, int64_t rank, int32_t *ce
     if ((*cell = ost_layout_find(layout, rank)) >= 0)
         return OST_OK;
     ost_error_set(error, OST_ERR_STRATEGY, "rank %" PRId64 " is not in the layout (", rank);
-    ost_shape_describe(&layout->shape, error->message, sizeof error->message);
+    ost_grid_shape_describe(&layout->shape, error->message, sizeof error->message);
     ost_error_append(error, "), whose ranks are ");
     ost_ranks_describe(&layout->cells, error->message, sizeof error->message);
     return OST_ERR_STRATEGY;

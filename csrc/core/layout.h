@@ -23,7 +23,7 @@ typedef struct {
 typedef struct {
     int32_t count;
     ost_axis axes[OST_MAX_AXES];
-} ost_shape;
+} ost_grid_shape;
 
 /* Some of a layout's axes, by index, each at most once. The last varies fastest. */
 typedef struct {
@@ -32,7 +32,7 @@ typedef struct {
 } ost_axes;
 
 typedef struct {
-    ost_shape shape;
+    ost_grid_shape shape;
     ost_ranks cells; /* the rank in each cell; if strided, in the fewest strides */
     /* What each cell holds: its rank, or its place in cells.list. No stride spans two axes, and
      * those of axis k are grid.strides[bounds[k]] up to grid.strides[bounds[k + 1]]. */
@@ -43,15 +43,15 @@ typedef struct {
 
 /* Making and comparing (layout.c) */
 
-OST_CHECKED ost_status ost_shape_add(ost_shape *shape, ost_axis axis, ost_error *error);
+OST_CHECKED ost_status ost_grid_shape_add(ost_grid_shape *shape, ost_axis axis, ost_error *error);
 /* Checks the degrees and replaces an inferred one, so that they multiply to `*size`. If `*size` is
  * negative it is set to their product instead. `whole` is what has that size, for messages. */
-OST_CHECKED ost_status ost_shape_fit(ost_shape *shape, int32_t *size, const char *whole,
-                                     ost_error *error);
+OST_CHECKED ost_status ost_grid_shape_fit(ost_grid_shape *shape, int32_t *size, const char *whole,
+                                          ost_error *error);
 
 /* Takes over `ranks`, even on failure. Its strides need not nest. NULL stands for 0, 1, 2... */
-OST_CHECKED ost_status ost_layout_init(ost_layout *layout, const ost_shape *shape, ost_ranks *ranks,
-                                       ost_error *error);
+OST_CHECKED ost_status ost_layout_init(ost_layout *layout, const ost_grid_shape *shape,
+                                       ost_ranks *ranks, ost_error *error);
 void ost_layout_free(ost_layout *layout);
 
 /* These depend on names, degrees and ranks alone, not on how the layout was made. */
@@ -61,7 +61,7 @@ uint64_t ost_layout_hash(const ost_layout *layout);
 bool ost_ranks_equal(const ost_ranks *a, const ost_ranks *b);
 
 /* Appends "dp=2, mp=4". */
-void ost_shape_describe(const ost_shape *shape, char *text, size_t capacity);
+void ost_grid_shape_describe(const ost_grid_shape *shape, char *text, size_t capacity);
 
 /* One rank (layout.c) */
 
@@ -118,7 +118,7 @@ OST_CHECKED ost_status ost_layout_select(ost_layout *result, const ost_layout *l
 OST_CHECKED ost_status ost_layout_fuse(ost_layout *result, const ost_layout *layout,
                                        const char *name, const ost_axes *axes, ost_error *error);
 OST_CHECKED ost_status ost_layout_split(ost_layout *result, const ost_layout *layout, int32_t axis,
-                                        const ost_shape *parts, ost_error *error);
+                                        const ost_grid_shape *parts, ost_error *error);
 /* `hosts` has one entry per cell, each below `host_count`. For every k, as many rows along the
  * last k axes as is possible end up on one host. */
 OST_CHECKED ost_status ost_layout_place(ost_layout *result, const ost_layout *layout,

@@ -61,7 +61,7 @@ static ost_status select_listed(const ost_layout *layout, const ost_pick *picks,
 ost_status ost_layout_select(ost_layout *result, const ost_layout *layout,
                              const ost_pick picks[OST_MAX_AXES], ost_error *error)
 {
-    ost_shape shape = {0};
+    ost_grid_shape shape = {0};
     for (int32_t k = 0; k < layout->shape.count; k++)
         if (!picks[k].drops_axis)
             shape.axes[shape.count++] = (ost_axis){.name = layout->shape.axes[k].name,
@@ -77,16 +77,16 @@ ost_status ost_layout_fuse(ost_layout *result, const ost_layout *layout, const c
 {
     if (axes->count == 0)
         return ost_fail(error, OST_ERR_STRATEGY, "there are no axes to fuse into '%s'", name);
-    ost_shape shape = {0};
+    ost_grid_shape shape = {0};
     ost_axes order = {0};
     for (int32_t k = 0; k < layout->shape.count; k++) {
         if (k == axes->index[0]) {
             const ost_axis fused = {.name = name, .degree = ost_layout_row_size(layout, axes)};
-            OST_TRY(ost_shape_add(&shape, fused, error));
+            OST_TRY(ost_grid_shape_add(&shape, fused, error));
             for (int32_t i = 0; i < axes->count; i++)
                 order.index[order.count++] = axes->index[i];
         } else if (!ost_axes_has(axes, k)) {
-            OST_TRY(ost_shape_add(&shape, layout->shape.axes[k], error));
+            OST_TRY(ost_grid_shape_add(&shape, layout->shape.axes[k], error));
             order.index[order.count++] = k;
         }
     }
@@ -96,7 +96,7 @@ ost_status ost_layout_fuse(ost_layout *result, const ost_layout *layout, const c
 }
 
 ost_status ost_layout_split(ost_layout *result, const ost_layout *layout, int32_t axis,
-                            const ost_shape *parts, ost_error *error)
+                            const ost_grid_shape *parts, ost_error *error)
 {
     ost_axis whole = layout->shape.axes[axis];
     if (parts->count == 0)
@@ -104,13 +104,13 @@ ost_status ost_layout_split(ost_layout *result, const ost_layout *layout, int32_
                         whole.name);
     char label[OST_MESSAGE_BYTES / 4] = "";
     ost_text_append(label, sizeof label, "the degree of '%s'", whole.name);
-    ost_shape fitted = *parts, shape = {0};
-    OST_TRY(ost_shape_fit(&fitted, &whole.degree, label, error));
+    ost_grid_shape fitted = *parts, shape = {0};
+    OST_TRY(ost_grid_shape_fit(&fitted, &whole.degree, label, error));
     for (int32_t k = 0; k < layout->shape.count; k++) {
         if (k != axis)
-            OST_TRY(ost_shape_add(&shape, layout->shape.axes[k], error));
+            OST_TRY(ost_grid_shape_add(&shape, layout->shape.axes[k], error));
         for (int32_t i = 0; k == axis && i < fitted.count; i++)
-            OST_TRY(ost_shape_add(&shape, fitted.axes[i], error));
+            OST_TRY(ost_grid_shape_add(&shape, fitted.axes[i], error));
     }
     ost_ranks cells;
     OST_TRY(ost_ranks_copy(&cells, &layout->cells, error));

@@ -10,7 +10,7 @@ PyTypeObject *ost_py_Layout;
 /* Makes the object's own copy of the names and points the layout at it. */
 static int own_names(ost_py_layout *self)
 {
-    ost_shape *shape = &self->layout.shape;
+    ost_grid_shape *shape = &self->layout.shape;
     if (!(self->names = PyTuple_New(shape->count)))
         return -1;
     for (int32_t k = 0; k < shape->count; k++) {
@@ -37,7 +37,7 @@ PyObject *ost_py_layout_result(ost_status status, ost_layout *layout, const ost_
     return (PyObject *)self;
 }
 
-ost_py_layout *ost_py_layout_new(const ost_shape *shape, PyObject *ranks)
+ost_py_layout *ost_py_layout_new(const ost_grid_shape *shape, PyObject *ranks)
 {
     ost_ranks cells;
     if (ranks && ost_py_layout_ranks_from(ranks, &cells) < 0)
@@ -54,8 +54,8 @@ static PyObject *layout_new(PyTypeObject *Py_UNUSED(type), PyObject *args, PyObj
     PyObject *axes, *ranks = Py_None;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|O:Layout", keywords, &axes, &ranks))
         return NULL;
-    ost_shape shape;
-    PyObject *keeper = ost_py_shape_from(axes, &shape);
+    ost_grid_shape shape;
+    PyObject *keeper = ost_py_grid_shape_from(axes, &shape);
     if (!keeper)
         return NULL;
     ost_py_layout *self = ost_py_layout_new(&shape, ranks == Py_None ? NULL : ranks);
@@ -165,6 +165,16 @@ static PyObject *layout_rank(ost_py_layout *self, PyObject *const *args, Py_ssiz
     }
     const int32_t cell = ost_layout_cell(&self->layout, coords);
     return PyLong_FromLong(ost_ranks_at(&self->layout.cells, cell));
+}
+
+int ost_py_layout_require_in_job(const ost_py_layout *self, int32_t job_size)
+{
+    const int32_t highest = ost_layout_highest_rank(&self->layout);
+    if (highest < job_size)
+        return 0;
+    PyErr_Format(ost_py_StrategyError, "rank %d is outside the job, whose ranks are 0 to %d",
+                 highest, job_size - 1);
+    return -1;
 }
 
 int ost_py_layout_row_of(const ost_py_layout *self, int64_t rank, const ost_axes *axes,
@@ -332,11 +342,11 @@ static PyObject *layout_from_strides(PyObject *Py_UNUSED(type), PyObject *args)
     PyObject *axes, *pairs;
     int32_t first;
     ost_ranks ranks;
-    ost_shape shape;
+    ost_grid_shape shape;
     if (!PyArg_ParseTuple(args, "OiO!", &axes, &first, &PyTuple_Type, &pairs) ||
         read_strides(first, pairs, &ranks) < 0)
         return NULL;
-    PyObject *keeper = ost_py_shape_from(axes, &shape);
+    PyObject *keeper = ost_py_grid_shape_from(axes, &shape);
     if (!keeper)
         return NULL;
     ost_layout layout;

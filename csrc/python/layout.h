@@ -28,10 +28,11 @@ extern PyTypeObject *ost_py_Layout, *ost_py_RankTable;
 /* layout.c */
 
 /* `ranks` is an iterable, or NULL. */
-ost_py_layout *ost_py_layout_new(const ost_shape *shape, PyObject *ranks);
+ost_py_layout *ost_py_layout_new(const ost_grid_shape *shape, PyObject *ranks);
 /* The Layout for what a core function has just returned, or its exception. Takes over `layout`. */
 PyObject *ost_py_layout_result(ost_status status, ost_layout *layout, const ost_error *error);
 PyObject *ost_py_layout_coord(ost_py_layout *self, int64_t rank);
+int ost_py_layout_require_in_job(const ost_py_layout *self, int32_t job_size);
 /* The caller frees `row`. */
 int ost_py_layout_row_of(const ost_py_layout *self, int64_t rank, const ost_axes *axes,
                          ost_ranks *row);
@@ -41,9 +42,9 @@ int ost_py_layout_row_of(const ost_py_layout *self, int64_t rank, const ost_axes
 /* The text of `name`, which is refused unless a named tuple could have a field of that name. */
 const char *ost_py_axis_name(PyObject *name);
 /* Adds an axis that borrows the text of `name`. */
-int ost_py_shape_add(ost_shape *shape, PyObject *name, PyObject *degree);
+int ost_py_grid_shape_add(ost_grid_shape *shape, PyObject *name, PyObject *degree);
 /* Reads a mapping or an iterable of pairs. Returns an object that keeps the names alive. */
-PyObject *ost_py_shape_from(PyObject *axes, ost_shape *shape);
+PyObject *ost_py_grid_shape_from(PyObject *axes, ost_grid_shape *shape);
 /* The index of the axis called `name`. */
 int32_t ost_py_layout_axis(const ost_py_layout *self, PyObject *name);
 int ost_py_layout_axes(const ost_py_layout *self, PyObject *const *names, Py_ssize_t count,

@@ -37,7 +37,7 @@ const char *ost_py_axis_name(PyObject *name)
     return refused ? NULL : PyUnicode_AsUTF8(name);
 }
 
-int ost_py_shape_add(ost_shape *shape, PyObject *name, PyObject *degree)
+int ost_py_grid_shape_add(ost_grid_shape *shape, PyObject *name, PyObject *degree)
 {
     const char *text = ost_py_axis_name(name);
     if (!text)
@@ -55,10 +55,10 @@ int ost_py_shape_add(ost_shape *shape, PyObject *name, PyObject *degree)
     }
     ost_error error;
     const ost_axis axis = {.name = text, .degree = (int32_t)value};
-    return ost_py_check(ost_shape_add(shape, axis, &error), &error);
+    return ost_py_check(ost_grid_shape_add(shape, axis, &error), &error);
 }
 
-static int add_pair(ost_shape *shape, PyObject *item, PyObject *keeper)
+static int add_pair(ost_grid_shape *shape, PyObject *item, PyObject *keeper)
 {
     if (!(PyTuple_Check(item) || PyList_Check(item)) || PySequence_Fast_GET_SIZE(item) != 2) {
         PyErr_Format(PyExc_TypeError, "an axis is a (name, degree) pair, not %R", item);
@@ -68,14 +68,14 @@ static int add_pair(ost_shape *shape, PyObject *item, PyObject *keeper)
         PyTuple_Pack(2, PySequence_Fast_GET_ITEM(item, 0), PySequence_Fast_GET_ITEM(item, 1));
     int result = pair ? PyList_Append(keeper, pair) : -1;
     if (result == 0)
-        result = ost_py_shape_add(shape, PyTuple_GET_ITEM(pair, 0), PyTuple_GET_ITEM(pair, 1));
+        result = ost_py_grid_shape_add(shape, PyTuple_GET_ITEM(pair, 0), PyTuple_GET_ITEM(pair, 1));
     Py_XDECREF(pair);
     return result;
 }
 
-PyObject *ost_py_shape_from(PyObject *axes, ost_shape *shape)
+PyObject *ost_py_grid_shape_from(PyObject *axes, ost_grid_shape *shape)
 {
-    *shape = (ost_shape){0};
+    *shape = (ost_grid_shape){0};
     PyObject *pairs =
         PyObject_HasAttrString(axes, "items") ? PyMapping_Items(axes) : Py_NewRef(axes);
     PyObject *iterator = pairs ? PyObject_GetIter(pairs) : NULL;

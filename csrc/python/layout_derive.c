@@ -112,9 +112,9 @@ PyObject *ost_py_layout_split(ost_py_layout *self, PyObject *args, PyObject *kwa
     PyObject *name, *parts;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO:split", keywords, &name, &parts))
         return NULL;
-    ost_shape shape;
+    ost_grid_shape shape;
     const int32_t axis = ost_py_layout_axis(self, name);
-    PyObject *keeper = axis < 0 ? NULL : ost_py_shape_from(parts, &shape);
+    PyObject *keeper = axis < 0 ? NULL : ost_py_grid_shape_from(parts, &shape);
     if (!keeper)
         return NULL;
     ost_layout split;
@@ -173,20 +173,20 @@ PyObject *ost_py_layout_place(ost_py_layout *self, PyObject *args, PyObject *kwa
 }
 
 /* Adds the axes of `order`, a list of names, with degree 1. */
-static int add_ordered_axes(ost_shape *shape, PyObject *order)
+static int add_ordered_axes(ost_grid_shape *shape, PyObject *order)
 {
     PyObject *one = PyLong_FromLong(1);
     int result = one ? 0 : -1;
     for (Py_ssize_t i = 0; result == 0 && i < PyList_GET_SIZE(order); i++)
-        result = ost_py_shape_add(shape, PyList_GET_ITEM(order, i), one);
+        result = ost_py_grid_shape_add(shape, PyList_GET_ITEM(order, i), one);
     Py_XDECREF(one);
     return result;
 }
 
-static int set_degree(ost_shape *shape, PyObject *name, PyObject *degree, PyObject *order)
+static int set_degree(ost_grid_shape *shape, PyObject *name, PyObject *degree, PyObject *order)
 {
-    ost_shape given = {0};
-    if (ost_py_shape_add(&given, name, degree) < 0)
+    ost_grid_shape given = {0};
+    if (ost_py_grid_shape_add(&given, name, degree) < 0)
         return -1;
     const ost_axis axis = given.axes[0];
     for (int32_t k = 0; k < shape->count; k++) {
@@ -201,18 +201,18 @@ static int set_degree(ost_shape *shape, PyObject *name, PyObject *degree, PyObje
         return -1;
     }
     ost_error error;
-    return ost_py_check(ost_shape_add(shape, axis, &error), &error);
+    return ost_py_check(ost_grid_shape_add(shape, axis, &error), &error);
 }
 
-static PyObject *reversed_from_offset(const ost_shape *fastest_first, PyObject *rank_offset)
+static PyObject *reversed_from_offset(const ost_grid_shape *fastest_first, PyObject *rank_offset)
 {
-    ost_shape shape = {.count = fastest_first->count};
+    ost_grid_shape shape = {.count = fastest_first->count};
     for (int32_t k = 0; k < shape.count; k++)
         shape.axes[k] = fastest_first->axes[shape.count - 1 - k];
     ost_error error;
     int32_t size = -1;
     int64_t offset = 0;
-    if (ost_py_check(ost_shape_fit(&shape, &size, "", &error), &error) < 0 ||
+    if (ost_py_check(ost_grid_shape_fit(&shape, &size, "", &error), &error) < 0 ||
         (rank_offset && ost_py_integer(rank_offset, "rank_offset", &offset) < 0))
         return NULL;
     if (offset < 0 || offset > INT32_MAX - size)
@@ -251,7 +251,7 @@ PyObject *ost_py_layout_from_megatron(PyObject *Py_UNUSED(type), PyObject *const
     PyObject *lowered = PyObject_CallMethod((PyObject *)&PyUnicode_Type, "lower", "(O)", own[0]);
     PyObject *order = lowered ? PyObject_CallMethod(lowered, "split", "s", "-") : NULL;
     Py_XDECREF(lowered);
-    ost_shape shape = {0};
+    ost_grid_shape shape = {0};
     int status = order ? add_ordered_axes(&shape, order) : -1;
     for (Py_ssize_t i = 0; status == 0 && i < keyword_count; i++)
         if (megatron_parameter(PyTuple_GET_ITEM(kwnames, i)) < 0)

@@ -251,14 +251,16 @@ static PyObject *view_repr(ost_py_table *self)
 
 static PyObject *new_array(ost_py_table *self)
 {
-    PyObject *empty = ost_py_import("numpy", "empty");
-    if (!empty)
+    /* Looking these up takes longer than filling a small array. */
+    static PyObject *empty, *int64;
+    if (!empty && !(empty = ost_py_import("numpy", "empty")))
+        return NULL;
+    if (!int64 && !(int64 = ost_py_import("numpy", "int64")))
         return NULL;
     const Py_ssize_t length = view_length(self);
     PyObject *array = is_flat(self)
-                          ? PyObject_CallFunction(empty, "ns", length, "int64")
-                          : PyObject_CallFunction(empty, "(ni)s", length, row_size(self), "int64");
-    Py_DECREF(empty);
+                          ? PyObject_CallFunction(empty, "nO", length, int64)
+                          : PyObject_CallFunction(empty, "(ni)O", length, row_size(self), int64);
     Py_buffer buffer;
     if (!array || PyObject_GetBuffer(array, &buffer, PyBUF_WRITABLE) < 0) {
         Py_XDECREF(array);

@@ -1,0 +1,149 @@
+"""RNGStatesTracker, with each framework that it drives."""
+
+import pickle
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from orthostrat import RNGStatesTracker, StrategyError
+
+
+@pytest.fixture(params=["random", "numpy", "torch", "paddle"])
+def framework(request):
+    """Its own function for seeding, and one that draws a number."""
+    module = pytest.importorskip(request.param, reason=f"{request.param} is not installed")
+    if module in (random, np):
+        module = random if module is random else np.random
+        return module.seed, module.random
+    seed = module.manual_seed if request.param == "torch" else module.seed
+    return seed, lambda: module.rand([1]).item()
+
+
+@pytest.fixture
+def tracker():
+    made = RNGStatesTracker()
+    made.add("a", 1)
+    made.add("b", seed=2)
+    return made
+
+
+def first_draws(framework, seed):
+    set_seed, draw = framework
+    set_seed(seed)
+    return [draw() for _ in range(4)]
+
+
+def test_each_stream_goes_on_from_where_it_stopped(tracker, framework):
+    set_seed, draw = framework
+    expected = [first_draws(framework, seed) for seed in range(3)]
+    outside, a, b = [], [], []
+    set_seed(0)
+    for _ in range(2):
+        outside.append(draw())
+        with tracker.rng_state("a"):
+            a.append(draw())
+            with tracker.rng_state("b"):
+                b.append(draw())
+                with tracker.rng_state("a"):
+                    a.append(draw())
+        outside.append(draw())
+        with pytest.raises(KeyError), tracker.rng_state("b"):
+            raise KeyError(b.append(draw()))
+    assert [outside, a, b] == expected
+
+
+def test_saved_states_replay_a_stream(tracker, framework):
+    expected, draw = first_draws(framework, 1), framework[1]
+    at_start = tracker.get_states_tracker()
+    with tracker.rng_state("a"):
+        draw()
+        saved = pickle.dumps(tracker.get_states_tracker())
+        assert draw() == expected[1]
+        tracker.set_states_tracker(at_start)
+        assert draw() == expected[0]
+    resumed = RNGStatesTracker()
+    resumed.add("a", 8)
+    resumed.add("b", 9)
+    resumed.set_states_tracker(pickle.loads(saved))
+    with resumed.rng_state("a"):
+        assert draw() == expected[1]
+    with resumed.rng_state("b"):
+        drawn = draw()
+    assert drawn == first_draws(framework, 2)[0]
+
+
+def test_the_widest_seed(tracker, framework):
+    tracker.add("model_parallel_rng", 2**64 - 1)
+    saved = tracker.get_states_tracker()
+    with tracker.rng_state():
+        drawn = framework[1]()
+    tracker.set_states_tracker(saved)
+    with tracker.rng_state():
+        assert framework[1]() == drawn
+
+
+LATE_IMPORT = """
+import sys, orthostrat
+tracker = orthostrat.RNGStatesTracker()
+tracker.add("a", 7)
+with tracker.rng_state("a"):
+    assert not {"numpy", "torch", "paddle"} & set(sys.modules)
+    import numpy
+    numpy.random.seed(3)
+with tracker.rng_state("a"):
+    assert numpy.random.random() == numpy.random.RandomState(7).random()
+assert numpy.random.random() == numpy.random.RandomState(3).random()
+"""
+
+
+def test_a_framework_that_is_imported_late():
+    result = subprocess.run([sys.executable, "-c", LATE_IMPORT], capture_output=True, timeout=60)
+    assert result.returncode == 0, result.stderr.decode()
+
+
+def test_every_cuda_generator_of_torch_follows(tracker, monkeypatch):
+    """CPU generators stand in for those of two devices."""
+    torch = pytest.importorskip("torch", reason="torch is not installed")
+    devices = [torch.Generator().manual_seed(seed) for seed in (10, 11)]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "default_generators", devices)
+    with tracker.rng_state("b"):
+        assert [device.initial_seed() for device in devices] == [2, 2]
+    assert [device.initial_seed() for device in devices] == [10, 11]
+
+
+@pytest.mark.gpus(1)
+def test_torch_on_a_gpu(tracker):
+    torch = pytest.importorskip("torch", reason="torch is not installed")
+    with tracker.rng_state("a"):
+        drawn = [torch.rand(1, device="cuda").item()]
+    torch.rand(1, device="cuda")
+    with tracker.rng_state("a"):
+        drawn.append(torch.rand(1, device="cuda").item())
+    torch.manual_seed(1)
+    assert drawn == [torch.rand(1, device="cuda").item() for _ in range(2)]
+
+
+def test_bad_input_changes_nothing(tracker):
+    before = tracker.get_states_tracker()
+    moved = {"seed": 5, "states": {}}
+    for message, misuse in {
+        "stream 'a' already exists": lambda: tracker.add("a", 3),
+        "seed 2 already exists, in random stream 'b'": lambda: tracker.add("c", 2),
+        "seed -1 is outside": lambda: tracker.add("c", -1),
+        r"'c' does not exist; the streams are \['a', 'b'\]": tracker.rng_state("c").__enter__,
+        "'d' does not exist": lambda: tracker.set_states_tracker({"a": moved, "d": moved}),
+        "'b' did not come from": lambda: tracker.set_states_tracker({"a": moved, "b": []}),
+    }.items():
+        with pytest.raises(StrategyError, match=message):
+            misuse()
+    with pytest.raises(TypeError):
+        tracker.add("c", 1.5)
+    assert tracker.get_states_tracker() == before
+    tracker.reset()
+    tracker.add("a", 2)
+    assert list(tracker.get_states_tracker()) == ["a"]
