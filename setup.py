@@ -14,7 +14,7 @@ setup(
             define_macros=[("_GNU_SOURCE", "1")],
             libraries=["dl", "m", "pthread"],
             # No contraction: a fused multiply-add would make results depend on the processor.
-            extra_compile_args=["-std=c11", "-fvisibility=hidden", "-ffp-contract=off"],
+            extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden", "-ffp-contract=off"],
         )
     ]
 )

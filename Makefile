@@ -1,0 +1,84 @@
+# Every target sets up what it needs in $(VENV). For another Python, choose another folder too:
+#     make test PYTHON=python3.10 VENV=.venv-3.10
+PYTHON ?= python3
+VENV ?= .venv
+# FRAMEWORKS=0 saves downloading torch and Paddle, and skips their tests.
+FRAMEWORKS ?= 1
+# For example: make test TESTS="tests/test_layout.py -x"
+TESTS ?=
+
+BIN := $(abspath $(VENV))/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+SOURCES := $(shell find csrc -name '*.[ch]')
+C_FILES := $(SOURCES) $(shell find tests benchmarks -name '*.[ch]')
+WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Werror
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+SANITIZED := build/sanitized
+TEST_TOOLS := $(VENV)/has-test $(VENV)/has-references $(if $(filter 1,$(FRAMEWORKS)),$(VENV)/has-frameworks)
+
+.PHONY: demo test lint format sanitize bench clean
+.NOTPARALLEL:
+
+demo: $(VENV)/has-orthostrat $(VENV)/has-numpy
+	$(BIN)/orthostrat run -n 8 examples/train_numpy.py
+
+test: $(VENV)/has-orthostrat $(TEST_TOOLS)
+	$(BIN)/pytest $(TESTS)
+
+lint: $(VENV)/has-orthostrat $(TEST_TOOLS) $(VENV)/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest orthostrat._core
+	$(BIN)/clang-format --dry-run -Werror $(C_FILES)
+	includes=$$(cd tests && $(BIN)/python -c 'import standin, sysconfig; \
+	    print(*(f"-isystem{d}" for d in [sysconfig.get_path("include"), *standin.include_dirs()]))') && \
+	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P "$$(nproc)" -I FILE \
+	    $(BIN)/clang-tidy --quiet FILE -- -std=c11 -D_GNU_SOURCE -Icsrc $$includes
+
+format: $(VENV)/has-lint
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(C_FILES)
+
+# In a copy of the tree, so that no process can pick up the ordinary build. CPython does not free
+# everything at exit, so leaks are left to the tests that count them. C++ exceptions in torch need
+# libstdc++ loaded along with ASan.
+sanitize: $(TEST_TOOLS)
+	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED)
+	tar -c --exclude='*.so' --exclude=__pycache__ benchmarks csrc docs examples orthostrat tests \
+	    LICENSE MANIFEST.in README.md pyproject.toml setup.py | tar -xC $(SANITIZED)
+	cd $(SANITIZED) && export CFLAGS="-g $(SANITIZERS) $(WARNINGS)" && \
+	$(BIN)/python setup.py --quiet build_ext --inplace && \
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
+	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 PYTHONMALLOC=malloc \
+	PYTHONPATH="$$PWD" $(BIN)/pytest $(TESTS)
+
+bench: $(VENV)/has-orthostrat $(TEST_TOOLS) $(VENV)-mpich/has-mpi $(VENV)-openmpi/has-mpi
+	$(BIN)/python benchmarks/strategy.py
+	$(BIN)/python benchmarks/listing.py
+	$(BIN)/python benchmarks/all_reduce.py --mpich $(VENV)-mpich --openmpi $(VENV)-openmpi
+
+clean:
+	rm -rf build dist *.egg-info orthostrat/*.so $(VENV) $(VENV)-mpich $(VENV)-openmpi
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-orthostrat: $(SOURCES) setup.py pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/has-numpy: | $(BIN)/pip
+	$(INSTALL) numpy
+	touch $@
+
+$(VENV)/has-references: INSTALL += --no-deps
+$(VENV)/has-%: requirements/%.txt | $(BIN)/pip
+	$(INSTALL) -r $<
+	touch $@
+
+# Each MPI has an environment of its own, since both install an mpiexec.
+$(VENV)-%/has-mpi:
+	$(PYTHON) -m venv $(VENV)-$*
+	$(VENV)-$*/bin/python -m pip install --quiet $* mpi4py numpy
+	touch $@

@@ -1,0 +1,122 @@
+"""In-place float32 all-reduce, beside Gloo, MPICH and Open MPI in one run.
+
+The libraries take turns, so that a machine's drift hits all alike, and each result is verified.
+Exits with 1 unless orthostrat is the fastest at every size.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+RANK_SCRIPT = str(Path(__file__).with_name("all_reduce_rank.py"))
+KIB, MIB = 1 << 10, 1 << 20
+SIZES = (8, 64, 512, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB)
+LARGEST = {2: 64 * MIB, 8: 16 * MIB}
+OURS = "orthostrat"
+DEADLINE = 600
+
+
+class Contender(NamedTuple):
+    command: list[str]
+    environment: dict[str, str]
+
+
+def contenders(ranks: int, mpich: Path, openmpi: Path) -> dict[str, Contender]:
+    """Each with the settings that suit this number of ranks on this machine."""
+    crowded = ranks > len(os.sched_getaffinity(0))
+    run = [sys.executable, "-m", "orthostrat", "run", "-n", str(ranks), RANK_SCRIPT]
+
+    def mpiexec(prefix: Path, *options: str) -> list[str]:
+        launcher, python = str(prefix / "bin/mpiexec"), str(prefix / "bin/python")
+        return [launcher, *options, "-n", str(ranks), python, RANK_SCRIPT, "mpi"]
+
+    binding = ("--bind-to", "none" if crowded else "core")
+    return {
+        OURS: Contender([*run, OURS], {}),
+        "Gloo": Contender([*run, "gloo"], {"GLOO_SOCKET_IFNAME": "lo"}),
+        "MPICH": Contender(
+            mpiexec(mpich, *binding), {"MPIR_CVAR_ENABLE_HEAVY_YIELD": str(int(crowded))}
+        ),
+        "Open MPI": Contender(
+            mpiexec(openmpi, *binding, "--allow-run-as-root", "--oversubscribe"),
+            {
+                "OMPI_MCA_pml": "ob1",
+                "OMPI_MCA_btl": "self,sm",
+                "OMPI_MCA_mpi_yield_when_idle": str(int(crowded)),
+            },
+        ),
+    }
+
+
+def run_once(contender: Contender, sizes: list[int]) -> list[dict[str, Any]]:
+    output = subprocess.run(
+        [*contender.command, *map(str, sizes)],
+        env={**os.environ, "OMP_NUM_THREADS": "1", **contender.environment},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        check=True,
+        timeout=DEADLINE,
+    ).stdout
+    results: list[dict[str, Any]] = json.loads(output.splitlines()[-1])
+    return results
+
+
+def size_name(size: int) -> str:
+    unit, name = (MIB, "MiB") if size >= MIB else (KIB, "KiB") if size >= KIB else (1, "B")
+    return f"{size // unit} {name}"
+
+
+def print_table(title: str, heading: list[str], rows: list[list[str]]) -> None:
+    print(f"\n{title}\n")
+    for row in [heading, ["---"] * len(heading), *rows]:
+        print("|", " | ".join(cell.rjust(10) for cell in row), "|")
+
+
+def compare(ranks: int, options: argparse.Namespace) -> bool:
+    """Prints the tables, and returns whether we were the fastest throughout."""
+    sizes = [size for size in SIZES if size <= LARGEST.get(ranks, min(LARGEST.values()))]
+    field = contenders(ranks, options.mpich, options.openmpi)
+    turns = [
+        {name: run_once(contender, sizes) for name, contender in field.items()}
+        for _ in range(options.turns)
+    ]
+    times, memory, leads = [], [], []
+    for index, size in enumerate(sizes):
+        median = {
+            name: statistics.median(s for turn in turns for s in turn[name][index]["seconds"])
+            for name in field
+        }
+        leads.append(min(median[name] for name in field if name != OURS) / median[OURS])
+        cells = [f"{seconds * 1e6:,.{2 if seconds < 1e-4 else 0}f}" for seconds in median.values()]
+        times.append([size_name(size), *cells, f"{leads[-1]:.2f}"])
+        added = (max(turn[name][index]["memory"] for turn in turns) for name in field)
+        memory.append([size_name(size), *(f"{amount / MIB:.1f}" for amount in added)])
+    print_table(f"{ranks} ranks: median µs per call", ["size", *field, "lead"], times)
+    print(f"\nLead over the best peer, geometric mean: {statistics.geometric_mean(leads):.2f}")
+    print_table(f"{ranks} ranks: peak MiB added to rank 0", ["size", *field], memory[-4:])
+    return min(leads) > 1
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for library in ("mpich", "openmpi"):
+        parser.add_argument(
+            f"--{library}",
+            type=Path,
+            required=True,
+            help=f"a virtual environment with {library}, mpi4py and numpy",
+        )
+    parser.add_argument("--ranks", type=int, nargs="+", default=list(LARGEST))
+    parser.add_argument("--turns", type=int, default=3, help="jobs for each library")
+    options = parser.parse_args()
+    fastest = [compare(ranks, options) for ranks in options.ranks]
+    return 0 if all(fastest) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
