@@ -1,0 +1,176 @@
+"""The examples, run as a user runs them."""
+
+import importlib.util
+import math
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from processes import clean_environ
+
+import orthostrat
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+# Eight ranks that each import torch are slow to start on two cores.
+DEADLINE = 240
+
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+both_examples = pytest.mark.parametrize(
+    "name", ["train_numpy", pytest.param("train_torch", marks=needs_torch)]
+)
+
+
+def load(name):
+    spec = importlib.util.spec_from_file_location(name, EXAMPLES / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(name, ranks, flags=""):
+        launcher = ["-m", "orthostrat", "run", "-n", str(ranks)] if ranks else []
+        return subprocess.run(
+            [sys.executable, *launcher, EXAMPLES / f"{name}.py", *flags.split()],
+            cwd=tmp_path,
+            env=clean_environ() | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE,
+        )
+
+    return run
+
+
+def assert_trained(output, title):
+    assert output.splitlines()[0] == title
+    rows = re.findall(r"^ *(\d+) +(\S+) +(\S+) +(\S+)$", output, re.MULTILINE)
+    steps, parallel, alone, difference = np.array(rows, float).T
+    assert len(steps) >= 20
+    assert steps.tolist() == list(range(1, len(steps) + 1))
+    np.testing.assert_allclose(parallel, alone, rtol=1e-5, equal_nan=False)
+    np.testing.assert_allclose(difference, abs(parallel - alone) / alone, rtol=0.1, atol=1e-7)
+    assert parallel[0] == pytest.approx(math.log(256), rel=0.1)
+    assert parallel[-5:].mean() < 0.65 * parallel[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "flags", "title"),
+    [
+        ("train_numpy", 8, "", "dp2 x mp2 x pp2"),
+        ("train_numpy", 4, "--pp 4", "dp1 x mp1 x pp4"),
+        ("train_numpy", 8, "--dp 1 --mp 1", "dp1 x mp1 x pp8"),
+        ("train_numpy", 6, "--mp 3 --pp 1", "dp2 x mp3 x pp1"),
+        ("train_numpy", 3, "", "dp3 x mp1 x pp1"),
+        ("train_numpy", None, "", "dp1 x mp1 x pp1"),
+        pytest.param("train_torch", 8, "", "dp2 x mp2 x pp2 on cpu", marks=needs_torch),
+    ],
+)
+def test_losses_match_one_process_and_fall(run, name, ranks, flags, title):
+    result = run(name, ranks, flags)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert_trained(result.stdout, title)
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    ("flags", "title"),
+    [
+        pytest.param("--pp 4", "dp1 x mp1 x pp4 on cpu", marks=pytest.mark.ranks(4)),
+        pytest.param("", "dp1 x mp1 x pp1 on cuda", marks=pytest.mark.gpus(1)),
+        pytest.param("--pp 2", "dp1 x mp1 x pp2 on cuda", marks=pytest.mark.gpus(2)),
+        pytest.param("", "dp2 x mp2 x pp2 on cuda", marks=pytest.mark.gpus(8)),
+    ],
+)
+def test_torch_trains_on_each_device(monkeypatch, capsys, flags, title):
+    if title.endswith("cpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(sys, "argv", ["train_torch.py", *flags.split()])
+    load("train_torch").main()
+    if orthostrat.get_rank() == 0:
+        assert_trained(capsys.readouterr().out, title)
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    ("gpus", "shared", "devices", "notices"),
+    [
+        (0, False, ["cpu"] * 3, 0),
+        (0, True, ["cpu"] * 3, 0),
+        (2, False, ["cpu"] * 3, 1),
+        (2, True, ["cuda:0", "cuda:1", "cuda:0"], 0),
+        (3, False, ["cuda:0", "cuda:1", "cuda:2"], 0),
+    ],
+)
+def test_torch_chooses_devices(monkeypatch, capsys, gpus, shared, devices, notices):
+    example = load("train_torch")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    monkeypatch.setattr("os.environ", {"NCCL_HOSTID": "own"} if shared else {})
+    monkeypatch.setattr(orthostrat, "get_world_size", lambda: len(devices))
+    for rank, device in enumerate(devices):
+        monkeypatch.setattr(orthostrat, "get_rank", rank.__int__)
+        monkeypatch.setattr(orthostrat, "get_local_rank", rank.__int__)
+        assert str(example.choose_device()) == device
+    assert capsys.readouterr().out.count("--share-gpu") == notices
+
+
+@both_examples
+@pytest.mark.parametrize(
+    ("ranks", "flags", "message"),
+    [
+        (1, "--dp 2 --mp 2 --pp 2", "need 8 ranks, but the job has 1"),
+        (8, "--pp 2 --mp 3", "need 6 ranks, but the job has 8"),
+        (3, "--pp 3", "pp=3 cannot split the 8 blocks evenly"),
+        (5, "--mp 5", "mp=5 cannot split the 96 hidden units evenly"),
+        (7, "", "dp=7 cannot split the 120 rows of a micro-batch evenly"),
+        (4, "--dp 0", "dp=0 cannot split"),
+        (4, "--dp -1", "dp=-1 cannot split"),
+    ],
+)
+def test_impossible_degrees_are_refused(monkeypatch, capsys, name, ranks, flags, message):
+    monkeypatch.setattr(orthostrat, "get_world_size", lambda: ranks)
+    monkeypatch.setattr(sys, "argv", [name, *flags.split()])
+    with pytest.raises(SystemExit, match="2"):
+        load(name).main()
+    assert message in capsys.readouterr().err
+
+
+@both_examples
+@pytest.mark.parametrize(
+    ("losses", "expected", "message"),
+    [
+        ([5, 4.0001, 3], [5, 4, 3], "differ"),
+        ([5, math.nan, 3], [5, 4, 3], "differ"),
+        ([5, 4, 5], [5, 4, 5], "did not fall"),
+    ],
+)
+def test_wrong_losses_fail_the_script(name, losses, expected, message):
+    with pytest.raises(SystemExit, match=message):
+        load(name).compare(losses, expected)
+
+
+def test_numpy_gradients_match_finite_differences():
+    example, rng, step = load("train_numpy"), np.random.default_rng(0), 1e-6
+    weights = {name: weight.astype(float) for name, weight in example.initial_weights().items()}
+    batch = next(example.batches())[:32]
+    _, grads = example.loss_and_grads(weights, batch)
+    for name, weight in weights.items():
+        direction = rng.normal(size=weight.shape)
+        above, _ = example.loss_and_grads(weights | {name: weight + step * direction}, batch)
+        below, _ = example.loss_and_grads(weights | {name: weight - step * direction}, batch)
+        slope = (above - below) / (2 * step)
+        assert np.vdot(grads[name], direction) == pytest.approx(slope, rel=1e-5), name
+
+
+def test_numpy_clips_some_steps_only(monkeypatch):
+    """Always clipping would hide a gradient's wrong scale, and never clipping a wrong norm."""
+    example, norms = load("train_numpy"), []
+    update = example.update
+    monkeypatch.setattr(example, "update", lambda *args: (norms.append(args[-1]), update(*args)))
+    list(example.train_alone())
+    assert min(norms[:-1]) < example.MAX_NORM < max(norms[:-1])
