@@ -27,7 +27,8 @@ Weights = dict[str, Array]
 VOCAB, CONTEXT, EMBEDDING, HIDDEN, BLOCKS = 256, 8, 8, 96, 8
 WIDTH = CONTEXT * EMBEDDING
 STEPS, BATCH, MICRO_BATCHES = 30, 480, 4
-LEARNING_RATE, MOMENTUM, MAX_NORM = 0.2, 0.8, 1.5
+# A much larger learning rate makes training amplify rounding, until any two runs drift apart.
+LEARNING_RATE, MOMENTUM, MAX_NORM = 0.05, 0.9, 1.25
 TOLERANCE = 1e-5
 
 

@@ -56,7 +56,7 @@ def assert_trained(output, title):
     np.testing.assert_allclose(parallel, alone, rtol=1e-5, equal_nan=False)
     np.testing.assert_allclose(difference, abs(parallel - alone) / alone, rtol=0.1, atol=1e-7)
     assert parallel[0] == pytest.approx(math.log(256), rel=0.1)
-    assert parallel[-5:].mean() < 0.65 * parallel[0]
+    assert parallel[-5:].mean() < 0.7 * parallel[0]
 
 
 @pytest.mark.parametrize(
