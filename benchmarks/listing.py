@@ -37,8 +37,8 @@ def with_megatron(axes: dict[str, int]) -> list[Any]:
     return [generator.get_ranks(name) for name in axes]
 
 
-def seconds(lister: Any, axes: dict[str, int], number: int, repeat: int) -> float:
-    return min(timeit.repeat(partial(lister, axes), number=number, repeat=repeat)) / number
+def seconds(lister: Any, axes: dict[str, int], number: int) -> float:
+    return timeit.timeit(partial(lister, axes), number=number) / number
 
 
 def main() -> None:
@@ -50,10 +50,14 @@ def main() -> None:
         for peer in with_numpy, with_megatron:
             if not all(map(np.array_equal, with_orthostrat(axes), peer(axes))):
                 raise SystemExit(f"{peer.__name__} lists other groups at {size} ranks")
-        number = max(1, 2**21 // size)
-        ours = seconds(with_orthostrat, axes, number, repeat=15)
-        numpy = seconds(with_numpy, axes, number, repeat=15)
-        megatron = seconds(with_megatron, axes, number=1, repeat=2)
+        # They take turns, so that a busy moment of the machine slows both.
+        number = max(1, 2**19 // size)
+        turns = [
+            [seconds(lister, axes, number) for lister in (with_orthostrat, with_numpy)]
+            for _ in range(50)
+        ]
+        ours, numpy = np.min(turns, axis=0)
+        megatron = min(seconds(with_megatron, axes, 1) for _ in range(2))
         print(
             f"{size:>10,} {ours * 1e6:>10.1f} us {numpy * 1e6:>10.1f} us {numpy / ours:>7.2f}x"
             f" {megatron * 1e3:>11.1f} ms {megatron / ours:>9,.0f}x"

@@ -8,8 +8,10 @@ import argparse
 import ctypes
 import gc
 import mmap
+import multiprocessing
 import timeit
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -42,18 +44,16 @@ def build(module: Any, size: int) -> object:
 
 def measure(make: Callable[[], object], number: int, repeat: int) -> tuple[float, float]:
     """Seconds for a build (the best of `repeat` runs), and the bytes that its result holds."""
-    seconds = min(timeit.repeat(make, number=number, repeat=repeat)) / number
     before = resident_bytes()
     kept = [make() for _ in range(number)]
-    return seconds, (resident_bytes() - before) / len(kept)
+    held = (resident_bytes() - before) / number
+    kept.clear()
+    return min(timeit.repeat(make, number=number, repeat=repeat)) / number, held
 
 
 def measure_ours(size: int) -> tuple[float, float]:
     orthostrat.init("dry", rank=RANK, world_size=size)
-    try:
-        return measure(partial(build, orthostrat, size), number=2000, repeat=9)
-    finally:
-        orthostrat.shutdown()
+    return measure(partial(build, orthostrat, size), number=10_000, repeat=5)
 
 
 def measure_paddle(size: int) -> tuple[float, float]:
@@ -67,12 +67,19 @@ def measure_paddle(size: int) -> tuple[float, float]:
         return measure(partial(build, PADDLE, size), number=1, repeat=3)
 
 
+def in_child(function: Callable[[int], tuple[float, float]], size: int) -> tuple[float, float]:
+    """Each measurement starts from the same heap, so none reuses memory that another freed."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, size).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", type=int, default=[131_072, 1_048_576])
     print(f"{'ranks':>10} {'orthostrat':>22} {'Paddle':>22} {'times faster':>14}")
     for size in parser.parse_args().sizes:
-        (ours, our_bytes), (theirs, their_bytes) = measure_ours(size), measure_paddle(size)
+        ours, our_bytes = in_child(measure_ours, size)
+        theirs, their_bytes = in_child(measure_paddle, size)
         print(
             f"{size:>10,} {ours * 1e6:>8.2f} us {our_bytes / 1e3:>7.1f} kB"
             f" {theirs * 1e3:>8.0f} ms {their_bytes / 1e6:>7.1f} MB {theirs / ours:>14,.0f}"

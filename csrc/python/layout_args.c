@@ -76,8 +76,8 @@ static int add_pair(ost_grid_shape *shape, PyObject *item, PyObject *keeper)
 PyObject *ost_py_grid_shape_from(PyObject *axes, ost_grid_shape *shape)
 {
     *shape = (ost_grid_shape){0};
-    PyObject *pairs =
-        PyObject_HasAttrString(axes, "items") ? PyMapping_Items(axes) : Py_NewRef(axes);
+    const bool is_mapping = PyDict_Check(axes) || PyObject_HasAttrString(axes, "items");
+    PyObject *pairs = is_mapping ? PyMapping_Items(axes) : Py_NewRef(axes);
     PyObject *iterator = pairs ? PyObject_GetIter(pairs) : NULL;
     PyObject *keeper = iterator ? PyList_New(0) : NULL;
     for (bool more = keeper != NULL; more;) {

@@ -127,7 +127,9 @@ int ost_py_strategy_build(ost_py_strategy_state *state, PyObject *args, PyObject
         return -1;
     ost_grid_shape shape = {0};
     PyObject *entries = read_entries(list_of_strategy, &shape);
-    state->job = entries ? ost_py_job() : NULL;
+    if (!entries)
+        return -1;
+    state->job = ost_py_job();
     if (state->job) {
         ost_job_retain(state->job);
         state->layout = new_layout(&shape, rank_list, state->job->settings.size);
@@ -140,7 +142,7 @@ int ost_py_strategy_build(ost_py_strategy_state *state, PyObject *args, PyObject
         PyObject *factory = PyTuple_GET_ITEM(PyList_GET_ITEM(entries, axis), 2);
         result = add_axis_group(state, axis, factory, keep_order);
     }
-    Py_XDECREF(entries);
+    Py_DECREF(entries);
     return result;
 }
 
