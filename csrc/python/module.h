@@ -12,14 +12,14 @@
 #include <stdbool.h>
 
 /* Each adds one file's types and functions to the module. They run in this order. */
-#define OST_PY_PARTS(X)                                                                       \
-    X(errors)                                                                                 \
-    X(redop)                                                                                  \
-    X(view)                                                                                   \
-    X(job)                                                                                    \
-    X(device)                                                                                 \
-    X(task) X(transfers) X(group) X(layout) X(rank_table) X(strategy_group) X(pipeline_group) \
-        X(strategy)
+#define OST_PY_PARTS(X) \
+    X(errors)           \
+    X(redop)            \
+    X(view)             \
+    X(job)              \
+    X(device)           \
+    X(task)             \
+    X(transfers) X(group) X(layout) X(rank_table) X(strategy_group) X(pipeline_group) X(strategy)
 
 #define OST_PY_DECLARE_PART(part) int ost_py_add_##part(PyObject *module);
 OST_PY_PARTS(OST_PY_DECLARE_PART)
