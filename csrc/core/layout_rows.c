@@ -102,15 +102,7 @@ ost_status ost_layout_rows(const ost_layout *layout, const ost_axes *axes, ost_r
 static void copy_shifted(int64_t *restrict to, const int64_t *restrict from, int64_t count,
                          int64_t shift)
 {
-    /* In fours, which compilers vectorise at -O2 too. */
-    int64_t i = 0;
-    for (; i + 4 <= count; i += 4) {
-        to[i] = from[i] + shift;
-        to[i + 1] = from[i + 1] + shift;
-        to[i + 2] = from[i + 2] + shift;
-        to[i + 3] = from[i + 3] + shift;
-    }
-    for (; i < count; i++)
+    for (int64_t i = 0; i < count; i++)
         to[i] = from[i] + shift;
 }
 
@@ -123,14 +115,15 @@ void ost_layout_write_rows(const ost_layout *layout, const ost_axes *axes, int64
     out[0] = all.first;
     int64_t written = 1;
     for (int32_t k = all.depth - 1; k >= 0; k--) {
-        const int64_t unit = written, total = unit * all.strides[k].extent;
-        for (int64_t block = unit; written < total;) {
-            const int64_t count = block < total - written ? block : total - written;
-            copy_shifted(out + written, out, count, written / unit * all.strides[k].stride);
-            written += count;
-            if (block < COPY_BLOCK)
-                block = written;
+        const int64_t unit = written, extent = all.strides[k].extent;
+        for (int64_t copies = 1, block = 1; copies < extent;) {
+            const int64_t count = block < extent - copies ? block : extent - copies;
+            copy_shifted(out + copies * unit, out, count * unit, copies * all.strides[k].stride);
+            copies += count;
+            if (block * unit < COPY_BLOCK)
+                block = copies;
         }
+        written *= extent;
     }
     for (int64_t i = 0; layout->cells.list && i < written; i++)
         out[i] = layout->cells.list[out[i]];

@@ -2,8 +2,7 @@
 #include "python/group.h"
 
 #include "python/args.h"
-#include "python/device.h"
-#include "python/dispatch.h"
+#include "python/connect.h"
 #include "python/errors.h"
 #include "python/gil.h"
 #include "python/objects.h"
@@ -130,29 +129,11 @@ static PyObject *all_gather_object(PARAMETERS)
     return ost_py_all_gather_object(self, given[0]);
 }
 
-/* `device` is whatever the user passed to connect. */
-static int aim_at_device(ost_request *request, PyObject *device)
-{
-    PyObject *index = ost_py_call_helper("orthostrat._tensors", "device_index", "(O)", device);
-    const int parsed = index ? PyArg_Parse(index, "i", &request->op.device) : 0;
-    Py_XDECREF(index);
-    if (!parsed || request->op.device == OST_HOST)
-        return parsed ? 0 : -1;
-    request->backend = request->comm->job->settings.device_backend;
-    return ost_py_device_prepare(request->comm, &request->op);
-}
-
 static PyObject *connect(PARAMETERS)
 {
     PARSE(0, 1, "device");
-    ost_py_work *work =
-        ost_py_work_new((ost_py_group *)self, &(ost_py_call){.method = OST_CONNECT});
-    if (!work)
-        return NULL;
-    const bool done = (!ost_py_given(given[0]) || aim_at_device(&work->request, given[0]) == 0) &&
-                      ost_py_dispatch(&work, 1, true) == 0;
-    ost_py_work_release(work);
-    return done ? Py_NewRef(Py_None) : NULL;
+    const ost_py_connection connection = {.group = self};
+    return ost_py_connect(&connection, 1, given[0]) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *close_group(PyObject *self, PyObject *Py_UNUSED(ignored))

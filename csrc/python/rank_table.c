@@ -255,7 +255,7 @@ static PyObject *new_array(ost_py_table *self)
     static PyObject *empty, *int64;
     if (!empty && !(empty = ost_py_import("numpy", "empty")))
         return NULL;
-    if (!int64 && !(int64 = ost_py_import("numpy", "int64")))
+    if (!int64 && !(int64 = ost_py_call_helper("numpy", "dtype", "(s)", "int64")))
         return NULL;
     const Py_ssize_t length = view_length(self);
     PyObject *array = is_flat(self)
