@@ -108,6 +108,16 @@ static ost_status run_many(ost_py_work *const *works, size_t count, bool sync, o
     return status;
 }
 
+/* A framework reuses freed device memory only in the order of its current stream, so what was
+ * queued there need not be held, and holding it would raise the peak of memory. */
+static bool is_safe_to_free(const ost_py_work *work)
+{
+    for (size_t i = 0; i < work->held; i++)
+        if (!work->holds[i].exchange)
+            return false;
+    return !work->on_named_stream;
+}
+
 int ost_py_dispatch(ost_py_work *const *works, size_t count, bool sync)
 {
     if (count == 0)
@@ -123,11 +133,8 @@ int ost_py_dispatch(ost_py_work *const *works, size_t count, bool sync)
     ost_py_waiter_end(&waiter);
     if (ost_py_check(status, &error) < 0)
         return -1;
-    /* A framework reuses freed device memory only in the order of its current stream, so what ran
-     * there need not be held, and holding it would raise the peak of memory. */
     for (size_t i = 0; sync && i < count; i++)
-        if (!works[i]->on_named_stream && (!is_on_device(&works[i]->request) ||
-                                           works[i]->held == 0 || works[i]->holds[0].exchange))
+        if (!is_on_device(&works[i]->request) || is_safe_to_free(works[i]))
             ost_py_work_drop_tensors(works[i]);
     return 0;
 }
