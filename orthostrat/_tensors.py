@@ -122,7 +122,9 @@ def current_stream(tensor: Any) -> int | None:
         return stream_handle(sys.modules["torch"].cuda.current_stream(tensor.device))
     if framework == "paddle":
         return stream_handle(sys.modules["paddle"].device.current_stream(tensor.place))
-    stream: int | None = (_cuda_interface(tensor) or {}).get("stream")
+    # With DLPack alone, its producer has been asked to make it ready on the default stream.
+    interface = _cuda_interface(tensor)
+    stream: int | None = interface.get("stream") if interface else _LEGACY_DEFAULT_STREAM
     return stream
 
 
