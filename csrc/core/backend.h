@@ -54,11 +54,11 @@ struct ost_backend {
      * do so. It gives up when one of their transports is closed. */
     ost_status (*launch)(ost_request *const *requests, size_t count, ost_waiter *waiter,
                          ost_error *error);
-    /* Makes `stream` wait for a launched request that has not finished. */
-    ost_status (*order)(ost_transport *transport, const ost_request *request, void *stream,
-                        ost_error *error);
-    /* No lock is held. Waits a bounded time for closed transports to be torn down. */
-    void (*settle)(void);
+    /* Makes `stream` wait for a launched request that is unfinished or captured. */
+    ost_status (*order)(const ost_request *request, void *stream, ost_error *error);
+    /* No lock is held. Waits a bounded time for closed transports to be torn down. False if the
+     * waiter is interrupted. */
+    bool (*settle)(ost_waiter *waiter);
 };
 
 #endif

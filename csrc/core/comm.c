@@ -174,11 +174,7 @@ bool ost_comm_close(ost_comm *comm, ost_waiter *waiter)
     if (!ost_waiter_poll(waiter, is_idle, comm))
         return false;
     end(comm, "closed the group");
-    if (comm->device != OST_ANY_DEVICE) {
-        waiter->step_aside(waiter);
-        comm->job->settings.device_backend->settle();
-    }
-    return true;
+    return comm->device == OST_ANY_DEVICE || comm->job->settings.device_backend->settle(waiter);
 }
 
 size_t ost_comms_count_pending(ost_job *job)

@@ -85,7 +85,7 @@ void ost_job_stop(ost_job *job, ost_waiter *waiter)
     ost_progress_stop(&job->progress);
     if (job->peers)
         ost_peers_close(job->peers);
-    job->settings.device_backend->settle();
+    job->settings.device_backend->settle(waiter);
 }
 
 void ost_job_retain(ost_job *job)

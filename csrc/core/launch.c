@@ -42,7 +42,9 @@ static ost_status run_preludes(ost_request *const *requests, size_t count, purpo
     for (size_t i = 0; status == OST_OK && i < count; i++) {
         /* On a ready link it would only queue behind what the device is running. */
         bool ready = false;
-        if (to == CONNECT && ((status = find_readiness(requests[i], &ready, error)) || ready))
+        if (to == CONNECT)
+            status = find_readiness(requests[i], &ready, error);
+        if (status != OST_OK || ready)
             continue;
         make_prelude(list[posted] = &preludes[posted], requests[i], to);
         if ((status = ost_post(list[posted], error)) == OST_OK)
@@ -105,12 +107,58 @@ static ost_status fail_all(ost_request *const *requests, size_t count, ost_error
     return error->status;
 }
 
+static bool is_with_itself(const ost_request *request)
+{
+    return ost_rules[request->op.kind].pairwise && request->op.root == request->op.position;
+}
+
+/* Nothing that is launched later could complete half of a rank's message to itself. */
+static ost_status check_both_sides(const ost_request *request, ost_request *const *requests,
+                                   size_t count, ost_error *error)
+{
+    int64_t balance = 0;
+    for (size_t i = 0; i < count; i++)
+        if (requests[i]->comm == request->comm && is_with_itself(requests[i]))
+            balance += requests[i]->op.kind == OST_SEND ? 1 : -1;
+    if (balance == 0)
+        return OST_OK;
+    ost_error_set(error, OST_ERR_VALUE,
+                  "peer %d is this rank; with CUDA tensors, post both sides in one batch",
+                  request->op.root);
+    ost_failure_locate(request->comm, request->group_name, ost_rules[request->op.method].name,
+                       error);
+    return OST_ERR_VALUE;
+}
+
+/* A group is bound to a device only by its first launch, so ost_admit cannot see this. */
+static ost_status check_one_device(const ost_request *request, ost_request *const *requests,
+                                   size_t count, ost_error *error)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (requests[i]->comm != request->comm || requests[i]->op.device == request->op.device)
+            continue;
+        ost_error_set(error, OST_ERR_VALUE,
+                      "the batch has tensors on CUDA devices %d and %d, but a rank uses a group "
+                      "on one device; use another channel for the second",
+                      request->op.device, requests[i]->op.device);
+        ost_failure_locate(request->comm, request->group_name, ost_rules[request->op.method].name,
+                           error);
+        return OST_ERR_VALUE;
+    }
+    return OST_OK;
+}
+
 ost_status ost_launch(ost_request *const *requests, size_t count, ost_waiter *waiter,
                       ost_error *error)
 {
     ost_job *job = requests[0]->comm->job;
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         OST_TRY(ost_admit(requests[i], error));
+        if (is_with_itself(requests[i]))
+            OST_TRY(check_both_sides(requests[i], requests, count, error));
+        if (requests[i]->comm->device == OST_ANY_DEVICE)
+            OST_TRY(check_one_device(requests[i], requests, count, error));
+    }
     OST_TRY(ost_progress_start(&job->progress, error));
     if (job->settings.check && requests[0]->op.kind != OST_CONNECT)
         OST_TRY(run_preludes(requests, count, COMPARE, waiter, error));
@@ -141,14 +189,14 @@ ost_status ost_launch(ost_request *const *requests, size_t count, ost_waiter *wa
 ost_status ost_order_after(const ost_request *request, void *stream, ost_error *error)
 {
     ost_comm *comm = request->comm;
-    if (!ost_request_is_queued(request))
+    if (!ost_request_is_queued(request) && !request->captured)
         return ost_outcome(request, error);
     if (ost_job_is_inherited(comm->job))
         return ost_admit(request, error);
     ost_status status = OST_OK;
     ost_comm_lock(comm);
-    if (ost_request_is_queued(request))
-        status = request->backend->order(request->lane->link->transport, request, stream, error);
+    if (ost_request_is_queued(request) || request->captured)
+        status = request->backend->order(request, stream, error);
     ost_comm_unlock(comm);
     return status == OST_OK ? ost_outcome(request, error) : status;
 }

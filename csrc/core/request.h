@@ -34,6 +34,7 @@ typedef struct ost_request {
     ost_lane *lane;
     uint64_t number; /* counts the calls in its lane, from 1 */
     bool begun;
+    bool captured; /* it went into a device's graph, and runs only when that is replayed */
     int64_t stalled_since;
     void *ticket; /* the back end's */
 } ost_request;
@@ -41,7 +42,7 @@ typedef struct ost_request {
 static inline void ost_request_init(ost_request *request)
 {
     request->stream = NULL;
-    request->overlaps = request->compare_only = false;
+    request->overlaps = request->compare_only = request->captured = false;
     request->lane = NULL;
     atomic_init(&request->state, OST_HELD_BY_CALLER);
 }

@@ -31,6 +31,17 @@ static int load_nccl(void)
     return result;
 }
 
+/* Connecting would refuse them too, but only once the peers are involved. */
+static int check_options(const ost_comm *comm)
+{
+    ost_nccl_options options;
+    memcpy(&options, comm->options, sizeof options);
+    ost_nccl_config config;
+    ost_error error;
+    return ost_py_check(ost_nccl_options_apply(&options, ost_nccl_version(), &config, &error),
+                        &error);
+}
+
 int ost_py_device_prepare(const ost_comm *comm, ost_op *op)
 {
     ost_error error;
@@ -41,7 +52,11 @@ int ost_py_device_prepare(const ost_comm *comm, ost_op *op)
     if (ost_py_check(ost_cuda_settle_device(&op->device, comm->job->settings.local_rank, &error),
                      &error) < 0)
         return -1;
-    return op->size > 1 || ost_rules[op->method].pairwise ? load_nccl() : 0;
+    if (ost_rules[op->method].pairwise ? op->root == op->position : op->size == 1)
+        return 0;
+    if (load_nccl() < 0)
+        return -1;
+    return comm->has_options && comm->device == OST_ANY_DEVICE ? check_options(comm) : 0;
 }
 
 static int set_option(ost_nccl_options *options, PyObject *item)
@@ -51,7 +66,7 @@ static int set_option(ost_nccl_options *options, PyObject *item)
     int64_t number = 0;
     if (!PyArg_ParseTuple(item, "sO;nccl_config must map field names to values", &name, &value))
         return -1;
-    if (PyUnicode_Check(value) ? !(text = PyUnicode_AsUTF8(value))
+    if (PyUnicode_Check(value) ? !PyArg_Parse(value, "s", &text)
                                : ost_py_integer(value, name, &number) < 0)
         return -1;
     ost_error error;
@@ -72,6 +87,9 @@ int ost_py_device_options(PyObject *config, char bytes[OST_OPTIONS_BYTES])
     for (Py_ssize_t i = 0; result == 0 && i < PyList_GET_SIZE(items); i++)
         result = set_option(&options, PyList_GET_ITEM(items, i));
     Py_XDECREF(items);
+    ost_error error;
+    if (result == 0)
+        result = ost_py_check(ost_nccl_options_check(&options, &error), &error);
     memset(bytes, 0, OST_OPTIONS_BYTES);
     memcpy(bytes, &options, sizeof options);
     return result;

@@ -14,6 +14,6 @@ int ost_py_device_locate(ost_tensor *tensor);
 int ost_py_device_prepare(const ost_comm *comm, ost_op *op);
 
 /* Reads a group's `nccl_config`. */
-int ost_py_device_options(PyObject *config, char options[OST_OPTIONS_BYTES]);
+int ost_py_device_options(PyObject *config, char bytes[OST_OPTIONS_BYTES]);
 
 #endif

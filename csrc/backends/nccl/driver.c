@@ -1,6 +1,7 @@
 #include "backends/nccl/driver.h"
 
 #include <dlfcn.h>
+#include <stdlib.h>
 
 #include "backends/nccl/nccl_backend.h"
 
@@ -9,6 +10,7 @@ static const ost_symbol SYMBOLS[] = {OST_CUDA_FUNCTIONS(OST_SYMBOL_ROW)};
 
 ost_cuda_api ost_cuda;
 static int device_count; /* 0 until the driver is loaded */
+static _Atomic CUcontext *contexts;
 
 ost_status ost_cuda_check(CUresult result, const char *function, ost_error *error)
 {
@@ -35,8 +37,19 @@ static ost_status load(ost_error *error)
     if (missing)
         return ost_fail(error, OST_ERR_BACKEND,
                         "the CUDA driver lacks %s; install one for CUDA 11.2 or later", missing);
-    OST_TRY(OST_CUDA(error, cuInit, 0));
-    return OST_CUDA(error, cuDeviceGetCount, &device_count);
+    int count = 0;
+    if (OST_CUDA(error, cuInit, 0) != OST_OK ||
+        OST_CUDA(error, cuDeviceGetCount, &count) != OST_OK) {
+        ost_error_append(error, "; check nvidia-smi and CUDA_VISIBLE_DEVICES");
+        return OST_ERR_BACKEND;
+    }
+    if (count == 0)
+        return ost_fail(error, OST_ERR_BACKEND,
+                        "the CUDA driver sees no device; check CUDA_VISIBLE_DEVICES");
+    if (!(contexts = calloc((size_t)count, sizeof *contexts)))
+        return ost_fail_memory(error);
+    device_count = count;
+    return OST_OK;
 }
 
 ost_status ost_cuda_locate(const void *address, int32_t *device, ost_error *error)
@@ -51,8 +64,6 @@ ost_status ost_cuda_locate(const void *address, int32_t *device, ost_error *erro
 ost_status ost_cuda_settle_device(int32_t *device, int32_t local_rank, ost_error *error)
 {
     OST_TRY(load(error));
-    if (device_count == 0)
-        return ost_fail(error, OST_ERR_BACKEND, "the CUDA driver sees no device");
     if (*device >= device_count)
         return ost_fail(error, OST_ERR_VALUE, "there is no CUDA device %d; this process sees %d",
                         *device, device_count);
@@ -66,9 +77,21 @@ ost_status ost_cuda_settle_device(int32_t *device, int32_t local_rank, ost_error
 
 ost_status ost_cuda_context(int32_t device, CUcontext *context, ost_error *error)
 {
+    if ((*context = contexts[device]))
+        return OST_OK;
     CUdevice handle;
     OST_TRY(OST_CUDA(error, cuDeviceGet, &handle, device));
-    return OST_CUDA(error, cuDevicePrimaryCtxRetain, context, handle);
+    OST_TRY(OST_CUDA(error, cuDevicePrimaryCtxRetain, context, handle));
+    contexts[device] = *context;
+    return OST_OK;
+}
+
+ost_status ost_cuda_copy(char *to, const char *from, size_t bytes, CUstream stream,
+                         ost_error *error)
+{
+    if (bytes == 0 || to == from)
+        return OST_OK;
+    return OST_CUDA(error, cuMemcpyDtoDAsync_v2, (uintptr_t)to, (uintptr_t)from, bytes, stream);
 }
 
 CUcontext ost_cuda_enter(CUcontext context)

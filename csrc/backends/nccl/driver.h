@@ -20,6 +20,10 @@ OST_CHECKED ost_status ost_cuda_check(CUresult result, const char *function, ost
 /* A device's primary context, which is the one that frameworks use. It is never released. */
 OST_CHECKED ost_status ost_cuda_context(int32_t device, CUcontext *context, ost_error *error);
 
+/* Queues a copy, unless there is nothing to do. Needs the context. */
+OST_CHECKED ost_status ost_cuda_copy(char *to, const char *from, size_t bytes, CUstream stream,
+                                     ost_error *error);
+
 /* Makes `context` this thread's, and returns what to pass to ost_cuda_leave. A failure shows in the
  * next call that needs the context. */
 CUcontext ost_cuda_enter(CUcontext context);

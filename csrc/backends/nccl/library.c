@@ -27,6 +27,13 @@ ost_status ost_nccl_check(ncclResult_t result, const char *action, ost_error *er
                     detail ? detail : "");
 }
 
+ost_status ost_nccl_check_remote(ncclResult_t result, const char *action, ost_error *error)
+{
+    const ost_status status = ost_nccl_check(result, action, error);
+    return result == OST_NCCL_REMOTE_ERROR || result == OST_NCCL_SYSTEM_ERROR ? OST_ERR_PEER_LOST
+                                                                              : status;
+}
+
 /* Appends the reason to `error` on failure. */
 static void *try_to_open(const char *path, ost_error *error)
 {

@@ -13,6 +13,10 @@ extern ost_nccl_api ost_nccl;
 
 /* Words a failure with NCCL's own last message. "In progress" passes: whoever may get it polls. */
 OST_CHECKED ost_status ost_nccl_check(ncclResult_t result, const char *action, ost_error *error);
+/* The same, but where a peer's end could be the cause it evaluates to OST_ERR_PEER_LOST. That is
+ * only a suspicion: `error` still holds an OST_ERR_BACKEND. */
+OST_CHECKED ost_status ost_nccl_check_remote(ncclResult_t result, const char *action,
+                                             ost_error *error);
 
 /* The three numbers of a version code, for "%d.%d.%d". */
 #define OST_NCCL_VERSION_PARTS(code) (code) / 10000, (code) / 100 % 100, (code) % 100

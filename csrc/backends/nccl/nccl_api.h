@@ -2,6 +2,8 @@
 #ifndef OST_BACKENDS_NCCL_NCCL_API_H
 #define OST_BACKENDS_NCCL_NCCL_API_H
 
+#include <limits.h>
+
 #include "backends/nccl/driver_api.h"
 
 /* ncclConfig_t as of the version below. A library reads as much of it as both sides know. */
@@ -17,6 +19,7 @@ typedef struct {
 } ost_nccl_config;
 
 #define OST_NCCL_CONFIG_MAGIC 0xcafebeefU
+#define OST_NCCL_CONFIG_UNSET INT_MIN
 
 #ifndef NCCL_VERSION_CODE
 typedef unsigned ncclResult_t, ncclDataType_t, ncclRedOp_t;
@@ -30,7 +33,7 @@ typedef struct {
 enum { OST_NCCL_CONFIG_VERSION = 23007, OST_NCCL_OLDEST_VERSION = 21403 };
 enum {
     OST_NCCL_SUCCESS = 0,
-    OST_NCCL_INVALID_USAGE = 5,
+    OST_NCCL_SYSTEM_ERROR = 2,
     OST_NCCL_REMOTE_ERROR = 6,
     OST_NCCL_IN_PROGRESS = 7
 };
@@ -57,6 +60,7 @@ enum {
     X(ncclResult_t, ncclGetUniqueId, (ncclUniqueId *))                                             \
     X(ncclResult_t, ncclCommInitRankConfig, (ncclComm_t *, int, ncclUniqueId, int, ncclConfig_t *))\
     X(ncclResult_t, ncclCommGetAsyncError, (ncclComm_t, ncclResult_t *))                           \
+    X(ncclResult_t, ncclCommCount, (ncclComm_t, int *))                                            \
     X(ncclResult_t, ncclCommDestroy, (ncclComm_t))                                                 \
     X(ncclResult_t, ncclCommAbort, (ncclComm_t))                                                   \
     X(ncclResult_t, ncclGroupStart, (void))                                                        \

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "backends/nccl/transport.h"
+#include "backends/nccl/streams.h"
 
 static size_t shared_bytes(int32_t size, bool pairwise)
 {
@@ -13,7 +13,7 @@ static size_t shared_bytes(int32_t size, bool pairwise)
 
 static ost_status prepare(const ost_venue *venue, ost_error *error)
 {
-    if (!ost_nccl_needs_comm(venue->size, venue->pairwise))
+    if (venue->size == 1)
         return OST_OK;
     ost_nccl_shared *shared = venue->area;
     return ost_nccl_check(ost_nccl.ncclGetUniqueId(&shared->id), "to make a unique id", error);
@@ -67,54 +67,83 @@ static ost_status check_comm(ost_transport *transport, ost_error *error)
         return OST_OK;
     ncclResult_t state = OST_NCCL_SUCCESS;
     const ncclResult_t asked = ost_nccl.ncclCommGetAsyncError(transport->comm, &state);
-    const ost_status status = ost_nccl_check(asked ? asked : state, "during the operation", error);
+    const ost_status status =
+        ost_nccl_check_remote(asked ? asked : state, "during the operation", error);
     pthread_mutex_unlock(&transport->calls);
     return status;
 }
 
-static ost_step query(ost_transport *transport, const ost_nccl_ticket *ticket, ost_error *error)
+/* For the fault that `status` stands for. While the inquest lasts, the core looks for lost peers.
+ */
+static ost_step pass_verdict(ost_transport *transport, ost_status status, ost_error *error)
+{
+    const int64_t now = ost_now();
+    transport->faulted = true;
+    if (!transport->verdict_at)
+        transport->verdict_at = now + (status == OST_ERR_PEER_LOST ? OST_NCCL_INQUEST : 0);
+    if (now < transport->verdict_at)
+        return OST_STEP_BLOCKED;
+    *error = transport->fault;
+    return OST_STEP_FAILED;
+}
+
+static ost_status query(ost_transport *transport, const ost_nccl_ticket *ticket, bool *fired,
+                        ost_error *error)
 {
     CUcontext previous = ost_cuda_enter(transport->context);
     const CUstreamCaptureMode mode = ost_cuda_begin_relaxed();
     const CUresult result = ost_cuda.cuEventQuery(ticket->done);
     /* Asked second: a kernel that NCCL gave up on also fires its event. */
-    ost_status status = check_comm(transport, error);
+    const ost_status status = check_comm(transport, error);
     ost_cuda_end_relaxed(mode);
     ost_cuda_leave(transport->context, previous);
-    if (status == OST_OK && result != OST_CU_ERROR_NOT_READY)
-        status = ost_cuda_check(result, "cuEventQuery", error);
-    return status != OST_OK           ? OST_STEP_FAILED
-           : result == OST_CU_SUCCESS ? OST_STEP_FINISHED
-                                      : OST_STEP_BLOCKED;
+    *fired = result == OST_CU_SUCCESS;
+    return status != OST_OK || result == OST_CU_ERROR_NOT_READY
+               ? status
+               : ost_cuda_check(result, "cuEventQuery", error);
 }
 
-static ost_step advance_connection(ost_transport *transport, ost_error *error)
+/* A send meets the peer's lane of receives; all else meets its first lane. */
+static bool peers_lane(const ost_request *request)
 {
-    const ost_nccl_state state = transport->state;
-    if (state == OST_NCCL_CONNECTING)
-        return OST_STEP_BLOCKED;
-    if (state == OST_NCCL_BROKEN) {
-        *error = transport->fault;
-        return OST_STEP_FAILED;
-    }
-    own_tally(transport)->connected = true;
-    return OST_STEP_FINISHED;
+    return request->op.kind == OST_SEND;
+}
+
+/* An aborted kernel stops waiting but goes on sending, so its peers may finish, over garbage. */
+static bool was_aborted_by_a_peer(const ost_transport *transport, const ost_request *request)
+{
+    const ost_nccl_shared *shared = transport->shared;
+    for (int32_t member = 0; shared->any_aborted && member < transport->size; member++)
+        if (shared->of[member].aborted &&
+            shared->of[member].finished[peers_lane(request)] < request->number)
+            return true;
+    return false;
 }
 
 static ost_step advance(ost_transport *transport, ost_request *request, ost_error *error)
 {
-    if (request->op.kind == OST_CONNECT)
-        return advance_connection(transport, error);
+    const ost_nccl_state connection = transport->state;
+    if (connection == OST_NCCL_CONNECTING)
+        return OST_STEP_BLOCKED;
+    if (connection == OST_NCCL_BROKEN || transport->verdict_at)
+        return pass_verdict(transport, transport->outcome, error);
+    if (request->op.kind == OST_CONNECT) {
+        own_tally(transport)->connected = true;
+        return OST_STEP_FINISHED;
+    }
     ost_nccl_ticket *ticket = request->ticket;
     const ost_ticket_state state = ticket->state;
-    /* After a failed launch, the launching thread is about to fail the communicator. */
-    if (state == OST_TICKET_ACCEPTED || ost_request_has_failed(request))
+    bool finished = state == OST_TICKET_CAPTURED;
+    const ost_status status = state == OST_TICKET_RUNNING && !transport->faulted
+                                  ? query(transport, ticket, &finished, &transport->fault)
+                                  : OST_OK;
+    if (status != OST_OK)
+        return pass_verdict(transport, status, error);
+    /* Whoever launched in vain, or aborted, is about to fail the communicator with the reason. */
+    if (!finished || transport->faulted || was_aborted_by_a_peer(transport, request))
         return OST_STEP_BLOCKED;
-    const ost_step step =
-        state == OST_TICKET_RUNNING ? query(transport, ticket, error) : OST_STEP_FINISHED;
-    if (step == OST_STEP_FINISHED)
-        retire(transport, ticket);
-    return step;
+    retire(transport, ticket);
+    return OST_STEP_FINISHED;
 }
 
 static bool awaits(const ost_transport *transport, const ost_request *request, int32_t member)
@@ -124,25 +153,16 @@ static bool awaits(const ost_transport *transport, const ost_request *request, i
         return false;
     if (request->op.kind == OST_CONNECT)
         return !tallies[member].connected;
-    /* A send meets the peer's lane of receives; all else meets its first lane. */
-    const bool lane = request->op.kind == OST_SEND;
+    const bool lane = peers_lane(request);
+    /* The fault may belong to any request that is in flight. */
+    if (transport->faulted)
+        return tallies[member].finished[lane] <
+               own_tally(transport)->accepted[request->op.kind == OST_RECV];
     /* Those who have not called are to blame. If all have, so is anyone who has not finished. */
     for (int32_t other = 0; other < transport->size; other++)
         if (other != transport->position && tallies[other].accepted[lane] < request->number)
             return tallies[member].accepted[lane] < request->number;
     return tallies[member].finished[lane] < request->number;
-}
-
-static ost_status order(ost_transport *transport, const ost_request *request, void *stream,
-                        ost_error *error)
-{
-    const ost_nccl_ticket *ticket = request->ticket;
-    if (ticket->state != OST_TICKET_RUNNING)
-        return OST_OK;
-    CUcontext previous = ost_cuda_enter(transport->context);
-    const ost_status status = OST_CUDA(error, cuStreamWaitEvent, stream, ticket->done, 0);
-    ost_cuda_leave(transport->context, previous);
-    return status;
 }
 
 const ost_backend ost_nccl_backend = {
@@ -155,6 +175,6 @@ const ost_backend ost_nccl_backend = {
     .close = ost_nccl_close,
     .accept = accept,
     .launch = ost_nccl_launch,
-    .order = order,
+    .order = ost_nccl_order,
     .settle = ost_nccl_settle,
 };

@@ -4,8 +4,8 @@
 
 #include "core/backend.h"
 
-/* Before a request reaches it, its device must be settled and, unless it is a collective in a group
- * of one, NCCL must be loaded. */
+/* Before a request reaches it, its device must be settled and, unless it involves this rank
+ * alone, NCCL must be loaded. */
 extern const ost_backend ost_nccl_backend;
 
 /* Loads `named` if that is not empty. Otherwise it takes the copy that is in the process already,

@@ -8,7 +8,7 @@
 
 #include "backends/nccl/library.h"
 
-enum { UNSET = INT_MIN };
+enum { UNSET = OST_NCCL_CONFIG_UNSET };
 
 typedef struct {
     const char *name;
@@ -99,6 +99,16 @@ ost_status ost_nccl_options_set(ost_nccl_options *options, const char *name, int
     return OST_ERR_VALUE;
 }
 
+ost_status ost_nccl_options_check(const ost_nccl_options *options, ost_error *error)
+{
+    const ost_nccl_config *given = &options->numbers;
+    if (given->minCTAs > given->maxCTAs)
+        return ost_fail(error, OST_ERR_VALUE,
+                        "nccl_config's minCTAs is %d, so NCCL needs a maxCTAs of at least that too",
+                        given->minCTAs);
+    return OST_OK;
+}
+
 ost_status ost_nccl_options_apply(const ost_nccl_options *options, int version,
                                   ost_nccl_config *config, ost_error *error)
 {
@@ -113,6 +123,8 @@ ost_status ost_nccl_options_apply(const ost_nccl_options *options, int version,
     config->size = sizeof *config;
     config->magic = OST_NCCL_CONFIG_MAGIC;
     config->version = OST_NCCL_CONFIG_VERSION;
+    /* Before 2.17 this field has no value for "unset". */
+    config->blocking = config->blocking == UNSET ? 1 : config->blocking;
     config->netName = *options->net_name ? options->net_name : NULL;
     config->commName = *options->comm_name ? options->comm_name : NULL;
     return OST_OK;

@@ -19,6 +19,9 @@ void ost_nccl_options_init(ost_nccl_options *options);
 OST_CHECKED ost_status ost_nccl_options_set(ost_nccl_options *options, const char *name,
                                             int64_t number, const char *text, ost_error *error);
 
+/* Refuses fields that do not fit together. */
+OST_CHECKED ost_status ost_nccl_options_check(const ost_nccl_options *options, ost_error *error);
+
 /* Makes a config that points into `options`. It refuses a field that `version` would ignore. */
 OST_CHECKED ost_status ost_nccl_options_apply(const ost_nccl_options *options, int version,
                                               ost_nccl_config *config, ost_error *error);

@@ -17,20 +17,13 @@ static const ncclRedOp_t REDOPS[OST_REDOP_COUNT] = {
     [OST_PROD] = OST_NCCL_PROD, [OST_AVG] = OST_NCCL_AVG,
 };
 
-static ost_status copy(char *to, const char *from, size_t bytes, CUstream stream, ost_error *error)
-{
-    if (bytes == 0 || to == from)
-        return OST_OK;
-    return OST_CUDA(error, cuMemcpyDtoDAsync_v2, (uintptr_t)to, (uintptr_t)from, bytes, stream);
-}
-
 static ost_status copy_own_part(const ost_op *op, CUstream stream, ost_error *error)
 {
     if (!ost_op_sends(op, op->position) || !ost_op_receives(op, op->position))
         return OST_OK;
     const ost_part sent = ost_op_sent(op, op->position);
-    return copy(ost_op_received(op, op->position).data, sent.data, sent.count * op->dtype.size,
-                stream, error);
+    return ost_cuda_copy(ost_op_received(op, op->position).data, sent.data,
+                         sent.count * op->dtype.size, stream, error);
 }
 
 /* An empty call is left out, on both sides: NCCL would connect for an empty send. */
@@ -107,8 +100,8 @@ static ost_status plan_even(ost_nccl_plan *plan, CUstream stream, ost_error *err
         OST_TRY(OST_CUDA(error, cuMemAllocAsync, &scratch, bytes * (size_t)op->size, stream));
         joined = plan->scratch = (char *)scratch;
         for (int32_t member = 0; !gathers && member < op->size; member++)
-            OST_TRY(copy(joined + (size_t)member * bytes, ost_op_sent(op, member).data, bytes,
-                         stream, error));
+            OST_TRY(ost_cuda_copy(joined + (size_t)member * bytes, ost_op_sent(op, member).data,
+                                  bytes, stream, error));
     }
     add(plan, op->kind, 0, gathers ? op->send.data : joined, gathers ? joined : op->recv.data,
         count);
@@ -148,8 +141,8 @@ static ost_status empty_scratch(const ost_nccl_plan *plan, CUstream stream, ost_
     const ost_op *op = plan->op;
     const size_t bytes = ost_op_count(op) * op->dtype.size;
     for (int32_t member = 0; op->kind == OST_ALL_GATHER && member < op->size; member++)
-        OST_TRY(copy(ost_op_received(op, member).data, plan->scratch + (size_t)member * bytes,
-                     bytes, stream, error));
+        OST_TRY(ost_cuda_copy(ost_op_received(op, member).data,
+                              plan->scratch + (size_t)member * bytes, bytes, stream, error));
     return OST_CUDA(error, cuMemFreeAsync, (uintptr_t)plan->scratch, stream);
 }
 

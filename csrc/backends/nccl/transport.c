@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "backends/nccl/nccl_backend.h"
-#include "core/clock.h"
 #include "core/thread.h"
 
 /* A teardown can wait for peers, or for a live CUDA graph, for ever. */
@@ -14,20 +13,26 @@ static const int64_t SETTLE_LIMIT = 3 * OST_SECOND;
 static const int64_t CALL_LIMIT = 500 * OST_MILLISECOND;
 static const int64_t POLL = 200 * OST_MICROSECOND;
 
-static _Atomic size_t teardowns;
+/* In the low half, the teardowns that are worth waiting for. Those that have outlasted a wait are
+ * not: they belong to an earlier round, and the high half counts the rounds. */
+static _Atomic uint64_t teardowns;
 
 ost_status ost_nccl_await_call(ost_transport *transport, const char *action, ost_error *error)
 {
-    for (unsigned polls = 0; !transport->closed; polls++) {
-        ncclResult_t state;
-        OST_TRY(
-            ost_nccl_check(ost_nccl.ncclCommGetAsyncError(transport->comm, &state), action, error));
-        if (state != OST_NCCL_IN_PROGRESS)
-            return ost_nccl_check(state, action, error);
+    ncclResult_t state = OST_NCCL_IN_PROGRESS;
+    for (unsigned polls = 0; state == OST_NCCL_IN_PROGRESS; polls++) {
         if (polls > 100)
             ost_sleep(POLL);
+        if (transport->closed)
+            return ost_fail(error, OST_ERR_BACKEND, "the communicator was closed");
+        OST_TRY(
+            ost_nccl_check(ost_nccl.ncclCommGetAsyncError(transport->comm, &state), action, error));
     }
-    return ost_fail(error, OST_ERR_BACKEND, "the communicator was closed");
+    OST_TRY(ost_nccl_check_remote(state, action, error));
+    /* Older versions keep the call's state in this thread until the communicator is next used,
+     * and this thread may be gone by then. Any question counts as a use. */
+    int size;
+    return ost_nccl_check(ost_nccl.ncclCommCount(transport->comm, &size), action, error);
 }
 
 static ost_status make_stream(ost_transport *transport, ost_error *error)
@@ -44,8 +49,8 @@ static ost_status make_comm(ost_transport *transport, ost_error *error)
     const char *action = "to make a communicator";
     ncclResult_t result = ost_nccl.ncclCommInitRankConfig(
         &transport->comm, transport->size, transport->id, transport->position, &transport->config);
-    ost_status status = ost_nccl_check(result, action, error);
-    if (result == OST_NCCL_IN_PROGRESS || (status == OST_OK && transport->comm))
+    ost_status status = ost_nccl_check_remote(result, action, error);
+    if (status == OST_OK)
         status = ost_nccl_await_call(transport, action, error);
     if (status != OST_OK && strstr(error->message, "uplicate GPU"))
         ost_error_append(error,
@@ -59,9 +64,14 @@ static void *connect(void *argument)
     ost_cuda_enter(transport->context);
     ost_cuda_begin_relaxed();
     ost_status status = make_stream(transport, &transport->fault);
-    if (status == OST_OK && ost_nccl_needs_comm(transport->size, transport->pairwise))
+    if (status == OST_OK && transport->size > 1)
         status = make_comm(transport, &transport->fault);
+    transport->outcome = status;
     transport->state = status == OST_OK ? OST_NCCL_READY : OST_NCCL_BROKEN;
+    /* Here, since the unfinished call's state may be this thread's. */
+    if (status != OST_OK && transport->comm)
+        ost_nccl.ncclCommAbort(transport->comm);
+    transport->initialised = true;
     return NULL;
 }
 
@@ -73,7 +83,7 @@ static ost_status set_up(ost_transport *transport, const ost_venue *venue, ost_e
     transport->shared = venue->area;
     transport->id = transport->shared->id;
     pthread_mutex_init(&transport->calls, NULL);
-    if (venue->options && ost_nccl_needs_comm(venue->size, venue->pairwise))
+    if (venue->options && venue->size > 1)
         memcpy(&transport->options, venue->options, sizeof transport->options);
     else
         ost_nccl_options_init(&transport->options);
@@ -105,7 +115,7 @@ static void end_comm(ost_transport *transport)
         ost_sleep(POLL);
     /* Destroying a communicator that has failed leaves the thread's NCCL state corrupt. */
     ncclResult_t state = OST_NCCL_IN_PROGRESS;
-    if (locked && !transport->must_abort && transport->state == OST_NCCL_READY)
+    if (locked && !transport->must_abort && !transport->faulted)
         ost_nccl.ncclCommGetAsyncError(transport->comm, &state);
     /* Whoever takes the lock next sees `closed` and stays out of NCCL. */
     if (locked)
@@ -136,15 +146,23 @@ static void free_tickets(ost_nccl_ticket *ticket)
     }
 }
 
+static void count_off(unsigned round)
+{
+    uint64_t seen = teardowns;
+    while (seen >> 32U == round && !atomic_compare_exchange_weak(&teardowns, &seen, seen - 1))
+        continue;
+}
+
 static void *tear_down(void *argument)
 {
     ost_transport *transport = argument;
     ost_cuda_enter(transport->context);
     ost_cuda_begin_relaxed();
-    while (transport->state == OST_NCCL_CONNECTING)
+    while (!transport->initialised)
         ost_sleep(10 * POLL);
-    if (transport->comm)
+    if (transport->comm && transport->state == OST_NCCL_READY)
         end_comm(transport);
+    transport->ended = true;
     for (ost_nccl_ticket *ticket = transport->oldest; ticket; ticket = ticket->next) {
         while (is_in_use(ticket))
             ost_sleep(10 * POLL);
@@ -154,29 +172,36 @@ static void *tear_down(void *argument)
     free_tickets(transport->spare);
     if (transport->own_stream)
         ost_cuda.cuStreamDestroy_v2(transport->own_stream);
+    count_off(transport->teardown_round);
     free(transport);
-    teardowns--;
     return NULL;
 }
 
 void ost_nccl_close(ost_transport *transport, bool abort)
 {
+    if (abort) {
+        transport->shared->of[transport->position].aborted = true;
+        transport->shared->any_aborted = true;
+    }
     transport->shared = NULL;
     transport->must_abort = abort;
     transport->closed = true;
-    teardowns++;
+    transport->teardown_round = (unsigned)(teardowns++ >> 32U);
     /* With no thread to be had, leaking the communicator beats blocking here. */
     ost_error error;
     if (ost_thread_start(NULL, "ost-nccl-close", tear_down, transport, &error) != OST_OK)
-        teardowns--;
+        count_off(transport->teardown_round);
 }
 
-void ost_nccl_settle(void)
+static bool has_settled(void *give_up)
 {
-    /* Teardowns that have outlasted one wait are not waited for again. */
-    static _Atomic size_t stuck;
-    const int64_t give_up = ost_now() + SETTLE_LIMIT;
-    while (teardowns > stuck && ost_now() < give_up)
-        ost_sleep(POLL);
-    stuck = teardowns;
+    uint64_t seen = teardowns;
+    return (uint32_t)seen == 0 ||
+           (ost_now() > *(int64_t *)give_up &&
+            atomic_compare_exchange_strong(&teardowns, &seen, ((seen >> 32U) + 1) << 32U));
+}
+
+bool ost_nccl_settle(ost_waiter *waiter)
+{
+    return ost_waiter_poll(waiter, has_settled, &(int64_t){ost_now() + SETTLE_LIMIT});
 }

@@ -11,6 +11,11 @@
 #include "backends/nccl/options.h"
 #include "backends/nccl/plan.h"
 #include "core/backend.h"
+#include "core/clock.h"
+
+/* How long an error that a peer may have caused is held back, so that the core can name the peer.
+ */
+#define OST_NCCL_INQUEST (300 * OST_MILLISECOND)
 
 typedef enum {
     OST_TICKET_ACCEPTED, /* it belongs to the launching thread, and keeps the transport alive */
@@ -28,7 +33,6 @@ typedef struct ost_nccl_ticket {
     _Atomic ost_ticket_state state;
     CUevent ready, done;
     CUstream stream; /* that it is launched on */
-    bool captured;
     ost_nccl_plan plan;
 } ost_nccl_ticket;
 
@@ -36,12 +40,13 @@ typedef struct ost_nccl_ticket {
 typedef struct {
     _Alignas(64) _Atomic uint64_t accepted[2];
     _Atomic uint64_t finished[2];
-    _Atomic bool connected;
+    _Atomic bool connected, aborted;
 } ost_nccl_tally;
 
 /* The memory that the members share. */
 typedef struct {
     ncclUniqueId id;
+    _Atomic bool any_aborted;
     ost_nccl_tally of[];
 } ost_nccl_shared;
 
@@ -58,15 +63,23 @@ struct ost_transport {
 
     /* Constant once `state` has left OST_NCCL_CONNECTING. */
     _Atomic ost_nccl_state state;
-    ncclComm_t comm; /* NULL for the collectives of a group of one */
+    ncclComm_t comm; /* NULL if this rank is the only member */
     CUstream own_stream;
-    ost_error fault;
+    ost_status outcome; /* of connecting, with the details in `fault` */
 
     /* Under the communicator's lock until the close, and the teardown thread's after it. */
     ost_nccl_shared *shared;
     ost_nccl_ticket *oldest, *newest, *spare;
+    ost_error fault;
+    int64_t verdict_at; /* when `fault` stands unless a peer is found to blame; 0 without one */
     bool must_abort;
+    unsigned teardown_round;
+
+    /* Each is set once, by any thread. */
+    _Atomic bool faulted;     /* no request may count as finished any more */
+    _Atomic bool initialised; /* the connecting thread has gone */
     _Atomic bool closed;
+    _Atomic bool ended; /* NCCL has let go of the communicator */
 
     pthread_mutex_t calls; /* NCCL allows one thread at a time in a communicator */
     /* Under `calls`: a bit for each power of two in size at which a call has been made. */
@@ -74,19 +87,15 @@ struct ost_transport {
     uint64_t warm_peers[][2]; /* sends, receives */
 };
 
-static inline bool ost_nccl_needs_comm(int32_t size, bool pairwise)
-{
-    return size > 1 || pairwise;
-}
-
 /* Starts connecting. */
 OST_CHECKED ost_status ost_nccl_open(const ost_venue *venue, ost_transport **opened,
                                      ost_error *error);
 /* Starts the teardown, which frees the transport. */
 void ost_nccl_close(ost_transport *transport, bool abort);
-void ost_nccl_settle(void);
+bool ost_nccl_settle(ost_waiter *waiter);
 
-/* Waits until a call that returned "in progress" is over, or the transport is closed. */
+/* Waits until a call that returned "in progress" is over, or the transport is closed. Its
+ * status is as ost_nccl_check_remote's. */
 OST_CHECKED ost_status ost_nccl_await_call(ost_transport *transport, const char *action,
                                            ost_error *error);
 
