@@ -6,10 +6,10 @@ import standin
 from standin.harness import INVALID_ARGUMENT, INVALID_USAGE, Call, ranks, reported, stuck
 
 
-def exchange(me, comm, outgoing, incoming):
+def exchange(me, comm, outgoing, incoming, stream=None):
     with me.group():
-        assert me.send(comm, outgoing, (me.rank + 1) % me.size) == 0
-        assert me.recv(comm, incoming, (me.rank - 1) % me.size) == 0
+        assert me.send(comm, outgoing, (me.rank + 1) % me.size, stream) == 0
+        assert me.recv(comm, incoming, (me.rank - 1) % me.size, stream) == 0
 
 
 @ranks(2, cases=[("transfer",), ("collective",)])
@@ -55,10 +55,23 @@ def test_a_nested_group_spans_communicators_and_keeps_message_order(me):
         np.arange(4).repeat(200_000).reshape(4, -1).astype("i4") + me.rank, me.rank
     )
     incoming = standin.empty(outgoing.shape, "int32", me.rank)
+    streams = [standin.Stream(me.rank, blocking=True).handle for _ in comms]
     with me.group():
         for row in [0, 2, 1, 3] if me.rank else [1, 3, 0, 2]:
-            exchange(me, comms[row % 2], outgoing[row], incoming[row])
+            exchange(me, comms[row % 2], outgoing[row], incoming[row], streams[row % 2])
     np.testing.assert_array_equal(incoming.numpy(), outgoing.numpy() - me.rank + (me.rank - 1) % 3)
+
+
+@ranks(2)
+def test_a_groups_communicators_run_in_turn_on_one_stream(me):
+    comms, outgoing, incoming = [me.connect(), me.connect()], me.tensor([1]), me.tensor([0])
+    with me.group():
+        assert me.send(comms[me.rank], outgoing, 1 - me.rank) == 0
+        assert me.recv(comms[1 - me.rank], incoming, 1 - me.rank) == 0
+    assert stuck(standin.default_stream(me.rank))
+    me.barrier()
+    for comm in comms if me.rank == 0 else comms[::-1]:
+        assert me.nccl.ncclCommAbort(comm) == 0
 
 
 @ranks(1)

@@ -1,6 +1,7 @@
 /* The life of a communicator. */
 #include "library.h"
 
+#include <signal.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -15,8 +16,22 @@ ncclResult_t comm_find(const char *call, ncclComm_t handle, communicator **found
     return ncclSuccess;
 }
 
-ncclResult_t comm_check_ready(const char *call, const communicator *comm)
+/* Older versions keep an unfinished call in its thread's storage until the next real call. */
+void comm_leave_call(communicator *comm)
 {
+    comm->caller = SINCE(27) ? 0 : gettid();
+}
+
+static void collect_call(const char *call, communicator *comm)
+{
+    if (comm->caller && tgkill(getpid(), comm->caller, 0) != 0)
+        standin_violation("%s: the thread that made the last non-blocking call has ended", call);
+    comm->caller = 0;
+}
+
+ncclResult_t comm_check_ready(const char *call, communicator *comm)
+{
+    collect_call(call, comm);
     if (comm->in_progress || comm->connecting)
         return refuse(ncclInvalidArgument,
                       "%s: an earlier call is in progress; poll ncclCommGetAsyncError first", call);
@@ -53,6 +68,7 @@ static void shut_sockets(const communicator *comm, int how)
 /* Waits for the calls, the kernels and the graphs that still use `comm`, and frees it. */
 static void tear_down(communicator *comm)
 {
+    collect_call("a teardown", comm);
     comm->closing = true;
     standin_handle_drop(comm->handle);
     eventfd_write(comm->wake, 1);
@@ -125,6 +141,8 @@ static ncclResult_t start_init(const char *call, ncclComm_t *handle, int size,
     /* As in NCCL, the handle is out before the call blocks. */
     *handle = comm->handle;
     comm->thread = standin_spawn(serve, comm);
+    if (!blocking)
+        comm_leave_call(comm);
     group_add_init(comm);
     return ncclSuccess;
 }
@@ -176,6 +194,16 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
                   : polled->in_progress || polled->connecting ? ncclInProgress
                                                               : ncclSuccess;
     return ncclSuccess;
+}
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int *count)
+{
+    STANDIN_LOCKED;
+    communicator *asked;
+    STANDIN_TRY(library_enter(__func__));
+    STANDIN_TRY(comm_find(__func__, comm, &asked));
+    *count = asked->size;
+    return comm_check_ready(__func__, asked);
 }
 
 /* Graphs count as work. An abort from another thread ends the wait. */

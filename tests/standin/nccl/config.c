@@ -102,7 +102,9 @@ ncclResult_t config_read(const ncclConfig_t *given, bool *blocking)
     }
     strncat(received, "\n", sizeof received - strlen(received) - 1);
 
-    if (outside(config.blocking, 0, 1))
+    /* Before 2.17 the field has no value for "unset". */
+    if (outside(config.blocking, 0, 1) ||
+        (!SINCE(17) && given && config.blocking == NCCL_CONFIG_UNDEF_INT))
         return fail(ncclInvalidArgument, "Invalid config blocking attribute value %d",
                     config.blocking);
     if (outside(config.cgaClusterSize, 0, INT_MAX))

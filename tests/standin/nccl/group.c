@@ -27,9 +27,23 @@ static ncclResult_t batch_drop(batch *dead, ncclResult_t error)
         standin_range_release(range);
     batch_finish(&dead->work);
     free(dead->work.ranges.items);
-    free(dead->work.orders.items);
     free(dead);
     return error;
+}
+
+static batch *batch_new(void)
+{
+    batch *fresh = standin_alloc(sizeof *fresh);
+    fresh->work = (standin_work){.run = kernel_run, .finish = batch_finish};
+    return fresh;
+}
+
+/* Takes over the holds on the operation's memory. */
+static void batch_add(batch *open, const operation *op)
+{
+    STANDIN_PUSH(open->operations, *op);
+    STANDIN_PUSH(open->work.ranges, op->input);
+    STANDIN_PUSH(open->work.ranges, op->output);
 }
 
 static bool clash(const standin_range *one, const standin_range *other)
@@ -59,10 +73,8 @@ ncclResult_t group_add(const operation *op)
     communicator *comm = op->comm;
     if (comm->grouped_by && comm->grouped_by != &group)
         return refuse(ncclInvalidUsage, "%s: two threads use one communicator at once", name);
-    if (!group.open) {
-        group.open = standin_alloc(sizeof *group.open);
-        group.open->work = (standin_work){.run = kernel_run, .finish = batch_finish};
-    }
+    if (!group.open)
+        group.open = batch_new();
     batch *open = group.open;
     STANDIN_EACH (other, open->operations) {
         if (other->comm->blocking != comm->blocking)
@@ -77,11 +89,8 @@ ncclResult_t group_add(const operation *op)
         comm->grouped_by = &group;
         comm->batches++;
         STANDIN_PUSH(open->comms, comm);
-        STANDIN_PUSH(open->work.orders, &comm->order);
     }
-    STANDIN_PUSH(open->operations, *op);
-    STANDIN_PUSH(open->work.ranges, op->input);
-    STANDIN_PUSH(open->work.ranges, op->output);
+    batch_add(open, op);
     standin_range_hold(&op->input);
     standin_range_hold(&op->output);
     return ncclSuccess;
@@ -168,22 +177,37 @@ static ncclResult_t handshakes_state(const batch *closed)
     return state;
 }
 
+static ncclResult_t launch_kernel(const batch *closed, communicator *comm)
+{
+    batch *kernel = batch_new();
+    STANDIN_PUSH(kernel->comms, comm);
+    STANDIN_PUSH(kernel->work.orders, &comm->order);
+    STANDIN_LIST(CUstream) streams = {0};
+    STANDIN_EACH (op, closed->operations) {
+        if (op->comm == comm) {
+            batch_add(kernel, op);
+            STANDIN_PUSH(streams, op->stream);
+        }
+    }
+    ncclResult_t result = ncclSuccess;
+    if (standin_submit("an NCCL launch", streams.items, streams.count, &kernel->work))
+        comm_fail(comm, result = fail(ncclUnhandledCudaError, "the launch failed"));
+    free(streams.items);
+    return result;
+}
+
+/* As in NCCL, each communicator gets a kernel of its own, so those on one stream run in turn. */
 static ncclResult_t launch(batch *closed)
 {
-    STANDIN_LIST(CUstream) streams = {0};
-    STANDIN_LIST(communicator *) comms = {0};
-    STANDIN_EACH (op, closed->operations)
-        STANDIN_PUSH(streams, op->stream);
-    STANDIN_EACH (comm, closed->comms)
-        STANDIN_PUSH(comms, *comm);
     ncclResult_t result = ncclSuccess;
-    if (standin_submit("an NCCL launch", streams.items, streams.count, &closed->work)) {
-        result = fail(ncclUnhandledCudaError, "the launch failed");
-        STANDIN_EACH (comm, comms)
-            comm_fail(*comm, result);
+    STANDIN_EACH (comm, closed->comms) {
+        const ncclResult_t launched = launch_kernel(closed, *comm);
+        result = result ? result : launched;
     }
-    free(streams.items);
-    free(comms.items);
+    free(closed->comms.items);
+    free(closed->operations.items);
+    free(closed->work.ranges.items);
+    free(closed);
     return result;
 }
 
@@ -222,6 +246,8 @@ static ncclResult_t end_communication(batch *closed, ncclResult_t result)
         (*comm)->users--;
         (*comm)->grouped_by = NULL;
         (*comm)->in_progress = result == ncclInProgress;
+        if (result == ncclInProgress)
+            comm_leave_call(*comm);
         (*comm)->deferred = result == ncclInProgress ? closed : NULL;
     }
     if (result == ncclInProgress)

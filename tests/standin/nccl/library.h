@@ -1,12 +1,14 @@
 /* The inside of the stand-in NCCL.
  *
  * The ranks of a communicator are joined pairwise by Unix sockets. Each communicator has a thread
- * that connects them and then files whatever arrives. A group of operations is one piece of work on
- * the driver's streams, which posts its messages and waits for its peers'. */
+ * that connects them and then files whatever arrives. A group's operations on it are one piece of
+ * work on the driver's streams, which posts its messages and waits for its peers'. */
 #ifndef STANDIN_NCCL_LIBRARY_H
 #define STANDIN_NCCL_LIBRARY_H
 
 #include "../standin.h"
+
+#include <sys/types.h>
 
 #pragma GCC visibility push(default)
 #include <nccl.h>
@@ -82,6 +84,7 @@ typedef struct communicator {
     /* A non-blocking call stays in progress until a poll has seen it end. */
     bool in_progress, polled;
     struct batch *deferred;
+    pid_t caller; /* the thread that holds that call's state, or 0 */
 
     const void *grouped_by; /* the thread whose group has operations on it */
     int users;              /* calls that may be waiting on it */
@@ -147,7 +150,9 @@ void link_lost(communicator *comm, int peer);
 /* comm.c */
 ncclResult_t comm_find(const char *call, ncclComm_t handle, communicator **found);
 /* Refuses a communicator that cannot take a call now. */
-ncclResult_t comm_check_ready(const char *call, const communicator *comm);
+ncclResult_t comm_check_ready(const char *call, communicator *comm);
+/* Notes that this thread returns from a call that is still in progress. */
+void comm_leave_call(communicator *comm);
 /* Keeps the first error, for ncclCommGetAsyncError. */
 void comm_fail(communicator *comm, ncclResult_t error);
 ncclResult_t comm_await_init(communicator *comm);
