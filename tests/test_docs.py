@@ -52,7 +52,9 @@ def test_scripts_run(script, tmp_path):
         run_module("pytest", "-p", "orthostrat._pytest_plugin", "example.py", cwd=tmp_path)
     else:
         ranks = re.match(r"# orthostrat run -n (\d+)", script)
-        run_module("orthostrat", "run", "-n", ranks[1] if ranks else "1", "example.py", cwd=tmp_path)
+        run_module(
+            "orthostrat", "run", "-n", ranks[1] if ranks else "1", "example.py", cwd=tmp_path
+        )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,0 +1,81 @@
+"""Helpers for tests that watch the NCCL back end through the stand-in libraries."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+import standin
+from backends import on_backends
+
+import orthostrat
+
+OLDEST_AND_NEWEST = ("2.14.3", None)
+LIVE = ("communicators", "streams", "events", "allocations")
+SYSTEM_ERROR, INTERNAL_ERROR = 2, 3
+
+needs_standin = pytest.mark.skipif(bool(standin.skip_reason()), reason=standin.skip_reason() or "")
+
+
+def on_standin(*sizes, **options):
+    return on_backends(*sizes, only=["standin"], **{"timeout": 120} | options)
+
+
+def each_flavour(backend, flavours=standin.FLAVOURS):
+    for backend.flavour in flavours:
+        yield backend.flavour
+
+
+def full(backend, value, count=4):
+    return backend.tensor(np.full(count, value, "int32"))
+
+
+def only_value(tensor):
+    array = tensor.numpy()
+    assert (array == array.flat[0]).all(), array
+    return array.flat[0]
+
+
+def live():
+    counters = standin.counters()
+    return {name: counters[name] for name in LIVE if counters[name]}
+
+
+def sum_of_ones(backend, group):
+    """Also connects the group, and gets NCCL's first handshake over with."""
+    tensor = full(backend, 1)
+    group.all_reduce(tensor, sync_op=False).synchronize()
+    return only_value(tensor)
+
+
+def meet():
+    """A barrier that no failure of the group under test can affect."""
+    orthostrat.new_group(range(orthostrat.get_world_size()), channel="meet").barrier()
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def interrupted():
+    """Presses Ctrl-C during the block, which must then end within a second."""
+    pressed = []
+
+    def press():
+        pressed.append(time.monotonic())
+        os.kill(os.getpid(), signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer = threading.Timer(0.3, press)
+    timer.start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, previous)
+    assert time.monotonic() - pressed[0] < 1

@@ -1,0 +1,86 @@
+/* Compiles only if our declarations agree with NVIDIA's headers. */
+#include <cuda.h>
+#include <nccl.h>
+
+#include "backends/nccl/nccl_api.h"
+
+#define SAME_PROTOTYPE(result, name, parameters) \
+    _Static_assert(__builtin_types_compatible_p(__typeof__(name), result parameters), #name);
+OST_CUDA_FUNCTIONS(SAME_PROTOTYPE)
+OST_NCCL_FUNCTIONS(SAME_PROTOTYPE)
+
+#define SAME(ours, theirs) _Static_assert((long)(ours) == (long)(theirs), #ours)
+SAME(OST_CU_SUCCESS, CUDA_SUCCESS);
+SAME(OST_CU_ERROR_NOT_READY, CUDA_ERROR_NOT_READY);
+SAME(OST_CU_STREAM_NON_BLOCKING, CU_STREAM_NON_BLOCKING);
+SAME(OST_CU_EVENT_DISABLE_TIMING, CU_EVENT_DISABLE_TIMING);
+SAME(OST_CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
+SAME(OST_CU_STREAM_CAPTURE_STATUS_NONE, CU_STREAM_CAPTURE_STATUS_NONE);
+SAME(OST_CU_STREAM_CAPTURE_MODE_RELAXED, CU_STREAM_CAPTURE_MODE_RELAXED);
+SAME(OST_NCCL_SUCCESS, ncclSuccess);
+SAME(OST_NCCL_SYSTEM_ERROR, ncclSystemError);
+SAME(OST_NCCL_REMOTE_ERROR, ncclRemoteError);
+SAME(OST_NCCL_IN_PROGRESS, ncclInProgress);
+SAME(OST_NCCL_SUM, ncclSum);
+SAME(OST_NCCL_PROD, ncclProd);
+SAME(OST_NCCL_MAX, ncclMax);
+SAME(OST_NCCL_MIN, ncclMin);
+SAME(OST_NCCL_AVG, ncclAvg);
+SAME(OST_NCCL_INT8, ncclInt8);
+SAME(OST_NCCL_UINT8, ncclUint8);
+SAME(OST_NCCL_INT32, ncclInt32);
+SAME(OST_NCCL_UINT32, ncclUint32);
+SAME(OST_NCCL_INT64, ncclInt64);
+SAME(OST_NCCL_UINT64, ncclUint64);
+SAME(OST_NCCL_FLOAT16, ncclFloat16);
+SAME(OST_NCCL_FLOAT32, ncclFloat32);
+SAME(OST_NCCL_FLOAT64, ncclFloat64);
+SAME(OST_NCCL_BFLOAT16, ncclBfloat16);
+
+/* What the headers declare by themselves when NVIDIA's are absent. */
+#define SAME_TYPE(ours, theirs) _Static_assert(__builtin_types_compatible_p(ours, theirs), #theirs)
+SAME_TYPE(unsigned, CUresult);
+SAME_TYPE(unsigned, CUpointer_attribute);
+SAME_TYPE(unsigned, CUstreamCaptureStatus);
+SAME_TYPE(unsigned, CUstreamCaptureMode);
+SAME_TYPE(int, CUdevice);
+SAME_TYPE(unsigned long long, CUdeviceptr);
+SAME_TYPE(unsigned, ncclResult_t);
+SAME_TYPE(unsigned, ncclDataType_t);
+SAME_TYPE(unsigned, ncclRedOp_t);
+SAME(128, sizeof(ncclUniqueId));
+
+#define SAME_FIELD(name)                                                 \
+    SAME(offsetof(ost_nccl_config, name), offsetof(ncclConfig_t, name)); \
+    SAME_TYPE(__typeof__(((ost_nccl_config *)0)->name), __typeof__(((ncclConfig_t *)0)->name))
+SAME_FIELD(size);
+SAME_FIELD(magic);
+SAME_FIELD(version);
+SAME_FIELD(blocking);
+SAME_FIELD(cgaClusterSize);
+SAME_FIELD(minCTAs);
+SAME_FIELD(maxCTAs);
+SAME_FIELD(netName);
+SAME_FIELD(splitShare);
+SAME_FIELD(trafficClass);
+SAME_FIELD(commName);
+SAME_FIELD(collnetEnable);
+SAME_FIELD(CTAPolicy);
+SAME_FIELD(shrinkShare);
+SAME_FIELD(nvlsCTAs);
+SAME_FIELD(nChannelsPerNetPeer);
+SAME_FIELD(nvlinkCentricSched);
+#if NCCL_VERSION_CODE >= 23007
+SAME_FIELD(graphUsageMode);
+SAME_FIELD(numRmaCtx);
+SAME_FIELD(maxP2pPeers);
+SAME_FIELD(graphStreamOrdering);
+#endif
+
+/* These are no constant expressions. */
+int main(void)
+{
+    const ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    return config.magic != OST_NCCL_CONFIG_MAGIC || config.maxCTAs != OST_NCCL_CONFIG_UNSET ||
+           CU_STREAM_PER_THREAD != (CUstream)OST_CU_STREAM_PER_THREAD;
+}
