@@ -77,16 +77,13 @@ static ost_status plan_uneven(ost_nccl_plan *plan, ost_error *error)
     return OST_OK;
 }
 
-/* The start of equal parts that lie end to end, or NULL if they do not. */
-static char *joined_start(const ost_span *span, const ost_op *op)
+static bool lie_end_to_end(const ost_part *parts, const ost_op *op)
 {
-    if (!span->parts)
-        return span->data;
-    const size_t bytes = span->parts[0].count * op->dtype.size;
+    const size_t bytes = parts[0].count * op->dtype.size;
     for (int32_t member = 1; member < op->size; member++)
-        if ((uintptr_t)span->parts[member].data != (uintptr_t)span->parts[member - 1].data + bytes)
-            return NULL;
-    return span->parts[0].data;
+        if ((uintptr_t)parts[member].data != (uintptr_t)parts[member - 1].data + bytes)
+            return false;
+    return true;
 }
 
 static ost_status plan_even(ost_nccl_plan *plan, CUstream stream, ost_error *error)
@@ -94,14 +91,15 @@ static ost_status plan_even(ost_nccl_plan *plan, CUstream stream, ost_error *err
     const ost_op *op = plan->op;
     const bool gathers = op->kind == OST_ALL_GATHER;
     const size_t count = ost_op_count(op), bytes = count * op->dtype.size;
-    char *joined = joined_start(gathers ? &op->recv : &op->send, op);
-    if (!joined && count > 0) {
+    const ost_span *whole = gathers ? &op->recv : &op->send;
+    char *joined = whole->parts ? whole->parts[0].data : whole->data;
+    if (count > 0 && whole->parts && !lie_end_to_end(whole->parts, op)) {
         CUdeviceptr scratch;
         OST_TRY(OST_CUDA(error, cuMemAllocAsync, &scratch, bytes * (size_t)op->size, stream));
         joined = plan->scratch = (char *)scratch;
         for (int32_t member = 0; !gathers && member < op->size; member++)
-            OST_TRY(ost_cuda_copy(joined + (size_t)member * bytes, ost_op_sent(op, member).data,
-                                  bytes, stream, error));
+            OST_TRY(ost_cuda_copy(joined + (size_t)member * bytes, whole->parts[member].data, bytes,
+                                  stream, error));
     }
     add(plan, op->kind, 0, gathers ? op->send.data : joined, gathers ? joined : op->recv.data,
         count);
