@@ -103,7 +103,7 @@ static ost_status advance_meeting(ost_link *link, ost_error *error)
     if (link->meeting.position == 0 && !link->meeting.area) {
         OST_TRY(ost_meeting_host(&link->meeting, error));
         const ost_venue venue = venue_of(link);
-        if (link->backend->prepare)
+        if (venue.area && link->backend->prepare)
             OST_TRY(link->backend->prepare(&venue, error));
     }
     bool complete;

@@ -25,14 +25,37 @@ static void take_seat(ost_meeting *meeting)
     meeting->board->seats[meeting->position] = PRESENT;
 }
 
+/* With no board to post the failure on, it goes to each member as an answer that brings no memory.
+ * Returns whether all have had one. */
+static bool turn_away(ost_meeting *meeting)
+{
+    for (; meeting->next_turned_away < meeting->size; meeting->next_turned_away++) {
+        const int32_t rank = meeting->members[meeting->next_turned_away].rank;
+        ost_note request = {.subject = meeting->subject};
+        if (!ost_peers_peek(meeting->peers, rank, &request) ||
+            !ost_peers_send(meeting->peers, rank, request, -1))
+            return false;
+        ost_peers_take(meeting->peers, rank, request);
+    }
+    return true;
+}
+
 ost_status ost_meeting_host(ost_meeting *meeting, ost_error *error)
 {
     const bool shared = meeting->size > 1;
-    OST_TRY(ost_segment_create(&meeting->segment, BOARD_BYTES + meeting->area_bytes,
-                               shared ? &meeting->descriptor : NULL, error));
-    meeting->inviting = shared;
-    take_seat(meeting);
-    return OST_OK;
+    if (!meeting->next_turned_away &&
+        ost_segment_create(&meeting->segment, BOARD_BYTES + meeting->area_bytes,
+                           shared ? &meeting->descriptor : NULL, &meeting->shortage) == OST_OK) {
+        meeting->inviting = shared;
+        take_seat(meeting);
+        return OST_OK;
+    }
+    if (!meeting->next_turned_away)
+        meeting->next_turned_away = 1;
+    if (!turn_away(meeting))
+        return OST_OK;
+    *error = meeting->shortage;
+    return error->status;
 }
 
 static void stop_inviting(ost_meeting *meeting)
@@ -71,15 +94,25 @@ static ost_status ask_for_memory(ost_meeting *meeting, ost_error *error)
             meeting->attempt = note.value;
         return OST_OK;
     }
-    note.value = meeting->attempt;
-    const int descriptor = ost_peers_take(meeting->peers, host, note);
-    if (descriptor < 0)
+    if (!ost_peers_peek(meeting->peers, host, &note) || note.value != meeting->attempt)
         return OST_OK;
-    const ost_status status =
-        ost_segment_attach(&meeting->segment, BOARD_BYTES + meeting->area_bytes, descriptor, error);
-    close(descriptor);
+    const size_t bytes = BOARD_BYTES + meeting->area_bytes;
+    const int descriptor = ost_peers_take(meeting->peers, host, note);
+    if (descriptor < 0) {
+        ost_error_set(error, OST_ERR_PEER_LOST,
+                      "rank %d left the group: it cannot get %zu bytes of shared memory", host,
+                      bytes);
+        ost_error_blame(error, host);
+        return error->status;
+    }
+    const ost_status status = ost_segment_attach(&meeting->segment, bytes, descriptor, error);
+    ost_error ignored;
     if (status == OST_OK)
         take_seat(meeting);
+    /* The board alone lets this rank tell the others why it is not coming. */
+    else if (ost_segment_map(&meeting->segment, BOARD_BYTES, descriptor, &ignored) == OST_OK)
+        meeting->board = meeting->segment.base;
+    close(descriptor);
     return status;
 }
 
@@ -98,8 +131,9 @@ bool ost_meeting_awaits(const ost_meeting *meeting, int32_t member)
 {
     if (member == meeting->position)
         return false;
+    /* On all but the first member this is 0, which is whom they await. */
     if (!meeting->board)
-        return member == 0;
+        return member == meeting->next_turned_away;
     return meeting->board->seats[member] == ABSENT ||
            !ost_peers_bell(meeting->peers, meeting->members[member].rank);
 }
@@ -107,6 +141,8 @@ bool ost_meeting_awaits(const ost_meeting *meeting, int32_t member)
 ost_status ost_meeting_advance(ost_meeting *meeting, bool *complete, ost_error *error)
 {
     *complete = false;
+    if (meeting->next_turned_away)
+        return OST_OK;
     if (meeting->inviting)
         answer_requests(meeting);
     else if (!meeting->board)

@@ -29,11 +29,13 @@ typedef struct {
     ost_board *board;
     int descriptor; /* the first member keeps it open until all have come */
     bool inviting;
-    uint64_t attempt; /* the random number, once it is sent */
+    uint64_t attempt;         /* the random number, once it is sent */
+    int32_t next_turned_away; /* not 0 once the first member has failed to make the memory */
+    ost_error shortage;       /* that failure */
 } ost_meeting;
 
 /* On the first member: makes the memory, so that it can be written to before anyone else sees it.
- */
+ * If that fails, `area` stays NULL; call again until the error comes, which is once all know. */
 OST_CHECKED ost_status ost_meeting_host(ost_meeting *meeting, ost_error *error);
 
 /* Does what can be done now, and sets `complete` once all members have come. */

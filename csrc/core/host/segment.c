@@ -13,7 +13,7 @@ static ost_status fail_to_get(size_t bytes, const char *call, ost_error *error)
                     call, strerror(errno));
 }
 
-static ost_status map(ost_segment *segment, size_t bytes, int descriptor, ost_error *error)
+ost_status ost_segment_map(ost_segment *segment, size_t bytes, int descriptor, ost_error *error)
 {
     const int flags = descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
     void *base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, descriptor, 0);
@@ -41,13 +41,13 @@ static ost_status reserve(int descriptor, size_t bytes, ost_error *error)
 ost_status ost_segment_create(ost_segment *segment, size_t bytes, int *descriptor, ost_error *error)
 {
     if (!descriptor)
-        return map(segment, bytes, -1, error);
+        return ost_segment_map(segment, bytes, -1, error);
     const int created = memfd_create("orthostrat", MFD_CLOEXEC);
     if (created < 0)
         return fail_to_get(bytes, "memfd_create", error);
     ost_status status = reserve(created, bytes, error);
     if (status == OST_OK)
-        status = map(segment, bytes, created, error);
+        status = ost_segment_map(segment, bytes, created, error);
     if (status == OST_OK)
         *descriptor = created;
     else
@@ -65,7 +65,7 @@ ost_status ost_segment_attach(ost_segment *segment, size_t bytes, int descriptor
                         "a peer shares %zu bytes of memory where this rank expects %zu; do all "
                         "ranks run the same version of orthostrat?",
                         (size_t)file.st_size, bytes);
-    return map(segment, bytes, descriptor, error);
+    return ost_segment_map(segment, bytes, descriptor, error);
 }
 
 void ost_segment_detach(ost_segment *segment)

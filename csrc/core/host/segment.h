@@ -18,6 +18,9 @@ OST_CHECKED ost_status ost_segment_create(ost_segment *segment, size_t bytes, in
                                           ost_error *error);
 OST_CHECKED ost_status ost_segment_attach(ost_segment *segment, size_t bytes, int descriptor,
                                           ost_error *error);
+/* Maps only the first `bytes`, which must exist. */
+OST_CHECKED ost_status ost_segment_map(ost_segment *segment, size_t bytes, int descriptor,
+                                       ost_error *error);
 void ost_segment_detach(ost_segment *segment);
 
 #endif
