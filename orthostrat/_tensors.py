@@ -26,6 +26,8 @@ class Interface(NamedTuple):
     type_name: str
     element_size: int
     on_device: bool
+    source: Mapping[str, Any]
+    """The interface as given, which may be all that keeps the memory alive."""
 
 
 def describe_dtype(dtype: Any) -> tuple[str, int]:
@@ -62,7 +64,9 @@ def _export_interface(
         name, size = _describe_typestr(interface["typestr"])
     address, readonly = interface["data"]
     shape, strides = tuple(interface["shape"]), tuple(interface.get("strides") or ())
-    return Interface(address or 0, shape, strides, name, size, on_device), bool(readonly)
+    # A NumPy scalar lends a copy, and keeps it under this key.
+    readonly = readonly or "__ref" in interface
+    return Interface(address or 0, shape, strides, name, size, on_device, interface), bool(readonly)
 
 
 def _framework(tensor: Any) -> str:

@@ -89,7 +89,8 @@ int ost_py_dtype_from_format(const char *format, Py_ssize_t size, ost_dtype *dty
         return -1;
     }
     const int code = number_code(format);
-    if (code >= 0 && size <= 16)
+    /* ctypes gives unions and packed structures the format of a byte, whatever their size. */
+    if (code >= 0 && size <= 16 && (size == 1 || strcmp(format, "B") != 0))
         return ost_py_dtype_from_dlpack((ost_dl_dtype){(uint8_t)code, (uint8_t)(size * 8), 1},
                                         dtype);
     *dtype = ost_dtype_named(format, (uint32_t)size);

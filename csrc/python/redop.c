@@ -19,12 +19,25 @@ static bool find_by_name(PyObject *name, ost_redop *redop)
     return false;
 }
 
+/* An instance of torch's ReduceOp keeps its enum member under `op`. */
+static PyObject *name_of(PyObject *op)
+{
+    PyObject *name = PyObject_GetAttrString(op, "name");
+    if (name)
+        return name;
+    PyErr_Clear();
+    PyObject *inner = PyObject_GetAttrString(op, "op");
+    name = inner ? PyObject_GetAttrString(inner, "name") : NULL;
+    Py_XDECREF(inner);
+    return name;
+}
+
 int ost_py_read_redop(PyObject *op, ost_redop *redop)
 {
     for (*redop = 0; *redop < OST_REDOP_COUNT; ++*redop)
         if (op == names[*redop] || op == members[*redop])
             return 0;
-    PyObject *name = PyUnicode_CheckExact(op) ? Py_NewRef(op) : PyObject_GetAttrString(op, "name");
+    PyObject *name = PyUnicode_CheckExact(op) ? Py_NewRef(op) : name_of(op);
     PyErr_Clear();
     const bool found = find_by_name(name ? name : op, redop);
     Py_XDECREF(name);

@@ -52,13 +52,23 @@ static void release_all(ost_py_work *const *works, size_t count)
         ost_py_work_release(works[i]);
 }
 
+static int pin_lasting_work(ost_py_work *const *works, size_t count, bool outlasts_call)
+{
+    for (size_t i = 0; i < count; i++)
+        for (size_t k = 0; (outlasts_call || works[i]->on_named_stream) && k < works[i]->held; k++)
+            if (ost_py_view_pin(&works[i]->holds[k]) < 0)
+                return -1;
+    return 0;
+}
+
 /* Takes over the references to the work. */
 static PyObject *start(ost_py_work *const *works, size_t count, PyObject *sync_op)
 {
     const int sync = ost_py_flag(sync_op, true);
     PyObject *result = sync < 0 ? NULL : sync ? Py_NewRef(Py_None) : ost_py_task_new(works, count);
-    if (result &&
-        (is_collecting() ? collect(works, count) : ost_py_dispatch(works, count, sync)) < 0)
+    const bool collecting = is_collecting();
+    if (result && (pin_lasting_work(works, count, !sync || collecting) < 0 ||
+                   (collecting ? collect(works, count) : ost_py_dispatch(works, count, sync)) < 0))
         Py_CLEAR(result);
     release_all(works, count);
     return result;

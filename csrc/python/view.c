@@ -14,10 +14,10 @@ typedef struct {
     PyTypeObject *type;
     protocol by;
     const ost_dl_exchange *exchange;
-    bool has_lazy_signs;
+    bool is_torch;
 } tensor_kind;
 
-static PyObject *dtype_name, *is_conj_name, *is_neg_name;
+static PyObject *dtype_name, *is_conj_name, *is_neg_name, *storage_name;
 
 static bool is_numpy_array(const PyTypeObject *type)
 {
@@ -50,8 +50,8 @@ static tensor_kind classify(PyObject *object)
     else if (PyObject_CheckBuffer(object) &&
              !PyObject_HasAttrString(type, "__cuda_array_interface__"))
         kind.by = BY_BUFFER;
-    kind.has_lazy_signs =
-        PyObject_HasAttr(type, is_conj_name) && PyObject_HasAttr(type, is_neg_name);
+    kind.is_torch = PyObject_HasAttr(type, is_conj_name) && PyObject_HasAttr(type, is_neg_name) &&
+                    PyObject_HasAttr(type, storage_name);
     return kind;
 }
 
@@ -177,12 +177,12 @@ static int read_numbers(PyObject *tuple, int64_t *numbers)
 static int read_interface(PyObject *interface, ost_tensor *tensor)
 {
     unsigned long long address;
-    PyObject *shape, *strides;
+    PyObject *shape, *strides, *owner;
     const char *type;
     int size, on_device;
     int64_t dims[OST_MAX_DIMS], steps[OST_MAX_DIMS] = {0};
-    if (!PyArg_ParseTuple(interface, "KO!O!sip", &address, &PyTuple_Type, &shape, &PyTuple_Type,
-                          &strides, &type, &size, &on_device) ||
+    if (!PyArg_ParseTuple(interface, "KO!O!sipO", &address, &PyTuple_Type, &shape, &PyTuple_Type,
+                          &strides, &type, &size, &on_device, &owner) ||
         read_numbers(shape, dims) < 0 || read_numbers(strides, steps) < 0)
         return -1;
     tensor->data = (char *)address;
@@ -230,6 +230,26 @@ static int refuse_lazy_signs(PyObject *object, ost_type type)
     return 0;
 }
 
+/* A torch view whose storage has been freed, as FSDP frees it, or never had memory, gives its
+ * offset as its address. Only an address below all that have proved real is asked about. */
+static int clear_false_address(PyObject *object, ost_tensor *tensor)
+{
+    static uintptr_t lowest_real = (uintptr_t)1 << 40U;
+    const uintptr_t address = (uintptr_t)tensor->data;
+    if (address >= lowest_real || !address)
+        return 0;
+    PyObject *offset = PyObject_CallMethod(object, "storage_offset", NULL);
+    const size_t elements = offset ? PyLong_AsSize_t(offset) : 0;
+    Py_XDECREF(offset);
+    if (PyErr_Occurred())
+        return -1;
+    if (elements * tensor->dtype.size == address)
+        tensor->data = NULL;
+    else
+        lowest_real = address;
+    return 0;
+}
+
 int ost_py_view_borrow(PyObject *object, PyObject *stream, ost_tensor *tensor, ost_py_hold *hold)
 {
     const tensor_kind kind = kind_of(object);
@@ -247,11 +267,22 @@ int ost_py_view_borrow(PyObject *object, PyObject *stream, ost_tensor *tensor, o
         PyErr_Clear();
         result = borrow_by_adapter(object, stream, tensor, hold);
     }
-    if (result == 0 && kind.has_lazy_signs)
-        result = refuse_lazy_signs(object, tensor->dtype.type);
+    if (result == 0 && kind.is_torch &&
+        (refuse_lazy_signs(object, tensor->dtype.type) < 0 ||
+         clear_false_address(object, tensor) < 0))
+        result = -1;
     if (result < 0)
         ost_py_view_release(hold);
     return result;
+}
+
+int ost_py_view_pin(ost_py_hold *hold)
+{
+    /* torch's loan holds the tensor, whose storage `tensor.data = other` would replace and free. */
+    if (!hold->managed || !kind_of(hold->object).is_torch)
+        return 0;
+    hold->keeper = PyObject_CallMethodNoArgs(hold->object, storage_name);
+    return hold->keeper ? 0 : -1;
 }
 
 void ost_py_view_release(ost_py_hold *hold)
@@ -287,7 +318,8 @@ int ost_py_add_view(PyObject *Py_UNUSED(module))
 {
     return (dtype_name = PyUnicode_InternFromString("dtype")) &&
                    (is_conj_name = PyUnicode_InternFromString("is_conj")) &&
-                   (is_neg_name = PyUnicode_InternFromString("is_neg"))
+                   (is_neg_name = PyUnicode_InternFromString("is_neg")) &&
+                   (storage_name = PyUnicode_InternFromString("untyped_storage"))
                ? 0
                : -1;
 }
