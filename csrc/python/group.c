@@ -132,8 +132,16 @@ void ost_py_group_explain(const ost_py_group *group, ost_kind method, const char
                   argument ? " cannot be used: " : "");
     ost_failure_locate(group->comm, group->label, ost_rules[method].name, &place);
     PyObject *refusal = ost_py_take_exception();
-    PyErr_Format(class, "%s%S", place.message, refusal);
+    PyObject *reason = PyObject_Str(refusal);
     Py_DECREF(refusal);
+    /* A framework's further lines are its C++ stack. */
+    const Py_ssize_t line_end =
+        reason && from_framework ? PyUnicode_FindChar(reason, '\n', 0, PY_SSIZE_T_MAX, 1) : -1;
+    if (line_end > 0)
+        Py_SETREF(reason, PyUnicode_Substring(reason, 0, line_end));
+    if (reason)
+        PyErr_Format(class, "%s%U", place.message, reason);
+    Py_XDECREF(reason);
 }
 
 static int configure(ost_py_group *group, PyObject *timeout, PyObject *nccl_config)
@@ -210,8 +218,10 @@ static PyObject *get_group(PyObject *Py_UNUSED(module), PyObject *const *args, P
     const ost_job *job = ost_py_job();
     if (!job)
         return NULL;
-    if (id == 0)
-        return get_world(job);
+    PyObject *everyone = id == 0 ? get_world(job) : NULL;
+    if (id == 0 && (!everyone || !((ost_py_group *)everyone)->comm->failed))
+        return everyone;
+    Py_XDECREF(everyone);
     /* The oldest handle that works, or else the oldest. */
     ost_py_group *found = NULL;
     for (ost_py_group *each = newest; each; each = each->older)
