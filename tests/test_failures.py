@@ -137,6 +137,18 @@ def test_tasks_behind_a_failure_fail_too(capfd):
         fails(MismatchError, "call 2", [0, 1], group.all_reduce, np.ones(2))
 
 
+@pytest.mark.ranks(3)
+def test_a_bystander_is_told_which_call_failed():
+    group = orthostrat.get_group()
+    group.barrier()
+    if group.rank == 2:
+        text = r"^barrier.*expects 2; that was in (send|recv)\(. x uint8, peer=.\), call 1 of rank"
+        fails(MismatchError, text, [0, 1], group.barrier)
+    else:
+        call = group.recv if group.rank else group.send
+        fails(MismatchError, "expects 2", [0, 1], call, bytearray(1 + group.rank), 1 - group.rank)
+
+
 @pytest.mark.ranks(4)
 def test_the_jobs_timeout_reaches_fused_groups_and_an_override_stays_put():
     orthostrat.init(timeout=0.5)

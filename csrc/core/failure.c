@@ -1,6 +1,7 @@
 #include "core/failure.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "core/clock.h"
 
@@ -127,6 +128,23 @@ static bool has_abandoned_request(const ost_comm *comm)
     return false;
 }
 
+/* A peer that reads the failure on another link is in another call, which is not the one at fault.
+ */
+static void post_on_other_links(const ost_request *request, const char *call,
+                                const ost_error *cause)
+{
+    static const char ORIGIN[] = "; that was in ";
+    ost_error passed_on = *cause;
+    if (!strstr(cause->message, ORIGIN))
+        ost_error_append(&passed_on, "%s%s of rank %d", ORIGIN, call,
+                         request->comm->job->settings.rank);
+    ost_link *own = request->lane->link;
+    ost_meeting_leave(&own->meeting, cause);
+    for (ost_link *link = request->comm->links; link; link = link->next)
+        if (link != own)
+            ost_meeting_leave(&link->meeting, &passed_on);
+}
+
 void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_error *cause)
 {
     if (comm->failed)
@@ -142,6 +160,8 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
     comm->failed = true;
     if (has_abandoned_request(comm))
         comm->job->settings.report(&comm->failure);
+    if (request && request->lane)
+        post_on_other_links(request, call, cause);
     ost_links_close(comm, cause);
 }
 

@@ -121,6 +121,19 @@ static ost_step advance(ost_link *link, ost_request *request, ost_error *error)
     return link->transport ? OST_STEP_ADVANCED : OST_STEP_BLOCKED;
 }
 
+/* A failure that is posted on another link belongs to the call that is waiting there. */
+static bool adopt_from_any_link(ost_link *own, const ost_request *request)
+{
+    if (ost_failure_adopt(own, request))
+        return true;
+    for (ost_link *link = own->comm->links; link; link = link->next) {
+        const ost_request *head = link->lanes[link->lanes[0].head == NULL].head;
+        if (link != own && head && ost_failure_adopt(link, head))
+            return true;
+    }
+    return false;
+}
+
 bool ost_lane_drive(ost_lane *lane, int64_t now)
 {
     ost_link *link = lane->link;
@@ -136,7 +149,7 @@ bool ost_lane_drive(ost_lane *lane, int64_t now)
     if (step == OST_STEP_BLOCKED && now &&
         ost_failure_inspect(link, request, now, &cause) != OST_OK &&
         (step = advance(link, request, &cause)) == OST_STEP_BLOCKED) {
-        if (ost_failure_adopt(link, request))
+        if (adopt_from_any_link(link, request))
             return true;
         step = OST_STEP_FAILED;
     }
