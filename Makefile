@@ -42,7 +42,7 @@ format: $(VENV)/has-lint
 
 # In a copy of the tree, so that no process can pick up the ordinary build. CPython does not free
 # everything at exit, so leaks are left to the tests that count them. C++ exceptions in torch need
-# libstdc++ loaded along with ASan.
+# libstdc++ loaded along with ASan, and Paddle's exit handler mixes up new and free.
 sanitize: $(TEST_TOOLS)
 	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED)
 	tar -c --exclude='*.so' --exclude=__pycache__ benchmarks csrc docs examples orthostrat tests \
@@ -50,7 +50,8 @@ sanitize: $(TEST_TOOLS)
 	cd $(SANITIZED) && export CFLAGS="-g $(SANITIZERS) $(WARNINGS)" && \
 	$(BIN)/python setup.py --quiet build_ext --inplace && \
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
-	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 PYTHONMALLOC=malloc \
+	ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 \
+	UBSAN_OPTIONS=print_stacktrace=1 PYTHONMALLOC=malloc \
 	PYTHONPATH="$$PWD" $(BIN)/pytest $(TESTS)
 
 bench: $(VENV)/has-orthostrat $(TEST_TOOLS) $(VENV)-mpich/has-mpi $(VENV)-openmpi/has-mpi

@@ -1,11 +1,11 @@
-"""One rank of benchmarks/all_reduce.py. Rank 0 prints one line of JSON."""
+"""One rank of benchmarks/all_reduce.py. It sleeps on a socket until it is told what to time."""
 
-import json
 import re
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float32]
-SAMPLE_SECONDS = 0.03
-SAMPLES = 3
 
 
 class Library(NamedTuple):
@@ -55,18 +53,14 @@ def load_mpi() -> Library:
     )
 
 
-def mean_over_ranks(library: Library, value: float) -> float:
-    total = np.array([value], np.float32)
-    library.bind(total)()
-    return float(total[0]) / library.size
-
-
-def time_calls(library: Library, call: Callable[[], Any], calls: int) -> float:
-    mean_over_ranks(library, 0)  # So that all start together.
+def time_calls(library: Library, array: Array, calls: int) -> float:
+    call = library.bind(array)
+    for _ in range(1 + calls // 4):  # Warms the caches, and brings the ranks into step.
+        call()
     start = time.perf_counter()
     for _ in range(calls):
         call()
-    return mean_over_ranks(library, time.perf_counter() - start)
+    return (time.perf_counter() - start) / calls
 
 
 def verify(library: Library, array: Array) -> None:
@@ -81,15 +75,6 @@ def verify(library: Library, array: Array) -> None:
     array[:] = 0
 
 
-def measure(library: Library, array: Array) -> list[float]:
-    """Seconds per call, once for each sample."""
-    verify(library, array)
-    call, calls = library.bind(array), 2
-    while time_calls(library, call, calls) < SAMPLE_SECONDS:
-        calls *= 2
-    return [time_calls(library, call, calls) / calls for _ in range(SAMPLES)]
-
-
 def peak_memory() -> int:
     match = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert match
@@ -97,17 +82,17 @@ def peak_memory() -> int:
 
 
 def main() -> None:
-    name, *arguments = sys.argv[1:]
-    sizes = [int(size) for size in arguments]
+    name, address, largest = sys.argv[1:]
     library = {"orthostrat": load_orthostrat, "gloo": load_gloo, "mpi": load_mpi}[name]()
-    buffer = np.ones(max(sizes) // 4, np.float32)
-    baseline = peak_memory()
-    results = [
-        {"seconds": measure(library, buffer[: size // 4]), "memory": peak_memory() - baseline}
-        for size in sizes
-    ]
-    if library.rank == 0:
-        print(json.dumps(results), flush=True)
+    buffer = np.ones(int(largest) // 4, np.float32)
+    baseline, verified = peak_memory(), 0
+    with Client(address) as driver:
+        for size, calls in iter(driver.recv, None):
+            array = buffer[: size // 4]
+            if size != verified:
+                verify(library, array)
+            verified = size
+            driver.send((time_calls(library, array, calls), peak_memory() - baseline))
 
 
 if __name__ == "__main__":

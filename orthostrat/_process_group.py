@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from orthostrat._core import Group, Task, batch
+from orthostrat._errors import BackendError
 
 
 class PaddleTask:
@@ -48,6 +50,16 @@ class ProcessGroup:
 
     def _end_coalescing(self, tasks: Sequence[PaddleTask] = ()) -> None:
         self._batch.__exit__(None, None, None)
+
+    def _require_paddles_rank(self, method: str) -> None:
+        """Paddle decides by its own idea of this process's rank which buffers it passes on."""
+        paddle = sys.modules.get("paddle")
+        rank = self._group.get_global_rank(self._group.rank)
+        if paddle and paddle.distributed.get_rank() != rank:
+            raise BackendError(
+                f"{method}: Paddle takes rank {rank} for rank {paddle.distributed.get_rank()}; "
+                "use Paddle's launcher, or set PADDLE_TRAINER_ID to orthostrat.get_rank()"
+            )
 
     def name(self) -> str:
         return self._group.backend
@@ -103,9 +115,11 @@ class ProcessGroup:
     def gather(
         self, tensor: Any, out: Any, dst: int, sync_op: bool = True, use_calc_stream: bool = False
     ) -> PaddleTask:
+        self._require_paddles_rank("gather")
         return PaddleTask(self._group.gather(out, tensor, dst, sync_op=sync_op or use_calc_stream))
 
     def scatter(self, out: Any, tensor: Any, src: int, sync_op: bool = True) -> PaddleTask:
+        self._require_paddles_rank("scatter")
         return PaddleTask(self._group.scatter(out, tensor, src, sync_op=sync_op))
 
     def send(self, tensor: Any, dst: int, sync_op: bool = True) -> PaddleTask:

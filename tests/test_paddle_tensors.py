@@ -156,3 +156,10 @@ def test_paddles_functions_take_a_group(world, monkeypatch):
     backend.recv_partial_on_calc_stream(out, 1 - group.rank, 2, 1)
     sending.synchronize()
     assert (out.tolist(), sending.is_sync()) == ([2, other], False)
+
+
+@pytest.mark.ranks(2)
+def test_a_scatter_is_refused_when_paddle_mistakes_the_root_for_another_rank(world):
+    if world.rank == 1:
+        with pytest.raises(orthostrat.BackendError, match="Paddle takes rank 1 for rank 0"):
+            dist.scatter(tensor(0), [tensor(8), tensor(9)], src=1, group=world)

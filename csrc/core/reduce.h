@@ -1,6 +1,8 @@
-/* Element-wise reduction of host memory. */
+/* Element-wise reduction and copying of host memory. */
 #ifndef OST_CORE_REDUCE_H
 #define OST_CORE_REDUCE_H
+
+#include <string.h>
 
 #include "core/dtype.h"
 
@@ -19,6 +21,20 @@ typedef struct {
  * same on every processor. 16-bit floats are accumulated in float32 and rounded once. An integer
  * average is exact, truncated toward zero; integer sums and products wrap. */
 void ost_reduce(const ost_reduction *reduction);
+
+/* For buffers that do not overlap, or are the same. Where glibc's memcpy uses `rep movsb`, AMD's
+ * Zen 3 runs it five times slower if the two addresses lie close modulo the page size. */
+static inline void ost_copy(char *to, const char *from, size_t bytes)
+{
+    enum { BELOW_REP_MOVSB = 2048 };
+    if (bytes == 0 || to == from)
+        return;
+    if (bytes <= BELOW_REP_MOVSB)
+        memcpy(to, from, bytes);
+    else
+        ost_reduce(&(ost_reduction){
+            .scalar = OST_UINT8, .input_count = 1, .inputs = &from, .output = to, .bytes = bytes});
+}
 
 /* Chooses the fastest loops that this processor has, or the portable ones, and names them.
  * Until it is called the portable ones are used. */

@@ -2,8 +2,8 @@
 #include "backends/shm/rounds.h"
 #include "core/reduce.h"
 
-/* Up to this many bytes from all members together, one round beats two. */
-enum { DIRECT_REDUCTION_BYTES = 32 << 10 };
+/* Up to these sizes, one round in which everyone reduces everything beats two. */
+enum { DIRECT_BYTES_FOR_TWO = 2 << 10, DIRECT_BYTES_FOR_MORE = 4 << 10 };
 
 typedef struct {
     char *data;
@@ -14,12 +14,6 @@ static chunk chunk_at(ost_part part, const ost_op *op, size_t offset, size_t cap
 {
     const size_t bytes = ost_shm_chunk_bytes(part.count * op->dtype.size, offset, capacity);
     return (chunk){bytes ? part.data + offset : NULL, bytes};
-}
-
-static void copy(char *to, const char *from, size_t bytes)
-{
-    if (bytes && to != from)
-        memcpy(to, from, bytes);
 }
 
 static void reduce_inputs(const ost_shm_rounds *rounds, const ost_op *op, char *output,
@@ -73,13 +67,13 @@ static void direct_put(const ost_shm_rounds *rounds, const ost_op *op)
     ost_shm_slot *slot = ost_shm_rounds_slot(rounds, op->position, 0);
     if (!send.parted) {
         const chunk sent = direct_chunk(rounds, op, ost_op_sent(op, 0));
-        copy(ost_shm_slot_data(slot, sent.bytes), sent.data, sent.bytes);
+        ost_copy(ost_shm_slot_data(slot, sent.bytes), sent.data, sent.bytes);
         return;
     }
     for (int32_t member = 0; member < op->size; member++) {
         const chunk sent = direct_chunk(rounds, op, ost_op_sent(op, member));
         if (member != op->position)
-            copy(share_of(rounds, slot, member), sent.data, sent.bytes);
+            ost_copy(share_of(rounds, slot, member), sent.data, sent.bytes);
     }
 }
 
@@ -102,7 +96,7 @@ static void direct_take_copies(const ost_shm_rounds *rounds, const ost_op *op)
         if (!ost_op_sends(op, member))
             continue;
         const chunk received = direct_chunk(rounds, op, ost_op_received(op, member));
-        copy(received.data, direct_source(rounds, op, member, received.bytes), received.bytes);
+        ost_copy(received.data, direct_source(rounds, op, member, received.bytes), received.bytes);
     }
 }
 
@@ -117,9 +111,12 @@ static void direct_take_reduction(const ost_shm_rounds *rounds, const ost_op *op
 }
 
 /* Shared: a reduce-scatter and an all-gather, pipelined. The tensor is cut into blocks, and each
- * block into one piece per member. In round k a slot holds the other members' pieces of block k,
- * and in its owner's share the owner's reduced piece of block k - 1. So each member does only its
- * share of the arithmetic, for one round more. */
+ * block into one piece per member. In round k a member offers each other member its piece of block
+ * k, and that member overwrites it with the reduced piece, to be collected two rounds later. So
+ * each does only its share of the arithmetic, for one round more.
+ *
+ * Every cache line is thus written by the core that has just read it. Writing to a line that
+ * another core has read since costs a second trip, which made this up to three times slower. */
 
 typedef struct {
     size_t offset, bytes;
@@ -142,34 +139,66 @@ static size_t shared_count_rounds(const ost_shm_rounds *rounds, const ost_op *op
     return rounds_for(longest, rounds->slot_bytes) + 1;
 }
 
+static void collect_piece(const ost_shm_rounds *rounds, const ost_op *op, size_t block,
+                          ost_shm_slot *slot, int32_t member)
+{
+    const piece result = piece_of(rounds, op, block, member);
+    if (result.bytes && ost_op_receives(op, op->position))
+        ost_copy(op->recv.data + result.offset, share_of(rounds, slot, member), result.bytes);
+}
+
 static void shared_put(const ost_shm_rounds *rounds, const ost_op *op)
 {
     ost_shm_slot *slot = ost_shm_rounds_slot(rounds, op->position, 0);
     for (int32_t member = 0; member < op->size; member++) {
+        if (member == op->position)
+            continue;
+        if (rounds->round >= 2)
+            collect_piece(rounds, op, rounds->round - 2, slot, member);
         const piece sent = piece_of(rounds, op, rounds->round, member);
-        if (member != op->position && sent.bytes)
-            memcpy(share_of(rounds, slot, member), op->send.data + sent.offset, sent.bytes);
+        if (sent.bytes)
+            ost_copy(share_of(rounds, slot, member), op->send.data + sent.offset, sent.bytes);
     }
 }
 
-static void shared_take(const ost_shm_rounds *rounds, const ost_op *op)
+static char *offered_by(const ost_shm_rounds *rounds, const ost_op *op, int32_t member)
 {
-    const bool receives = ost_op_receives(op, op->position);
-    for (int32_t member = 0; receives && rounds->round > 0 && member < op->size; member++) {
-        const piece result = piece_of(rounds, op, rounds->round - 1, member);
-        if (member != op->position && result.bytes)
-            memcpy(op->recv.data + result.offset,
-                   share_of(rounds, ost_shm_rounds_slot(rounds, member, 0), member), result.bytes);
-    }
+    return share_of(rounds, ost_shm_rounds_slot(rounds, member, 0), op->position);
+}
+
+static void reduce_own_piece(const ost_shm_rounds *rounds, const ost_op *op)
+{
     const piece own = piece_of(rounds, op, rounds->round, op->position);
     if (own.bytes == 0)
         return;
     for (int32_t member = 0; member < op->size; member++)
         rounds->inputs[member] =
-            share_of(rounds, ost_shm_rounds_slot(rounds, member, 0), op->position);
-    rounds->inputs[op->position] = op->send.data + own.offset;
-    char *next = share_of(rounds, ost_shm_rounds_slot(rounds, op->position, 1), op->position);
-    reduce_inputs(rounds, op, next, receives ? op->recv.data + own.offset : NULL, own.bytes);
+            member == op->position ? op->send.data + own.offset : offered_by(rounds, op, member);
+    if (!ost_op_receives(op, op->position)) {
+        reduce_inputs(rounds, op, offered_by(rounds, op, op->root), NULL, own.bytes);
+        return;
+    }
+    char *result = op->recv.data + own.offset;
+    const int32_t first = op->position == 0;
+    reduce_inputs(rounds, op, result,
+                  ost_op_receives(op, first) ? offered_by(rounds, op, first) : NULL, own.bytes);
+    for (int32_t member = first + 1; member < op->size; member++)
+        if (member != op->position && ost_op_receives(op, member))
+            ost_copy(offered_by(rounds, op, member), result, own.bytes);
+}
+
+static void shared_take(const ost_shm_rounds *rounds, const ost_op *op)
+{
+    if (rounds->round + 1 < rounds->rounds) {
+        reduce_own_piece(rounds, op);
+        return;
+    }
+    /* The last block is in this rank's other slot, which nobody else writes to until it is next
+     * published. */
+    ost_shm_slot *slot = ost_shm_rounds_slot(rounds, op->position, 1);
+    for (int32_t member = 0; member < op->size; member++)
+        if (member != op->position)
+            collect_piece(rounds, op, rounds->round - 1, slot, member);
 }
 
 /* Nothing but the calls. */
@@ -191,16 +220,15 @@ static const ost_shm_algorithm DIRECT_REDUCTION = {direct_count_rounds, direct_p
 static const ost_shm_algorithm SHARED_REDUCTION = {shared_count_rounds, shared_put, shared_take};
 static const ost_shm_algorithm CALLS_ONLY = {one_round, move_nothing, move_nothing};
 
-const ost_shm_algorithm *ost_shm_choose_algorithm(const ost_shm_rounds *rounds,
-                                                  const ost_request *request)
+const ost_shm_algorithm *ost_shm_choose_algorithm(const ost_request *request)
 {
     const ost_op *op = &request->op;
     if (request->compare_only || op->kind == OST_BARRIER)
         return &CALLS_ONLY;
     if (!ost_rules[op->kind].reduces || op->size == 1)
         return &DIRECT_COPY;
-    const size_t total = op->send.count * op->dtype.size * (size_t)rounds->venue.size;
-    if (op->kind == OST_REDUCE_SCATTER || total <= DIRECT_REDUCTION_BYTES)
+    const size_t most = op->size == 2 ? DIRECT_BYTES_FOR_TWO : DIRECT_BYTES_FOR_MORE;
+    if (op->kind == OST_REDUCE_SCATTER || op->send.count * op->dtype.size <= most)
         return &DIRECT_REDUCTION;
     return &SHARED_REDUCTION;
 }

@@ -1,6 +1,7 @@
 #include "backends/shm/ring.h"
 
 #include "backends/shm/slot.h"
+#include "core/reduce.h"
 
 enum { SLOTS = 8, CHUNK_BYTES = 64 << 10 };
 
@@ -42,7 +43,7 @@ ost_step ost_shm_ring_send(ost_shm_ring_end *end, const ost_request *request)
     ost_shm_slot *slot = &shared->slots[end->next % SLOTS].header;
     const size_t bytes = ost_shm_chunk_bytes(total, end->offset, CHUNK_BYTES);
     if (bytes)
-        memcpy(ost_shm_slot_data(slot, bytes), request->op.send.data + end->offset, bytes);
+        ost_copy(ost_shm_slot_data(slot, bytes), request->op.send.data + end->offset, bytes);
     if (opening)
         slot->call = ost_call_of(&request->op);
     end->offset += bytes;
@@ -66,7 +67,7 @@ ost_step ost_shm_ring_receive(ost_shm_ring_end *end, const ost_request *request,
     const size_t total = message_bytes(request, &request->op.recv);
     const size_t bytes = ost_shm_chunk_bytes(total, end->offset, CHUNK_BYTES);
     if (bytes)
-        memcpy(request->op.recv.data + end->offset, ost_shm_slot_data(slot, bytes), bytes);
+        ost_copy(request->op.recv.data + end->offset, ost_shm_slot_data(slot, bytes), bytes);
     end->offset += bytes;
     shared->taken = ++end->next;
     ost_bell_ring(end->peer.bell);

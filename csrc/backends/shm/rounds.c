@@ -13,7 +13,7 @@ static size_t align_down(size_t bytes)
 static size_t part_bytes_for(int32_t size)
 {
     const size_t members = (size_t)size;
-    const size_t slot = size <= 4 ? 256 * KIB : size <= 32 ? 512 * KIB : 16 * MIB / members;
+    const size_t slot = size <= 8 ? 256 * KIB : size <= 32 ? 512 * KIB : 16 * MIB / members;
     const size_t part = align_down(slot / members);
     return part ? part : OST_SHM_ALIGNMENT;
 }
@@ -109,7 +109,7 @@ ost_step ost_shm_rounds_advance(ost_shm_rounds *rounds, const ost_request *reque
 {
     const ost_op *op = &request->op;
     if (!rounds->algorithm) {
-        rounds->algorithm = ost_shm_choose_algorithm(rounds, request);
+        rounds->algorithm = ost_shm_choose_algorithm(request);
         rounds->round = 0;
         if (!publish(rounds, op))
             return OST_STEP_ADVANCED;

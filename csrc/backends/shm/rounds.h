@@ -34,13 +34,13 @@ struct ost_shm_algorithm {
     size_t (*count_rounds)(const ost_shm_rounds *rounds, const ost_op *op, size_t longest);
     /* Fills this rank's slot for the current round. */
     void (*put)(const ost_shm_rounds *rounds, const ost_op *op);
-    /* Reads everyone's slots of the current round. It may begin to fill the next slot. */
+    /* Reads everyone's slots of the current round. It may write to the share of them that is its
+     * own. */
     void (*take)(const ost_shm_rounds *rounds, const ost_op *op);
 };
 
 /* Every member that makes the same call gets the same algorithm. */
-const ost_shm_algorithm *ost_shm_choose_algorithm(const ost_shm_rounds *rounds,
-                                                  const ost_request *request);
+const ost_shm_algorithm *ost_shm_choose_algorithm(const ost_request *request);
 
 /* A member's slot of the current round, or with `ahead` 1 of the next. */
 static inline ost_shm_slot *ost_shm_rounds_slot(const ost_shm_rounds *rounds, int32_t member,
