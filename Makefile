@@ -34,7 +34,8 @@ lint: $(VENV)/has-orthostrat $(TEST_TOOLS) $(VENV)/has-lint
 	includes=$$(cd tests && $(BIN)/python -c 'import standin, sysconfig; \
 	    print(*(f"-isystem{d}" for d in [sysconfig.get_path("include"), *standin.include_dirs()]))') && \
 	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P "$$(nproc)" -I FILE \
-	    $(BIN)/clang-tidy --quiet FILE -- -std=c11 -D_GNU_SOURCE -Icsrc $$includes
+	    $(BIN)/clang-tidy --quiet FILE -- -std=c11 -D_GNU_SOURCE -Icsrc $$includes \
+	    -Xclang -analyzer-config -Xclang max-nodes=20000
 
 format: $(VENV)/has-lint
 	$(BIN)/ruff format

@@ -115,6 +115,15 @@ def _find_place(given: tuple[int, int] | None, comm: Any, store: Any) -> _discov
     return _discovery.discover(os.environ, directory, given)
 
 
+def _settle(
+    backend: str | None, place: _discovery.Place, timeout: float | None, check: bool | None
+) -> _Settings:
+    backend = _choose_backend(backend)
+    if backend == "nccl":
+        _core._nccl_version()
+    return _Settings(place, backend == "dry", _choose_timeout(timeout), _choose_check(check))
+
+
 def _why_alone(settings: _Settings) -> str:
     """Why operations that need a peer cannot work, or "" if they can."""
     if settings.dry:
@@ -166,11 +175,8 @@ def init(
     compares the members' calls on NCCL too, as shared memory always does. Repeating a call is
     harmless; to change a setting, call `shutdown` first.
     """
-    backend = _choose_backend(backend)
     place = _find_place(_given_place(rank, world_size), comm, store)
-    settings = _Settings(place, backend == "dry", _choose_timeout(timeout), _choose_check(check))
-    if backend == "nccl":
-        _core._nccl_version()
+    settings = _settle(backend, place, timeout, check)
     with _state.lock:
         if _state.settings is None:
             _core._stop_job()
@@ -180,14 +186,23 @@ def init(
                 "a job with other settings is running already; call init() before anything "
                 "that needs the job, or shutdown() first"
             )
+        try:
+            _core._join_job()
+        except BackendError:
+            shutdown()
+            _state.jobs_run[place.identity] -= 1
+            raise
 
 
 def ensure_started() -> None:
-    """Start the job from the environment, unless another thread just has."""
+    """Start the job from the environment, unless another thread just has.
+
+    Unlike `init`, it does not claim the rank before the first group is made, so that a rank's
+    worker processes, which inherit its variables, can ask for the rank too.
+    """
     with _state.lock:
         if not _core.is_initialized():
-            _state.settings = None
-            init()
+            _start(_settle(None, _find_place(None, None, None), None, None))
 
 
 @atexit.register

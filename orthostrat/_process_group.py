@@ -17,7 +17,8 @@ class PaddleTask:
         self._task = task
 
     def wait(self, timeout: float | None = None) -> bool:
-        return self._task is None or self._task.wait(timeout)
+        # Paddle passes 0 for "no limit".
+        return self._task is None or self._task.wait(timeout or None)
 
     def is_completed(self) -> bool:
         return self._task is None or self._task.is_completed()

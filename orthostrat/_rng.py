@@ -23,9 +23,13 @@ class Generator:
         self.get, self.put, self.seed = get, put, seed
 
 
-def native(generator: Any) -> Generator:
+def native(generator: Any, seeds: int = 2**64) -> Generator:
     """torch's and Paddle's generators have the same three methods."""
-    return Generator(generator.get_state, generator.set_state, generator.manual_seed)
+
+    def seed(value: int) -> None:
+        generator.manual_seed(value % seeds)
+
+    return Generator(generator.get_state, generator.set_state, seed)
 
 
 def generators() -> Iterator[tuple[str, Generator]]:
@@ -49,9 +53,10 @@ def generators() -> Iterator[tuple[str, Generator]]:
                 yield f"torch.cuda:{index}", native(generator)
     if paddle := sys.modules.get("paddle"):
         core = paddle.base.core
-        yield "paddle.cpu", native(core.default_cpu_generator())
+        seeds = 2**63  # Paddle cannot unpickle the state of a larger one.
+        yield "paddle.cpu", native(core.default_cpu_generator(), seeds)
         for index in range(core.get_cuda_device_count() if paddle.is_compiled_with_cuda() else 0):
-            yield f"paddle.cuda:{index}", native(core.default_cuda_generator(index))
+            yield f"paddle.cuda:{index}", native(core.default_cuda_generator(index), seeds)
 
 
 class Stream:

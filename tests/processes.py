@@ -1,6 +1,8 @@
 """Helpers for tests that watch real processes."""
 
+import contextlib
 import os
+import resource
 import time
 from pathlib import Path
 
@@ -33,3 +35,18 @@ def state(pid):
 
 def all_ended(pids):
     return all(state(pid) in "ZX" for pid in pids)
+
+
+@contextlib.contextmanager
+def limited(kind, amount):
+    limits = resource.getrlimit(kind)
+    resource.setrlimit(kind, (amount, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, limits)
+
+
+def little_address_space():
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    return limited(resource.RLIMIT_AS, pages * resource.getpagesize() + (512 << 10))

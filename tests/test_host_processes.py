@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from processes import DEADLINE, clean_environ, wait_until
+from processes import DEADLINE, clean_environ, limited, little_address_space, wait_until
 
 import orthostrat
 from orthostrat import BackendError, get_group, new_group
@@ -228,21 +228,6 @@ print(*shutil.disk_usage("/dev/shm")[:2])""")
     command = [*confined, sys.executable, "-m", "orthostrat", "run", "-n", "8", "script.py"]
     output = subprocess.check_output(command, env=clean_environ(), cwd=tmp_path, timeout=120)
     assert output.count(b"67108864 0\n") == 8
-
-
-@contextlib.contextmanager
-def limited(kind, amount):
-    limits = resource.getrlimit(kind)
-    resource.setrlimit(kind, (amount, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(kind, limits)
-
-
-def little_address_space():
-    pages = int(Path("/proc/self/statm").read_text().split()[0])
-    return limited(resource.RLIMIT_AS, pages * resource.getpagesize() + (512 << 10))
 
 
 @pytest.mark.ranks(3, timeout=30)

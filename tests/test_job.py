@@ -197,3 +197,18 @@ def test_a_rank_cannot_be_taken_twice_or_join_a_job_of_another_size(environ, tmp
     assert "has 2 ranks" in python(code, RANK="1", WORLD_SIZE="3", **shared).stderr
     with pytest.raises(BackendError, match="rank 1 was told that the job has 3 ranks"):
         get_group().barrier()
+
+
+@pytest.mark.ranks(2)
+def test_a_ranks_workers_can_ask_for_the_rank_before_and_after_it_joins():
+    code = "import orthostrat, sys; print(orthostrat.get_rank(), flush=True); sys.stdin.read()"
+    ask = [sys.executable, "-c", code]
+    options = {
+        "stdin": subprocess.PIPE,
+        "stdout": subprocess.PIPE,
+        "env": os.environ | {"PYTHONPATH": clean_environ()["PYTHONPATH"]},
+    }
+    for _ in range(2):
+        with subprocess.Popen(ask, **options) as worker:
+            assert int(worker.stdout.readline()) == orthostrat.get_rank()
+            get_group().barrier()

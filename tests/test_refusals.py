@@ -159,3 +159,9 @@ def test_bad_groups():
     ]:
         with pytest.raises(error, match=text):
             orthostrat.new_group(ranks, **options)
+
+
+@pytest.mark.ranks(1)
+def test_a_type_without_reductions_is_named():
+    with pytest.raises(ValueError, match="type '>f4' cannot be reduced with sum"):
+        orthostrat.get_group().all_reduce(np.ones(2, ">f4"))

@@ -2,13 +2,13 @@
 
 import gc
 import math
-import tracemalloc
 import weakref
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from processes import little_address_space
 
 import orthostrat
 from orthostrat import (
@@ -95,13 +95,10 @@ def test_one_rank_of_a_large_job():
 def test_nothing_is_listed_in_the_largest_job():
     size = 2**31 - 128
     play(size - 1, size)
-    tracemalloc.start()
     axes = [("dp", -1, DPGroup), ("pp", 16, PPGroup), ("mp", 8, MPGroup)]
-    strategy = OrthogonalStrategy(axes, {"replica": ["mp", "dp"]})
-    ends = OrthogonalStrategy.from_layout(strategy.layout.select(pp=[0, -1], mp=[6, 7]))
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < 100_000
+    with little_address_space():
+        strategy = OrthogonalStrategy(axes, {"replica": ["mp", "dp"]})
+        ends = OrthogonalStrategy.from_layout(strategy.layout.select(pp=[0, -1], mp=[6, 7]))
     assert strategy.fused_strategy_group("replica").group.rank == size // 16 - 1
     assert ends.strategy_group("pp").rank_of_prev_stage == size - 121
 
@@ -368,3 +365,35 @@ def test_a_transfer_past_the_end_is_refused(rank, method):
     for call in lambda: getattr(pp, method)(tensor), lambda: pp.exchange(**{method: tensor}):
         with pytest.raises(ValueError, match=f"{method} on stage {rank}.*wrap=True"):
             call()
+
+
+def test_keep_order_reaches_factories_that_copy_their_rows():
+    class Copying(MPGroup):
+        def __init__(self, list_of_ranks):
+            super().__init__([list(row) for row in list_of_ranks])
+
+    play(4, 8)
+    for factory in (Copying, lambda rows: MPGroup(rows)):
+        strategy = OrthogonalStrategy([("mp", 2, factory)], None, [5, 4], keep_order=True)
+        assert strategy.strategy_group("mp").group.ranks == [5, 4]
+    assert Copying([[5, 4]]).group.ranks == [4, 5]
+
+
+def test_a_subclass_may_use_the_names_that_paddle_lacks():
+    class Stages(PPGroup):
+        def __init__(self, list_of_ranks):
+            self.stage = self.embedding_group = "mine"
+            super().__init__(list_of_ranks)
+
+    class Strategy(OrthogonalStrategy):
+        def __init__(self):
+            self.layout = "mine"
+            super().__init__([("pp", 2, Stages)])
+
+    play(1, 2)
+    strategy = Strategy()
+    stages = strategy.strategy_group("pp")
+    assert strategy.layout == stages.stage == stages.embedding_group == "mine"
+    assert (strategy.coord.pp, stages.is_last_stage) == (1, True)
+    del stages.stage
+    assert stages.stage == 1

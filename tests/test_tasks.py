@@ -218,3 +218,24 @@ def test_shutdown_frees_a_thread_that_waits(world, tmp_path):
                 waiting.result()
         (tmp_path / "over").touch()
     wait_until((tmp_path / "over").exists)
+
+
+@pytest.mark.ranks(2, timeout=30)
+def test_a_wait_also_drives_what_was_posted_behind_its_finished_transfers():
+    pipeline = orthostrat.PPGroup([[0, 1]])
+    first, second, answer = np.array([1]), np.array([2]), np.array([0])
+    if pipeline.is_first_stage:
+        task = pipeline.exchange(send_forward=first, recv_backward=answer, sync_op=False)
+        pipeline.send_forward(second, sync_op=False)
+        task.wait()
+        assert answer[0] == 3
+    else:
+        pipeline.recv_forward(second)
+        pipeline.recv_forward(first)
+        pipeline.send_backward(first + second)
+
+
+def test_a_timeout_of_zero_is_refused_rather_than_taken_for_none():
+    with pytest.raises(ValueError, match="positive number of seconds, not 0"):
+        orthostrat.get_group().barrier(sync_op=False).wait(0)
+    orthostrat.shutdown()

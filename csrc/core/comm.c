@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/clock.h"
 #include "core/failure.h"
 #include "core/hash.h"
 #include "core/link.h"
@@ -59,6 +60,9 @@ static ost_status find_or_make(ost_job *job, uint64_t id, const ost_ranks *membe
     comm->job = job;
     comm->id = id;
     comm->position = ost_ranks_find(members, job->settings.rank);
+    if (comm->position >= 0 && members->size > 1 && !ost_job_is_inherited(job))
+        comm->peers = job->peers;
+    comm->number = 1 + (comm->peers ? ost_peers_count_endings(comm->peers, id) : 0);
     comm->references = 1;
     comm->device = OST_ANY_DEVICE;
     pthread_mutex_init(&comm->lock, NULL);
@@ -71,9 +75,10 @@ static ost_status find_or_make(ost_job *job, uint64_t id, const ost_ranks *membe
  * handle would connect afresh while this rank's joined the old communicator. */
 static bool is_working(ost_comm *comm)
 {
+    if (comm->peers)
+        ost_peers_count_endings(comm->peers, comm->id);
     ost_comm_lock(comm);
-    for (ost_link *link = comm->links; link && !comm->failed; link = link->next)
-        ost_failure_adopt(link, NULL);
+    ost_failure_adopt_any(comm, NULL);
     const bool working = !comm->failed && !comm->closed;
     ost_comm_unlock(comm);
     return working;
@@ -156,22 +161,34 @@ static void end(ost_comm *comm, const char *how)
                       comm->job->settings.rank, how);
         ost_failure_declare(comm, pending, &cause);
     }
+    /* So that a failure among members who have yet to close is not taken for the next one's. */
+    if (comm->peers && comm->connected)
+        ost_peers_note_ending(comm->peers, comm->id, comm->number, &comm->members, NULL);
     ost_links_close(comm, NULL);
     comm->closed = true;
     ost_comm_unlock(comm);
     retire(comm);
 }
 
-static bool is_idle(void *subject)
+/* It drives the lanes itself: in a signal handler, the thread that should do so is this one. */
+static bool has_drained(void *subject)
 {
-    return ((ost_comm *)subject)->pending == 0;
+    ost_comm *comm = subject;
+    ost_comm_lock(comm);
+    for (ost_link *link = comm->links; link; link = link->next)
+        for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
+            while (ost_lane_drive(&link->lanes[i], ost_now()))
+                continue;
+    const bool drained = comm->pending == 0;
+    ost_comm_unlock(comm);
+    return drained;
 }
 
 bool ost_comm_close(ost_comm *comm, ost_waiter *waiter)
 {
     if (ost_job_is_inherited(comm->job))
         return true;
-    if (!ost_waiter_poll(waiter, is_idle, comm))
+    if (!ost_waiter_poll(waiter, has_drained, comm))
         return false;
     end(comm, "closed the group");
     return comm->device == OST_ANY_DEVICE || comm->job->settings.device_backend->settle(waiter);

@@ -23,6 +23,8 @@ struct ost_comm {
     uint64_t id;
     ost_ranks members;
     int32_t position; /* of this rank, or -1 */
+    ost_peers *peers; /* NULL if this rank has no other member to hear from */
+    uint64_t number;  /* counts the group's communicators, from 1 */
 
     /* Under the job's lock. */
     ost_comm *next_in_bucket;
@@ -37,6 +39,7 @@ struct ost_comm {
     _Atomic int32_t device; /* OST_ANY_DEVICE until a device is used */
     bool connected;         /* it then holds a reference to itself: only close() may end it */
     bool adopted;           /* by the progress thread */
+    uint64_t reports_seen;  /* ost_peers_count_reports, when none was about this one */
     ost_comm *next_adopted;
     ost_link *links;
     ost_routes host_routes, device_routes;

@@ -45,6 +45,33 @@ static const char *const REDOP_NAMES[OST_REDOP_COUNT] = {
     [OST_SUM] = "sum", [OST_MAX] = "max", [OST_MIN] = "min", [OST_PROD] = "prod", [OST_AVG] = "avg",
 };
 
+/* For messages only: the names of the first opaque types that this process has met. */
+static struct {
+    uint32_t tag;
+    ost_name name;
+} opaque_names[32];
+static _Atomic size_t opaque_count;
+
+static const ost_name *find_opaque_name(uint32_t tag)
+{
+    for (size_t i = opaque_count; i-- > 0;)
+        if (opaque_names[i].tag == tag)
+            return &opaque_names[i].name;
+    return NULL;
+}
+
+static ost_dtype opaque(const char *name, uint32_t size)
+{
+    const uint32_t tag = (uint32_t)ost_hash_bytes(name, strlen(name));
+    const size_t next = opaque_count;
+    if (next < OST_LENGTH(opaque_names) && !find_opaque_name(tag)) {
+        opaque_names[next].tag = tag;
+        snprintf(opaque_names[next].name.text, sizeof(ost_name), "type '%.40s'", name);
+        opaque_count = next + 1;
+    }
+    return (ost_dtype){.type = OST_OPAQUE, .size = size, .tag = tag};
+}
+
 ost_dtype ost_dtype_of(ost_type type)
 {
     return (ost_dtype){.type = type, .size = TYPES[type].size};
@@ -55,12 +82,14 @@ ost_dtype ost_dtype_named(const char *name, uint32_t size)
     for (ost_type type = OST_BOOL; type < OST_TYPE_COUNT; type++)
         if (TYPES[type].size == size && strcmp(TYPES[type].name, name) == 0)
             return ost_dtype_of(type);
-    return (ost_dtype){
-        .type = OST_OPAQUE, .size = size, .tag = (uint32_t)ost_hash_bytes(name, strlen(name))};
+    return opaque(name, size);
 }
 
 ost_name ost_dtype_name(ost_dtype dtype)
 {
+    const ost_name *known = dtype.type == OST_OPAQUE ? find_opaque_name(dtype.tag) : NULL;
+    if (known)
+        return *known;
     ost_name name;
     if (dtype.type == OST_OPAQUE)
         snprintf(name.text, sizeof name.text, "opaque %u-byte type %08x", dtype.size, dtype.tag);

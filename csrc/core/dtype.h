@@ -45,7 +45,8 @@ typedef struct {
 typedef enum { OST_SUM, OST_MAX, OST_MIN, OST_PROD, OST_AVG, OST_REDOP_COUNT } ost_redop;
 
 ost_dtype ost_dtype_of(ost_type type);
-/* The type that NumPy or ml_dtypes calls `name`. For any other name, an opaque type of `size`. */
+/* The type that NumPy or ml_dtypes calls `name`. For any other name, an opaque type of `size`. One
+ * thread at a time may call it. */
 ost_dtype ost_dtype_named(const char *name, uint32_t size);
 
 static inline bool ost_dtype_equal(ost_dtype a, ost_dtype b)

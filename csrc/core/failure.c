@@ -27,7 +27,8 @@ static const char *fate_of(const ost_link *link, const ost_request *request, int
         return "exited";
     if (awaited && state == OST_PEER_LEFT)
         return "exited or shut down";
-    if (!awaited || !ost_meeting_was_left_by(&link->meeting, member))
+    /* A member may finish meeting, and close, before this rank has read its greeting. */
+    if (!awaited || !link->transport || !ost_meeting_was_left_by(&link->meeting, member))
         return NULL;
     return "closed the group, or shut down,";
 }
@@ -75,30 +76,58 @@ void ost_failure_describe_timeout(const ost_link *link, const ost_request *reque
         ost_error_append(cause, "; rank %d has not joined the job on this host", unstarted);
 }
 
-static bool read_posted_failure(const ost_link *link, ost_error *cause)
+static void take_over(const ost_error *posted, int32_t reporter, ost_error *cause)
 {
-    int32_t reporter;
-    const ost_error *posted = ost_meeting_failure(&link->meeting, &reporter);
-    if (!posted)
-        return false;
     *cause = *posted;
     if (posted->status == OST_ERR_MISMATCH || posted->status == OST_ERR_TIMEOUT ||
         posted->status == OST_ERR_PEER_LOST)
-        return true;
+        return;
     /* The trouble is the reporter's own; to this rank it is a member that left. */
     ost_error_set(cause, OST_ERR_PEER_LOST, "rank %d left the group: %s", reporter,
                   posted->message);
     ost_error_blame(cause, reporter);
-    return true;
+}
+
+static bool read_board(const ost_link *link, ost_error *cause)
+{
+    int32_t reporter;
+    const ost_error *posted = ost_meeting_failure(&link->meeting, &reporter);
+    if (posted)
+        take_over(posted, reporter, cause);
+    return posted != NULL;
+}
+
+static bool read_report(ost_comm *comm, ost_error *cause)
+{
+    const uint64_t reports = comm->peers ? ost_peers_count_reports(comm->peers) : 0;
+    if (reports == comm->reports_seen)
+        return false;
+    ost_report report;
+    const bool found = ost_peers_find_report(comm->peers, comm->id, comm->number, &report);
+    if (found)
+        take_over(&report.cause, report.reporter, cause);
+    else
+        comm->reports_seen = reports;
+    return found;
+}
+
+/* `first`, which may be NULL, is the link whose board is read first. */
+static bool read_any(ost_comm *comm, const ost_link *first, ost_error *cause)
+{
+    if (first && read_board(first, cause))
+        return true;
+    for (const ost_link *link = comm->links; link; link = link->next)
+        if (read_board(link, cause))
+            return true;
+    return read_report(comm, cause);
 }
 
 ost_status ost_failure_inspect(const ost_link *link, ost_request *request, int64_t now,
                                ost_error *cause)
 {
-    for (const ost_link *any = link->comm->links; any; any = any->next)
-        if (read_posted_failure(any, cause))
-            return cause->status;
-    if (link->meeting.size > 1)
+    if (read_any(link->comm, link, cause))
+        return cause->status;
+    if (link->meeting.size > 1 && !link->transport)
         OST_TRY(ost_peers_check(link->meeting.peers, cause));
     OST_TRY(find_lost_members(link, request, cause));
     if (!request->stalled_since)
@@ -128,21 +157,20 @@ static bool has_abandoned_request(const ost_comm *comm)
     return false;
 }
 
-/* A peer that reads the failure on another link is in another call, which is not the one at fault.
- */
-static void post_on_other_links(const ost_request *request, const char *call,
-                                const ost_error *cause)
+/* A peer that learns of the failure elsewhere than on the request's link is in another call, which
+ * is not the one at fault. */
+static void tell_peers(ost_comm *comm, const ost_request *request, const char *call,
+                       const ost_error *cause)
 {
     static const char ORIGIN[] = "; that was in ";
     ost_error passed_on = *cause;
-    if (!strstr(cause->message, ORIGIN))
-        ost_error_append(&passed_on, "%s%s of rank %d", ORIGIN, call,
-                         request->comm->job->settings.rank);
-    ost_link *own = request->lane->link;
-    ost_meeting_leave(&own->meeting, cause);
-    for (ost_link *link = request->comm->links; link; link = link->next)
-        if (link != own)
-            ost_meeting_leave(&link->meeting, &passed_on);
+    if (request && !strstr(cause->message, ORIGIN))
+        ost_error_append(&passed_on, "%s%s of rank %d", ORIGIN, call, comm->job->settings.rank);
+    const ost_link *own = request && request->lane ? request->lane->link : NULL;
+    for (ost_link *link = comm->links; link; link = link->next)
+        ost_meeting_leave(&link->meeting, link == own ? cause : &passed_on);
+    if (comm->peers)
+        ost_peers_note_ending(comm->peers, comm->id, comm->number, &comm->members, &passed_on);
 }
 
 void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_error *cause)
@@ -160,16 +188,24 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
     comm->failed = true;
     if (has_abandoned_request(comm))
         comm->job->settings.report(&comm->failure);
-    if (request && request->lane)
-        post_on_other_links(request, call, cause);
+    tell_peers(comm, request, call, cause);
     ost_links_close(comm, cause);
 }
 
 bool ost_failure_adopt(ost_link *link, const ost_request *request)
 {
     ost_error cause;
-    if (!read_posted_failure(link, &cause))
+    if (!read_board(link, &cause) && !read_report(link->comm, &cause))
         return false;
     ost_failure_declare(link->comm, request, &cause);
+    return true;
+}
+
+bool ost_failure_adopt_any(ost_comm *comm, const ost_request *request)
+{
+    ost_error cause;
+    if (!read_any(comm, request ? request->lane->link : NULL, &cause))
+        return false;
+    ost_failure_declare(comm, request, &cause);
     return true;
 }

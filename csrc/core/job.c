@@ -35,19 +35,12 @@ ost_status ost_job_start(ost_job **started, const ost_job_settings *settings, os
     ost_job *job = calloc(1, sizeof *job);
     if (!job)
         return ost_fail_memory(error);
-    if (settings->socket_prefix) {
-        const ost_status status =
-            ost_peers_open(&job->peers, settings->socket_prefix, settings->generation,
-                           settings->rank, settings->size, error);
-        if (status != OST_OK) {
-            free(job);
-            return status;
-        }
-    }
+    if (settings->socket_prefix)
+        snprintf(job->socket_prefix, sizeof job->socket_prefix, "%s", settings->socket_prefix);
     job->settings = *settings;
     job->settings.socket_prefix = job->settings.why_alone = NULL;
     snprintf(job->why_alone, sizeof job->why_alone, "%s", settings->why_alone);
-    job->bell = job->peers ? ost_peers_bell(job->peers, settings->rank) : &job->lone_bell;
+    job->bell = &job->lone_bell;
     job->crowded = outnumbers_cores(settings->size);
     const ost_ranks world = ost_ranks_range(0, settings->size);
     job->world_hash = ost_ranks_hash(&world);
@@ -56,6 +49,17 @@ ost_status ost_job_start(ost_job **started, const ost_job_settings *settings, os
     pthread_mutex_init(&job->lock, NULL);
     ost_progress_init(&job->progress, job->bell);
     *started = job;
+    return OST_OK;
+}
+
+ost_status ost_job_join(ost_job *job, ost_error *error)
+{
+    const ost_job_settings *own = &job->settings;
+    if (job->peers || !*job->socket_prefix || ost_job_is_inherited(job))
+        return OST_OK;
+    OST_TRY(ost_peers_open(&job->peers, job->socket_prefix, own->generation, own->rank, own->size,
+                           error));
+    job->progress.bell = job->bell = ost_peers_bell(job->peers, own->rank);
     return OST_OK;
 }
 

@@ -25,7 +25,8 @@ enum { OST_COMM_BUCKETS = 512 };
 typedef struct ost_job {
     ost_job_settings settings; /* without its strings */
     char why_alone[256];
-    ost_peers *peers; /* NULL if there are none */
+    char socket_prefix[OST_SOCKET_PREFIX_BYTES]; /* empty if there are no peers */
+    ost_peers *peers; /* NULL until ost_job_join, and for good if there are none */
     ost_bell *bell;
     bool crowded; /* ranks outnumber cores */
     uint64_t world_hash;
@@ -39,9 +40,13 @@ typedef struct ost_job {
     ost_bell lone_bell;
 } ost_job;
 
-/* Waits for nobody. The caller gets one reference. */
+/* Nobody else learns of it yet. The caller gets one reference. */
 OST_CHECKED ost_status ost_job_start(ost_job **started, const ost_job_settings *settings,
                                      ost_error *error);
+
+/* Claims this rank's place among its peers, unless it has, and waits for none of them. It comes
+ * before the first communicator, and is not thread-safe. */
+OST_CHECKED ost_status ost_job_join(ost_job *job, ost_error *error);
 
 /* Refuses new operations, lets pending ones go on while they keep finishing, and then ends every
  * communicator. It takes a bounded time whatever the peers do. */

@@ -25,6 +25,8 @@ static ost_status make_link(const ost_request *request, ost_link **made, ost_err
     link->meeting = (ost_meeting){
         .peers = comm->job->peers,
         .subject = ost_hash_add(comm->id, ost_hash_bytes(name, strlen(name)) + pairwise),
+        .group = comm->id,
+        .number = comm->number,
         .size = size,
         .position = pairwise ? op->position != low : op->position,
         .members = link->members,
@@ -121,19 +123,6 @@ static ost_step advance(ost_link *link, ost_request *request, ost_error *error)
     return link->transport ? OST_STEP_ADVANCED : OST_STEP_BLOCKED;
 }
 
-/* A failure that is posted on another link belongs to the call that is waiting there. */
-static bool adopt_from_any_link(ost_link *own, const ost_request *request)
-{
-    if (ost_failure_adopt(own, request))
-        return true;
-    for (ost_link *link = own->comm->links; link; link = link->next) {
-        const ost_request *head = link->lanes[link->lanes[0].head == NULL].head;
-        if (link != own && head && ost_failure_adopt(link, head))
-            return true;
-    }
-    return false;
-}
-
 bool ost_lane_drive(ost_lane *lane, int64_t now)
 {
     ost_link *link = lane->link;
@@ -142,14 +131,16 @@ bool ost_lane_drive(ost_lane *lane, int64_t now)
         return false;
     if (!request->begun && ost_failure_adopt(link, request))
         return true;
-    request->begun = true;
+    /* The look is repeated until the members have met, and once after: only then is it sure that
+     * those who came are not here for the next communicator. */
+    request->begun = link->transport != NULL;
     ost_error cause;
     ost_step step = advance(link, request, &cause);
     /* Look once more after finding trouble: what a peer did before it went must still count. */
     if (step == OST_STEP_BLOCKED && now &&
         ost_failure_inspect(link, request, now, &cause) != OST_OK &&
         (step = advance(link, request, &cause)) == OST_STEP_BLOCKED) {
-        if (adopt_from_any_link(link, request))
+        if (ost_failure_adopt_any(link->comm, request))
             return true;
         step = OST_STEP_FAILED;
     }

@@ -109,18 +109,17 @@ typedef struct {
     bool over;
 } vigil;
 
+/* Also once the request has finished: nobody else drives what was posted behind it meanwhile. */
 static void drive(vigil *wait, ost_request *request, int64_t drowsy_at)
 {
     ost_comm_lock(request->comm);
     ost_lane *lane = request->lane;
-    if (ost_request_is_queued(request)) {
-        const bool advanced = ost_lane_drive(lane, drowsy_at);
-        wait->advanced |= advanced;
-        if (wait->expired && !advanced) {
-            ost_error cause;
-            ost_failure_describe_timeout(lane->link, lane->head, wait->limit, &cause);
-            ost_failure_declare(request->comm, lane->head, &cause);
-        }
+    const bool advanced = ost_lane_drive(lane, drowsy_at);
+    wait->advanced |= advanced;
+    if (wait->expired && !advanced && ost_request_is_queued(request)) {
+        ost_error cause;
+        ost_failure_describe_timeout(lane->link, lane->head, wait->limit, &cause);
+        ost_failure_declare(request->comm, lane->head, &cause);
     }
     ost_comm_unlock(request->comm);
 }
@@ -131,7 +130,7 @@ static ost_status drive_all(vigil *wait, int64_t drowsy_at, ost_error *error)
     wait->over = true;
     for (size_t i = 0; i < wait->count; i++) {
         ost_request *request = wait->requests[i];
-        if (ost_request_is_queued(request))
+        if (request->comm->pending > 0)
             drive(wait, request, drowsy_at);
         if (ost_request_is_queued(request))
             wait->over = false;

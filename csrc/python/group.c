@@ -7,6 +7,7 @@
 #include "python/args.h"
 #include "python/device.h"
 #include "python/errors.h"
+#include "python/gil.h"
 #include "python/job.h"
 
 static PyTypeObject *group_type;
@@ -37,6 +38,8 @@ PyObject *ost_py_group_new(const ost_ranks *members, PyObject *channel, PyObject
     ost_job *job = channel_text ? ost_py_job() : NULL;
     ost_error error;
     if (!job || ost_py_check(ost_ranks_check(members, job->settings.size, &error), &error) < 0)
+        return NULL;
+    if (ost_py_check(ost_job_join(job, &error), &error) < 0)
         return NULL;
     const uint64_t id = ost_comm_id(job, members, channel_text, (size_t)channel_length);
     ost_comm *comm;
@@ -86,16 +89,40 @@ static int apply_options(const ost_py_group *group)
     return -1;
 }
 
-static int reconnect(ost_py_group *group)
+/* At once rather than at their next use, so that all of them share whatever befalls the new one. */
+static int reconnect_handles(ost_comm *closed)
 {
-    ost_comm *old = group->comm, *fresh;
     ost_error error;
-    if (ost_py_check(ost_comm_acquire(old->job, old->id, &old->members, &fresh, &error), &error) <
-        0)
+    ost_comm *fresh;
+    if (ost_py_check(ost_comm_acquire(closed->job, closed->id, &closed->members, &fresh, &error),
+                     &error) < 0)
         return -1;
-    group->comm = fresh;
-    ost_comm_release(old);
-    return apply_options(group);
+    int result = 0;
+    for (ost_py_group *each = newest; result == 0 && each; each = each->older) {
+        if (each->comm != closed || each->closed)
+            continue;
+        ost_comm_retain(each->comm = fresh);
+        ost_comm_release(closed);
+        result = apply_options(each);
+    }
+    ost_comm_release(fresh);
+    return result;
+}
+
+int ost_py_group_close(ost_py_group *group)
+{
+    if (group->closed)
+        return 0;
+    ost_comm *comm = group->comm;
+    ost_comm_retain(comm);
+    ost_py_waiter waiter = ost_py_waiter_begin();
+    const bool finished = ost_comm_close(comm, &waiter.base);
+    ost_py_waiter_end(&waiter);
+    /* Ctrl-C may have come after the close, in the wait for the device. */
+    group->closed = finished || comm->closed;
+    const int result = comm->closed && !comm->job->stopped ? reconnect_handles(comm) : 0;
+    ost_comm_release(comm);
+    return finished ? result : -1;
 }
 
 ost_comm *ost_py_group_comm(ost_py_group *group, ost_kind method)
@@ -108,7 +135,7 @@ ost_comm *ost_py_group_comm(ost_py_group *group, ost_kind method)
         else if (comm->position < 0)
             ost_error_set(&error, OST_ERR_STRATEGY, "this rank is not a member");
         else
-            return comm->closed && reconnect(group) < 0 ? NULL : group->comm;
+            return group->comm;
     }
     ost_failure_locate(comm, group->label, ost_rules[method].name, &error);
     ost_py_raise(&error);
@@ -229,7 +256,8 @@ static PyObject *get_group(PyObject *Py_UNUSED(module), PyObject *const *args, P
             (!found || found->comm->failed || !each->comm->failed))
             found = each;
     return found ? Py_NewRef(found)
-                 : PyErr_Format(PyExc_KeyError, "no live group has id %S", given[0]);
+                 : PyErr_Format(PyExc_KeyError, "this process holds no open group with id %S",
+                                given[0]);
 }
 
 static PyMethodDef functions[] = {

@@ -27,6 +27,9 @@ PyObject *ost_py_group_new(const ost_ranks *members, PyObject *channel, PyObject
  * handle and for a rank that is no member. */
 ost_comm *ost_py_group_comm(ost_py_group *group, ost_kind method);
 
+/* Ends the communicator and the handle. Other handles on it get a new communicator. */
+int ost_py_group_close(ost_py_group *group);
+
 /* Puts the call, the group and the rank in front of the message of the pending exception, if that
  * is a refusal of an argument. `argument` names the tensor that was being borrowed, or is NULL. */
 void ost_py_group_explain(const ost_py_group *group, ost_kind method, const char *argument);

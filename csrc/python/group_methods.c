@@ -4,7 +4,6 @@
 #include "python/args.h"
 #include "python/connect.h"
 #include "python/errors.h"
-#include "python/gil.h"
 #include "python/objects.h"
 #include "python/transfers.h"
 
@@ -138,18 +137,8 @@ static PyObject *connect(PARAMETERS)
 
 static PyObject *close_group(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
-    ost_py_group *group = (ost_py_group *)self;
-    if (group->closed)
-        Py_RETURN_NONE;
-    ost_comm *comm = group->comm;
-    ost_comm_retain(comm);
-    ost_py_waiter waiter = ost_py_waiter_begin();
-    const bool closed = ost_comm_close(comm, &waiter.base);
-    ost_py_waiter_end(&waiter);
-    ost_comm_release(comm);
-    if (!closed)
+    if (ost_py_group_close((ost_py_group *)self) < 0)
         return NULL;
-    group->closed = true;
     ost_py_work_reclaim();
     Py_RETURN_NONE;
 }

@@ -85,6 +85,14 @@ static PyObject *start_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject
     Py_RETURN_NONE;
 }
 
+static PyObject *join_job(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    ost_error error;
+    if (!ost_py_job() || ost_py_check(ost_job_join(running, &error), &error) < 0)
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 static PyObject *stop_job(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
 {
     ost_job *job = running;
@@ -129,6 +137,7 @@ static PyObject *choose_reductions(PyObject *Py_UNUSED(module), PyObject *portab
 
 static PyMethodDef functions[] = {
     {"_start_job", OST_PY_METHOD(start_job), METH_VARARGS | METH_KEYWORDS, NULL},
+    {"_join_job", join_job, METH_NOARGS, NULL},
     {"_stop_job", stop_job, METH_NOARGS, NULL},
     {"_choose_reductions", choose_reductions, METH_O, NULL},
     {"is_initialized", is_initialized, METH_NOARGS,

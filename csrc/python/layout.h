@@ -20,7 +20,6 @@ typedef struct {
     ost_axes axes;
     /* What a strategy asks of the groups that are made from this table. */
     PyObject *group_name; /* a str, or NULL for the names of the axes */
-    bool keep_order;
 } ost_py_table;
 
 extern PyTypeObject *ost_py_Layout, *ost_py_RankTable;

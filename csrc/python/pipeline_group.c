@@ -4,6 +4,7 @@
 #include "python/args.h"
 #include "python/errors.h"
 #include "python/group.h"
+#include "python/overridable.h"
 #include "python/transfers.h"
 
 PyTypeObject *ost_py_PPGroup;
@@ -232,18 +233,21 @@ static PyMethodDef methods[] = {
     {0},
 };
 
+#define ADDED_PROPERTY(name, field, doc) \
+    OST_PY_OVERRIDABLE(name, ost_py_strategy_group_get, (void *)(intptr_t)(field), doc)
+
 static PyGetSetDef properties[] = {
-    OST_PY_GROUP_PROPERTY("stage", OST_FIELD_STAGE, "This rank's position in its row as given."),
-    OST_PY_GROUP_PROPERTY("is_first_stage", OST_FIELD_IS_FIRST_STAGE, "Whether stage is 0."),
-    OST_PY_GROUP_PROPERTY("is_last_stage", OST_FIELD_IS_LAST_STAGE, "Whether no stage follows."),
+    ADDED_PROPERTY("stage", OST_FIELD_STAGE, "This rank's position in its row as given."),
+    ADDED_PROPERTY("is_first_stage", OST_FIELD_IS_FIRST_STAGE, "Whether stage is 0."),
+    ADDED_PROPERTY("is_last_stage", OST_FIELD_IS_LAST_STAGE, "Whether no stage follows."),
     OST_PY_GROUP_PROPERTY("rank_of_prev_stage", OST_FIELD_PREV_RANK,
                           "The global rank before this one on the ring; None at degree 1."),
     OST_PY_GROUP_PROPERTY("rank_of_next_stage", OST_FIELD_NEXT_RANK,
                           "The global rank after this one on the ring; None at degree 1."),
     OST_PY_GROUP_PROPERTY("p2p_groups", OST_FIELD_P2P_GROUPS,
                           "(send_next, send_prev, recv_next, recv_prev); four None at degree 1."),
-    OST_PY_GROUP_PROPERTY("embedding_group", OST_FIELD_EMBEDDING_GROUP,
-                          "The group of the first and last stage; None on those between."),
+    ADDED_PROPERTY("embedding_group", OST_FIELD_EMBEDDING_GROUP,
+                   "The group of the first and last stage; None on those between."),
     {0},
 };
 

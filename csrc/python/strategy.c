@@ -5,6 +5,7 @@
 #include "python/args.h"
 #include "python/errors.h"
 #include "python/group.h"
+#include "python/overridable.h"
 #include "python/strategy_group.h"
 
 typedef struct {
@@ -267,8 +268,9 @@ static PyMemberDef members[] = {
 };
 
 static PyGetSetDef properties[] = {
-    {"layout", (getter)get_layout, NULL, "The Layout of the axes over the strategy's ranks.", NULL},
-    {"coord", (getter)get_coord, NULL, "This rank's coordinates, as a named tuple.", NULL},
+    OST_PY_OVERRIDABLE("layout", get_layout, NULL,
+                       "The Layout of the axes over the strategy's ranks."),
+    OST_PY_OVERRIDABLE("coord", get_coord, NULL, "This rank's coordinates, as a named tuple."),
     {"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, NULL, NULL},
     {0},
 };

@@ -53,8 +53,7 @@ static ost_py_layout *new_layout(ost_grid_shape *shape, PyObject *rank_list, int
     return layout;
 }
 
-static int add_fused_group(const ost_py_strategy_state *state, PyObject *name, PyObject *axis_names,
-                           bool keep_order)
+static int add_fused_group(const ost_py_strategy_state *state, PyObject *name, PyObject *axis_names)
 {
     if (PyUnicode_Check(axis_names)) {
         PyErr_Format(ost_py_StrategyError, "fusion %R needs a list of axes, not the string %R",
@@ -70,7 +69,6 @@ static int add_fused_group(const ost_py_strategy_state *state, PyObject *name, P
     Py_XDECREF(names);
     if (!table)
         return -1;
-    table->keep_order = keep_order;
     table->group_name = PyUnicode_Check(name) ? PyUnicode_FromObject(name) : NULL;
     PyObject *group = PyErr_Occurred() ? NULL
                                        : PyObject_CallOneArg((PyObject *)ost_py_StrategyGroupBase,
@@ -81,7 +79,7 @@ static int add_fused_group(const ost_py_strategy_state *state, PyObject *name, P
     return result;
 }
 
-static int add_fused_groups(const ost_py_strategy_state *state, PyObject *fusions, bool keep_order)
+static int add_fused_groups(const ost_py_strategy_state *state, PyObject *fusions)
 {
     if (fusions == Py_None)
         return 0;
@@ -93,18 +91,16 @@ static int add_fused_groups(const ost_py_strategy_state *state, PyObject *fusion
     PyObject *copy = PyDict_New(), *name, *axes;
     int result = copy ? PyDict_Update(copy, fusions) : -1;
     for (Py_ssize_t position = 0; result == 0 && PyDict_Next(copy, &position, &name, &axes);)
-        result = add_fused_group(state, name, axes, keep_order);
+        result = add_fused_group(state, name, axes);
     Py_XDECREF(copy);
     return result;
 }
 
-static int add_axis_group(const ost_py_strategy_state *state, int32_t axis, PyObject *factory,
-                          bool keep_order)
+static int add_axis_group(const ost_py_strategy_state *state, int32_t axis, PyObject *factory)
 {
     ost_py_table *table = ost_py_table_new(state->layout, &(ost_axes){.count = 1, .index = {axis}});
     if (!table)
         return -1;
-    table->keep_order = keep_order;
     const bool takes_table = PyType_Check(factory) &&
                              PyType_IsSubtype((PyTypeObject *)factory, ost_py_StrategyGroupBase);
     PyObject *rows = takes_table ? Py_NewRef(table) : ost_py_table_to_list(table);
@@ -137,11 +133,14 @@ int ost_py_strategy_build(ost_py_strategy_state *state, PyObject *args, PyObject
     state->axis_groups = state->layout ? PyList_New(0) : NULL;
     state->fused_groups = state->axis_groups ? PyDict_New() : NULL;
     /* Fusions first: a bad one is then refused before a factory has made groups of its own. */
-    int result = state->fused_groups ? add_fused_groups(state, fusions, keep_order) : -1;
+    const bool outer_keeps_order = ost_py_keeping_order;
+    ost_py_keeping_order = keep_order;
+    int result = state->fused_groups ? add_fused_groups(state, fusions) : -1;
     for (int32_t axis = 0; result == 0 && axis < shape.count; axis++) {
         PyObject *factory = PyTuple_GET_ITEM(PyList_GET_ITEM(entries, axis), 2);
-        result = add_axis_group(state, axis, factory, keep_order);
+        result = add_axis_group(state, axis, factory);
     }
+    ost_py_keeping_order = outer_keeps_order;
     Py_DECREF(entries);
     return result;
 }

@@ -54,7 +54,6 @@ static PyObject *read_table(ost_py_membership *member, const ost_py_table *table
     const ost_layout *layout = &table->owner->layout;
     if (ost_py_layout_require_in_job(table->owner, job_size) < 0)
         return NULL;
-    member->keep_order = member->keep_order || table->keep_order;
     member->longest_row = ost_layout_row_size(layout, &table->axes);
     Py_XSETREF(member->name, table->group_name ? Py_NewRef(table->group_name)
                                                : ost_py_layout_label(table->owner, &table->axes));
@@ -166,11 +165,13 @@ static void replace_state(ost_py_strategy_group *self, ost_py_group_state state)
 
 /* Every class has this one __init__, which goes by the type of `self`. A class with several of
  * them as bases is then set up as all of them, as cooperating Python classes would be. */
+_Thread_local bool ost_py_keeping_order;
+
 static int group_init(PyObject *self, PyObject *args, PyObject *kwargs)
 {
     static char *keywords[] = {"list_of_ranks", "keep_order", NULL};
     PyObject *rows;
-    int keep_order = 0;
+    int keep_order = ost_py_keeping_order;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|$p:__init__", keywords, &rows, &keep_order))
         return -1;
     ost_py_membership member = {.keep_order = keep_order};

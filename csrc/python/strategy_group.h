@@ -53,6 +53,10 @@ typedef struct {
 extern PyTypeObject *ost_py_StrategyGroupBase, *ost_py_DPGroup, *ost_py_MPGroup,
     *ost_py_ShardingGroup, *ost_py_PPGroup;
 
+/* The default of `keep_order` while a strategy runs its factories, which, written for Paddle, know
+ * nothing of it and may copy their rows. */
+extern _Thread_local bool ost_py_keeping_order;
+
 #define OST_PY_SUBCLASSABLE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_IMMUTABLETYPE)
 #define OST_PY_GROUP_SIGNATURE "(list_of_ranks, *, keep_order=False)\n--\n\n"
 

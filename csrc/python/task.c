@@ -102,10 +102,8 @@ static PyObject *wait(PyObject *object, PyObject *const *args, Py_ssize_t nargs,
     PyObject *given[OST_PY_MAX_PARAMETERS];
     if (ost_py_parse(&signature, args, nargs, kwnames, given) < 0)
         return NULL;
-    /* Paddle and torch pass 0 for "no limit". */
-    const int limited = ost_py_flag(given[0], false);
     int64_t limit = OST_FOREVER;
-    if (limited < 0 || (limited && ost_py_read_timeout(given[0], &limit) < 0))
+    if (ost_py_given(given[0]) && ost_py_read_timeout(given[0], &limit) < 0)
         return NULL;
     const task *self = (task *)object;
     const size_t on_host = count_on_host(self);

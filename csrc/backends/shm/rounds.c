@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { KIB = 1 << 10, MIB = 1 << 20 };
+static const size_t KIB = 1 << 10, MIB = 1 << 20;
 
 static size_t align_down(size_t bytes)
 {

@@ -25,6 +25,14 @@ static void take_seat(ost_meeting *meeting)
     meeting->board->seats[meeting->position] = PRESENT;
 }
 
+/* A note that follows the report of a failure is about the next communicator. */
+static bool peek(const ost_meeting *meeting, int32_t rank, ost_note *note)
+{
+    ost_report report;
+    return ost_peers_peek(meeting->peers, rank, note) &&
+           !ost_peers_find_report(meeting->peers, meeting->group, meeting->number, &report);
+}
+
 /* With no board to post the failure on, it goes to each member as an answer that brings no memory.
  * Returns whether all have had one. */
 static bool turn_away(ost_meeting *meeting)
@@ -32,8 +40,7 @@ static bool turn_away(ost_meeting *meeting)
     for (; meeting->next_turned_away < meeting->size; meeting->next_turned_away++) {
         const int32_t rank = meeting->members[meeting->next_turned_away].rank;
         ost_note request = {.subject = meeting->subject};
-        if (!ost_peers_peek(meeting->peers, rank, &request) ||
-            !ost_peers_send(meeting->peers, rank, request, -1))
+        if (!peek(meeting, rank, &request) || !ost_peers_send(meeting->peers, rank, request, -1))
             return false;
         ost_peers_take(meeting->peers, rank, request);
     }
@@ -70,8 +77,7 @@ static void answer_requests(ost_meeting *meeting)
     for (int32_t member = 1; member < meeting->size; member++) {
         const int32_t rank = meeting->members[member].rank;
         ost_note request = {.subject = meeting->subject};
-        if (meeting->board->seats[member] != ABSENT ||
-            !ost_peers_peek(meeting->peers, rank, &request))
+        if (meeting->board->seats[member] != ABSENT || !peek(meeting, rank, &request))
             continue;
         /* Look again: a member that has been here, or has seen this attempt fail, is asking for
          * the next attempt, and that request must stay where it is. */
@@ -94,10 +100,13 @@ static ost_status ask_for_memory(ost_meeting *meeting, ost_error *error)
             meeting->attempt = note.value;
         return OST_OK;
     }
-    if (!ost_peers_peek(meeting->peers, host, &note) || note.value != meeting->attempt)
+    if (!peek(meeting, host, &note) || note.value != meeting->attempt)
         return OST_OK;
     const size_t bytes = BOARD_BYTES + meeting->area_bytes;
     const int descriptor = ost_peers_take(meeting->peers, host, note);
+    if (descriptor == OST_DESCRIPTOR_LOST)
+        return ost_fail(error, OST_ERR_BACKEND, "cannot receive shared memory: %s",
+                        strerror(EMFILE));
     if (descriptor < 0) {
         ost_error_set(error, OST_ERR_PEER_LOST,
                       "rank %d left the group: it cannot get %zu bytes of shared memory", host,

@@ -18,8 +18,9 @@ typedef struct {
 
 /* Set the first block of fields and zero the rest. Not thread-safe. */
 typedef struct {
-    ost_peers *peers; /* may be NULL for a meeting of one */
-    uint64_t subject; /* equal on all members, and on no other meeting among them */
+    ost_peers *peers;       /* may be NULL for a meeting of one */
+    uint64_t subject;       /* equal on all members, and on no other meeting among them */
+    uint64_t group, number; /* the communicator that it is for; see endings.h */
     int32_t size, position;
     ost_member *members; /* bells are filled in by the time all have come */
     size_t area_bytes;

@@ -10,20 +10,25 @@
 
 #include "core/clock.h"
 #include "core/host/segment.h"
-#include "core/host/socket.h"
 #include "core/thread.h"
 
 /* Changes with the messages here, the layout of any shared memory, or the algorithms on it. */
 enum { PROTOCOL = 1 };
 enum { BELL_BYTES = 4096, CONNECT_TRIES = 5000 };
 
-typedef enum { HELLO, NOTE, GOODBYE } message_type;
+typedef enum { HELLO, NOTE, FAILURE, GOODBYE } message_type;
 
 typedef struct {
     uint32_t protocol, type;
     int32_t rank, size;
-    ost_note note;
+    ost_note note; /* of a FAILURE: the group, and its count of endings */
 } message;
+
+/* A FAILURE brings its cause. */
+typedef struct {
+    message head;
+    ost_error cause;
+} long_message;
 
 typedef struct mail {
     struct mail *next;
@@ -49,11 +54,13 @@ typedef struct {
 
 struct ost_peers {
     int32_t rank, size;
-    char prefix[OST_SOCKET_NAME_BYTES - 24];
+    char prefix[OST_SOCKET_PREFIX_BYTES];
     int listener, poller, stop_signal, bell_descriptor;
     pthread_t thread;
     bool has_thread;
     connection *connections;
+    ost_endings endings;
+    _Atomic uint64_t reports;
     ost_error fault; /* its status is OST_OK while there is none */
     peer of[];
 };
@@ -161,6 +168,11 @@ static void receive_hello(ost_peers *peers, connection *from, int32_t rank, int 
 {
     peer *sender = &peers->of[rank];
     from->rank = rank;
+    if (descriptor == OST_DESCRIPTOR_LOST) {
+        errno = EMFILE;
+        note_system_fault(peers, "link to a peer");
+        return;
+    }
     if (sender->state != OST_PEER_UNSEEN ||
         ost_segment_attach(&sender->page, BELL_BYTES, descriptor, &peers->fault) != OST_OK)
         return;
@@ -191,9 +203,19 @@ static void receive_note(ost_peers *peers, peer *sender, ost_note note, int *des
     *descriptor = -1;
 }
 
-/* Takes over `*descriptor` by setting it to -1. */
-static void receive(ost_peers *peers, connection *from, const message *content, int *descriptor)
+static void receive_failure(ost_peers *peers, const long_message *content)
 {
+    const ost_report report = {.reporter = content->head.rank, .cause = content->cause};
+    if (!ost_endings_record(&peers->endings, content->head.note.subject, content->head.note.value,
+                            &report))
+        note_system_fault(peers, "keep a peer's report");
+    peers->reports++;
+}
+
+/* Takes over `*descriptor` by setting it to -1. */
+static void receive(ost_peers *peers, connection *from, const long_message *whole, int *descriptor)
+{
+    const message *content = &whole->head;
     if (content->protocol != PROTOCOL)
         ost_error_set(&peers->fault, OST_ERR_BACKEND,
                       "a peer runs a version of orthostrat that this one cannot talk to");
@@ -205,6 +227,8 @@ static void receive(ost_peers *peers, connection *from, const message *content, 
         receive_hello(peers, from, content->rank, *descriptor);
     else if (content->type == NOTE)
         receive_note(peers, &peers->of[content->rank], content->note, descriptor);
+    else if (content->type == FAILURE)
+        receive_failure(peers, whole);
     else
         peers->of[content->rank].said_goodbye = true;
 }
@@ -213,7 +237,7 @@ static void receive(ost_peers *peers, connection *from, const message *content, 
 static bool drain(ost_peers *peers, connection *from)
 {
     while (from->socket >= 0) {
-        message content = {0};
+        long_message content = {0};
         int descriptor;
         const ssize_t length =
             ost_socket_receive(from->socket, &content, sizeof content, &descriptor);
@@ -251,28 +275,37 @@ static void serve(ost_peers *peers, connection *from)
         mark_gone(peers, from->rank);
 }
 
-static void *take_in_mail(void *argument)
+/* Returns whether the thread is to stop. */
+static bool take_in_mail(ost_peers *peers)
+{
+    struct epoll_event events[64];
+    const int count = epoll_wait(peers->poller, events, (int)OST_LENGTH(events), 0);
+    bool stopping = false;
+    for (int i = 0; i < count; i++) {
+        void *source = events[i].data.ptr;
+        if (source == &peers->stop_signal)
+            stopping = true;
+        else if (source == &peers->listener)
+            accept_connections(peers);
+        else
+            serve(peers, source);
+    }
+    if (count > 0)
+        ost_bell_ring(peers->of[peers->rank].bell);
+    return stopping;
+}
+
+static void *keep_taking_in_mail(void *argument)
 {
     ost_peers *peers = argument;
     for (bool stopping = false; !stopping;) {
-        struct epoll_event events[32];
-        const int count = epoll_wait(peers->poller, events, (int)OST_LENGTH(events), -1);
+        struct epoll_event first;
+        const bool broken = epoll_wait(peers->poller, &first, 1, -1) < 0 && errno != EINTR;
         take_lock();
-        if (count < 0 && errno != EINTR) {
+        if (broken)
             note_system_fault(peers, "wait for peers");
-            stopping = true;
-        }
-        for (int i = 0; i < count; i++) {
-            void *source = events[i].data.ptr;
-            if (source == &peers->stop_signal)
-                stopping = true;
-            else if (source == &peers->listener)
-                accept_connections(peers);
-            else
-                serve(peers, source);
-        }
+        stopping = broken || take_in_mail(peers);
         drop_lock();
-        ost_bell_ring(peers->of[peers->rank].bell);
     }
     return NULL;
 }
@@ -298,14 +331,15 @@ static ost_status start_listening(ost_peers *peers, int32_t generation, ost_erro
     if (peers->listener < 0 && errno == EADDRINUSE)
         return ost_fail(error, OST_ERR_BACKEND,
                         "another process is already rank %d of this job; give each process its own "
-                        "rank, and each job its own MASTER_PORT or ORTHOSTRAT_STORE",
+                        "rank, and each job its own MASTER_PORT or ORTHOSTRAT_STORE, and make no "
+                        "groups in a rank's worker processes",
                         peers->rank);
     if (peers->listener < 0 || (peers->poller = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
         (peers->stop_signal = eventfd(0, EFD_CLOEXEC)) < 0 ||
         poll_for_input(peers, peers->listener, &peers->listener) < 0 ||
         poll_for_input(peers, peers->stop_signal, &peers->stop_signal) < 0)
         return ost_fail(error, OST_ERR_BACKEND, "cannot listen for peers: %s", strerror(errno));
-    OST_TRY(ost_thread_start(&peers->thread, "ost-peers", take_in_mail, peers, error));
+    OST_TRY(ost_thread_start(&peers->thread, "ost-peers", keep_taking_in_mail, peers, error));
     peers->has_thread = true;
     return OST_OK;
 }
@@ -390,6 +424,7 @@ void ost_peers_free(ost_peers *peers)
             free(item);
         }
     }
+    ost_endings_free(&peers->endings);
     free(peers);
 }
 
@@ -455,4 +490,50 @@ int ost_peers_take(ost_peers *peers, int32_t rank, ost_note note)
     }
     drop_lock();
     return descriptor;
+}
+
+uint64_t ost_peers_count_endings(ost_peers *peers, uint64_t group)
+{
+    take_lock();
+    /* The caller may know of a failure by another way, before the thread has read the report. */
+    take_in_mail(peers);
+    const ost_ending *ending = ost_endings_find(&peers->endings, group);
+    const uint64_t count = ending ? ending->count : 0;
+    drop_lock();
+    return count;
+}
+
+void ost_peers_note_ending(ost_peers *peers, uint64_t group, uint64_t count,
+                           const ost_ranks *members, const ost_error *cause)
+{
+    take_lock();
+    const ost_ending *known = ost_endings_find(&peers->endings, group);
+    if (cause && (!known || known->count < count)) {
+        const long_message content = {{PROTOCOL, FAILURE, peers->rank, peers->size, {group, count}},
+                                      *cause};
+        for (int32_t i = 0; i < members->size; i++) {
+            const connection *to = peers->of[ost_ranks_at(members, i)].outgoing;
+            if (to && to->socket >= 0)
+                ost_socket_send(to->socket, &content, sizeof content, -1);
+        }
+    }
+    if (!ost_endings_record(&peers->endings, group, count, NULL))
+        note_system_fault(peers, "record a group's end");
+    drop_lock();
+}
+
+uint64_t ost_peers_count_reports(const ost_peers *peers)
+{
+    return peers->reports;
+}
+
+bool ost_peers_find_report(ost_peers *peers, uint64_t group, uint64_t count, ost_report *report)
+{
+    take_lock();
+    const ost_ending *ending = ost_endings_find(&peers->endings, group);
+    const bool found = ending && ending->count >= count && ending->report;
+    if (found)
+        *report = *ending->report;
+    drop_lock();
+    return found;
 }

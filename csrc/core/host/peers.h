@@ -10,8 +10,11 @@
 
 #include "core/error.h"
 #include "core/host/bell.h"
+#include "core/host/endings.h"
+#include "core/host/socket.h"
+#include "core/ranks.h"
 
-enum { OST_MAX_HOST_RANKS = 1024 };
+enum { OST_MAX_HOST_RANKS = 1024, OST_SOCKET_PREFIX_BYTES = 72 };
 
 typedef struct ost_peers ost_peers;
 
@@ -50,7 +53,22 @@ bool ost_peers_send(ost_peers *peers, int32_t rank, ost_note note, int descripto
 
 /* Copies the waiting note from `rank` on `note->subject`, if there is one, and leaves it there. */
 bool ost_peers_peek(ost_peers *peers, int32_t rank, ost_note *note);
-/* Removes that note if it is still the same, and returns its descriptor, or -1, to the caller. */
+/* Removes that note if it is still the same, and returns its descriptor to the caller: -1 if it had
+ * none, and OST_DESCRIPTOR_LOST if this process had too many files open to receive it. */
 int ost_peers_take(ost_peers *peers, int32_t rank, ost_note note);
+
+/* How many of the group's communicators have ended, counting all that peers have sent word of. */
+uint64_t ost_peers_count_endings(ost_peers *peers, uint64_t group);
+
+/* Records that the group's communicator number `count`, from 1, has ended. A `cause` is sent to the
+ * `members`, unless one of them has reported this ending already. */
+void ost_peers_note_ending(ost_peers *peers, uint64_t group, uint64_t count,
+                           const ost_ranks *members, const ost_error *cause);
+
+/* Changes whenever a peer reports a failure. */
+uint64_t ost_peers_count_reports(const ost_peers *peers);
+
+/* Whether a peer has reported the failure of that communicator, or of a later one. */
+bool ost_peers_find_report(ost_peers *peers, uint64_t group, uint64_t count, ost_report *report);
 
 #endif

@@ -99,11 +99,9 @@ ssize_t ost_socket_receive(int socket, void *message, size_t capacity, int *desc
         length = recvmsg(socket, &envelope, MSG_CMSG_CLOEXEC);
     if (length <= 0)
         return length;
-    if (envelope.msg_flags & MSG_CTRUNC) {
-        errno = EMFILE;
-        return -1;
-    }
-    if (envelope.msg_controllen)
+    if (envelope.msg_flags & MSG_CTRUNC)
+        *descriptor = OST_DESCRIPTOR_LOST;
+    else if (envelope.msg_controllen)
         memcpy(descriptor, CMSG_DATA(&control.header), sizeof *descriptor);
     return length;
 }

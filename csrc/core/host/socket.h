@@ -5,7 +5,7 @@
 
 #include <sys/types.h>
 
-enum { OST_SOCKET_NAME_BYTES = 100 };
+enum { OST_SOCKET_NAME_BYTES = 100, OST_DESCRIPTOR_LOST = -2 };
 
 int ost_socket_listen(const char *name);
 /* These two fail with EPERM if the other end belongs to another user. */
@@ -14,7 +14,8 @@ int ost_socket_accept(int listener);
 
 /* `descriptor` is -1 for none. */
 int ost_socket_send(int socket, const void *message, size_t bytes, int descriptor);
-/* The message's length, or 0 once the other end has closed and all it sent has been read. */
+/* The message's length, or 0 once the other end has closed and all it sent has been read.
+ * `descriptor` is OST_DESCRIPTOR_LOST if there was no room for it. */
 ssize_t ost_socket_receive(int socket, void *message, size_t capacity, int *descriptor);
 
 #endif

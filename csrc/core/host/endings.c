@@ -1,0 +1,42 @@
+#include "core/host/endings.h"
+
+#include <stdlib.h>
+
+const ost_ending *ost_endings_find(const ost_endings *endings, uint64_t group)
+{
+    const ost_ending *ending = endings->buckets[group % OST_LENGTH(endings->buckets)];
+    while (ending && ending->group != group)
+        ending = ending->next;
+    return ending;
+}
+
+bool ost_endings_record(ost_endings *endings, uint64_t group, uint64_t count,
+                        const ost_report *report)
+{
+    ost_ending *ending = (ost_ending *)ost_endings_find(endings, group);
+    if (!ending) {
+        ost_ending **bucket = &endings->buckets[group % OST_LENGTH(endings->buckets)];
+        if (!(ending = calloc(1, sizeof *ending)))
+            return false;
+        *ending = (ost_ending){.next = *bucket, .group = group};
+        *bucket = ending;
+    }
+    if (count <= ending->count)
+        return true;
+    ending->count = count;
+    free(ending->report);
+    if ((ending->report = report ? malloc(sizeof *report) : NULL))
+        *ending->report = *report;
+    return !report || ending->report;
+}
+
+void ost_endings_free(ost_endings *endings)
+{
+    for (size_t i = 0; i < OST_LENGTH(endings->buckets); i++) {
+        for (ost_ending *ending = endings->buckets[i], *next; ending; ending = next) {
+            next = ending->next;
+            free(ending->report);
+            free(ending);
+        }
+    }
+}

@@ -1,0 +1,41 @@
+/* How many communicators of each group have ended, as far as this rank knows, and why the last one
+ * did if it failed.
+ *
+ * A member that has not connected yet cannot read a failure off a board. Without this record it
+ * would take part in its peers' next communicator with a call that was meant for the last. Not
+ * thread-safe. */
+#ifndef OST_CORE_HOST_ENDINGS_H
+#define OST_CORE_HOST_ENDINGS_H
+
+#include <stdbool.h>
+
+#include "core/error.h"
+
+typedef struct {
+    int32_t reporter;
+    ost_error cause;
+} ost_report;
+
+typedef struct ost_ending {
+    struct ost_ending *next;
+    uint64_t group;
+    uint64_t count;
+    ost_report *report; /* NULL unless a peer has reported this ending */
+} ost_ending;
+
+/* Zeroed, it is empty. */
+typedef struct {
+    ost_ending *buckets[256];
+} ost_endings;
+
+/* NULL if none of the group's communicators has ended. */
+const ost_ending *ost_endings_find(const ost_endings *endings, uint64_t group);
+
+/* Raises the group's count to `count` if it is lower. `report` may be NULL. False if out of memory.
+ */
+bool ost_endings_record(ost_endings *endings, uint64_t group, uint64_t count,
+                        const ost_report *report);
+
+void ost_endings_free(ost_endings *endings);
+
+#endif
