@@ -14,6 +14,9 @@ C_FILES := $(SOURCES) $(shell find tests benchmarks -name '*.[ch]')
 WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Werror
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 SANITIZED := build/sanitized
+# Left out, for time: tests of Python code, and repeats of the same C paths on more stand-in GPUs.
+SANITIZED_TESTS := $(patsubst %,--ignore=tests/test_%.py,discovery docs examples pytest_plugin rng run) \
+    -k "not standin-4 and not standin-8"
 TEST_TOOLS := $(VENV)/has-test $(VENV)/has-references $(if $(filter 1,$(FRAMEWORKS)),$(VENV)/has-frameworks)
 
 .PHONY: demo test lint format sanitize bench clean
@@ -53,7 +56,7 @@ sanitize: $(TEST_TOOLS)
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 	ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 \
 	UBSAN_OPTIONS=print_stacktrace=1 PYTHONMALLOC=malloc \
-	PYTHONPATH="$$PWD" $(BIN)/pytest $(TESTS)
+	PYTHONPATH="$$PWD" $(BIN)/pytest $(or $(TESTS),$(SANITIZED_TESTS))
 
 bench: $(VENV)/has-orthostrat $(TEST_TOOLS) $(VENV)-mpich/has-mpi $(VENV)-openmpi/has-mpi
 	$(BIN)/python benchmarks/strategy.py
