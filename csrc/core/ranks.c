@@ -34,7 +34,7 @@ ost_status ost_ranks_copy(ost_ranks *copy, const ost_ranks *ranks, ost_error *er
     if (!ranks->list)
         return OST_OK;
     const size_t bytes = (size_t)ranks->size * sizeof *ranks->list;
-    if (!(copy->list = malloc(bytes ? bytes : 1)))
+    if (!(copy->list = malloc(bytes + sizeof *ranks->list)))
         return ost_fail_memory(error);
     memcpy(copy->list, ranks->list, bytes);
     return OST_OK;
@@ -149,7 +149,7 @@ static ost_status check_sorted(const ost_ranks *sorted, int32_t world_size, ost_
 
 ost_status ost_ranks_check(const ost_ranks *ranks, int32_t world_size, ost_error *error)
 {
-    if (ranks->size == 0)
+    if (ranks->size < 1)
         return ost_fail(error, OST_ERR_STRATEGY, "a group needs at least one rank");
     ost_ranks sorted;
     OST_TRY(ost_ranks_copy(&sorted, ranks, error));

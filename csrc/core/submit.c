@@ -47,12 +47,15 @@ ost_status ost_admit(const ost_request *request, ost_error *error)
 ost_status ost_enter(const ost_request *request, ost_link **link, ost_error *error)
 {
     ost_comm *comm = request->comm;
-    if (ost_job_is_inherited(comm->job))
-        return ost_admit(request, error);
+    if (ost_job_is_inherited(comm->job)) {
+        ost_job_fail_as_over(comm->job, error);
+        refuse(request, error);
+        return OST_ERR_BACKEND;
+    }
     ost_comm_lock(comm);
     ost_status status = ost_admit(request, error);
-    if (status == OST_OK && ost_link_find(request, link, error) != OST_OK)
-        status = refuse(request, error);
+    if (status == OST_OK && (status = ost_link_find(request, link, error)) != OST_OK)
+        refuse(request, error);
     if (status != OST_OK)
         ost_comm_unlock(comm);
     else if (request->op.device >= 0)

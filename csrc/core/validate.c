@@ -36,7 +36,7 @@ static bool can_share_device(int32_t a, int32_t b)
 static ost_status check_tensors(const ost_buffer *buffer, bool written, const ost_buffer *first,
                                 ost_op *op, ost_error *error)
 {
-    for (size_t i = 0; i < buffer->length; i++) {
+    for (size_t i = 0; buffer->tensors && i < buffer->length; i++) {
         const ost_tensor *tensor = &buffer->tensors[i];
         if (!tensor->contiguous)
             return refuse(error, "%s, of shape %s, is not C-contiguous; pass a contiguous copy",
@@ -207,14 +207,14 @@ static ost_status take_spans(const ost_args *args, ost_op *op, ost_error *error)
 {
     const ost_rule *rule = &ost_rules[args->method];
     const ost_buffer *send = &args->send, *recv = &args->recv;
-    if (rule->send.parted && rule->recv.parted)
-        return take_all_to_all(args, op, error);
     if (send->tensors && !rule->send.parted)
         OST_TRY(take_whole(args, send, rule->send.sliced, &op->send, error));
     if (recv->tensors && !rule->recv.parted)
         OST_TRY(take_whole(args, recv, rule->recv.sliced, &op->recv, error));
     if (!send->tensors || !recv->tensors)
         return OST_OK;
+    if (rule->send.parted && rule->recv.parted)
+        return take_all_to_all(args, op, error);
     if (rule->send.parted)
         return take_parts(args, send, recv, op->recv.count, &op->send, error);
     if (rule->recv.parted)

@@ -258,9 +258,13 @@ static PyObject *new_array(ost_py_table *self)
     if (!int64 && !(int64 = ost_py_call_helper("numpy", "dtype", "(s)", "int64")))
         return NULL;
     const Py_ssize_t length = view_length(self);
-    PyObject *array = is_flat(self)
-                          ? PyObject_CallFunction(empty, "nO", length, int64)
-                          : PyObject_CallFunction(empty, "(ni)O", length, row_size(self), int64);
+    PyObject *rows = PyLong_FromSsize_t(length), *columns = PyLong_FromLong(row_size(self));
+    PyObject *shape = rows && columns ? PyTuple_Pack(is_flat(self) ? 1 : 2, rows, columns) : NULL;
+    PyObject *array =
+        shape ? PyObject_Vectorcall(empty, (PyObject *[]){shape, int64}, 2, NULL) : NULL;
+    Py_XDECREF(rows);
+    Py_XDECREF(columns);
+    Py_XDECREF(shape);
     Py_buffer buffer;
     if (!array || PyObject_GetBuffer(array, &buffer, PyBUF_WRITABLE) < 0) {
         Py_XDECREF(array);
@@ -271,17 +275,20 @@ static PyObject *new_array(ost_py_table *self)
     return array;
 }
 
-static PyObject *view_array(ost_py_table *self, PyObject *args, PyObject *kwargs)
+static PyObject *view_array(ost_py_table *self, PyObject *const *args, Py_ssize_t nargs,
+                            PyObject *kwnames)
 {
-    static char *keywords[] = {"dtype", "copy", NULL};
-    PyObject *dtype = Py_None, *copy = Py_None;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|OO:__array__", keywords, &dtype, &copy))
+    static ost_py_signature signature = {
+        .function = "__array__", .names = {"dtype", "copy"}, .positional = 2};
+    PyObject *given[OST_PY_MAX_PARAMETERS];
+    if (ost_py_parse(&signature, args, nargs, kwnames, given) < 0)
         return NULL;
+    PyObject *dtype = given[0], *copy = given[1];
     if (copy == Py_False)
         return PyErr_Format(PyExc_ValueError,
                             "these ranks are computed on demand, so an array of them is a copy");
     PyObject *array = new_array(self);
-    if (array && dtype != Py_None)
+    if (array && ost_py_given(dtype))
         Py_SETREF(array, PyObject_CallMethod(array, "astype", "(O)", dtype));
     return array;
 }
@@ -302,7 +309,7 @@ static PyMethodDef methods[] = {
      "count($self, value, /)\n--\n\n1 if `value` is an item, else 0."},
     {"index", OST_PY_METHOD(view_index), METH_VARARGS,
      "index($self, value, start=0, stop=sys.maxsize, /)\n--\n\nThe index of `value`."},
-    {"__array__", OST_PY_METHOD(view_array), METH_VARARGS | METH_KEYWORDS,
+    {"__array__", OST_PY_METHOD(view_array), METH_FASTCALL | METH_KEYWORDS,
      "__array__($self, /, dtype=None, copy=None)\n--\n\nA new NumPy array of int64."},
     {"__reduce__", OST_PY_METHOD(view_reduce), METH_NOARGS, NULL},
     {0},
