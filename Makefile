@@ -14,9 +14,9 @@ C_FILES := $(SOURCES) $(shell find tests benchmarks -name '*.[ch]')
 WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Werror
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 SANITIZED := build/sanitized
-# Left out, for time: tests of Python code, and repeats of the same C paths on more stand-in GPUs.
+# Left out, for time: tests of other code than the extension, and sizes that repeat the same paths.
 SANITIZED_TESTS := $(patsubst %,--ignore=tests/test_%.py,discovery docs examples pytest_plugin rng run) \
-    -k "not standin-4 and not standin-8"
+    --ignore=tests/standin -k "not (test_conformance and (shm-4 or standin-2 or standin-4 or standin-8))"
 TEST_TOOLS := $(VENV)/has-test $(VENV)/has-references $(if $(filter 1,$(FRAMEWORKS)),$(VENV)/has-frameworks)
 
 .PHONY: demo test lint format sanitize bench clean
@@ -51,7 +51,7 @@ sanitize: $(TEST_TOOLS)
 	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED)
 	tar -c --exclude='*.so' --exclude=__pycache__ benchmarks csrc docs examples orthostrat tests \
 	    LICENSE MANIFEST.in README.md pyproject.toml setup.py | tar -xC $(SANITIZED)
-	cd $(SANITIZED) && export CFLAGS="-g $(SANITIZERS) $(WARNINGS)" && \
+	cd $(SANITIZED) && export CFLAGS="-O1 -g $(SANITIZERS) $(WARNINGS)" && \
 	$(BIN)/python setup.py --quiet build_ext --inplace && \
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 	ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 \

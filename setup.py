@@ -1,8 +1,14 @@
 """Builds the extension. Everything else is in pyproject.toml."""
 
+import os
 from glob import glob
 
 from setuptools import Extension, setup
+
+# No contraction: a fused multiply-add would make results depend on the processor.
+FLAGS = ["-std=c11", "-fvisibility=hidden", "-ffp-contract=off"]
+if not any(flag.startswith("-O") for flag in os.environ.get("CFLAGS", "").split()):
+    FLAGS.append("-O3")
 
 setup(
     ext_modules=[
@@ -13,8 +19,7 @@ setup(
             include_dirs=["csrc"],
             define_macros=[("_GNU_SOURCE", "1")],
             libraries=["dl", "m", "pthread"],
-            # No contraction: a fused multiply-add would make results depend on the processor.
-            extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden", "-ffp-contract=off"],
+            extra_compile_args=FLAGS,
         )
     ]
 )

@@ -241,6 +241,7 @@ def test_running_out_of_shared_memory_gives_every_member_the_bytes_needed():
         (2, little_address_space),
     ]:
         group = new_group(range(3), channel="starved")
+        world.barrier()  # A handle made after the failure would connect afresh.
         with (
             pytest.raises(
                 BackendError if world.rank == starved else orthostrat.PeerLostError,
