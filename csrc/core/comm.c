@@ -78,7 +78,7 @@ static bool is_working(ost_comm *comm)
     if (comm->peers)
         ost_peers_count_endings(comm->peers, comm->id);
     ost_comm_lock(comm);
-    ost_failure_adopt_any(comm, NULL);
+    ost_failure_adopt_any(comm, NULL, NULL);
     const bool working = !comm->failed && !comm->closed;
     ost_comm_unlock(comm);
     return working;

@@ -111,21 +111,24 @@ static bool read_report(ost_comm *comm, ost_error *cause)
     return found;
 }
 
-/* `first`, which may be NULL, is the link whose board is read first. */
-static bool read_any(ost_comm *comm, const ost_link *first, ost_error *cause)
+/* Sets `where` to the link on whose board the failure stands, if it does on one. */
+static bool read_any(ost_comm *comm, const ost_link **where, ost_error *cause)
 {
-    if (first && read_board(first, cause))
+    /* Asked first, as a peer writes its boards before it reports. */
+    const bool reported = read_report(comm, cause);
+    if (*where && read_board(*where, cause))
         return true;
-    for (const ost_link *link = comm->links; link; link = link->next)
-        if (read_board(link, cause))
+    for (*where = comm->links; *where; *where = (*where)->next)
+        if (read_board(*where, cause))
             return true;
-    return read_report(comm, cause);
+    return reported;
 }
 
 ost_status ost_failure_inspect(const ost_link *link, ost_request *request, int64_t now,
                                ost_error *cause)
 {
-    if (read_any(link->comm, link, cause))
+    const ost_link *where = link;
+    if (read_any(link->comm, &where, cause))
         return cause->status;
     if (link->meeting.size > 1 && !link->transport)
         OST_TRY(ost_peers_check(link->meeting.peers, cause));
@@ -177,6 +180,9 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
 {
     if (comm->failed)
         return;
+    /* Whatever ends the wait of a rank that is turning the others away, it knows the real cause. */
+    if (request && request->lane && request->lane->link->meeting.next_turned_away)
+        cause = &request->lane->link->meeting.shortage;
     char call[192] = "";
     if (request) {
         ost_op_describe(&request->op, call, sizeof call);
@@ -195,17 +201,18 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
 bool ost_failure_adopt(ost_link *link, const ost_request *request)
 {
     ost_error cause;
-    if (!read_board(link, &cause) && !read_report(link->comm, &cause))
-        return false;
-    ost_failure_declare(link->comm, request, &cause);
-    return true;
+    return (read_board(link, &cause) || read_report(link->comm, &cause)) &&
+           ost_failure_adopt_any(link->comm, link, request);
 }
 
-bool ost_failure_adopt_any(ost_comm *comm, const ost_request *request)
+bool ost_failure_adopt_any(ost_comm *comm, const ost_link *link, const ost_request *request)
 {
     ost_error cause;
-    if (!read_any(comm, request ? request->lane->link : NULL, &cause))
+    const ost_link *where = link;
+    if (!read_any(comm, &where, &cause))
         return false;
-    ost_failure_declare(comm, request, &cause);
+    /* The call to name is the one on the link that failed, not one that waited beside it. */
+    const ost_request *there = where ? where->lanes[!where->lanes[0].head].head : NULL;
+    ost_failure_declare(comm, there && where != link ? there : request, &cause);
     return true;
 }

@@ -20,8 +20,8 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
 
 /* Declares the failure that a peer has posted on this link or has sent word of, if there is one. */
 bool ost_failure_adopt(ost_link *link, const ost_request *request);
-/* The same, looking on all links. `request` is queued, or NULL. */
-bool ost_failure_adopt_any(ost_comm *comm, const ost_request *request);
+/* The same, looking on all links, and on `link` first. `link` and `request` may be NULL. */
+bool ost_failure_adopt_any(ost_comm *comm, const ost_link *link, const ost_request *request);
 
 /* Puts in front of a message which group and rank it is about. `call` may be empty. */
 void ost_failure_locate(const ost_comm *comm, const char *group_name, const char *call,

@@ -140,7 +140,7 @@ bool ost_lane_drive(ost_lane *lane, int64_t now)
     if (step == OST_STEP_BLOCKED && now &&
         ost_failure_inspect(link, request, now, &cause) != OST_OK &&
         (step = advance(link, request, &cause)) == OST_STEP_BLOCKED) {
-        if (ost_failure_adopt_any(link->comm, request))
+        if (ost_failure_adopt_any(link->comm, link, request))
             return true;
         step = OST_STEP_FAILED;
     }
