@@ -243,6 +243,7 @@ def test_capture_and_replay(backend, world):
         def step(given=given, total=total, copied=copied, received=received, parts=parts):
             world.all_reduce(given, out=total)
             task = world.all_reduce(total, sync_op=False)
+            task.is_completed()  # In a capture it is, and wait() must order `side` all the same.
             with side:
                 task.wait()
                 copied.copy_from(total)

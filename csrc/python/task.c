@@ -64,11 +64,13 @@ static bool is_posted(const task *self)
     return true;
 }
 
-/* A task that the program keeps should not keep the tensors of finished work. */
+/* A task that the program keeps should not keep the tensors of finished work. Captured work is
+ * never finished in that sense, and its tensors must still tell `wait` the current stream. */
 static void drop_finished_tensors(const task *self)
 {
     for (size_t i = 0; i < length_of(self); i++)
-        if (!(self->requests[i]->state & (OST_HELD_BY_QUEUE | OST_HELD_BY_DEVICE)))
+        if (!(self->requests[i]->state & (OST_HELD_BY_QUEUE | OST_HELD_BY_DEVICE)) &&
+            !self->requests[i]->captured)
             ost_py_work_drop_tensors(work_at(self, i));
 }
 
