@@ -15,6 +15,8 @@ TYPE_CHECKING = False  # importing typing would slow `import orthostrat`
 if TYPE_CHECKING:
     from typing import Any
 
+_CHECKPOINT = ("checkpoint", "_checkpoint_impl")  # The second holds the generator from torch 2.14.
+
 
 class Tape:
     """What one checkpoint's forward pass recorded, for each recomputation to read in order."""
@@ -66,7 +68,7 @@ def search_stack() -> tuple[list[Tape], list[Any] | None]:
         elif function == "backward" and "ctx" in names:
             return recording, tape_of(names["ctx"]).read_by(backward_step())
         # The other form is a generator, and recomputes when a saved tensor is unpacked.
-        elif function == "checkpoint" and (paused := getattr(names.get("gen"), "gi_frame", None)):
+        elif function in _CHECKPOINT and (paused := getattr(names.get("gen"), "gi_frame", None)):
             if checkpoint := paused.f_locals.get("new_frame"):
                 recording.append(tape_of(checkpoint))
         elif function == "unpack_hook" and "frame" in names and "gid" in names:

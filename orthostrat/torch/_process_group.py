@@ -78,7 +78,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def _work(self, outputs: list[Tensor], timeout: timedelta) -> Work:
         work = Work(outputs, self._finisher)
-        work.timeout = timeout.total_seconds() if timeout > _UNSET else None
+        work.seconds_allowed = timeout.total_seconds() if timeout > _UNSET else None
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work

@@ -99,7 +99,8 @@ class Work(torch.distributed.Work):
         super().__init__()
         self.tasks: Sequence[Task] | None = None
         """None until it is posted."""
-        self.timeout: float | None = None
+        self.seconds_allowed: float | None = None
+        """Not called `timeout`, which is a read-only property from torch 2.14 on."""
         self.source: int | None = None
         self.callbacks: list[threading.Event] = []
         """As on Gloo, it has not finished until these have run."""
@@ -140,7 +141,7 @@ class Work(torch.distributed.Work):
             self.on_finish(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        limit = (timeout and timeout.total_seconds()) or self.timeout
+        limit = (timeout and timeout.total_seconds()) or self.seconds_allowed
         for task in self._posted_tasks():
             task.wait(limit)
         self._finish()
@@ -206,7 +207,7 @@ class Joint(Work):
     def __init__(self, works: Sequence[Work], finisher: Finisher | None = None) -> None:
         super().__init__([tensor for work in works for tensor in work._outputs], finisher)
         self.tasks = [task for work in works for task in work._posted_tasks()]
-        self.timeout = works[0].timeout if works else None
+        self.seconds_allowed = works[0].seconds_allowed if works else None
         self._works = works
 
     def _finish(self) -> None:
