@@ -1,6 +1,7 @@
 #include "python/reducer.h"
 
 #include "backends/nccl/nccl_backend.h"
+#include "core/blame.h"
 #include "core/failure.h"
 #include "core/hash.h"
 #include "python/args.h"
@@ -292,34 +293,29 @@ static int ask_for_digests(ost_py_reducer *self)
     return self->digests ? 0 : -1;
 }
 
-static uint64_t digest_of(const ost_py_reducer *self, int32_t member)
+static ost_vote digest_of(const void *context, int32_t member)
 {
-    uint64_t digest;
-    memcpy(&digest, PyByteArray_AS_STRING(self->digests) + (size_t)member * sizeof digest,
-           sizeof digest);
-    return digest;
+    const ost_py_reducer *self = context;
+    ost_vote vote = {.rank = ost_ranks_at(&self->group->comm->members, member)};
+    memcpy(&vote.value, PyByteArray_AS_STRING(self->digests) + (size_t)member * sizeof vote.value,
+           sizeof vote.value);
+    return vote;
 }
 
 static ost_status compare_digests(const ost_py_reducer *self, ost_error *error)
 {
     const ost_comm *comm = self->group->comm;
-    /* One of the majority, if there is one. */
-    int32_t usual = 0;
-    for (int32_t member = 0, lead = 0; member < comm->members.size; member++) {
-        usual = lead == 0 ? member : usual;
-        lead += digest_of(self, member) == digest_of(self, usual) ? 1 : -1;
-    }
     ost_error_set(error, OST_ERR_MISMATCH, "on ");
-    for (int32_t member = 0; member < comm->members.size; member++)
-        if (digest_of(self, member) != digest_of(self, usual))
-            ost_error_blame(error, ost_ranks_at(&comm->members, member));
+    const int32_t usual = ost_blame_minority(comm->members.size, digest_of, self, error);
     if (error->culprit_count == 0)
         return OST_OK;
     ost_error_append_culprits(error);
-    ost_error_append(error,
-                     " the tensors (their number, order, shapes, types or device) or the settings "
-                     "are not those of rank %d",
-                     ost_ranks_at(&comm->members, usual));
+    ost_error_append(error, " the tensors (their number, order, shapes, types or device) or the "
+                            "settings ");
+    if (usual < 0)
+        ost_error_append(error, "are not all the same");
+    else
+        ost_error_append(error, "are not those of rank %d", ost_ranks_at(&comm->members, usual));
     ost_failure_locate(comm, self->group->label, self->name, error);
     return OST_ERR_MISMATCH;
 }
