@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn, SupportsIndex
+from typing import Any, NamedTuple, NoReturn, SupportsIndex
 
 from orthostrat import _core, _discovery
 from orthostrat._core import Group, OrthogonalStrategy, ParallelContext
@@ -30,16 +30,18 @@ def describe(context: ParallelContext) -> str:
     return f"<{call} with {', '.join(lists)}>" if lists else call
 
 
-def known_place() -> tuple[int, int] | None:
+def find_place() -> tuple[int, int] | None:
     """The rank and the job's size, if the job runs or a launcher says. It starts none."""
     if _core.is_initialized():
         return _core.get_rank(), _core.get_world_size()
+    return _discovery.discover(os.environ)[:2] if _discovery.find_launcher(os.environ) else None
+
+
+def known_place() -> tuple[int, int] | None:
     try:
-        if _discovery.find_launcher(os.environ):
-            return _discovery.discover(os.environ)[:2]
+        return find_place()
     except BackendError:
-        pass  # Starting the job reports it, unless `init` is given the place.
-    return None
+        return None  # Starting the job reports it, unless `init` is given the place.
 
 
 def _require_group(group: object) -> None:
@@ -66,47 +68,93 @@ def batch_rows(
     return slice(start, start + each + (group.rank < more))
 
 
-def _describe_all(tensors: Sequence[Any], written: bool) -> list[str]:
-    descriptions = []
+class _Replica(NamedTuple):
+    """One member's copy of a parameter."""
+
+    text: str
+    """What all members' copies must have in common."""
+    address: int
+    nbytes: int
+
+
+def _describe_all(tensors: Sequence[Any], written: bool) -> list[_Replica]:
+    replicas = []
     for index, tensor in enumerate(tensors):
         try:
-            descriptions.append(ParallelContext._describe_parameter(tensor, written))
+            replicas.append(_Replica(*ParallelContext._describe_parameter(tensor, written)))
         except (TypeError, ValueError, BufferError, RuntimeError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"tensor {index} cannot be used: {error}") from None
-    return descriptions
+    return replicas
 
 
-def _find_difference(own: list[str], first: list[str]) -> ValueError | None:
+def _compare(own: list[_Replica], first: list[_Replica]) -> None:
     for index, (here, there) in enumerate(zip(own, first, strict=False)):
-        if here != there:
-            return ValueError(f"tensor {index} is {here}, but the first member's is {there}")
+        if here.text != there.text:
+            raise ValueError(
+                f"tensor {index} is {here.text}, but the first member's is {there.text}"
+            )
     if len(own) != len(first):
-        return ValueError(f"there are {len(own)} tensors, but the first member has {len(first)}")
-    return None
+        raise ValueError(f"there are {len(own)} tensors, but the first member has {len(first)}")
+
+
+def _find_ties(own: list[_Replica], first: list[_Replica]) -> set[int]:
+    """The tensors that lie within another. Any overlap must be the first member's too."""
+    covered, end, widest = set(), 0, 0
+    filled = (index for index, each in enumerate(own) if each.nbytes)
+    for index in sorted(filled, key=lambda index: (own[index].address, -own[index].nbytes)):
+        _, address, nbytes = own[index]
+        offset = first[index].address - first[widest].address
+        if address < end and address - own[widest].address != offset:
+            raise ValueError(
+                f"tensors {min(index, widest)} and {max(index, widest)} share memory, but the "
+                "first member's do not share it in the same way"
+            )
+        if address + nbytes <= end:
+            covered.add(index)
+        else:
+            end, widest = address + nbytes, index
+    return covered
+
+
+def _list_parameters(tensors: Iterable[Any], first_names: list[str]) -> list[Any]:
+    if not isinstance(tensors, Mapping):
+        return list(_core._require_order(tensors, "the tensors"))
+    if first_names and tensors.keys() == set(first_names):
+        return [tensors[name] for name in first_names]
+    return list(tensors.values())
 
 
 def _agree_on_parameters(tensors: Iterable[Any], group: Group) -> list[Any]:
-    """Raises on every member, before any tensor has changed, unless all of them can be sent."""
-    problem: Exception | None = None
+    """Those to send. Raises on every member, before any has changed, unless all can be sent."""
+    is_named = isinstance(tensors, Mapping) and all(type(name) is str for name in tensors)
+    first_names = group.broadcast_object(list(tensors) if is_named else [], 0)
+    outcome: Exception | set[int] = set()
     try:
-        listed = list(tensors.values() if isinstance(tensors, Mapping) else tensors)
+        listed = _list_parameters(tensors, first_names)
         own = _describe_all(listed, written=group.rank > 0)
     except (TypeError, ValueError) as error:
-        own, problem = [], error
+        own, outcome = [], error
     first = group.broadcast_object(own, 0)
-    problems = group.all_gather_object(problem or _find_difference(own, first))
-    for rank, problem in zip(group.ranks, problems, strict=True):
-        if problem:
-            raise type(problem)(
-                f"parameter_broadcast on group {group.name!r}: on rank {rank}, {problem}"
+    if not isinstance(outcome, Exception):
+        try:
+            _compare(own, first)
+            outcome = _find_ties(own, first)
+        except ValueError as error:
+            outcome = error
+    outcomes = group.all_gather_object(outcome)
+    for rank, outcome in zip(group.ranks, outcomes, strict=True):
+        if isinstance(outcome, Exception):
+            raise type(outcome)(
+                f"parameter_broadcast on group {group.name!r}: on rank {rank}, {outcome}"
             )
-    return listed
+    tied = set.intersection(*outcomes)
+    return [tensor for index, tensor in enumerate(listed) if index not in tied]
 
 
 def broadcast_parameters(context: ParallelContext, tensors: Iterable[Any], group: Group) -> bool:
     _require_group(group)
-    if not context.parameter_broadcast:
+    if context.is_set("parameter_broadcast") and not context.parameter_broadcast:
         return False
     if hasattr(tensors, "shape"):
         tensors = [tensors]

@@ -37,6 +37,14 @@ def _require_mode_allows(mode: str, degrees: Mapping[str, Any], source: str) -> 
             )
 
 
+def _require_mode_chosen(context: ParallelContext, cause: str) -> None:
+    if not context.is_set("parallel_mode") and (size := _core.get_world_size()) > 1:
+        raise StrategyError(
+            f"{cause}, so each of the job's {size} ranks would train alone; set parallel_mode to "
+            "'data_parallel' or 'hybrid_parallel', or to 'stand_alone' if that is what you want"
+        )
+
+
 def _new_layout(
     context: ParallelContext, degrees: dict[str, Any], ranks: Iterable[SupportsIndex] | None
 ) -> Layout:
@@ -52,6 +60,7 @@ def _new_layout(
     if mode == "stand_alone":
         if ranks is not None:
             raise StrategyError("parallel_mode 'stand_alone' has one rank, so it takes no ranks")
+        _require_mode_chosen(context, "parallel_mode is not set")
         return Layout(axes, [_core.get_rank()])
     return _cover_job(axes, ranks)
 
@@ -101,6 +110,7 @@ def _saved_layout(
     if ranks is not None and list(ranks) != list(layout.ranks):
         raise StrategyError(f"{source} another order of ranks than build_strategy was given")
     if layout.size == 1 and context.parallel_mode == "stand_alone":
+        _require_mode_chosen(context, f"{source} a layout of one rank and parallel_mode is not set")
         return Layout(saved, [_core.get_rank()])
     if layout.size != _core.get_world_size():
         raise StrategyError(
@@ -149,6 +159,7 @@ def build_strategy(
     keep_order: bool = False,
     **degrees: Any,
 ) -> OrthogonalStrategy:
+    _core._require_order(ranks, "ranks")
     saved = load_strategy(context) if context.strategy_ckpt_load_file else None
     _enter_job(context)
     if is_planned := _wants_a_plan(context, degrees):
@@ -164,7 +175,10 @@ def build_strategy(
     fusions: Any = {} if fused_strategy_dict is None else fused_strategy_dict
     if isinstance(fusions, Mapping):
         fusions = {
-            name: axes if isinstance(axes, str) else list(axes) for name, axes in fusions.items()
+            name: axes
+            if isinstance(axes, str)
+            else list(_core._require_order(axes, "a fusion's axes"))
+            for name, axes in fusions.items()
         }
     strategy = OrthogonalStrategy.from_layout(layout, fusions, keep_order=keep_order)
     _govern(context, strategy, fusions)

@@ -1,9 +1,9 @@
 """Placements: which axes of a layout cut each dimension of a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
-from orthostrat._core import Layout
+from orthostrat._core import Layout, _require_order
 from orthostrat._errors import StrategyError
 
 Placement = tuple[str | tuple[str, ...] | None, ...]
@@ -18,7 +18,9 @@ def _as_axes(entry: Any) -> tuple[Any, ...]:
 
 def check_placement(given: Sequence[Any], dimensions: int, layout: Layout) -> Placement:
     """Returns it with tuples for lists. The errors' messages follow the placement's name."""
-    placement = tuple(tuple(entry) if isinstance(entry, list) else entry for entry in given)
+    for entry in given:
+        _require_order(entry, "the axes that cut a dimension")
+    placement = tuple(tuple(entry) if isinstance(entry, list | Set) else entry for entry in given)
     if len(placement) != dimensions:
         raise StrategyError(f"needs an entry for each of {dimensions} dimensions, not {given!r}")
     axes = [axis for entry in placement for axis in _as_axes(entry)]

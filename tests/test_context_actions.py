@@ -27,7 +27,7 @@ def build(mode, *arguments, stages=1, **options):
 
 def test_the_mode_and_the_stages_decide_the_layout():
     orthostrat.init("dry", rank=5, world_size=8)
-    assert build(None).layout == Layout({"pp": 1, "dp": 1, "mp": 1}, [5])
+    assert build("stand_alone").layout == Layout({"pp": 1, "dp": 1, "mp": 1}, [5])
     assert build("stand_alone", mp=1).group("dp").ranks == [5]
     assert build("data_parallel").layout == Layout({"pp": 1, "dp": 8, "mp": 1})
     for mode in ("hybrid_parallel", "semi_auto_parallel"):
@@ -41,6 +41,32 @@ def test_the_mode_and_the_stages_decide_the_layout():
     assert kinds == [PPGroup, DPGroup, MPGroup]
     assert strategy.strategy_group("pp").stage == 5 // 4
     assert strategy.fused_strategy_group("model").group.ranks == [0, 1, 4, 5]
+
+
+def test_only_a_job_of_one_rank_needs_no_mode(tmp_path):
+    path = tmp_path / "strategy.json"
+    alone = ParallelContext(strategy_ckpt_save_file=path).build_strategy().layout
+    assert alone == Layout({"pp": 1, "dp": 1, "mp": 1})
+    orthostrat.shutdown()
+    orthostrat.init("dry", rank=1, world_size=2)
+    for settings, degrees in [({}, {}), ({}, {"dp": 1}), ({"strategy_ckpt_load_file": path}, {})]:
+        context = ParallelContext(**settings)
+        with pytest.raises(StrategyError, match="is not set, so each of the job's 2 ranks would"):
+            context.build_strategy(**degrees)
+        context.parallel_mode = "stand_alone"
+        assert context.build_strategy(**degrees).group("dp").ranks == [1]
+
+
+def test_device_num_and_global_rank_are_the_jobs_until_they_are_set(monkeypatch):
+    context = ParallelContext()
+    monkeypatch.setenv("RANK", "5")
+    with pytest.raises(BackendError, match="RANK is set but WORLD_SIZE is not"):
+        assert context.global_rank
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    assert (context.global_rank, context.device_num, orthostrat.is_initialized()) == (5, 8, False)
+    orthostrat.init("dry", rank=2, world_size=3)
+    assert (context.global_rank, orthostrat.get_auto_parallel_context("device_num")) == (2, 3)
+    assert context == ParallelContext()
 
 
 def test_ranks_reorders_the_cells():
@@ -144,10 +170,10 @@ def parameters(rank):
 @on_backends(4)
 def test_parameter_broadcast_copies_the_first_replica(backend):
     rank, group = orthostrat.get_rank(), build("hybrid_parallel", mp=2).group("dp")
-    tensors = [backend.tensor(array) for array in parameters(rank)]
-    for on, source in [(False, rank), (True, rank % 2)]:
-        context = ParallelContext(parameter_broadcast=on)
-        assert context.broadcast_parameters(iter(tensors), group) is on
+    for on, source in [(False, rank), (True, rank % 2), (None, rank % 2)]:
+        tensors = [backend.tensor(array) for array in parameters(rank)]
+        context = ParallelContext() if on is None else ParallelContext(parameter_broadcast=on)
+        assert context.broadcast_parameters(iter(tensors), group) is (on is not False)
         assert [backend.numpy(tensor).tobytes() for tensor in tensors] == [
             array.tobytes() for array in parameters(source)
         ]
@@ -172,3 +198,25 @@ def test_parameters_that_cannot_be_broadcast_are_named_on_every_rank_and_none_ch
     context.broadcast_parameters({"weight": weight}, world)
     context.broadcast_parameters(alone := np.full(2, world.rank), world)
     assert [*weight, *alone] == [0] * 4
+
+
+@pytest.mark.ranks(2)
+def test_broadcast_parameters_with_tied_weights_and_names_in_another_order():
+    world, broadcast = orthostrat.get_group(), ParallelContext().broadcast_parameters
+    first = np.arange(8.0)
+    for views in [
+        lambda flat: [flat, flat],
+        lambda flat: [flat[2:4], flat[:5], flat[4:], flat[:0], flat[:5]],
+        lambda flat: [flat, flat.copy() if world.rank else flat],
+    ]:
+        tensors = views(first + 10 * world.rank)
+        broadcast(tensors, world)
+        assert list(map(list, tensors)) == list(map(list, views(first)))
+    flat = first + 10 * world.rank
+    for tied in ([flat[:4], flat[:4]], [flat[:4], flat[3:7]]):
+        with pytest.raises(ValueError, match="rank 1, tensors 0 and 1 share memory, but the first"):
+            broadcast(tied if world.rank else [flat[:4], flat[4:]], world)
+    assert flat.tolist() == (first + 10 * world.rank).tolist()
+    named = [("a", flat[:4]), ("b", flat[4:])]
+    broadcast(dict(reversed(named) if world.rank else named), world)
+    assert flat.tolist() == first.tolist()

@@ -141,6 +141,8 @@ def test_a_special_file_is_not_replaced(tmp_path):
 
 def test_any_rank_of_a_stand_alone_job_finds_its_slices(tmp_path):
     orthostrat.init("dry", rank=1, world_size=2)
-    context = ParallelContext(strategy_ckpt_save_file=(path := tmp_path / "strategy.json"))
+    context = ParallelContext(
+        parallel_mode="stand_alone", strategy_ckpt_save_file=(path := tmp_path / "strategy.json")
+    )
     context.save_strategy({"w": (np.zeros(3), ("mp",))}, context.build_strategy())
     assert context.load_strategy(path).parameters["w"].slices(1) == (slice(0, 3),)

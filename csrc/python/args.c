@@ -75,6 +75,16 @@ int ost_py_integer(PyObject *value, const char *what, int64_t *result)
     return *result == -1 && PyErr_Occurred() ? -1 : 0;
 }
 
+int ost_py_require_order(PyObject *iterable, const char *what)
+{
+    if (!PyAnySet_Check(iterable) || PySet_GET_SIZE(iterable) < 2)
+        return 0;
+    PyErr_Format(PyExc_TypeError,
+                 "%s must be in a definite order, which a %s does not have; pass a list", what,
+                 Py_TYPE(iterable)->tp_name);
+    return -1;
+}
+
 static int read_rank(PyObject *value, int32_t *rank)
 {
     int64_t wide;

@@ -36,6 +36,10 @@ static inline int ost_py_flag(PyObject *value, bool otherwise)
  * `what` names the argument in the TypeError. */
 int ost_py_integer(PyObject *value, const char *what, int64_t *result);
 
+/* A TypeError that names `what` if it is a set of several entries. The order of a set follows
+ * hashes and addresses, which differ between ranks. */
+int ost_py_require_order(PyObject *iterable, const char *what);
+
 /* Reads an iterable of ranks, a `range` in O(1). The caller frees the result. It refuses what
  * cannot be a rank of any job; ost_ranks_check looks for repeats and ranks outside this one. */
 int ost_py_ranks_from(PyObject *iterable, ost_ranks *ranks);

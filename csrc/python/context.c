@@ -171,10 +171,24 @@ static int context_setattr(PyObject *self, PyObject *name, PyObject *value)
 
 static PyGetSetDef attributes[OST_SETTING_COUNT + 1];
 
+/* Left at their defaults, these two would tell every rank of a job that it is rank 0 of 1. */
+static PyObject *read_setting(ost_py_context *context, ost_setting setting)
+{
+    if (context->settings.given[setting] ||
+        (setting != OST_SETTING_GLOBAL_RANK && setting != OST_SETTING_DEVICE_NUM))
+        return ost_py_context_get(context, setting);
+    PyObject *place = ost_py_call_helper("orthostrat._context", "find_place", "()");
+    if (place)
+        Py_SETREF(place, place == Py_None
+                             ? ost_py_context_get(context, setting)
+                             : PySequence_GetItem(place, setting == OST_SETTING_DEVICE_NUM));
+    return place;
+}
+
 static PyObject *get_attribute(PyObject *self, void *definition)
 {
-    return ost_py_context_get((ost_py_context *)self,
-                              (ost_setting)((PyGetSetDef *)definition - attributes));
+    return read_setting((ost_py_context *)self,
+                        (ost_setting)((PyGetSetDef *)definition - attributes));
 }
 
 static PyObject *process_context(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
@@ -197,7 +211,7 @@ static PyObject *get_process_context(PyObject *Py_UNUSED(module), PyObject *args
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O:get_auto_parallel_context", keywords, &name))
         return NULL;
     const int setting = ost_py_setting_find(name);
-    return setting < 0 ? NULL : ost_py_context_get(ost_py_process_context, (ost_setting)setting);
+    return setting < 0 ? NULL : read_setting(ost_py_process_context, (ost_setting)setting);
 }
 
 static PyObject *reset_process_context(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))

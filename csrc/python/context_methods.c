@@ -162,7 +162,7 @@ static PyObject *new_group(ost_py_context *self, PyObject *args)
     return group;
 }
 
-/* What replicas of a parameter must have in common, as text. */
+/* What replicas of a parameter must have in common, as text; then its address and bytes. */
 static PyObject *describe_parameter(PyObject *Py_UNUSED(self), PyObject *args)
 {
     PyObject *object;
@@ -176,9 +176,11 @@ static PyObject *describe_parameter(PyObject *Py_UNUSED(self), PyObject *args)
     if (!tensor.contiguous || (written && tensor.readonly))
         return PyErr_Format(PyExc_ValueError, "it is %s",
                             tensor.contiguous ? "read-only" : "not C-contiguous");
-    return PyUnicode_FromFormat("%s of shape %s on %s", ost_dtype_name(tensor.dtype).text,
-                                ost_shape_name(ost_tensor_shape(&tensor)).text,
-                                tensor.device == OST_HOST ? "the host" : "a CUDA device");
+    PyObject *text = PyUnicode_FromFormat("%s of shape %s on %s", ost_dtype_name(tensor.dtype).text,
+                                          ost_shape_name(ost_tensor_shape(&tensor)).text,
+                                          tensor.device == OST_HOST ? "the host" : "a CUDA device");
+    return Py_BuildValue("NNN", text, PyLong_FromVoidPtr(tensor.data),
+                         PyLong_FromSize_t(tensor.count * tensor.dtype.size));
 }
 
 static PyObject *forward(const char *module, const char *name, PyObject *self, PyObject *args,
@@ -242,8 +244,8 @@ PyMethodDef ost_py_context_methods[] = {
      "The percentages that hold for that group."},
     {"broadcast_parameters", WITH_KEYWORDS(broadcast_parameters),
      "broadcast_parameters($self, /, tensors, group)\n--\n\n"
-     "If parameter_broadcast is on, overwrite the tensors with the bytes of the group's first\n"
-     "member's. Returns whether it did."},
+     "Overwrite the tensors with the bytes of the group's first member's, unless\n"
+     "parameter_broadcast has been set to False. Returns whether it did."},
     {"batch_rows", WITH_KEYWORDS(batch_rows),
      "batch_rows($self, /, rows, group)\n--\n\n"
      "The slice that this rank takes of a batch of that many rows: all of it under full_batch,\n"

@@ -40,7 +40,8 @@ PyObject *ost_py_layout_result(ost_status status, ost_layout *layout, const ost_
 ost_py_layout *ost_py_layout_new(const ost_grid_shape *shape, PyObject *ranks)
 {
     ost_ranks cells;
-    if (ranks && ost_py_layout_ranks_from(ranks, &cells) < 0)
+    if (ranks && (ost_py_require_order(ranks, "a layout's ranks") < 0 ||
+                  ost_py_layout_ranks_from(ranks, &cells) < 0))
         return NULL;
     ost_layout layout;
     ost_error error;
@@ -431,8 +432,18 @@ static PyType_Slot slots[] = {
     {0, NULL},
 };
 
+static PyObject *require_order(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *iterable;
+    const char *what;
+    if (!PyArg_ParseTuple(args, "Os", &iterable, &what) || ost_py_require_order(iterable, what) < 0)
+        return NULL;
+    return Py_NewRef(iterable);
+}
+
 int ost_py_add_layout(PyObject *module)
 {
+    static PyMethodDef functions[] = {{"_require_order", require_order, METH_VARARGS, NULL}, {0}};
     static PyType_Spec spec = {
         .name = "orthostrat.Layout",
         .basicsize = sizeof(ost_py_layout),
@@ -440,5 +451,5 @@ int ost_py_add_layout(PyObject *module)
         .slots = slots,
     };
     ost_py_Layout = ost_py_add_type(module, &spec, NULL);
-    return ost_py_Layout ? 0 : -1;
+    return ost_py_Layout ? PyModule_AddFunctions(module, functions) : -1;
 }

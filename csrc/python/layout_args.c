@@ -76,6 +76,8 @@ static int add_pair(ost_grid_shape *shape, PyObject *item, PyObject *keeper)
 PyObject *ost_py_grid_shape_from(PyObject *axes, ost_grid_shape *shape)
 {
     *shape = (ost_grid_shape){0};
+    if (ost_py_require_order(axes, "the axes") < 0)
+        return NULL;
     const bool is_mapping = PyDict_Check(axes) || PyObject_HasAttrString(axes, "items");
     PyObject *pairs = is_mapping ? PyMapping_Items(axes) : Py_NewRef(axes);
     PyObject *iterator = pairs ? PyObject_GetIter(pairs) : NULL;

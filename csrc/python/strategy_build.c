@@ -2,6 +2,7 @@
 #include "python/strategy.h"
 
 #include "core/watch/declarations.h"
+#include "python/args.h"
 #include "python/errors.h"
 #include "python/group.h"
 #include "python/job.h"
@@ -30,6 +31,8 @@ static int read_entry(PyObject *given, ost_grid_shape *shape, PyObject *entries)
 
 static PyObject *read_entries(PyObject *list_of_strategy, ost_grid_shape *shape)
 {
+    if (ost_py_require_order(list_of_strategy, "list_of_strategy") < 0)
+        return NULL;
     PyObject *iterator = PyObject_GetIter(list_of_strategy);
     PyObject *entries = iterator ? PyList_New(0) : NULL;
     for (bool more = entries != NULL; more;) {
@@ -62,6 +65,8 @@ static int add_fused_group(const ost_py_strategy_state *state, PyObject *name, P
                      name, axis_names);
         return -1;
     }
+    if (ost_py_require_order(axis_names, "a fusion's axes") < 0)
+        return -1;
     PyObject *names = PySequence_Tuple(axis_names);
     ost_axes axes;
     ost_py_table *table = NULL;

@@ -76,6 +76,10 @@ static int32_t read_row(ost_py_membership *member, PyObject *ranks, Py_ssize_t n
                      ranks);
         return -1;
     }
+    if (member->has_stages && ost_py_require_order(ranks, "a pipeline's stages") < 0)
+        return -1;
+    if (member->keep_order && ost_py_require_order(ranks, "with keep_order, a row") < 0)
+        return -1;
     ost_ranks row;
     if (ost_py_layout_ranks_from(ranks, &row) < 0)
         return -1;
@@ -113,6 +117,10 @@ static PyObject *read_rows(ost_py_membership *member, PyObject *list_of_ranks, i
         member->longest_row = Py_MAX(member->longest_row, size);
     }
     Py_DECREF(rows);
+    /* The order of the rows shows only in a list of lengths or of groups. */
+    if (sizes && (!even || PyList_GET_SIZE(groups) > 1) &&
+        ost_py_require_order(list_of_ranks, "rows that overlap or differ in length") < 0)
+        Py_CLEAR(sizes);
     if (sizes && even)
         Py_SETREF(sizes, PyLong_FromLong(member->longest_row));
     return sizes;
@@ -149,7 +157,7 @@ static int build(PyObject *self, PyObject *rows, ost_py_membership *member,
     fields[OST_FIELD_GROUP] = Py_NewRef(count ? group : Py_None);
     if (count == 1 && PyObject_TypeCheck(self, ost_py_MPGroup))
         ((ost_py_group *)group)->comm->wants_one_host = true;
-    return PyObject_TypeCheck(self, ost_py_PPGroup) ? ost_py_pipeline_build(state, member) : 0;
+    return member->has_stages ? ost_py_pipeline_build(state, member) : 0;
 }
 
 static void release(ost_py_group_state state)
@@ -176,7 +184,8 @@ static int group_init(PyObject *self, PyObject *args, PyObject *kwargs)
     int keep_order = ost_py_keeping_order;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|$p:__init__", keywords, &rows, &keep_order))
         return -1;
-    ost_py_membership member = {.keep_order = keep_order};
+    ost_py_membership member = {.keep_order = keep_order,
+                                .has_stages = PyObject_TypeCheck(self, ost_py_PPGroup)};
     ost_py_group_state state = {0};
     const int result = build(self, rows, &member, &state);
     ost_ranks_free(&member.row);

@@ -48,6 +48,7 @@ typedef struct {
     int32_t longest_row; /* of all rows */
     PyObject *name;      /* for its groups; may be NULL */
     bool keep_order;
+    bool has_stages; /* each row is a pipeline */
 } ost_py_membership;
 
 extern PyTypeObject *ost_py_StrategyGroupBase, *ost_py_DPGroup, *ost_py_MPGroup,

@@ -11,6 +11,7 @@ import paddle.distributed as dist
 
 import orthostrat
 from orthostrat import Group, Layout, StrategyError
+from orthostrat._core import _require_order
 from orthostrat._rng import RNGStatesTracker
 from orthostrat.paddle import _gloo, _job
 
@@ -22,14 +23,16 @@ def _new_group(ranks: list[int]) -> Any:
         return dist.new_group(ranks=ranks)
 
 
-def _read_rows(list_of_ranks: Rows, job_size: int) -> list[list[int]]:
+def _read_rows(list_of_ranks: Rows, job_size: int, has_stages: bool) -> list[list[int]]:
     """Checks them all, so that no rank is left waiting in a group that another has refused."""
     rows = []
-    for number, ranks in enumerate(list_of_ranks):
+    for number, ranks in enumerate(_require_order(list_of_ranks, "list_of_ranks")):
         if not isinstance(ranks, Iterable):
             raise TypeError(f"list_of_ranks is a list of lists, but row {number} is {ranks!r}")
+        if has_stages:
+            _require_order(ranks, "a pipeline's stages")
         try:
-            rows.append(list(Layout({"row": -1}, ranks).ranks))
+            rows.append(list(Layout({"row": -1}, iter(ranks)).ranks))
             _job.require_in_job(rows[-1], job_size)
         except StrategyError as error:
             raise StrategyError(f"row {number} of list_of_ranks: {error}") from None
@@ -44,7 +47,7 @@ class StrategyGroupBase:
     def __init__(self, list_of_ranks: Rows, *, keep_order: bool = False) -> None:
         _job.refuse_keep_order(keep_order)
         self._rank, job_size = _job.place()
-        self._list_of_ranks = _read_rows(list_of_ranks, job_size)
+        self._list_of_ranks = _read_rows(list_of_ranks, job_size, isinstance(self, PPGroup))
         made = [(row, _new_group(row)) for row in self._list_of_ranks]
         self.list_of_group: list[Any] = [group for row, group in made if self._rank in row]
         self.random_states_tracker = RNGStatesTracker()

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, SupportsIndex, TypeVar
 
 import orthostrat
 from orthostrat import BackendError, Group, Layout, RankTable, StrategyError
+from orthostrat._core import _require_order
 from orthostrat.paddle import _job
 from orthostrat.paddle._groups import DPGroup, MPGroup, PPGroup, ShardingGroup, StrategyGroupBase
 
@@ -32,6 +33,7 @@ def _read_fusions(layout: Layout, fusions: _Fusions) -> dict[str, RankTable]:
     for name, axes in fusions.items():
         if isinstance(axes, str):
             raise StrategyError(f"fusion {name!r} needs a list of axes, not the string {axes!r}")
+        _require_order(axes, "a fusion's axes")
     return {name: layout.groups(*axes) for name, axes in fusions.items()}
 
 
@@ -50,6 +52,7 @@ class OrthogonalStrategy:
         keep_order: bool = False,
     ) -> None:
         _job.refuse_keep_order(keep_order)
+        _require_order(list_of_strategy, "list_of_strategy")
         entries = [_read_entry(entry) for entry in list_of_strategy]
         self.__rank, job_size = _job.place()
         ranks = range(job_size) if strategy_rank_list is None else strategy_rank_list

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from paddle.distributed.fleet.base import topology as fleet
 
 from orthostrat import Layout, StrategyError
+from orthostrat._core import _require_order
 
 _Topology = TypeVar("_Topology", bound="CommunicateTopology")
 
@@ -19,8 +20,8 @@ class CommunicateTopology:
         if hybrid_group_names is None:
             # These differ between releases of Paddle.
             hybrid_group_names = fleet.CommunicateTopology().get_hybrid_group_names()
-        names = list(hybrid_group_names)
-        degrees = [1] * len(names) if dims is None else list(dims)
+        names = list(_require_order(hybrid_group_names, "hybrid_group_names"))
+        degrees = [1] * len(names) if dims is None else list(_require_order(dims, "dims"))
         if len(names) != len(degrees):
             raise StrategyError(f"the axes {names} need {len(names)} dims, not {degrees}")
         self.layout = Layout(zip(names, degrees, strict=True))
@@ -73,7 +74,7 @@ class CommunicateTopology:
         """The rows along several axes, in row-major order of the others."""
         if isinstance(fused_axis, str):
             raise StrategyError(f"fused_axis is a list of axes, not the string {fused_axis!r}")
-        return self.layout.groups(*fused_axis).tolist()
+        return self.layout.groups(*_require_order(fused_axis, "fused_axis")).tolist()
 
     def get_rank_from_stage(self, global_rank: int, **coords: int) -> int:
         """The rank that differs from `global_rank` in just these coordinates."""
