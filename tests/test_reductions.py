@@ -3,6 +3,7 @@
 import ctypes
 import ctypes.util
 import functools
+import itertools
 import platform
 from fractions import Fraction
 
@@ -44,10 +45,10 @@ def check(world, inputs, op):
     world.reduce(to_root, world.nranks - 1, op)
     world.reduce_scatter(part, own[: len(part) * world.nranks], op)
     is_nan = expected != expected
-    if op in ("max", "min"):
+    np.testing.assert_array_equal(total != total, is_nan)
+    if op in ("max", "min"):  # Which of two zeros NumPy returns depends on the processor.
         np.testing.assert_array_equal(total[~is_nan], expected[~is_nan])
     else:
-        np.testing.assert_array_equal(total != total, is_nan)
         np.testing.assert_array_equal(bits(total)[~is_nan], bits(expected)[~is_nan])
     assert world.broadcast_object(total.tobytes(), 0) == total.tobytes()
     mine = slice(world.rank * len(part), (world.rank + 1) * len(part))
@@ -107,6 +108,29 @@ def test_floats_are_reduced_in_member_order(world):
             inputs = list((random.normal(size=(5, length)) * scales).astype(dtype))
             for op in ("sum", "prod", "avg"):
                 check(group, inputs, op)
+
+
+@pytest.mark.ranks(3)
+def test_max_and_min_keep_a_nan_and_order_the_zeros(world, request):
+    loops = request.node.callspec.params["world"]
+    backwards = orthostrat.new_group([2, 1, 0], keep_order=True)
+    random = np.random.default_rng(4)
+    for dtype, op in itertools.product(FLOATS, ("max", "min")):
+        special = np.array([np.nan, -np.nan, np.inf, 0.0, -0.0, np.inf, -np.inf, 1.5, -3], dtype)
+        bits(special)[2] += 1  # A signalling NaN.
+        triples = np.array(list(itertools.product(special, repeat=3)), dtype)
+        for length in (*range(1, 20), 45, 100, len(triples), 70_001):
+            inputs = np.resize(random.permutation(triples), (length, 3)).T.copy()
+            check(world, list(inputs), op)
+            total, again = inputs[world.rank].copy(), inputs[world.rank].copy()
+            world.all_reduce(total, op)
+            sign = np.signbit(inputs.astype("d"))
+            sign = sign.all(0) if op == "max" else sign.any(0)
+            assert (np.signbit(total.astype("d")) == sign)[total == 0].all()
+            orthostrat._core._choose_reductions(world.rank == 0)
+            backwards.all_reduce(again, op)
+            orthostrat._core._choose_reductions(loops == "portable")
+            np.testing.assert_array_equal(bits(again), bits(total))
 
 
 @pytest.mark.ranks(3)

@@ -19,7 +19,9 @@ typedef struct {
 
 /* Combines the inputs in their order, in the default floating-point mode, so the result is the
  * same on every processor. 16-bit floats are accumulated in float32 and rounded once. An integer
- * average is exact, truncated toward zero; integer sums and products wrap. */
+ * average is exact, truncated toward zero; integer sums and products wrap. A float max or min
+ * is a NaN if any input is, and takes -0 to be below +0; its bits depend on no order or grouping.
+ */
 void ost_reduce(const ost_reduction *reduction);
 
 /* For buffers that do not overlap, or are the same. Where glibc's memcpy uses `rep movsb`, AMD's

@@ -59,15 +59,31 @@ INLINE lanes load(ost_type type, const char *from)
     return values;
 }
 
-INLINE void store(ost_type type, char *to, lanes values)
+INLINE bool selects(ost_redop redop)
+{
+    return redop == OST_MAX || redop == OST_MIN;
+}
+
+INLINE void store(ost_type type, ost_redop redop, char *to, lanes values)
 {
     if (type == OST_FLOAT16)
         store_float16(to, (f32s)values);
+    else if (type == OST_BFLOAT16 && selects(redop))
+        store_uint16(to, values >> 16U); /* Rounding would carry out of a NaN of all ones. */
     else if (type == OST_BFLOAT16)
         store_uint16(to, round_to_bfloat16(values));
     else
         memcpy(to, &values, sizeof values);
 }
+
+/* IEEE 754's maximum and minimum. Of equal values, the one keeps the bits that both have and the
+ * other those that either has, so -0 is below +0. A NaN fails every comparison: the maximum then
+ * has all bits set, and the minimum at least the NaN's, to which `finish` adds the rest. So neither
+ * the order nor the grouping of the inputs changes a bit. */
+#define SELECT(floats)                                                                     \
+    (redop == OST_MAX                                                                      \
+         ? (a | ~(lanes)((floats)a >= (floats)b)) & (b | ~(lanes)((floats)b >= (floats)a)) \
+         : (a & ~(lanes)((floats)b < (floats)a)) | (b & ~(lanes)((floats)a < (floats)b)))
 
 /* Signed integers are added and multiplied as unsigned ones, which may wrap. */
 #define COMBINE(ordered, arithmetic)                                      \
@@ -78,6 +94,8 @@ INLINE void store(ost_type type, char *to, lanes values)
 
 INLINE lanes combine(ost_type type, ost_redop redop, lanes a, lanes b)
 {
+    if (type >= OST_FLOAT16 && selects(redop))
+        return type == OST_FLOAT64 ? SELECT(f64s) : SELECT(f32s);
     switch (type) {
     case OST_INT8:
         return COMBINE(i8s, u8s);
@@ -100,6 +118,9 @@ INLINE lanes combine(ost_type type, ost_redop redop, lanes a, lanes b)
 
 INLINE lanes finish(ost_type type, ost_redop redop, lanes total, int32_t count)
 {
+    if (type >= OST_FLOAT16 && redop == OST_MIN)
+        return total | (type == OST_FLOAT64 ? (lanes)((f64s)total != (f64s)total)
+                                            : (lanes)((f32s)total != (f32s)total));
     if (redop != OST_AVG)
         return total;
     return type == OST_FLOAT64 ? (lanes)((f64s)total / (double)count)
@@ -124,13 +145,13 @@ INLINE void reduce_block(ost_type type, ost_redop redop, const ost_reduction *re
 #pragma GCC unroll 4
     for (size_t v = 0; v < vectors; v++) {
         totals[v] = finish(type, redop, totals[v], reduction->input_count);
-        store(type, reduction->output + at + v * step, totals[v]);
+        store(type, redop, reduction->output + at + v * step, totals[v]);
     }
     if (!reduction->second_output)
         return;
 #pragma GCC unroll 4
     for (size_t v = 0; v < vectors; v++)
-        store(type, reduction->second_output + at + v * step, totals[v]);
+        store(type, redop, reduction->second_output + at + v * step, totals[v]);
 }
 
 INLINE lanes load_tail(ost_type type, const char *from, size_t bytes)
@@ -154,7 +175,7 @@ INLINE void reduce_tail(ost_type type, ost_redop redop, const ost_reduction *red
     for (int32_t i = 1; i < reduction->input_count; i++)
         total = combine(type, redop, total, load_tail(type, reduction->inputs[i] + at, bytes));
     char padded[VECTOR_BYTES];
-    store(type, padded, finish(type, redop, total, reduction->input_count));
+    store(type, redop, padded, finish(type, redop, total, reduction->input_count));
     memcpy(reduction->output + at, padded, bytes);
     if (reduction->second_output)
         memcpy(reduction->second_output + at, padded, bytes);
