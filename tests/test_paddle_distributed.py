@@ -278,3 +278,28 @@ def test_the_added_members_communicate_beside_paddles_groups():
     if rank != 0:
         dist.all_reduce(own, group=pp.embedding_group)
         assert own.item() == 3
+
+
+@pytest.mark.ranks(2)
+def test_outputs_that_overlap_are_refused():
+    start_paddle()
+    group = orthostrat.get_group()
+    x, part, peer = paddle.zeros([3, 2]), paddle.ones([2]), 1 - group.rank
+    flat, protocol = x.view([6]), group.process_group
+
+    def post(*transfers):
+        dist.batch_isend_irecv([dist.P2POp(op, tensor, peer, group) for op, tensor in transfers])
+
+    for pair in ([x[0], x[0]], [flat[:2], flat[1:3]], [x[:2, 0], x[:2, 0]]):
+        for call in [
+            lambda pair: protocol.all_gather(pair, part, True),
+            lambda pair: protocol.all_to_all(pair, [part, part], True),
+            lambda pair: protocol.gather(part, pair, group.rank),
+            lambda pair: post((dist.irecv, pair[0]), (dist.irecv, pair[1])),
+            lambda pair: post((dist.isend, pair[0]), (dist.irecv, pair[1])),
+        ]:
+            with pytest.raises(ValueError, match=r"overlap|contiguous"):
+                call(pair)
+    assert not x.numpy().any()
+    protocol.all_gather([x[0], x[2]], part + group.rank, True)
+    expect(x, [[1, 1], [0, 0], [2, 2]])

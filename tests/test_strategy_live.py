@@ -171,3 +171,20 @@ def test_one_stage_wraps_round_to_itself():
         assert (from_prev.item(), from_next.item()) == (1, 2)
     finally:
         orthostrat.shutdown()
+
+
+@pytest.mark.ranks(2)
+def test_an_exchange_refuses_a_receive_that_overlaps_another_tensor():
+    pp, room = PPGroup([[0, 1]]), np.arange(4) + 10 * orthostrat.get_rank()
+    for other in ("send_forward", "send_backward", "recv_backward"):
+        with pytest.raises(ValueError, match="received into may not overlap"):
+            pp.exchange(recv_forward=room[1:3], **{other: room[:2]}, wrap=True)
+    sent = room[:1]
+    pp.exchange(
+        send_forward=sent,
+        send_backward=sent,
+        recv_forward=room[1:2],
+        recv_backward=room[2:3],
+        wrap=True,
+    )
+    assert room[1:3].tolist() == [10 - sent[0]] * 2

@@ -1,10 +1,14 @@
 """Turns the tensors and reductions that torch accepts into those that a Group does."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
+
+from orthostrat.torch import _overlap
+from orthostrat.torch._overlap import Region
 
 _REDUCTIONS: dict[Any, str] = {
     ReduceOp.SUM: "sum",
@@ -67,6 +71,72 @@ def _is_flat(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
 
 
+def _region(tensor: Tensor, written: bool) -> Region:
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    region = _overlap.region_of(tensor if is_plain else _plain(tensor), written)
+    if written and region.steps and _overlap.overlaps_itself(region):
+        raise ValueError(
+            "an expanded tensor, or another whose elements share memory, cannot be an output; "
+            "call contiguous() on it"
+        )
+    return region
+
+
+def _require_apart(outputs: Sequence[Region]) -> None:
+    if _overlap.conflict(outputs):
+        raise ValueError("an output overlaps another output; give each one memory of its own")
+
+
+def require_transfers_apart(tensors: Sequence[Tensor], receives: Sequence[bool]) -> None:
+    if _overlap.conflict(list(map(_region, tensors, receives))):
+        raise ValueError(
+            "in transfers that are posted together, a tensor that is received into may not "
+            "overlap any other"
+        )
+
+
+def _listed(output: Any) -> list[Tensor]:
+    return output if isinstance(output, list) else [output]
+
+
+def _identify(output: Any, tensor: Tensor) -> object:
+    views = *_listed(output), tensor
+    return tuple((_region(each, False), each.stride(), each.dtype) for each in views)
+
+
+def separate_calls(outputs: Sequence[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Refuses coalesced calls whose outputs overlap, unless they are one call listed twice.
+
+    Returns the inputs, with a copy of each that another call might overwrite before it is read.
+    """
+    written = [(call, each) for call, output in enumerate(outputs) for each in _listed(output)]
+    calls = [*(call for call, _ in written), *range(len(inputs))]
+    regions = [_region(each, True) for _, each in written]
+    regions += [_region(each, False) for each in inputs]
+    safe = list(inputs)
+    for cluster in _overlap.clusters(regions):
+        writes = [index for index in cluster if regions[index].written]
+        writers = {calls[index] for index in writes}
+        if len(writes) > 1:
+            distinct = set({_identify(outputs[i], inputs[i]): i for i in sorted(writers)}.values())
+            _require_apart([regions[index] for index in writes if calls[index] in distinct])
+        for call in (calls[index] for index in cluster if not regions[index].written):
+            if len(writers) > 1 or call not in writers:
+                safe[call] = _flat_copy(_plain(inputs[call])).view(inputs[call].shape)
+    return safe
+
+
+def may_share_elements(tensors: Sequence[Tensor]) -> bool:
+    """For tensors that are reduced in place together. Refuses any other kind of overlap."""
+    regions = [_region(tensor, True) for tensor in tensors]
+    clusters = list(_overlap.clusters(regions))
+    for cluster in clusters:
+        grids = {(tensors[i].dtype, regions[i].start % tensors[i].element_size()) for i in cluster}
+        if len(grids) > 1:
+            _require_apart([regions[index] for index in cluster])
+    return bool(clusters)
+
+
 class Staging:
     """Flat stand-ins for the tensors of a call that a Group has refused as they are.
 
@@ -83,16 +153,16 @@ class Staging:
         return given if given is None else _flat_copy(_plain(given))
 
     def of_output(self, given: Any) -> Any:
-        if isinstance(given, list):
-            return [self.of_output(each) for each in given]
         if given is None:
             return None
-        tensor = _plain(given)
-        if _is_flat(tensor):
-            return tensor.view(-1)
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        if any(size > 1 and stride == 0 for size, stride in steps):
-            raise ValueError("an expanded tensor cannot be an output; call contiguous() on it")
+        tensors = [_plain(each) for each in _listed(given)]
+        _require_apart([_region(tensor, True) for tensor in tensors])
+        flat = [each.view(-1) if _is_flat(each) else self.copy(each) for each in tensors]
+        return flat if isinstance(given, list) else flat[0]
+
+    def copy(self, output: Tensor) -> Tensor:
+        """A stand-in with the output's values, which `write_back` copies to it."""
+        tensor = _plain(output)
         self.copies.append((tensor, _flat_copy(tensor)))
         return self.copies[-1][1]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from orthostrat import BackendError, Group, Task
 from orthostrat._torch_plugin import NAME
 from orthostrat.torch import _transfers
-from orthostrat.torch._operands import Staging, only, reduction
+from orthostrat.torch._operands import Staging, may_share_elements, only, reduction, separate_calls
 from orthostrat.torch._work import Finisher, Joint, Work, await_callbacks, finished
 
 _FINISHED = finished()
@@ -160,17 +160,31 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         return Joint(works, self._finisher)
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Work:
-        return self._each(self.allreduce, opts, tensors)
+        if len(tensors) < 2 or not may_share_elements(tensors):
+            return self._each(self.allreduce, opts, tensors)
+        # As on Gloo, all are read before any is written, so a shared element is reduced once.
+        staging = Staging()
+        joint = self._each(self.allreduce, opts, [staging.copy(tensor) for tensor in tensors])
+        work = self._work(list(tensors), timedelta(seconds=joint.seconds_allowed or 0))
+        work.posted(joint.tasks or (), staging)
+        return work
+
+    def _each_pair(self, method: Callable[..., Work], opts: Any, outputs: Any, inputs: Any) -> Work:
+        if len(outputs) != len(inputs):
+            raise ValueError(f"there are {len(outputs)} outputs for {len(inputs)} inputs")
+        if len(inputs) > 1:
+            inputs = separate_calls(outputs, inputs)
+        return self._each(method, opts, outputs, inputs)
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        return self._each(self.all_gather_single, opts, outputs, inputs)
+        return self._each_pair(self.all_gather_single, opts, outputs, inputs)
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        return self._each(self.reduce_scatter_single, opts, outputs, inputs)
+        return self._each_pair(self.reduce_scatter_single, opts, outputs, inputs)
 
     def allgather_coalesced(self, output_lists: Any, inputs: Any, opts: Any = None) -> Work:
         by_input = [list(parts) for parts in zip(*output_lists, strict=True)]
-        return self._each(self.all_gather_single, opts, by_input, inputs)
+        return self._each_pair(self.all_gather_single, opts, by_input, inputs)
 
     # Their names before torch 2.13.
     _allgather_base = all_gather_single

@@ -12,7 +12,7 @@ from torch import Tensor
 import orthostrat
 from orthostrat import Group, Task
 from orthostrat.torch import _callers
-from orthostrat.torch._operands import Staging
+from orthostrat.torch._operands import Staging, require_transfers_apart
 from orthostrat.torch._work import Work
 
 # A tag is a channel. Those below this stay connected. Any other lasts for one message at first, so
@@ -47,6 +47,10 @@ def _start_together(transfers: Sequence[Transfer]) -> list[tuple[Task, Staging |
     together.__enter__()
     try:
         started = [transfer.start() for transfer in transfers]
+        # The batch itself sees only the stand-ins of staged tensors.
+        if len(started) > 1 and any(staging for _, staging in started):
+            tensors = [transfer.tensor for transfer in transfers]
+            require_transfers_apart(tensors, [not transfer.sends for transfer in transfers])
     except BaseException as error:
         together.__exit__(type(error), error, None)
         raise
