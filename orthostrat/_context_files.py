@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from orthostrat._core import Layout
 from orthostrat._documents import checked, field, format_document, numbers, read_document, replacing
 from orthostrat._errors import StrategyError
+from orthostrat._paths import user_path
 from orthostrat._placement import Placement, check_placement, find_box, find_cell
 
 _VERSION = 1
@@ -41,6 +42,7 @@ class SavedStrategy(NamedTuple):
 
 
 def _write(path: str, kind: str, fields: Mapping[str, Any], table: str) -> None:
+    path = user_path(path)
     text = format_document({"format": f"orthostrat-{kind}", "version": _VERSION, **fields}, table)
     if len(text) > _MAX_BYTES:
         raise StrategyError(f"the {kind} file {path!r} would pass {_MAX_BYTES >> 20} MiB")
@@ -81,6 +83,7 @@ def write_groups(path: str, world_size: int, groups: Mapping[str, list[list[int]
 
 
 def _read(path: str, kind: str, parse: Callable[[dict[str, Any]], _Content]) -> _Content:
+    path = user_path(path)
     try:
         with open(path, "rb") as file:
             return parse(read_document(file, kind, _VERSION, _MAX_BYTES))

@@ -9,6 +9,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
+from orthostrat._permissions import create, read_permissions, set_permissions
+
 _KINDS = {
     dict: "an object",
     list: "a list",
@@ -19,22 +21,39 @@ _KINDS = {
 
 
 @contextlib.contextmanager
-def replacing(path: str, draft_name: str = "") -> Iterator[BinaryIO]:
-    """A new file, which takes the path's place once the block has filled it and it is on disk.
-
-    A draft that is named must exist, and be empty.
-    """
-    draft = os.path.join(os.path.dirname(path), draft_name or f".orthostrat-{os.urandom(8).hex()}")
+def blaming(path: str, draft: str = "") -> Iterator[None]:
+    """Names the path in an OSError that names no file, or only the path's draft."""
     try:
-        with open(draft, "r+b" if draft_name else "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
+        yield
     except OSError as error:
         if error.errno and not error.filename2 and error.filename in (None, draft):
             error.filename = path
         raise
+
+
+def swap_in(file: BinaryIO, draft: str, path: str) -> None:
+    """Closes a filled draft, which takes the path's permissions and, once on disk, its place."""
+    file.flush()
+    if permissions := read_permissions([path]):
+        set_permissions(file.fileno(), permissions)
+    os.fsync(file.fileno())
+    file.close()
+    os.replace(draft, path)
+
+
+@contextlib.contextmanager
+def replacing(path: str, *, is_private: bool = False) -> Iterator[BinaryIO]:
+    """A new file, which takes the path's place once the block has filled it.
+
+    A symbolic link stays, and its target is replaced. `is_private` counts if there is no old file.
+    """
+    path = os.path.realpath(path)
+    draft = os.path.join(os.path.dirname(path), f".orthostrat-{os.urandom(8).hex()}")
+    is_private = is_private or os.path.exists(path)
+    try:
+        with blaming(path, draft), create(draft, is_private=is_private) as file:
+            yield file
+            swap_in(file, draft, path)
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)

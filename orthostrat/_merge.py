@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from orthostrat._errors import CheckpointError
+from orthostrat._paths import user_path
 from orthostrat._plurals import counted
 
 
@@ -19,8 +20,10 @@ def add_parser(commands: Any) -> None:
         "save_sharded wrote. The model need not fit in memory. Progress goes to stderr.",
         allow_abbrev=False,
     )
-    parser.add_argument("folder", help="the checkpoint")
-    parser.add_argument("output", help="the file to make, such as model.safetensors")
+    parser.add_argument("folder", type=user_path, help="the checkpoint")
+    parser.add_argument(
+        "output", type=user_path, help="the file to make, such as model.safetensors"
+    )
     parser.add_argument(
         "--exclude",
         action="append",
@@ -68,7 +71,9 @@ def _run(options: argparse.Namespace) -> int:
     progress = _Progress()
     try:
         if not (fault := _find_fault(options.output, options.force)):
-            count = merge(options.folder, options.output, options.exclude, progress)
+            count = merge(
+                options.folder, options.output, options.exclude, progress, force=options.force
+            )
     except (CheckpointError, OSError) as error:
         fault = str(error)
     except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """Helpers for tests of checkpoints."""
 
+import errno
 import hashlib
 import json
 
@@ -47,8 +48,8 @@ def uncut(arrays):
     return {name: (array, (None,) * array.ndim) for name, array in arrays.items()}
 
 
-def save_alone(folder, arrays, extra=None):
-    orthostrat.save_sharded(folder, uncut(arrays), ALONE, extra=extra)
+def save_alone(folder, arrays, extra=None, **options):
+    orthostrat.save_sharded(folder, uncut(arrays), ALONE, extra=extra, **options)
 
 
 def assert_holds(folder, arrays, extra=None):
@@ -72,6 +73,25 @@ def write_index(folder, index):
 def leftovers(folder):
     used = {INDEX, ".orthostrat.lock", *read_index(folder)["files"]}
     return {path.name for path in folder.iterdir()} - used
+
+
+def before_first_call(monkeypatch, owner, name, action):
+    """Runs the action at that point of a save or load, as another thread or process might."""
+    original = getattr(owner, name)
+
+    def interfere(*arguments):
+        monkeypatch.setattr(owner, name, original)
+        action()
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, interfere)
+
+
+def remove_locks(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
 
 
 def flip_byte(path, position):

@@ -197,6 +197,8 @@ def test_ranks_that_disagree_all_raise_and_can_save_again(tmp_path):
         ({"tensors": {"w": (np.zeros(3), ("mp",))}}, CheckpointError, "as numpy.array_split cuts"),
         ({"tensors": None}, TypeError, "must map names" if rank else "on rank 1: tensors must"),
         ({"extra": 2}, CheckpointError, "ranks 0 and 1 passed different values as extra"),
+        ({"replace": True}, CheckpointError, "ranks 0 and 1 passed different values as replace"),
+        ({"path": None}, TypeError, "expected str"),
         ({"path": tmp_path / "other"}, CheckpointError, "is not the folder that rank 0 saves to"),
     ]:
         with pytest.raises(error, match=text):
@@ -294,34 +296,6 @@ def test_a_url_does_not_become_a_local_folder(tmp_path, monkeypatch):
         save_alone("s3://bucket/run", ARRAYS)
 
 
-def test_a_second_save_into_the_folder_is_refused_while_one_runs(saved, monkeypatch):
-    def interfere(*arguments):
-        monkeypatch.undo()
-        with pytest.raises(CheckpointError, match="another save is writing"):
-            save_alone(saved, {})
-        os.replace(*arguments)
-
-    monkeypatch.setattr(os, "replace", interfere)
-    save_alone(saved, ARRAYS, 2)
-    assert_holds(saved, ARRAYS, 2)
-
-
-def test_without_locks_a_save_that_another_overtakes_is_refused(saved, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.ENOSYS, "no locks")
-
-    def overtake(*arguments, commit=folders.commit):
-        monkeypatch.setattr(folders, "commit", commit)
-        save_alone(saved, ARRAYS, 3)
-        commit(*arguments)
-
-    monkeypatch.setattr("fcntl.flock", refuse)
-    monkeypatch.setattr(folders, "commit", overtake)
-    with pytest.raises(CheckpointError, match="removed, perhaps by another save"):
-        save_alone(saved, ARRAYS, 2)
-    assert_holds(saved, ARRAYS, 3)
-
-
 @pytest.mark.parametrize(("call", "step"), [("fsync", 1), ("replace", 2)])
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
 def test_a_signal_handler_that_raises_leaves_a_whole_checkpoint(
@@ -404,5 +378,5 @@ def test_after_each_of_100_kills_the_old_or_the_new_checkpoint_is_whole(tmp_path
         assert_holds(folder, model_at(step), step)
         cut_short += bool(leftovers(folder))
     assert cut_short > 10
-    save_alone(folder, ARRAYS)
+    save_alone(folder, ARRAYS, replace=True)
     assert leftovers(folder) == set()

@@ -144,7 +144,7 @@ def test_a_rank_that_loads_alone_gets_its_own_part_of_an_entrys_layout(tmp_path)
 def test_a_later_save_replaces_the_checkpoint_and_nothing_else(tmp_path):
     (tmp_path / "model.safetensors").write_text("the user's")
     save_alone(tmp_path, {"old": noise(3)}, 1)
-    save_alone(tmp_path, {"new": noise(4)}, 2)
+    save_alone(tmp_path, {"new": noise(4)}, 2, replace=True)
     assert list(read_index(tmp_path)["tensors"]) == ["new"]
     assert_holds(tmp_path, {"new": noise(4)}, 2)
     assert leftovers(tmp_path) == {"model.safetensors"}

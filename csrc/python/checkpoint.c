@@ -6,7 +6,14 @@
 
 #include "checkpoint/checksums.h"
 #include "checkpoint/overlap.h"
+#include "checkpoint/write.h"
 #include "python/errors.h"
+
+static PyObject *new_checksums(const Py_buffer *data)
+{
+    const size_t bytes = ost_checksum_count((size_t)data->len) * sizeof(uint32_t);
+    return PyBytes_FromStringAndSize(NULL, (Py_ssize_t)bytes);
+}
 
 static PyObject *checksums(PyObject *Py_UNUSED(module), PyObject *args)
 {
@@ -14,8 +21,7 @@ static PyObject *checksums(PyObject *Py_UNUSED(module), PyObject *args)
     int portable = false;
     if (!PyArg_ParseTuple(args, "y*|p", &data, &portable))
         return NULL;
-    const size_t bytes = ost_checksum_count((size_t)data.len) * sizeof(uint32_t);
-    PyObject *sums = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)bytes);
+    PyObject *sums = new_checksums(&data);
     if (sums) {
         PyThreadState *saved = PyEval_SaveThread();
         ost_checksums(data.buf, (size_t)data.len, portable, (uint32_t *)PyBytes_AS_STRING(sums));
@@ -23,6 +29,29 @@ static PyObject *checksums(PyObject *Py_UNUSED(module), PyObject *args)
     }
     PyBuffer_Release(&data);
     return sums;
+}
+
+static PyObject *write_with_checksums(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int file;
+    Py_ssize_t offset;
+    Py_buffer data;
+    if (!PyArg_ParseTuple(args, "iny*", &file, &offset, &data))
+        return NULL;
+    PyObject *sums = new_checksums(&data);
+    int failure = 0;
+    if (sums) {
+        PyThreadState *saved = PyEval_SaveThread();
+        failure = ost_write_with_checksums(file, offset, data.buf, (size_t)data.len,
+                                           (uint32_t *)PyBytes_AS_STRING(sums));
+        PyEval_RestoreThread(saved);
+    }
+    PyBuffer_Release(&data);
+    if (!failure)
+        return sums;
+    Py_DECREF(sums);
+    errno = failure;
+    return PyErr_SetFromErrno(PyExc_OSError);
 }
 
 static int refuse(const char *what)
@@ -157,6 +186,7 @@ static PyObject *take_unheard_failure(PyObject *Py_UNUSED(module), PyObject *Py_
 
 static PyMethodDef functions[] = {
     {"_checksums", checksums, METH_VARARGS, NULL},
+    {"_write_with_checksums", write_with_checksums, METH_VARARGS, NULL},
     {"_read_overlap", read_overlap, METH_VARARGS, NULL},
     {"_request_overlap", request_overlap, METH_VARARGS, NULL},
     {"_start_writeback", start_writeback, METH_VARARGS, NULL},

@@ -17,15 +17,16 @@ def save_sharded(
     strategy: OrthogonalStrategy | Layout,
     *,
     extra: Any = None,
+    replace: bool = False,
 ) -> None:
     """Save each name's `(tensor, placement)` in a folder, with the JSON values `extra`.
 
     Every rank of the strategy calls it. The folder's previous checkpoint stays whole until the new
-    one is.
+    one is. Without `replace`, a save that would drop one of its tensors is refused.
     """
     from orthostrat._checkpoint.save import save
 
-    save(path, tensors, strategy, extra)
+    save(path, tensors, strategy, extra, replace)
 
 
 def load_sharded(

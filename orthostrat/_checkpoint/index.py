@@ -24,6 +24,16 @@ def draft_name(token: str) -> str:
     return f".{token}.index"
 
 
+def stopped_name(token: str) -> str:
+    """What a later save renames a draft to."""
+    return f".{token}.stopped"
+
+
+def token_of(name: str) -> str:
+    """Of the save that made a draft or a file of parts."""
+    return name.removeprefix(".")[:16]
+
+
 class Region(NamedTuple):
     """The elements [first, last), in C order, of a box in a tensor."""
 

@@ -4,14 +4,23 @@ import contextlib
 import difflib
 import os
 from collections import deque
+from collections.abc import Collection
 from typing import Any
 
+from orthostrat._checkpoint.channels import Subject
 from orthostrat._checkpoint.entries import Entry, read_entries
 from orthostrat._checkpoint.index import Index, Region
-from orthostrat._checkpoint.reader import Reader, open_index
+from orthostrat._checkpoint.reader import (
+    MOST_ATTEMPTS,
+    Reader,
+    always_replaced,
+    is_replaced,
+    open_index,
+)
 from orthostrat._checkpoint.safetensors import TYPES
 from orthostrat._checkpoint.team import Team
 from orthostrat._errors import CheckpointError
+from orthostrat._paths import user_path
 from orthostrat._placement import find_box
 
 _AHEAD_BYTES = 128 << 20
@@ -37,24 +46,62 @@ def _find_region(folder: str, index: Index, name: str, entry: Entry) -> Region:
     return Region(start, shape, entry.first, entry.last)
 
 
-class _Load:
-    def __init__(self, team: Team, stack: contextlib.ExitStack) -> None:
-        self._team, self._stack = team, stack
-        self._wanted: list[tuple[str, Entry, Region]] = []
+class _Origin(Subject):
+    """A load's folder. Ranks that spell it differently, or have copies, know it by its index."""
 
-    def check(self, path: Any, tensors: Any) -> str:
-        folder = os.fsdecode(path)
-        entries = read_entries(tensors, self._team, is_written=True)
-        self.index = index = open_index(folder)
-        self._reader = self._stack.enter_context(contextlib.closing(Reader(folder, index)))
-        for name, entry in entries.items():
-            region = _find_region(folder, index, name, entry)
+    def __init__(self, path: Any) -> None:
+        folder = user_path(path)
+        # Another thread may change the working directory in mid-load.
+        self.folder = folder if os.path.isabs(folder) else os.path.join(os.getcwd(), folder)
+        super().__init__(self.folder)
+
+    def add_keys(self, first_ranks: Collection[str] | None) -> None:
+        try:
+            self.keys.add(open_index(self.folder).sha256)
+        except (OSError, ValueError) as error:
+            self.keys.add(type(error).__name__)
+
+
+class _Load:
+    """One attempt, at the checkpoint that the folder holds as it starts."""
+
+    def __init__(
+        self, team: Team, folder: str, entries: dict[str, Entry], stack: contextlib.ExitStack
+    ) -> None:
+        self._team, self._folder, self._entries, self._stack = team, folder, entries, stack
+        self._wanted: list[tuple[str, Entry, Region]] = []
+        self._index: Index | None = None
+
+    def run(self) -> bool:
+        """Returns False, on every rank, if it failed and a save has replaced the checkpoint."""
+        team = self._team
+        try:
+            team.require_same(team.share(self._open), "found different checkpoints")
+            team.share(self._check_blocks)
+            team.share(self._fill)
+        except Exception as error:
+            if team.is_agreed(error) and any(each for each, _ in team.share(self._is_outdated)):
+                return False
+            raise
+        return True
+
+    def _open(self) -> str:
+        self._index = index = open_index(self._folder)
+        self.extra = index.extra
+        self._reader = self._stack.enter_context(contextlib.closing(Reader(self._folder, index)))
+        # Files that no rank needs are checked too, each by one rank.
+        ranks = self._team.ranks
+        files = set(list(index.files)[ranks.index(self._team.rank) :: len(ranks)])
+        for name, entry in self._entries.items():
+            region = _find_region(self._folder, index, name, entry)
             if region.first < region.last:
                 self._wanted.append((name, entry, region))
-        ranks = self._team.ranks
-        self._reader.check_files(list(index.files)[ranks.index(self._team.rank) :: len(ranks)])
-        self._check_blocks()
+                files.update(part.file for part in self._reader.find_parts(name, region))
+        self._reader.hold(sorted(files))
         return index.sha256[:12]
+
+    def _is_outdated(self) -> bool:
+        return self._index is not None and is_replaced(self._folder, self._index)
 
     def _check_blocks(self) -> None:
         """The disk stays ahead of the checksums, but not so far that the cache would overflow."""
@@ -72,7 +119,7 @@ class _Load:
         for name, region, _ in requested:
             self._reader.read(name, region, None)
 
-    def fill(self) -> None:
+    def _fill(self) -> None:
         for name, entry, region in self._wanted:
             at, packed = entry.stretch(entry.first, entry.last)
             self._reader.read(name, region, packed)
@@ -81,9 +128,20 @@ class _Load:
 
 
 def load(path: Any, tensors: Any, strategy: Any) -> Any:
-    with Team(strategy, "load_sharded", works_dry=True) as team, contextlib.ExitStack() as stack:
-        work = _Load(team, stack)
-        found = team.share(lambda: work.check(path, tensors))
-        team.require_same(found, "found different checkpoints")
-        team.share(work.fill)
-        return work.index.extra
+    folder = ""
+    entries: dict[str, Entry] = {}
+
+    def prepare() -> None:
+        nonlocal folder
+        team.subject = origin = _Origin(path)
+        folder = origin.folder
+        entries.update(read_entries(tensors, team, is_written=True))
+
+    with Team(strategy, "load_sharded", works_dry=True) as team:
+        team.share(prepare)
+        for _ in range(MOST_ATTEMPTS):
+            with contextlib.ExitStack() as stack:
+                work = _Load(team, folder, entries, stack)
+                if work.run():
+                    return work.extra
+    raise always_replaced(folder)

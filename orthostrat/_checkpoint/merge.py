@@ -3,15 +3,24 @@
 import contextlib
 import json
 import os
+import stat
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from typing import BinaryIO
 
 from orthostrat._checkpoint import index as index_format
 from orthostrat._checkpoint.index import Index, Region
-from orthostrat._checkpoint.reader import Reader, open_index
+from orthostrat._checkpoint.reader import (
+    MOST_ATTEMPTS,
+    Reader,
+    always_replaced,
+    is_replaced,
+    open_index,
+)
 from orthostrat._checkpoint.safetensors import Listing, make_header
 from orthostrat._documents import replacing
 from orthostrat._errors import CheckpointError
+from orthostrat._permissions import read_permissions
 
 
 def _choose(index: Index, excluded: Sequence[str]) -> list[Listing]:
@@ -25,26 +34,44 @@ def _choose(index: Index, excluded: Sequence[str]) -> list[Listing]:
     return sorted((each for each in listings if each.name not in left_out), key=lambda x: x.order)
 
 
+def _write(
+    reader: Reader, listings: list[Listing], file: BinaryIO, report: Callable[[int, int], None]
+) -> None:
+    # Hugging Face's loaders ask for "format".
+    file.write(make_header(listings, {"format": "pt", "extra": json.dumps(reader.index.extra)}))
+    done, total = 0, sum(each.bytes for each in listings)
+    for name, _, shape in listings:
+        for chunk in reader.chunks(name, Region.of_box((0,) * len(shape), shape)):
+            done += file.write(chunk)
+            report(done, total)
+
+
 def merge(
-    folder: str, output: str, excluded: Sequence[str], report: Callable[[int, int], None]
+    folder: str,
+    output: str,
+    excluded: Sequence[str],
+    report: Callable[[int, int], None],
+    *,
+    force: bool = True,
 ) -> int:
     """Returns the number of tensors. `report` gets the bytes done and the bytes in all."""
-    index, target = open_index(folder), os.path.realpath(output)
-    own = (
-        os.path.join(os.path.realpath(folder), name) for name in (index_format.NAME, *index.files)
-    )
-    if target in own:
-        raise CheckpointError(f"{output!r} is one of the checkpoint's own files")
-    listings = _choose(index, excluded)
-    # Hugging Face's loaders ask for "format".
-    header = make_header(listings, {"format": "pt", "extra": json.dumps(index.extra)})
-    done, total = 0, sum(each.bytes for each in listings)
-    with contextlib.closing(Reader(folder, index)) as reader:
-        reader.check_files(index.files)
-        with replacing(target) as file:
-            file.write(header)
-            for name, _, shape in listings:
-                for chunk in reader.chunks(name, Region.of_box((0,) * len(shape), shape)):
-                    done += file.write(chunk)
-                    report(done, total)
-    return len(listings)
+    for _ in range(MOST_ATTEMPTS):
+        index, place = open_index(folder), os.path.realpath(folder)
+        own = [os.path.join(place, name) for name in (index_format.NAME, *index.files)]
+        if os.path.realpath(output) in own:
+            raise CheckpointError(f"{output!r} is one of the checkpoint's own files")
+        listings = _choose(index, excluded)
+        try:
+            with contextlib.closing(Reader(folder, index)) as reader:
+                reader.hold(index.files)
+                source = read_permissions(own)
+                is_public = source is not None and source.mode & stat.S_IROTH
+                with replacing(output, is_private=not is_public) as file:
+                    _write(reader, listings, file, report)
+                    if not force and os.path.exists(output):
+                        raise FileExistsError(f"{output!r} exists; pass --force to replace it")
+            return len(listings)
+        except (OSError, CheckpointError):
+            if not is_replaced(folder, index):
+                raise
+    raise always_replaced(folder)

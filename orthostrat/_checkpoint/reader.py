@@ -1,22 +1,26 @@
 """Reads any region of a checkpoint's tensors, and checks every byte on the way."""
 
 import base64
+import contextlib
 import errno
+import fcntl
 import hashlib
 import json
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from orthostrat import _core
 from orthostrat._checkpoint import index as index_format
-from orthostrat._checkpoint.index import Index, Part, Region
+from orthostrat._checkpoint.index import Index, Part, Region, draft_name, stopped_name, token_of
 from orthostrat._checkpoint.safetensors import LENGTH_BYTES, MAX_HEADER_BYTES, METADATA, TYPES
 from orthostrat._checkpoint.writer import CHECKSUMS
-from orthostrat._documents import checked, field, numbers
+from orthostrat._documents import blaming, checked, field, numbers
 from orthostrat._errors import CheckpointError
 
+MOST_ATTEMPTS = 200
+"""At reading a checkpoint that saves keep replacing."""
 _MOST_OPEN_FILES = 200
 _CHUNK_BYTES = 16 << 20
 
@@ -41,25 +45,61 @@ def _open_plain_file(path: str) -> int:
 
 def _had_index(names: set[str]) -> bool:
     """Files whose index is still a draft are those of a save that never got to the swap."""
-    tokens = {name.partition("-")[0] for name in names if index_format.PART_FILE.fullmatch(name)}
-    return not names.issuperset(map(index_format.draft_name, tokens))
+    tokens = set(map(token_of, filter(index_format.PART_FILE.fullmatch, names)))
+    return any(names.isdisjoint([draft_name(each), stopped_name(each)]) for each in tokens)
+
+
+def _open_index_file(folder: str, path: str) -> int:
+    earlier = None
+    while True:
+        try:
+            return _open_plain_file(path)
+        except NotADirectoryError:
+            raise NotADirectoryError(errno.ENOTDIR, "a checkpoint is a folder", folder) from None
+        except FileNotFoundError:
+            names = set(os.listdir(folder) if os.path.isdir(folder) else ())
+        if not _had_index(names):
+            raise FileNotFoundError(errno.ENOENT, "there is no checkpoint", folder)
+        if names == earlier:  # Otherwise a first save may just have made its swap.
+            raise _unusable(path, "it is missing, so a save or a copy did not finish")
+        earlier = names
 
 
 def open_index(folder: str) -> Index:
     path = os.path.join(folder, index_format.NAME)
-    try:
-        descriptor = _open_plain_file(path)
-    except NotADirectoryError:
-        raise NotADirectoryError(errno.ENOTDIR, "a checkpoint is a folder", folder) from None
-    except FileNotFoundError:
-        if os.path.isdir(folder) and _had_index(set(os.listdir(folder))):
-            raise _unusable(path, "it is missing, so a save or a copy did not finish") from None
-        raise FileNotFoundError(errno.ENOENT, "there is no checkpoint", folder) from None
-    with open(descriptor, "rb") as file:
+    with open(_open_index_file(folder, path), "rb") as file:
         try:
             return index_format.read_index(file)
         except (ValueError, RecursionError) as error:
             raise _unusable(path, error) from None
+
+
+def is_replaced(folder: str, index: Index) -> bool:
+    """Whether the folder holds another checkpoint by now, which is worth another attempt."""
+    try:
+        return open_index(folder).sha256 != index.sha256
+    except (OSError, CheckpointError):
+        return False
+
+
+def always_replaced(folder: str) -> CheckpointError:
+    return CheckpointError(
+        f"saves replaced the checkpoint {folder!r} {MOST_ATTEMPTS} times while it was being read"
+    )
+
+
+def is_being_read(folder: str, files: Collection[str]) -> bool:
+    """Whether a Reader has asked that these files of one checkpoint stay."""
+    if not files:
+        return False
+    path = os.path.join(folder, min(files))
+    access = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY  # NFS locks need the former.
+    try:
+        with open(os.open(path, access | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _may_meet(saved: Region, wanted: Region) -> bool:
@@ -78,16 +118,41 @@ def _may_meet(saved: Region, wanted: Region) -> bool:
 
 
 class Reader:
-    """Files stay open, so that a save in the same folder rarely takes one away in mid-read."""
-
     def __init__(self, folder: str, index: Index) -> None:
         self._folder, self.index = folder, index
         self._open: dict[str, int] = {}
         self._headers: dict[str, tuple[int, dict[str, Any]]] = {}
+        self._parts: dict[tuple[str, Region], list[Part]] = {}
+        self._lock: int | None = None
 
     def close(self) -> None:
         while self._open:
             os.close(self._open.popitem()[1])
+        if (lock := self._lock) is not None:
+            self._lock = None
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_UN)  # A child forked meanwhile would keep it.
+            os.close(lock)
+
+    def hold(self, files: Collection[str]) -> None:
+        """Checks these files, and keeps them readable while a save replaces the checkpoint.
+
+        On a local disk an open file outlives its name. Network file systems, which have no device
+        number, promise no such thing; there a lock asks the save to leave the files to a later one.
+        """
+        is_local = os.major(os.stat(self._folder).st_dev) != 0
+        if files and (len(files) > _MOST_OPEN_FILES or not is_local):
+            with contextlib.suppress(OSError):
+                self._lock = _open_plain_file(os.path.join(self._folder, min(self.index.files)))
+                fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        self.check_files(files)
+
+    def find_parts(self, name: str, wanted: Region) -> list[Part]:
+        """Those that `read` visits."""
+        if (name, wanted) not in self._parts:
+            parts = self.index.tensors[name].parts
+            self._parts[name, wanted] = [each for each in parts if _may_meet(each.region, wanted)]
+        return self._parts[name, wanted]
 
     def check_files(self, names: Iterable[str]) -> None:
         """That they are there, with their full length."""
@@ -103,21 +168,14 @@ class Reader:
         self._visit(name, wanted, lambda part: _core._request_overlap(part, wanted))
 
     def _visit(self, name: str, wanted: Region, action: Callable[[Any], None]) -> None:
-        tensor = self.index.tensors[name]
-        for part in tensor.parts:
-            if not _may_meet(part.region, wanted):
-                continue
+        size = TYPES[self.index.tensors[name].dtype].size
+        for part in self.find_parts(name, wanted):
             file, path = self._file(part.file), os.path.join(self._folder, part.file)
             try:
-                action(
-                    (file, *self._locate(file, name, part), TYPES[tensor.dtype].size, part.region)
-                )
+                with blaming(path):
+                    action((file, *self._locate(file, name, part), size, part.region))
             except (ValueError, RecursionError) as error:
                 raise _unusable(path, f"reading {name!r}: {error}") from None
-            except OSError as error:
-                if error.errno:
-                    error.filename = path
-                raise
 
     def chunks(self, name: str, box: Region) -> Iterator[memoryview]:
         """A box of any size, through one small buffer."""

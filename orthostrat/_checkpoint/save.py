@@ -5,24 +5,19 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from orthostrat import _core
 from orthostrat._checkpoint import folder as folders
 from orthostrat._checkpoint.entries import Cell, read_entries
+from orthostrat._checkpoint.fingerprints import Fingerprints
 from orthostrat._checkpoint.index import Index, Part, Region, Tensor, draft_name
 from orthostrat._checkpoint.reader import Reader
 from orthostrat._checkpoint.safetensors import TYPES
 from orthostrat._checkpoint.survey import HeldPart, Stretches, find_parts, find_wholes
-from orthostrat._checkpoint.team import Shared, Team
-from orthostrat._checkpoint.writer import Source, Writer, Written, fingerprint
+from orthostrat._checkpoint.team import Team
+from orthostrat._checkpoint.writer import Source, Writer, Written
 from orthostrat._errors import CheckpointError
-
-
-class _Report(NamedTuple):
-    written: Written
-    replicas: dict[int, bytes]
-    """By their number, the fingerprints of parts that the rank holds and another wrote."""
 
 
 def _require_str_keys(value: Any) -> None:
@@ -52,10 +47,19 @@ class _Save:
         self._team = team
         self._load: Counter[int] = Counter()
 
-    def survey(self, path: Any, tensors: Any, extra: Any) -> None:
+    def survey(self, path: Any, tensors: Any, extra: Any, replace: Any) -> None:
         def describe() -> dict[str, Cell]:
-            self._folder, self._extra = os.fsdecode(path), _as_json(extra)
+            team.subject = destination = folders.Destination(path)
+            self._folder, self._extra = destination.folder, _as_json(extra)
+            self._replace = bool(replace)
             self._entries = read_entries(tensors, team, is_written=False)
+            self._fingerprints = Fingerprints(self._entries)
+            # Only now: a device's stream has been waited for, and so has failed if it is going to.
+            if _core._take_unheard_failure():
+                raise CheckpointError(
+                    "an operation failed in the background, as stderr says, so the tensors may be "
+                    "wrong"
+                )
             return {name: entry.cell for name, entry in self._entries.items()}
 
         def list_stretches() -> Stretches:
@@ -67,21 +71,25 @@ class _Save:
 
         team = self._team
         cells, stretches = team.share(describe), team.share(list_stretches)
-        extras = [each for each in team.share(lambda: self._extra) if each[0] is not None]
+        options = team.share(lambda: (self._replace, self._extra))
+        replaces = [(each[0], ranks) for each, ranks in options]
+        team.require_same(replaces, "passed different values as replace")
+        extras = [(each[1], ranks) for each, ranks in options if each[1] is not None]
         team.require_same(extras, "passed different values as extra")
         self._extra = extras[0][0] if extras else None
         self._wholes = team.conclude(lambda: find_wholes(cells))
         self._parts = team.conclude(lambda: find_parts(self._wholes, cells, stretches))
+        self._fingerprints.compare_replicas(team, self._parts)
 
     def claim(self, stack: contextlib.ExitStack) -> None:
-        self._token = self._team.lead(lambda: stack.enter_context(folders.claimed(self._folder)))
-        self._writer = Writer(self._folder, self._token, self._team.rank)
+        claiming = folders.claimed(self._folder, self._wholes, self._replace)
+        self._claim = claim = self._team.lead(lambda: stack.enter_context(claiming))
+        self._writer = Writer(self._folder, claim.token, self._team.rank, claim.permissions)
 
     def write(self) -> None:
         writers = self._choose_writers(self._parts)
         reports = self._team.share(lambda: self._write_own(writers))
-        self._index = self._list(report.written for report, _ in reports)
-        self._team.conclude(lambda: self._compare_replicas(reports, writers))
+        self._index = self._list(written for written, _ in reports)
 
     def integrate(self) -> None:
         """Joins pieces by way of their files, which works between any hosts and devices."""
@@ -111,8 +119,8 @@ class _Save:
 
     def commit(self, release: Callable[[], None]) -> None:
         def swap() -> None:
-            folders.commit(self._folder, self._token, self._index)
-            folders.drop_previous(self._folder, self._index)
+            folders.commit(self._folder, self._claim.token, self._index)
+            folders.drop_previous(self._folder, self._claim, self._index)
             release()
 
         self._team.lead(swap)
@@ -132,45 +140,26 @@ class _Save:
             self._load[writers[number]] += sizes[number]
         return writers
 
-    def _write_own(self, writers: list[int]) -> _Report:
-        if not os.path.exists(os.path.join(self._folder, draft_name(self._token))):
+    def _write_own(self, writers: list[int]) -> Written:
+        if not os.path.exists(os.path.join(self._folder, draft_name(self._claim.token))):
+            first = self._team.ranks[0]
             raise CheckpointError(
-                f"{self._folder!r} is not the folder that rank {self._team.ranks[0]} saves to; "
-                "all ranks need one path, on a file system that they share"
+                f"this save's files in {self._folder!r} were removed, perhaps by another save"
+                if self._team.rank == first
+                else f"{self._folder!r} is not the folder that rank {first} saves to; all ranks "
+                "need one folder, on a file system that they share"
             )
         final: list[Source] = []
         passing: list[Source] = []
-        replicas = {}
-        for number, part in enumerate(self._parts):
-            if self._team.rank not in part.holders:
-                continue
-            entry, region = self._entries[part.name], part.region
-            source = Source(part.name, entry.cell.dtype, region, entry.read(*region[2:]))
-            if writers[number] != self._team.rank:
-                replicas[number] = fingerprint(source)
-            else:
+        for part, writer in zip(self._parts, writers, strict=True):
+            if writer == self._team.rank:
+                entry, region = self._entries[part.name], part.region
+                source = Source(part.name, entry.cell.dtype, region, entry.read(*region[2:]))
                 (passing if self._is_to_be_joined(part) else final).append(source)
         one, other = self._writer.write(final), self._writer.write(passing)
-        # Only now: a device's stream has been waited for, and so has failed if it is going to.
-        if _core._take_unheard_failure():
-            raise CheckpointError(
-                "an operation failed in the background, as stderr says, so the tensors may be wrong"
-            )
-        return _Report(Written(one.files | other.files, one.parts | other.parts), replicas)
-
-    def _compare_replicas(self, reports: Shared[_Report], writers: list[int]) -> None:
-        saved = {
-            key: each[1] for report, _ in reports for key, each in report.written.parts.items()
-        }
-        for report, ranks in reports:
-            for number, found in report.replicas.items():
-                name, region, _ = self._parts[number]
-                if found != saved[name, region]:
-                    raise CheckpointError(
-                        f"{name!r} differs between ranks {writers[number]} and {ranks[0]}, which "
-                        "its placement makes replicas; name the axis that cuts it, or give each "
-                        "rank's tensor a name of its own"
-                    )
+        written = Written(one.files | other.files, one.parts | other.parts)
+        self._fingerprints.require_unchanged(written)
+        return written
 
     def _list(self, reports: Iterable[Written]) -> Index:
         tensors = {name: Tensor(each.dtype, each.shape, []) for name, each in self._wholes.items()}
@@ -182,10 +171,10 @@ class _Save:
         return Index(files, tensors, self._extra)
 
 
-def save(path: Any, tensors: Any, strategy: Any, extra: Any) -> None:
+def save(path: Any, tensors: Any, strategy: Any, extra: Any, replace: Any) -> None:
     with Team(strategy, "save_sharded") as team, contextlib.ExitStack() as stack:
         work = _Save(team)
-        work.survey(path, tensors, extra)
+        work.survey(path, tensors, extra, replace)
         work.claim(stack)
         work.write()
         work.integrate()

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from orthostrat import _core, _job
-from orthostrat._core import Group, Layout
+from orthostrat._checkpoint.channels import Channel, Channels, Subject
+from orthostrat._core import Layout
 from orthostrat._errors import CheckpointError, MismatchError, StrategyError
 
 _Value = TypeVar("_Value")
@@ -46,25 +47,27 @@ class Team:
             raise StrategyError(f"{call} was called on rank {self.rank}, which {layout!r} lacks")
         is_alone = layout.size == 1 or (works_dry and _job.is_dry())
         self.ranks = [self.rank] if is_alone else sorted(layout.ranks)
-        self._group: Group | None = None if is_alone else self._take_group()
+        self.subject = Subject()
+        """What tells this call from those of other threads. The first step may set it."""
+        self._channels = None if is_alone else Channels.of(self.ranks)
+        self._channel: Channel | None = None
+        self._has_asked = False
         self._agreed_failure: Exception | None = None
-        """What a step has raised on every rank, so that none of them has gone beyond it."""
-
-    def _take_group(self) -> Group:
-        # Kept between calls: connecting is slow on NCCL, and MPI has few communicators to give.
-        kept = _job.kept_groups().pop(tuple(self.ranks), None)
-        return kept or _core.new_group(self.ranks, channel="checkpoint")
 
     def __enter__(self) -> "Team":
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self._group and error in (None, self._agreed_failure):
-            _job.kept_groups()[tuple(self.ranks)] = self._group
-        elif self._group:
-            self._group._abort()
-            self._group.close()
+        is_in_step = error is None or self.is_agreed(error)
         self._agreed_failure = None
+        if self._channels and self._channel:
+            self._channels.give_back(self._channel, is_in_step=is_in_step)
+        elif self._channels and not (is_in_step or self._has_asked):
+            self._channels.abort()
+
+    def is_agreed(self, error: object) -> bool:
+        """Whether a step has raised it on every rank, so that none of them has gone beyond it."""
+        return error is self._agreed_failure
 
     def conclude(self, step: Callable[[], _Value]) -> _Value:
         """Runs a step that depends only on what was shared, and so fails everywhere or nowhere."""
@@ -85,12 +88,12 @@ class Team:
         """Runs a step, and exchanges the results once every rank has finished it."""
         try:
             value = step()
-            pickled = pickle.dumps(value) if self._group else b""
+            pickled = pickle.dumps(value) if self._channels else b""
         except Exception as error:
             self._compare(_as_seen_by_others(error, self.rank))
             self._agreed_failure = error
             raise
-        if not self._group:
+        if not self._channels:
             return [(value, self.ranks)]
         givers: dict[bytes, list[int]] = {}
         for rank, tag in zip(self.ranks, self._compare(_tag(pickled)), strict=True):
@@ -101,7 +104,7 @@ class Team:
         if all(len(tag) < _DIGEST_BYTES for tag in givers):
             return [(pickle.loads(tag), ranks) for tag, ranks in givers.items()]
         speaks = givers[_tag(pickled)][0] == self.rank
-        spoken = self._group.all_gather_object(pickled if speaks else None)
+        spoken = self._gather(pickled if speaks else None)
         return list(zip(map(pickle.loads, filter(None, spoken)), givers.values(), strict=True))
 
     def lead(self, step: Callable[[], _Value]) -> _Value:
@@ -109,10 +112,16 @@ class Team:
         result: Any = self.share(step if self.rank == self.ranks[0] else lambda: None)[0][0]
         return result  # type: ignore[no-any-return]
 
+    def _gather(self, value: Any) -> list[Any]:
+        if not self._channels:
+            return [value]
+        if not self._channel:
+            self._has_asked = True
+            self._channel = self._channels.take(self._call, self.subject)
+        return self._channel.group.all_gather_object(value)
+
     def _compare(self, outcome: bytes | Exception) -> list[bytes | Exception]:
-        if not self._group:
-            return [outcome]
-        calls, outcomes = zip(*self._group.all_gather_object((self._call, outcome)), strict=True)
+        calls, outcomes = zip(*self._gather((self._call, outcome)), strict=True)
         for rank, call in zip(self.ranks, calls, strict=True):
             if call != calls[0]:
                 error = self._agreed_failure = MismatchError(

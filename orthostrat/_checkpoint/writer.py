@@ -10,12 +10,12 @@ from typing import NamedTuple
 from orthostrat import _core
 from orthostrat._checkpoint.index import File, Region
 from orthostrat._checkpoint.safetensors import Listing, make_header
+from orthostrat._documents import blaming
+from orthostrat._permissions import Permissions, create, set_permissions
 
 CHECKSUMS = "crc32c:"
 """With a tensor's name behind it, the key of its checksums in a file's metadata."""
 _BLOCK_BYTES, _CHECKSUM_BYTES = 4096, 4
-_STEP_BYTES = 256 * _BLOCK_BYTES
-"""Small enough to stay in the processor's cache between its checksums and its write."""
 _WRITEBACK_BYTES = 8 << 20
 """The disk starts on each stretch of this length at once, rather than on everything at the end."""
 _FILE_BYTES, _FILE_PARTS = 2 << 30, 10_000
@@ -45,9 +45,9 @@ def _fingerprint(checksums: bytes) -> bytes:
     return hashlib.sha256(checksums).digest()[:16]
 
 
-def fingerprint(source: Source) -> bytes:
-    """What writing the part would report."""
-    return _fingerprint(b"".join(map(_core._checksums, source.chunks)))
+def fingerprint(chunks: Iterable[memoryview]) -> bytes:
+    """What writing them as a part would report."""
+    return _fingerprint(b"".join(map(_core._checksums, chunks)))
 
 
 def _share_out(sources: list[Source]) -> Iterator[list[Source]]:
@@ -71,24 +71,27 @@ def _header(sources: list[Source], checksums: Iterable[bytes]) -> bytes:
     return make_header((source.listing for source in sources), metadata)
 
 
-def _write_file(path: str, sources: list[Source]) -> tuple[File, list[bytes]]:
+def _write_file(
+    path: str, sources: list[Source], permissions: Permissions | None
+) -> tuple[File, list[bytes]]:
     blanks = (bytes(-(-each.listing.bytes // _BLOCK_BYTES) * _CHECKSUM_BYTES) for each in sources)
-    header_bytes = len(_header(sources, blanks))
-    checksums, sent = [], 0
-    with open(path, "xb") as file:
-        file.seek(header_bytes)
+    size, sent = len(_header(sources, blanks)), 0
+    checksums = []
+    with blaming(path), create(path, is_private=permissions is not None) as file:
+        if permissions:
+            set_permissions(file.fileno(), permissions)
         for source in sources:
             sums = []
             for chunk in source.chunks:
-                for at in range(0, len(chunk), _STEP_BYTES):
-                    sums.append(_core._checksums(chunk[at : at + _STEP_BYTES]))
-                    file.write(chunk[at : at + _STEP_BYTES])
-                    if file.tell() >= sent + _WRITEBACK_BYTES:
+                for at in range(0, len(chunk), _WRITEBACK_BYTES):
+                    stretch = chunk[at : at + _WRITEBACK_BYTES]
+                    sums.append(_core._write_with_checksums(file.fileno(), size, stretch))
+                    size += len(stretch)
+                    if size >= sent + _WRITEBACK_BYTES:
                         _core._start_writeback(file.fileno(), sent, _WRITEBACK_BYTES)
                         sent += _WRITEBACK_BYTES
             checksums.append(b"".join(sums))
-        size, header = file.tell(), _header(sources, checksums)
-        file.seek(0)
+        header = _header(sources, checksums)
         file.write(header)
         file.flush()
         os.fsync(file.fileno())
@@ -96,9 +99,9 @@ def _write_file(path: str, sources: list[Source]) -> tuple[File, list[bytes]]:
 
 
 class Writer:
-    def __init__(self, folder: str, token: str, rank: int) -> None:
+    def __init__(self, folder: str, token: str, rank: int, permissions: Permissions | None) -> None:
         self._folder, self._prefix = folder, f"{token}-{rank}"
-        self._numbers = itertools.count()
+        self._permissions, self._numbers = permissions, itertools.count()
 
     def write(self, sources: list[Source]) -> Written:
         """Into new files, which are on disk when it returns."""
@@ -106,12 +109,7 @@ class Writer:
         for batch in _share_out(sources):
             name = f"{self._prefix}-{next(self._numbers)}.safetensors"
             path = os.path.join(self._folder, name)
-            try:
-                written.files[name], checksums = _write_file(path, batch)
-            except OSError as error:
-                if error.errno:
-                    error.filename = error.filename or path
-                raise
+            written.files[name], checksums = _write_file(path, batch, self._permissions)
             for source, sums in zip(batch, checksums, strict=True):
                 written.parts[source.name, source.region] = name, _fingerprint(sums)
         return written

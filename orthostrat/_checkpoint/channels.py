@@ -1,0 +1,215 @@
+"""Finds which calls of the ranks belong together, and lends each such call a group of its own.
+
+Threads may save and load at once, and reach their calls in another order on each rank. So the ranks
+first exchange, on one group, what their waiting calls are about. A channel named after the folder
+would not do: ranks may spell it differently, and MPI never gets a communicator back.
+"""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from orthostrat import _core, _job
+from orthostrat._core import Group
+from orthostrat._errors import CheckpointError
+
+_MAIN_THREAD_SECONDS = 10.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+_INTERRUPTED = "a save or load on another thread was interrupted"
+
+
+class Subject:
+    """What a call is about. A call belongs to that of the first rank with which it shares a key."""
+
+    def __init__(self, key: str = "") -> None:
+        self.keys = {key}
+
+    def add_keys(self, first_ranks: Collection[str] | None) -> None:
+        """Runs while no call matches. It gets the first rank's keys, or None on that rank."""
+
+    def close(self) -> None:
+        """Removes what `add_keys` has made."""
+
+
+class Channel(NamedTuple):
+    number: int
+    group: Group
+
+
+class _Offer(NamedTuple):
+    function: str
+    keys: frozenset[str]
+    is_overdue: bool
+
+
+class _Call:
+    def __init__(self, function: str, subject: Subject) -> None:
+        self.function, self.subject = function, subject
+        self.is_on_main_thread = threading.current_thread() is threading.main_thread()
+        self.unmatched_since: float | None = None
+        self.outcome: Channel | Exception | None = None
+
+    def offer(self, timeout: float) -> _Offer:
+        """It is overdue once no other thread is likely to bring the call that the others await."""
+        patience = min(timeout, _MAIN_THREAD_SECONDS) if self.is_on_main_thread else timeout
+        is_overdue = (self.is_on_main_thread and threading.active_count() == 1) or (
+            self.unmatched_since is not None and time.monotonic() - self.unmatched_since > patience
+        )
+        return _Offer(self.function, frozenset(self.subject.keys), is_overdue)
+
+
+def _match(offers: list[list[_Offer]]) -> list[int] | None:
+    """The position of one call among each rank's. The oldest calls go first.
+
+    Overdue calls are taken for one call with different arguments, whose steps then name the fault.
+    """
+
+    def pick(fits: Callable[[_Offer], bool]) -> list[int] | None:
+        found = [next((n for n, each in enumerate(own) if fits(each)), -1) for own in offers]
+        return None if -1 in found else found
+
+    def pick_like(first: _Offer) -> list[int] | None:
+        return pick(lambda each: each.function == first.function and bool(each.keys & first.keys))
+
+    for position, first in enumerate(offers[0]):
+        if found := pick_like(first):
+            return [position, *found[1:]]
+    return pick(lambda each: each.is_overdue)
+
+
+def _fail(group: Group) -> None:
+    group._abort()
+    group.close()
+
+
+class Channels:
+    """Those of one set of ranks. They are kept, as connecting is slow."""
+
+    def __init__(self, ranks: list[int]) -> None:
+        self._ranks = ranks
+        self._changed = threading.Condition()
+        self._control: Group | None = None
+        self._is_exchanging = False
+        self._waiting: list[_Call] = []
+        self._idle: dict[int, Group] = {}
+        self._taken: set[int] = set()
+        """The numbers of the channels that are in use, or have failed."""
+        self._pause = _SHORTEST_PAUSE
+
+    @staticmethod
+    def of(ranks: list[int]) -> "Channels":
+        kept: dict[Any, Any] = _job.kept_groups()
+        channels: Channels = kept.setdefault(tuple(ranks), Channels(ranks))
+        with channels._changed:  # Only a handle that exists hears of a rank that gives up.
+            channels._open_control()
+        return channels
+
+    def take(self, function: str, subject: Subject) -> Channel:
+        """Waits until every rank has made this call. One waiting thread exchanges for all."""
+        call = _Call(function, subject)
+        try:
+            with self._changed:
+                self._waiting.append(call)
+            while self._await_turn(call):
+                self._take_turn()
+        except BaseException:
+            self._withdraw(call)
+            raise
+        finally:
+            subject.close()
+        if isinstance(call.outcome, Exception):
+            raise call.outcome
+        assert call.outcome
+        return call.outcome
+
+    def give_back(self, channel: Channel, *, is_in_step: bool) -> None:
+        """Unless the ranks are known to have left the call at one step, the others must be told."""
+        if not is_in_step:
+            _fail(channel.group)
+            return
+        with self._changed:
+            self._idle[channel.number] = channel.group
+            self._taken.remove(channel.number)
+
+    def abort(self) -> None:
+        """For a call that ends without a channel. The others would take the next one for it."""
+        with self._changed:
+            self._open_control()._abort()
+            if not self._is_exchanging:
+                self._reset(CheckpointError(_INTERRUPTED))
+
+    def _open_control(self) -> Group:
+        self._control = self._control or _core.new_group(self._ranks, channel="checkpoint")
+        return self._control
+
+    def _reset(self, error: Exception) -> None:
+        """Whatever failed the control group has probably failed the idle ones too."""
+        for call in self._waiting:
+            call.outcome = error
+        groups = [self._control, *self._idle.values()]
+        self._taken.update(self._idle)
+        self._control, self._waiting, self._idle = None, [], {}
+        self._changed.notify_all()
+        for group in filter(None, groups):
+            _fail(group)
+
+    def _withdraw(self, call: _Call) -> None:
+        with self._changed:
+            if isinstance(call.outcome, Channel):
+                _fail(call.outcome.group)
+            elif call in self._waiting:
+                self._waiting.remove(call)
+                self.abort()
+
+    def _await_turn(self, call: _Call) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: call.outcome is not None or not self._is_exchanging)
+            if call.outcome is None:
+                self._is_exchanging = True
+            return call.outcome is None
+
+    def _take_turn(self) -> None:
+        try:
+            self._exchange()
+        except BaseException as error:
+            with self._changed:
+                self._reset(
+                    error if isinstance(error, Exception) else CheckpointError(_INTERRUPTED)
+                )
+            raise
+        finally:
+            with self._changed:
+                self._is_exchanging = False
+                self._changed.notify_all()
+
+    def _exchange(self) -> None:
+        with self._changed:
+            control, calls, taken = self._open_control(), list(self._waiting), set(self._taken)
+        own = [call.offer(control.timeout) for call in calls]
+        offers, all_taken = zip(*control.all_gather_object((own, taken)), strict=True)
+        if positions := _match(list(offers)):
+            taken = taken.union(*all_taken)
+            number = next(n for n in itertools.count() if n not in taken)
+            self._lend(calls[positions[control.rank]], number)
+            self._pause = _SHORTEST_PAUSE
+            return
+        first_ranks = {key for offer in offers[0] for key in offer.keys} if control.rank else None
+        for call in calls:
+            call.unmatched_since = call.unmatched_since or time.monotonic()
+            call.subject.add_keys(first_ranks)
+        time.sleep(self._pause)
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    def _lend(self, call: _Call, number: int) -> None:
+        with self._changed:
+            self._taken.add(number)
+            group = self._idle.pop(number, None) or _core.new_group(
+                self._ranks, channel=f"checkpoint {number}"
+            )
+            if call in self._waiting:
+                self._waiting.remove(call)
+                call.outcome = Channel(number, group)
+            else:
+                _fail(group)
