@@ -7,64 +7,15 @@ import sys
 from collections.abc import Mapping
 
 from orthostrat._errors import BackendError
+from orthostrat._launchers import JOB_ID as JOB_ID
+from orthostrat._launchers import LAUNCHERS as LAUNCHERS
+from orthostrat._launchers import WELL_KNOWN, Launcher
 from orthostrat._typing import NamedTuple
 
-JOB_ID = "ORTHOSTRAT_JOB_ID"
 HOST_ID = "ORTHOSTRAT_HOST_ID"
 
 # Step numbers from here up stand for the batch, interactive and extern steps.
 _SLURM_RESERVED_STEPS = 0xFFFFFFF0
-
-
-class Launcher(NamedTuple):
-    """The names of one launcher's variables."""
-
-    rank: str
-    size: str
-    local_rank: tuple[str, ...]
-    local_size: str
-    identity: tuple[str, ...]
-    """Together these tell one of its jobs from another."""
-
-
-LAUNCHERS = (
-    Launcher(
-        "RANK",
-        "WORLD_SIZE",
-        ("LOCAL_RANK",),
-        "LOCAL_WORLD_SIZE",
-        (JOB_ID, "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
-    ),
-    Launcher(
-        "PADDLE_TRAINER_ID",
-        "PADDLE_TRAINERS_NUM",
-        ("PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"),
-        "PADDLE_LOCAL_SIZE",
-        ("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS"),
-    ),
-    Launcher(
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        ("OMPI_COMM_WORLD_LOCAL_RANK",),
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-        ("PMIX_NAMESPACE",),
-    ),
-    # MPICH's mpiexec, or srun under --mpi=pmi2.
-    Launcher(
-        "PMI_RANK",
-        "PMI_SIZE",
-        ("MPI_LOCALRANKID", "SLURM_LOCALID"),
-        "MPI_LOCALNRANKS",
-        ("PMI_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID"),
-    ),
-    Launcher(
-        "SLURM_PROCID",
-        "SLURM_NTASKS",
-        ("SLURM_LOCALID",),
-        "",
-        ("SLURM_JOB_ID", "SLURM_STEP_ID"),
-    ),
-)
 
 
 class Place(NamedTuple):
@@ -108,7 +59,7 @@ def _name(environ: Mapping[str, str], launcher: Launcher, size: int) -> str:
         starters = [each for each in starters if each.rank != "SLURM_PROCID"]
     names = {name for each in (launcher, *starters) for name in each.identity if name not in local}
     values = [environ[name] for name in sorted(names) if name in environ]
-    if launcher.rank == "PMI_RANK" and environ.get(launcher.local_size) == str(size):
+    if "PMI_PORT" in launcher.identity and environ.get(launcher.local_size) == str(size):
         values.append(_identity(environ, launcher, None))
     return "\n".join(values)
 
@@ -136,23 +87,27 @@ def _peer_process(descriptor: int) -> int:
     return int(struct.unpack("3i", credentials)[0])
 
 
-def _spans_hosts(environ: Mapping[str, str], size: int) -> bool:
+def _spans_hosts(environ: Mapping[str, str], size: int, own: Launcher | None = None) -> bool:
     """By the first launcher that started this many ranks and can tell.
 
     That need not be the one that gave the rank: a wrapper may have set RANK from srun's.
     """
     for launcher in LAUNCHERS:
-        if environ.get(launcher.size, "").strip() == str(size) and launcher.local_size in environ:
-            return _number(environ, launcher.local_size) < size
+        if launcher is own or environ.get(launcher.size, "").strip() == str(size):
+            if launcher.local_size in environ:
+                return _number(environ, launcher.local_size) < size
+            if launcher.hosts in environ:
+                return _number(environ, launcher.hosts) > 1
     # srun also sets MPICH's rank and size, under --mpi=pmi2.
-    by_srun = str(size) in (environ.get("SLURM_NTASKS"), environ.get("PMI_SIZE"))
+    by_srun = str(size) in map(environ.get, ("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "PMI_SIZE"))
     return by_srun and environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
 
 
 def gives(environ: Mapping[str, str], rank: int, size: int) -> bool:
     """Whether the launcher gave this process that place."""
     try:
-        return find_launcher(environ) is not None and discover(environ)[:2] == (rank, size)
+        is_stated = find_launcher(environ) is not None and not only_mpi_knows(environ)
+        return is_stated and discover(environ)[:2] == (rank, size)
     except BackendError:
         return False
 
@@ -162,13 +117,16 @@ def is_on_one_host(environ: Mapping[str, str]) -> bool:
     launcher = find_launcher(environ)
     if launcher is None or environ.get(HOST_ID, "").strip():
         return False
-    return environ.get(launcher.local_size) == environ[launcher.size]
+    return environ.get(launcher.local_size) == str(_stated_size(environ, launcher))
 
 
 def mpi_launch_size(environ: Mapping[str, str]) -> int | None:
     """How many processes were started for MPI, or None if no launcher that we know did that."""
-    names = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", *["SLURM_NTASKS"] * ("PMIX_RANK" in environ)]
-    return next((_number(environ, name) for name in names if name in environ), None)
+    for launcher in LAUNCHERS:
+        is_plain_srun = launcher.rank == "SLURM_PROCID" and "PMIX_RANK" not in environ
+        if launcher.starts_mpi and not is_plain_srun and _has_started(environ, launcher):
+            return _stated_size(environ, launcher)
+    return None
 
 
 def is_grandchild(environ: Mapping[str, str]) -> bool:
@@ -186,18 +144,69 @@ def _is_slurm_shell(environ: Mapping[str, str]) -> bool:
     return "SLURM_JOB_NODELIST" in environ
 
 
+def _has_started(environ: Mapping[str, str], launcher: Launcher) -> bool:
+    """Whether its variables are there, and are meant for this process."""
+    if launcher.rank not in environ or not (launcher.omits_size or launcher.size in environ):
+        return False
+    if launcher.rank == "SLURM_PROCID":
+        return not _is_slurm_shell(environ)
+    if launcher.rank == "PMI_ID":
+        return "PMI_PORT" in environ
+    if launcher.rank not in ("JSM_NAMESPACE_RANK", "PALS_RANKID", "ALPS_APP_PE", "PMIX_RANK"):
+        return True
+    # A batch script of Flux keeps the variables of whatever started Flux itself.
+    if "FLUX_URI" in environ and "FLUX_TASK_RANK" not in environ:
+        return False
+    # srun sets these too, for MPI's sake, and its own say more.
+    marks = environ.get("PMIX_NAMESPACE") or environ.get("PALS_APINFO") or "slurm"
+    is_sruns = "slurm" in marks and environ.get("SLURM_PROCID") == environ[launcher.rank]
+    return not (is_sruns and "SLURM_NTASKS" in environ and not _is_slurm_shell(environ))
+
+
 def find_launcher(environ: Mapping[str, str]) -> Launcher | None:
     for launcher in LAUNCHERS:
-        has_rank, has_size = launcher.rank in environ, launcher.size in environ
-        # Outside srun, Slurm may set either one alone, or both.
-        if launcher.rank == "SLURM_PROCID" and (has_rank != has_size or _is_slurm_shell(environ)):
-            continue
-        if has_rank and has_size:
+        if _has_started(environ, launcher):
             return launcher
-        if has_rank or has_size:
-            given, missing = launcher[:2] if has_rank else launcher[1::-1]
+        if launcher in WELL_KNOWN and (launcher.rank in environ or launcher.size in environ):
+            given, missing = launcher[:2] if launcher.rank in environ else launcher[1::-1]
             raise BackendError(f"{given} is set but {missing} is not; set both, or neither")
     return None
+
+
+def _stated_size(environ: Mapping[str, str], launcher: Launcher) -> int | None:
+    """The job's size, unless only MPI can tell."""
+    if launcher.size in environ:
+        return _number(environ, launcher.size)
+    from orthostrat import _launch_size
+
+    size = _launch_size.ask_launcher(environ, launcher.rank)
+    # PALS points to its file wherever it starts ranks; without one, a lone rank 0 is all there is.
+    is_alone = environ.get("PALS_LOCAL_SIZE") == "1" and environ[launcher.rank] == "0"
+    return 1 if size is None and is_alone and "PALS_APINFO" not in environ else size
+
+
+def only_mpi_knows(environ: Mapping[str, str]) -> bool:
+    """Whether a launcher started this process, and left the job's size to MPI."""
+    launcher = find_launcher(environ)
+    return launcher is not None and _stated_size(environ, launcher) is None
+
+
+def _find_size(environ: Mapping[str, str], launcher: Launcher, rank: int) -> int:
+    if (size := _stated_size(environ, launcher)) is not None:
+        return size
+    from orthostrat import _launch_size
+
+    local_size = _number(environ, launcher.local_size) if launcher.local_size in environ else 1
+    try:
+        if _spawner():
+            raise BackendError("a child of a rank cannot start MPI")
+        return _launch_size.ask_mpi(rank, local_size)
+    except BackendError as error:
+        raise BackendError(
+            f"{launcher.rank} is {rank}, so a launcher started this process, but it tells the "
+            f"job's size only to MPI: {error}. Or set RANK and WORLD_SIZE, which are 0 and 1 for "
+            "a process that runs alone"
+        ) from None
 
 
 def discover(
@@ -213,10 +222,12 @@ def discover(
     launcher = find_launcher(environ)
     if launcher is None:
         return Place(rank=0, world_size=1, local_rank=0)
-    rank, size = _number(environ, launcher.rank), _number(environ, launcher.size)
+    rank = _number(environ, launcher.rank)
+    size = _find_size(environ, launcher, rank)
     if not 0 <= rank < size:
+        source = launcher.size if launcher.size in environ else "the job's size"
         raise BackendError(
-            f"{launcher.rank} is {rank} and {launcher.size} is {size}, "
+            f"{launcher.rank} is {rank} and {source} is {size}, "
             "but a rank is at least 0 and below the size"
         )
     local_name = next((name for name in launcher.local_rank if name in environ), launcher.rank)
@@ -224,7 +235,7 @@ def discover(
     if local < 0:  # It may pass the size: ranks started by hand use it to pick a GPU.
         raise BackendError(f"{local_name} is {local}, but a local rank is at least 0")
     identity, name = _identity(environ, launcher, store), _name(environ, launcher, size)
-    return Place(rank, size, local, _spans_hosts(environ, size), identity, name)
+    return Place(rank, size, local, _spans_hosts(environ, size, launcher), identity, name)
 
 
 def digest(text: str) -> str:

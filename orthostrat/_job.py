@@ -168,6 +168,16 @@ def _find_place(given: tuple[int, int] | None, comm: Any, store: Any) -> _discov
         raise BackendError(f"the store {store!r} cannot be used: {error}") from error
 
 
+def _is_mpis_world(backend: str | None) -> bool:
+    """Whether the job is COMM_WORLD, because the launcher's variables do not describe it."""
+    launcher = _discovery.find_launcher(os.environ)
+    if launcher is None:
+        return backend == "mpi"
+    if launcher.local_size in os.environ or not _discovery.only_mpi_knows(os.environ):
+        return False
+    return _discovery.discover(os.environ).world_size > 1
+
+
 def _settle(
     backend: str | None = None,
     timeout: float | None = None,
@@ -180,10 +190,10 @@ def _settle(
     timeout, check = choose_timeout(timeout), _choose_check(check)
     if backend == "nccl":
         _core._nccl_version()
-    if backend == "mpi" and comm is None and not given and not _discovery.find_launcher(os.environ):
+    if comm is None and not given and _is_mpis_world(backend):
         from orthostrat import _mpi
 
-        comm = _mpi.start().COMM_WORLD  # Its launcher may be one whose variables we do not know.
+        comm = _mpi.start().COMM_WORLD
     return Settings(_find_place(given, comm, store), backend, timeout, check, store, comm)
 
 

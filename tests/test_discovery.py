@@ -2,11 +2,20 @@
 
 import os
 import socket
+import struct
+import sys
 
 import pytest
 
 from orthostrat import BackendError
-from orthostrat._discovery import Place, discover, ended_address, socket_prefix
+from orthostrat._discovery import (
+    Place,
+    discover,
+    ended_address,
+    gives,
+    mpi_launch_size,
+    socket_prefix,
+)
 
 
 def environ(text):
@@ -19,6 +28,11 @@ OPEN_MPI = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4"
 MPICH = "PMI_RANK=4 PMI_SIZE=6"
 SRUN = "SLURM_PROCID=5 SLURM_NTASKS=8"
 SLURM_SHELL = "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=7 SLURM_JOB_NODELIST=a"
+FLUX = "FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1 FLUX_URI=local"
+JSRUN = "JSM_NAMESPACE_RANK=3 JSM_NAMESPACE_SIZE=4 JSM_NAMESPACE_LOCAL_RANK=1 PMIX_RANK=3"
+MVAPICH = "MV2_COMM_WORLD_RANK=3 MV2_COMM_WORLD_SIZE=4 MV2_COMM_WORLD_LOCAL_RANK=1"
+PALS = "PALS_RANKID=4 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=3 PMIX_RANK=4"
+ONE_TASK = "SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_STEP_ID=0"
 
 
 @pytest.mark.parametrize(
@@ -40,6 +54,23 @@ SLURM_SHELL = "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=7 SLURM_JOB_NODELIST=a
         pytest.param(f"{SLURM_SHELL} SLURM_STEP_ID=4294967290", (0, 1, 0), id="interactive step"),
         ("SLURM_NTASKS=8", (0, 1, 0)),
         ("SLURM_PROCID=0", (0, 1, 0)),
+        ("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_ID=0", (1, 2, 1)),
+        (f"{SRUN} PMIX_RANK=5 PMIX_NAMESPACE=slurm.pmix.7.0", (5, 8, 5)),
+        (f"{FLUX} {ONE_TASK} PALS_RANKID=0", (3, 4, 1)),
+        (f"{FLUX} PMI_RANK=3 PMI_SIZE=4", (3, 4, 1)),
+        (JSRUN, (3, 4, 1)),
+        (f"{MVAPICH} {SLURM_SHELL}", (3, 4, 1)),
+        ("PMI_ID=3 PMI_PORT=unused MPIRUN_NPROCS=4", (3, 4, 3)),
+        ("MPIRUN_RANK=3 MPIRUN_NPROCS=4", (3, 4, 3)),
+        (f"{MPICH} {PALS}", (4, 6, 1)),
+        ("MPI_RANKID=3 MPI_NRANKS=4 MPI_LOCALRANKID=1", (3, 4, 1)),
+        ("MP_CHILD=3 MP_PROCS=4", (3, 4, 3)),
+        (f"HOROVOD_RANK=3 HOROVOD_SIZE=4 HOROVOD_LOCAL_RANK=1 {ONE_TASK}", (3, 4, 1)),
+        ("MS_NODE_ID=3 MS_WORKER_NUM=4", (3, 4, 3)),
+        ("PALS_RANKID=0 PALS_LOCAL_SIZE=1", (0, 1, 0)),
+        pytest.param("PBS_JOBID=7 PBS_NP=8 PBS_TASKNUM=1 PALS_PMI=pmix", (0, 1, 0), id="PBS"),
+        pytest.param("LSB_JOBID=7 LSB_DJOB_NUMPROC=8 MP_PROCS=8", (0, 1, 0), id="LSF"),
+        pytest.param(f"FLUX_URI=local {PALS} {JSRUN}", (0, 1, 0), id="flux batch"),
     ],
 )
 def test_rank_size_and_local_rank_come_from_one_launcher(variables, expected):
@@ -73,6 +104,10 @@ def test_bad_variables_are_named(variables, message):
         (f"{BY_HAND} LOCAL_WORLD_SIZE=2", True),
         (f"{BY_HAND} LOCAL_WORLD_SIZE=4 SLURM_STEP_NUM_NODES=2", False),
         (f"{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=1", True),
+        (f"{FLUX} FLUX_JOB_NNODES=1", False),
+        (f"{FLUX} PMI_RANK=3 PMI_SIZE=4 FLUX_JOB_NNODES=2", True),
+        (f"{JSRUN} JSM_NAMESPACE_LOCAL_SIZE=2", True),
+        (f"{MPICH} {PALS}", True),
         (f"{SRUN} SLURM_STEP_NUM_NODES=1", False),
         (f"{SRUN} SLURM_STEP_NUM_NODES=2", True),
         (f"{MPICH} {SRUN} SLURM_STEP_NUM_NODES=2", True),
@@ -91,6 +126,10 @@ def test_jobs_that_span_hosts_are_recognised(variables, expected):
         (PADDLE, "PADDLE_MASTER"),
         (OPEN_MPI, "PMIX_NAMESPACE"),
         (SRUN, "SLURM_STEP_ID"),
+        (FLUX, "FLUX_JOB_ID"),
+        (JSRUN, "PMIX_NAMESPACE"),
+        (MVAPICH, "MPIRUN_ID"),
+        (f"{MPICH} {PALS}", "PALS_APID"),
     ],
 )
 def test_identity_tells_jobs_apart(launcher, name):
@@ -134,3 +173,46 @@ def test_ended_address_is_short_and_particular_to_the_rank():
     assert first != second
     assert first.startswith("\0")
     assert len(first.encode()) < 108
+
+
+@pytest.fixture
+def no_mpi4py(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    monkeypatch.delitem(sys.modules, "mpi4py.MPI", raising=False)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        PALS,
+        "PALS_RANKID=0 PALS_LOCAL_SIZE=2",
+        "PALS_RANKID=0 PALS_LOCAL_SIZE=1 PALS_APINFO=/dev/null",
+        "ALPS_APP_PE=0",
+        "MPT_MPI_RANK=1",
+        "PMI_ID=0 PMI_PORT=nonsense",
+        "PMIX_RANK=0",
+        f"PMIX_RANK=0 PMIX_NAMESPACE=prterun@1 {ONE_TASK}",
+        f"PMIX_RANK=1 {SLURM_SHELL}",
+    ],
+)
+def test_a_rank_with_no_size_is_never_taken_for_the_whole_job(variables, no_mpi4py):
+    name = variables.partition("=")[0]
+    with pytest.raises(BackendError, match=f"{name} is .* install mpi4py.* RANK and WORLD_SIZE"):
+        discover(environ(variables))
+    assert not gives(environ(variables), 0, 1)
+    assert discover(environ(f"{variables} RANK=0 WORLD_SIZE=1"))[:2] == (0, 1)
+
+
+def test_pals_gives_the_size_in_a_file(tmp_path, no_mpi4py):
+    def place(variables, ranks, version=5):
+        header = struct.pack("iQQQiQQiQQi", version, 999, 36, 160, 0, 12, 160, 1, 12, 172, ranks)
+        (tmp_path / "apinfo").write_bytes(header.ljust(999))
+        given = environ(variables) | {"PALS_APINFO": str(tmp_path / "apinfo")}
+        return (*discover(given)[:4], mpi_launch_size(given))
+
+    assert place(PALS, 6) == place(PALS, 6, version=1) == (4, 6, 1, True, 6)
+    assert place("PALS_RANKID=0 PALS_LOCAL_SIZE=1", 2) == (0, 2, 0, True, 2)
+    assert place("PALS_RANKID=0 PALS_LOCAL_SIZE=1", 1) == (0, 1, 0, False, 1)
+    for ranks, version in [(6, 6), (0, 5), (70, 5)]:
+        with pytest.raises(BackendError, match="size only to MPI"):
+            place(PALS, ranks, version)

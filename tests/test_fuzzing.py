@@ -10,6 +10,7 @@ import json
 import os
 import random
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -138,7 +139,8 @@ def test_flight_records(tmp_path):
     fuzz(attempt, EOFError)
 
 
-def test_launchers_variables():
+def test_launchers_variables(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)  # Some launchers leave the size to MPI.
     names = [
         [*each[:2], *each.local_rank, each.local_size, *each.identity]
         for each in _discovery.LAUNCHERS

@@ -8,7 +8,8 @@ import launched
 import pytest
 from hosts import two_hosts
 from launched import reports
-from mpis import each_mpi
+from mpis import MPICH, each_mpi
+from mpis import needs as needs_mpi
 from processes import clean_environ, loopback_only, run_together
 from slurm import cluster
 
@@ -64,6 +65,49 @@ def test_mpiexec(mpi, expected, tmp_path, monkeypatch):
     assert reports(tmp_path, mpi.run(RANKS, SCRIPT, "train")) == expected
 
 
+ADD_RANKS = """
+import array, orthostrat, sys
+total = array.array("q", [1 << orthostrat.get_rank()])
+orthostrat.get_group().all_reduce(total)
+place = orthostrat.get_rank(), orthostrat.get_world_size(), orthostrat.get_local_rank()
+sys.stdout.write(f"{place} {total[0]} {'mpi4py.MPI' in sys.modules}\\n")
+"""
+# MPI finds its launcher by variables that it has read by then.
+ONLY_PMIX = """
+import os
+from mpi4py import MPI
+os.environ["PMIX_RANK"] = os.environ.pop("PMI_ID")
+"""
+
+
+@needs_mpi(MPICH)
+@pytest.mark.parametrize(
+    ("ranks", "prelude", "uses_mpi"),
+    [
+        pytest.param(3, "", False, id="without MPI"),
+        pytest.param(1, "", False, id="alone"),
+        pytest.param(2, "from mpi4py import MPI", True, id="after MPI has started"),
+        pytest.param(2, "import orthostrat; orthostrat.init('mpi')", True, id="before"),
+        pytest.param(2, ONLY_PMIX, True, id="a rank and nothing else"),
+    ],
+)
+def test_mpiexec_that_gives_no_size(ranks, prelude, uses_mpi):
+    command = [*loopback_only(), MPICH.mpiexec, "-pmi-port", "-n", ranks, MPICH.python]
+    (result,) = run_together([[*command, "-c", prelude + ADD_RANKS]], MPICH.environ(), None)
+    assert sorted(result.stdout.splitlines()) == [
+        f"{rank, ranks, rank} {2**ranks - 1} {uses_mpi}" for rank in range(ranks)
+    ], result.stderr
+    assert result.returncode == 0
+
+
+@needs_mpi(MPICH)
+def test_an_mpi_that_does_not_know_the_launcher_is_not_believed():
+    command = [*loopback_only(), MPICH.python, "-c", ADD_RANKS]
+    variables = {"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "2"}
+    (result,) = run_together([command], MPICH.environ() | variables, None)
+    assert "this is rank 0 of 1, so it does not work with this launcher" in result.stderr
+
+
 @pytest.mark.parametrize(
     "variables",
     [
@@ -73,6 +117,11 @@ def test_mpiexec(mpi, expected, tmp_path, monkeypatch):
             "SLURM_PROCID={rank} SLURM_LOCALID={rank} SLURM_NTASKS={size} SLURM_JOB_ID={job} "
             "SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=1 SLURM_JOB_NODELIST=alpha",
             id="those that srun documents",
+        ),
+        pytest.param(
+            "FLUX_TASK_RANK={rank} FLUX_TASK_LOCAL_ID={rank} FLUX_JOB_SIZE={size} "
+            "FLUX_JOB_ID=f{job} FLUX_JOB_NNODES=1",
+            id="those that Flux sets",
         ),
     ],
 )

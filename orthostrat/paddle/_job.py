@@ -21,9 +21,10 @@ def place() -> tuple[int, int]:
         )
     # Otherwise each rank would quietly train alone.
     launcher = None if "PADDLE_TRAINERS_NUM" in os.environ else _discovery.find_launcher(os.environ)
-    if launcher and os.environ[launcher.size].strip() != "1":
+    if launcher and (launched := _discovery.discover(os.environ).world_size) > 1:
+        source = launcher.size if launcher.size in os.environ else "the launcher's number of ranks"
         raise BackendError(
-            f"{launcher.size} is {os.environ[launcher.size]}, but Paddle sees a job of one rank; "
+            f"{source} is {launched}, but Paddle sees a job of one rank; "
             "start orthostrat.paddle's ranks with `python -m paddle.distributed.launch`"
         )
     return rank, size
