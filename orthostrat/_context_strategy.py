@@ -11,12 +11,16 @@ from orthostrat._context import known_place
 from orthostrat._context_files import SavedParameter, SavedStrategy
 from orthostrat._core import Group, Layout, OrthogonalStrategy, ParallelContext
 from orthostrat._errors import StrategyError
+from orthostrat._paths import user_path
 from orthostrat._placement import Placement
 
 if TYPE_CHECKING:
     from orthostrat._planner import Cluster, Model, Plan
 
 _WHOLE_MODEL_MODES = ("stand_alone", "data_parallel")
+
+# By path: the job, and the groups that rank 0 may still be writing there. Nobody waits for it.
+_groups_being_saved: dict[str, tuple[object, Layout, Mapping[str, list[str]], bool]] = {}
 
 
 def _enter_job(context: ParallelContext) -> None:
@@ -182,6 +186,9 @@ def build_strategy(
         }
     strategy = OrthogonalStrategy.from_layout(layout, fusions, keep_order=keep_order)
     _govern(context, strategy, fusions)
+    if path := context.group_ckpt_save_file:
+        entry = _job._state.settings, layout, fusions, keep_order
+        _groups_being_saved[os.path.realpath(user_path(path))] = entry
     if _core.get_rank() == 0 or _job.is_dry():
         if path := context.group_ckpt_save_file:
             groups = _list_groups(layout, fusions, keep_order)
@@ -233,9 +240,16 @@ def load_strategy(context: ParallelContext, path: Any = None) -> SavedStrategy:
     return _context_files.read_strategy(_choose_path(context, "strategy_ckpt_load_file", path))
 
 
+def _read_groups(path: str) -> tuple[int, dict[str, list[list[int]]]]:
+    saved = _groups_being_saved.get(os.path.realpath(user_path(path)))
+    if saved and saved[0] is _job._state.settings:
+        return _core.get_world_size(), _list_groups(*saved[1:])
+    return _context_files.read_groups(path)
+
+
 def load_groups(context: ParallelContext, path: Any = None) -> dict[str, Group]:
     path = _choose_path(context, "group_ckpt_save_file", path)
-    size, groups = _context_files.read_groups(path)
+    size, groups = _read_groups(path)
     _enter_job(context)
     if size != _core.get_world_size():
         raise StrategyError(

@@ -146,3 +146,15 @@ def test_any_rank_of_a_stand_alone_job_finds_its_slices(tmp_path):
     )
     context.save_strategy({"w": (np.zeros(3), ("mp",))}, context.build_strategy())
     assert context.load_strategy(path).parameters["w"].slices(1) == (slice(0, 3),)
+
+
+@pytest.mark.ranks(2)
+def test_groups_that_were_just_built_are_not_those_of_an_older_file(tmp_path):
+    world, path = orthostrat.get_group(), tmp_path / "groups.json"
+    context = ParallelContext(parallel_mode="hybrid_parallel", group_ckpt_save_file=path)
+    context.build_strategy(mp=1)
+    for turn in (1, 0):  # Rank 1 is through before rank 0 has begun to write.
+        world.barrier()
+        if world.rank == turn:
+            context.build_strategy(mp=2)
+            assert context.load_groups()["mp"].ranks == [0, 1]
