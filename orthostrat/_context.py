@@ -34,7 +34,9 @@ def find_place() -> tuple[int, int] | None:
     """The rank and the job's size, if the job runs or a launcher says. It starts none."""
     if _core.is_initialized():
         return _core.get_rank(), _core.get_world_size()
-    return _discovery.discover(os.environ)[:2] if _discovery.find_launcher(os.environ) else None
+    if _discovery.find_launcher(os.environ):
+        return _discovery.discover(os.environ)[:2]
+    return _discovery.place_in_torch()
 
 
 def known_place() -> tuple[int, int] | None:

@@ -71,6 +71,34 @@ def _spawner() -> str:
     return f"children of {parent.pid}" if parent else ""
 
 
+def place_in_torch() -> tuple[int, int] | None:
+    """The rank and size in torch.distributed's job, if it has one of several ranks."""
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        return dist.get_rank(), dist.get_world_size()
+    return None
+
+
+def size_of_running_mpi() -> int | None:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
+        return int(mpi.COMM_WORLD.size)
+    return None
+
+
+def refuse_unplaced_child() -> None:
+    """torch's `spawn` tells a child its index but not the count, so the first may be alone."""
+    module = sys.modules.get("multiprocessing")
+    process = module and module.current_process()
+    wrapper = getattr(sys.modules.get("torch.multiprocessing.spawn"), "_wrap", None)
+    if process and wrapper and getattr(process, "_target", None) is wrapper and process._args[1]:
+        raise BackendError(
+            f"this is process {process._args[1]} of torch.multiprocessing.spawn, which does not "
+            "say how many there are; first call orthostrat.init(rank=..., world_size=...), with 0 "
+            "and 1 if each runs alone"
+        )
+
+
 def _peer_process(descriptor: int) -> int:
     """MPICH names no job, but all its ranks on a host hold a socket to one proxy process."""
     import socket  # Slow to import, and no other launcher needs it.

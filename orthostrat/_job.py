@@ -172,7 +172,7 @@ def _is_mpis_world(backend: str | None) -> bool:
     """Whether the job is COMM_WORLD, because the launcher's variables do not describe it."""
     launcher = _discovery.find_launcher(os.environ)
     if launcher is None:
-        return backend == "mpi"
+        return backend == "mpi" or (_discovery.size_of_running_mpi() or 1) > 1
     if launcher.local_size in os.environ or not _discovery.only_mpi_knows(os.environ):
         return False
     return _discovery.discover(os.environ).world_size > 1
@@ -194,6 +194,13 @@ def _settle(
         from orthostrat import _mpi
 
         comm = _mpi.start().COMM_WORLD
+    elif comm is None and not given and not _discovery.find_launcher(os.environ):
+        if not (given := _discovery.place_in_torch()):
+            _discovery.refuse_unplaced_child()
+        elif store is None:
+            from orthostrat.torch._backend import default_store
+
+            store = default_store()
     return Settings(_find_place(given, comm, store), backend, timeout, check, store, comm)
 
 

@@ -3,9 +3,9 @@
 import functools
 import socket
 import struct
-import sys
 from collections.abc import Mapping
 
+from orthostrat._discovery import size_of_running_mpi
 from orthostrat._errors import BackendError
 
 _PMI_SECONDS = 30
@@ -40,19 +40,13 @@ def _ask_pmi_server(address: str, rank: int) -> int | None:
     return size
 
 
-def _of_running_mpi() -> int | None:
-    mpi = sys.modules.get("mpi4py.MPI")
-    is_running = mpi and mpi.Is_initialized() and not mpi.Is_finalized()
-    return mpi.COMM_WORLD.size if mpi and is_running else None
-
-
 def ask_launcher(environ: Mapping[str, str], variable: str) -> int | None:
     """What the launcher that set this rank variable says when asked. It does not start MPI."""
     try:
         if variable == "PALS_RANKID":
             return _read_pals_file(environ["PALS_APINFO"])
         # A running MPI holds this rank's session.
-        if variable == "PMI_ID" and _of_running_mpi() is None:
+        if variable == "PMI_ID" and size_of_running_mpi() is None:
             return _ask_pmi_server(environ["PMI_PORT"], int(environ["PMI_ID"]))
     except (KeyError, OSError, OverflowError, ValueError, struct.error):
         pass

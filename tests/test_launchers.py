@@ -89,6 +89,7 @@ os.environ["PMIX_RANK"] = os.environ.pop("PMI_ID")
         pytest.param(2, "from mpi4py import MPI", True, id="after MPI has started"),
         pytest.param(2, "import orthostrat; orthostrat.init('mpi')", True, id="before"),
         pytest.param(2, ONLY_PMIX, True, id="a rank and nothing else"),
+        pytest.param(2, f"{ONLY_PMIX}del os.environ['PMIX_RANK']", True, id="not even a rank"),
     ],
 )
 def test_mpiexec_that_gives_no_size(ranks, prelude, uses_mpi):

@@ -64,6 +64,26 @@ def test_ranks_that_only_torch_knows_of(tmp_path):
 
 
 @needs_torch
+def test_a_spawned_child_has_torchs_place_or_is_refused(tmp_path):
+    (tmp_path / "script.py").write_text("""if True:
+        import os, pytest, torch, torch.distributed as dist, orthostrat
+        def child(rank):
+            if rank:
+                with pytest.raises(orthostrat.BackendError, match="process 1 of torch.multi"):
+                    orthostrat.get_rank()
+            store = f"file://{os.getcwd()}/store"
+            dist.init_process_group("gloo", store, rank=1 - rank, world_size=2)
+            assert orthostrat.ParallelContext().global_rank == 1 - rank
+            assert orthostrat.get_group().all_gather_object(rank) == [1, 0]
+            orthostrat.shutdown()
+            dist.destroy_process_group()
+        torch.multiprocessing.start_processes(child, nprocs=2, start_method="fork")""")
+    environ = clean_environ() | {"GLOO_SOCKET_IFNAME": "lo"}
+    (result,) = run_together([[sys.executable, "script.py"]], environ, tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+@needs_torch
 def test_exit_is_clean_with_a_future_pending(tmp_path):
     (tmp_path / "script.py").write_text("""if True:
         import torch, torch.distributed as dist, orthostrat.torch

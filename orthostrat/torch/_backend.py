@@ -74,9 +74,12 @@ def _own_connection(store: Any) -> Any:
     return store.clone() if can_clone else store
 
 
+def default_store() -> Any:
+    return _own_connection(distributed_c10d._get_default_store())
+
+
 def _join_torchs_job() -> None:
-    store = distributed_c10d._get_default_store()
-    _job.join_for_torch(dist.get_rank(), dist.get_world_size(), lambda: _own_connection(store))
+    _job.join_for_torch(dist.get_rank(), dist.get_world_size(), default_store)
 
 
 def _new_group(options: Any, nccl_config: Any) -> Group:
