@@ -297,6 +297,16 @@ def test_a_load_starts_again_when_a_network_file_goes_stale(tmp_path, monkeypatc
     assert_holds(tmp_path, model_at(2), 2)
 
 
+def test_a_merge_whose_disk_is_full_does_not_start_again(tmp_path):
+    def fail(*_):
+        save_alone(tmp_path, model_at(2))
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    save_alone(tmp_path, model_at(1))
+    with pytest.raises(OSError, match="No space"):
+        merge(str(tmp_path), str(tmp_path / "out"), [], fail)
+
+
 def test_a_load_that_is_always_overtaken_gives_up(tmp_path, monkeypatch):
     def overtake(*arguments, hold=reader.Reader.hold):
         save_alone(tmp_path, model_at(1))

@@ -294,6 +294,7 @@ def test_a_url_does_not_become_a_local_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match="not the URL 's3://bucket/run'"):
         save_alone("s3://bucket/run", ARRAYS)
+    assert_refused("s3://bucket/run", "not the URL", ValueError)
 
 
 @pytest.mark.parametrize(("call", "step"), [("fsync", 1), ("replace", 2)])

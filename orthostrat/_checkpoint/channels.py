@@ -91,7 +91,7 @@ class Channels:
         self._ranks = ranks
         self._changed = threading.Condition()
         self._control: Group | None = None
-        self._is_exchanging = False
+        self._exchanging: _Call | None = None
         self._waiting: list[_Call] = []
         self._idle: dict[int, Group] = {}
         self._taken: set[int] = set()
@@ -137,7 +137,7 @@ class Channels:
         """For a call that ends without a channel. The others would take the next one for it."""
         with self._changed:
             self._open_control()._abort()
-            if not self._is_exchanging:
+            if not self._exchanging:
                 self._reset(CheckpointError(_INTERRUPTED))
 
     def _open_control(self) -> Group:
@@ -157,6 +157,9 @@ class Channels:
 
     def _withdraw(self, call: _Call) -> None:
         with self._changed:
+            if self._exchanging is call:  # A signal's handler raised as its turn began.
+                self._exchanging = None
+                self._changed.notify_all()
             if isinstance(call.outcome, Channel):
                 _fail(call.outcome.group)
             elif call in self._waiting:
@@ -165,9 +168,9 @@ class Channels:
 
     def _await_turn(self, call: _Call) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: call.outcome is not None or not self._is_exchanging)
+            self._changed.wait_for(lambda: call.outcome is not None or not self._exchanging)
             if call.outcome is None:
-                self._is_exchanging = True
+                self._exchanging = call
             return call.outcome is None
 
     def _take_turn(self) -> None:
@@ -181,7 +184,7 @@ class Channels:
             raise
         finally:
             with self._changed:
-                self._is_exchanging = False
+                self._exchanging = None
                 self._changed.notify_all()
 
     def _exchange(self) -> None:

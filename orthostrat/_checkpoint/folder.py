@@ -60,16 +60,18 @@ def _remove(folder: str, name: str) -> None:
         os.unlink(os.path.join(folder, name))
 
 
+def read_path(path: str | os.PathLike[str]) -> str:
+    if re.match(r"\w+://", folder := user_path(path)):
+        raise ValueError(f"path must be a folder on a mounted file system, not the URL {folder!r}")
+    return folder
+
+
 class Destination(Subject):
     """A save's folder. Ranks that spell it differently know it by a draft that the first makes."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if not (given := user_path(path)):
+        if not (given := read_path(path)):
             raise ValueError("path is empty")
-        if re.match(r"\w+://", given):
-            raise ValueError(
-                f"path must be a folder on a mounted file system, not the URL {given!r}"
-            )
         # Another thread may change the working directory, or a link, in mid-save.
         self.folder = os.path.realpath(given)
         self._marker = draft_name(os.urandom(8).hex())

@@ -3,12 +3,14 @@
 import contextlib
 import difflib
 import os
+import threading
 from collections import deque
 from collections.abc import Collection
 from typing import Any
 
 from orthostrat._checkpoint.channels import Subject
 from orthostrat._checkpoint.entries import Entry, read_entries
+from orthostrat._checkpoint.folder import read_path
 from orthostrat._checkpoint.index import Index, Region
 from orthostrat._checkpoint.reader import (
     MOST_ATTEMPTS,
@@ -20,10 +22,11 @@ from orthostrat._checkpoint.reader import (
 from orthostrat._checkpoint.safetensors import TYPES
 from orthostrat._checkpoint.team import Team
 from orthostrat._errors import CheckpointError
-from orthostrat._paths import user_path
 from orthostrat._placement import find_box
 
 _AHEAD_BYTES = 128 << 20
+_writing_a_view = threading.Lock()
+"""A strided CUDA view is written back with its gaps, which another thread's load may be filling."""
 
 
 def _find_region(folder: str, index: Index, name: str, entry: Entry) -> Region:
@@ -50,7 +53,7 @@ class _Origin(Subject):
     """A load's folder. Ranks that spell it differently, or have copies, know it by its index."""
 
     def __init__(self, path: Any) -> None:
-        folder = user_path(path)
+        folder = read_path(path)
         # Another thread may change the working directory in mid-load.
         self.folder = folder if os.path.isabs(folder) else os.path.join(os.getcwd(), folder)
         super().__init__(self.folder)
@@ -124,7 +127,8 @@ class _Load:
             at, packed = entry.stretch(entry.first, entry.last)
             self._reader.read(name, region, packed)
             if not entry.memory.is_plain:
-                entry.memory.write_from(at, packed)
+                with _writing_a_view:
+                    entry.memory.write_from(at, packed)
 
 
 def load(path: Any, tensors: Any, strategy: Any) -> Any:

@@ -1,6 +1,7 @@
 """Makes one safetensors file of a checkpoint, a small buffer at a time."""
 
 import contextlib
+import errno
 import json
 import os
 import stat
@@ -21,6 +22,9 @@ from orthostrat._checkpoint.safetensors import Listing, make_header
 from orthostrat._documents import replacing
 from orthostrat._errors import CheckpointError
 from orthostrat._permissions import read_permissions
+
+_LOST_FILE = (errno.ESTALE, errno.ENOENT, errno.EIO)
+"""What network file systems say of an open file that another host has removed."""
 
 
 def _choose(index: Index, excluded: Sequence[str]) -> list[Listing]:
@@ -71,7 +75,8 @@ def merge(
                     if not force and os.path.exists(output):
                         raise FileExistsError(f"{output!r} exists; pass --force to replace it")
             return len(listings)
-        except (OSError, CheckpointError):
-            if not is_replaced(folder, index):
+        except (OSError, CheckpointError) as error:
+            is_lost = isinstance(error, CheckpointError) or error.errno in _LOST_FILE
+            if not (is_lost and is_replaced(folder, index)):
                 raise
     raise always_replaced(folder)
