@@ -63,6 +63,39 @@ def same(state: Any, other: Any) -> bool:
     return bool(plain(state) == plain(other))
 
 
+def _progress(state: Any) -> Any:
+    """Paddle's state begins with its device's number."""
+    state = plain(state)
+    return state[1:] if isinstance(state, tuple) else state
+
+
+def on_every_gpu(
+    states: Mapping[str, Any], seed: int, found: Mapping[str, Generator]
+) -> dict[str, Any]:
+    """The states, made to continue on any GPU if they have been drawn from on only one.
+
+    A resumed rank may have another device number, whose saved state has never moved. This leaves
+    the generators in any state.
+    """
+    states = dict(states)
+    for prefix in ("torch.cuda", "paddle.cuda"):
+        seeded = {}
+        for key in (key for key in found if key.startswith(f"{prefix}:")):
+            found[key].seed(seed)
+            seeded[key] = plain(found[key].get())
+        if not seeded:
+            continue
+        unmoved = states.get(f"{prefix}.unmoved", _progress(seeded[f"{prefix}:0"]))
+        saved = {key: _progress(states[key]) for key in states if key.startswith(f"{prefix}:")}
+        moved = [state for state in saved.values() if not same(state, unmoved)]
+        if len(moved) == 1:
+            states = {key: state for key, state in states.items() if key not in saved}
+            states[f"{prefix}.unmoved"] = moved[0]
+            for key, state in seeded.items():
+                states[key] = state[:1] + moved[0] if isinstance(state, tuple) else moved[0]
+    return states
+
+
 def generators() -> Iterator[tuple[str, Generator]]:
     """Those of `random` and of each framework that has been imported."""
     import random

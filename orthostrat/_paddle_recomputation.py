@@ -18,17 +18,52 @@ if TYPE_CHECKING:
 
     from orthostrat._rng import RNGStatesTracker
 
+_FLEETS_MODULE = "paddle.distributed.fleet.layers.mpu.random"
+
 _trackers: weakref.WeakSet[RNGStatesTracker] = weakref.WeakSet()
 
 # By the id of fleet's states. Inside them, ours would get into the user's checkpoints.
 _saved_with: dict[int, list[tuple[RNGStatesTracker, dict[str, Any]]]] = {}
 
 
+class _LateImport:
+    """Attaches to fleet's tracker as its module loads: a recomputation asks it before any block."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != _FLEETS_MODULE:
+            return None
+        others = (
+            finder for finder in sys.meta_path if finder is not cls and hasattr(finder, "find_spec")
+        )
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        if spec:
+            spec.loader = _AttachingLoader(spec.loader)
+        return spec
+
+
+class _AttachingLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def create_module(self, spec: Any) -> Any:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _attach_to(module.get_rng_state_tracker())
+
+
 def follow_fleet(tracker: RNGStatesTracker) -> None:
-    """Does nothing unless Paddle has been imported."""
-    if fleet := sys.modules.get("paddle.distributed.fleet.layers.mpu.random"):
-        _trackers.add(tracker)
+    """From now on, or from when Paddle is imported. It never imports Paddle."""
+    from importlib.util import find_spec
+
+    _trackers.add(tracker)
+    if fleet := sys.modules.get(_FLEETS_MODULE):
         _attach_to(fleet.get_rng_state_tracker())
+    elif _LateImport not in sys.meta_path and ("paddle" in sys.modules or find_spec("paddle")):
+        sys.meta_path.insert(0, _LateImport)
 
 
 @functools.cache

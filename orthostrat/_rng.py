@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from orthostrat._errors import StrategyError
-from orthostrat._generators import generators, plain, same
+from orthostrat._generators import generators, on_every_gpu, plain, same
 from orthostrat._paddle_recomputation import follow_fleet
 from orthostrat._torch_recomputation import backward_step, find_tapes, is_grad_enabled
 
@@ -26,6 +26,8 @@ class Stream:
         """How many have followed it."""
         self.set_during: object = None
         """The step of a backward pass in which `set_states_tracker` last moved it."""
+        self.is_resumed = False
+        """Whether its states come from another run, and have not been followed yet."""
 
 
 class Switchboard:
@@ -35,6 +37,7 @@ class Switchboard:
         # The process's own stream. Each generator starts in it, so its seed is never used.
         self.outside = self.current = Stream(0)
         self.followed: dict[str, Stream] = {}
+        self.open_blocks: list[object] = []
 
     def switch(self, stream: Stream, states: Mapping[str, Any] | None = None) -> None:
         """Saves each generator's progress and makes it follow `stream`, from `states` if given."""
@@ -43,6 +46,9 @@ class Switchboard:
             self.followed.setdefault(key, self.outside).states[key] = generator.get()
         if states is not None:
             stream.states = dict(states)
+        if stream.is_resumed:
+            stream.states = on_every_gpu(stream.states, stream.seed, found)
+            stream.is_resumed = False
         for key, generator in found.items():
             if key in stream.states:
                 generator.put(stream.states[key])
@@ -50,6 +56,25 @@ class Switchboard:
                 generator.seed(stream.seed)
             self.followed[key] = stream
         self.current = stream
+
+    @contextmanager
+    def nesting(self, name: str) -> Iterator[None]:
+        """Around a block. One that ends before a later one has drawn that one's numbers."""
+        self.open_blocks.append(token := object())
+        try:
+            yield
+        finally:
+            is_innermost = self.open_blocks[-1] is token
+            self.open_blocks.remove(token)
+            # The later block has gone back to the stream of one that had ended.
+            if not self.open_blocks and self.current is not self.outside:
+                self.switch(self.outside)
+        if not is_innermost:
+            raise StrategyError(
+                f"a block of random stream {name!r} ended while a later block was open, so their "
+                "numbers are mixed. The generators belong to the whole process: use rng_state in "
+                "one thread at a time, and do not yield or await inside it"
+            )
 
 
 SWITCHBOARD = Switchboard()
@@ -155,13 +180,17 @@ class RNGStatesTracker:
             following = block.run() if is_safe else block.run_without_drawing(name)
         for tape in recording:
             tape.records.append(block)
-        with following:
+        with SWITCHBOARD.nesting(name), following:
             yield
 
     def get_states_tracker(self) -> dict[str, Any]:
         """Where every stream stands, by name, fit for `pickle`, `torch.save` and `paddle.save`."""
-        if SWITCHBOARD.current in self._streams.values():
-            SWITCHBOARD.switch(SWITCHBOARD.current)
+        current = SWITCHBOARD.current
+        # A recomputation that is taken back to these must start where its forward pass will.
+        resumed = [stream for stream in self._streams.values() if stream.is_resumed]
+        if resumed or current in self._streams.values():
+            for stream in (*resumed, current):
+                SWITCHBOARD.switch(stream)
         states = {stream: stream.states for stream in self._streams.values()}
         # Another library's checkpoint, inside one that torch is recomputing, saves them in its
         # forward pass. It needs where the replay stands, not where the streams have got to since.
@@ -177,6 +206,7 @@ class RNGStatesTracker:
         updates = [(self._stream(name), *unpack(name, saved)) for name, saved in states.items()]
         for stream, seed, progress in updates:
             stream.seed, stream.set_during = seed, backward_step()
+            stream.is_resumed = bool(progress) and not stream.blocks
             if stream is SWITCHBOARD.current:
                 SWITCHBOARD.switch(stream, progress)
             else:

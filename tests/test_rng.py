@@ -1,5 +1,6 @@
 """RNGStatesTracker, with each framework that it drives."""
 
+import importlib.util
 import io
 import pickle
 import random
@@ -9,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 
-from orthostrat import RNGStatesTracker, StrategyError
+from orthostrat import RNGStatesTracker, StrategyError, _generators, _rng
 
 
 @pytest.fixture(params=["random", "numpy", "torch", "paddle"])
@@ -135,6 +136,93 @@ def test_every_cuda_generator_of_torch_follows(tracker, monkeypatch):
     with tracker.rng_state("b"):
         assert [device.initial_seed() for device in devices] == [2, 2]
     assert [device.initial_seed() for device in devices] == [10, 11]
+
+
+@pytest.mark.parametrize("name", ["torch", "paddle"])
+def test_a_resumed_stream_goes_on_on_another_device(name, monkeypatch):
+    """Each stand-in for a device's generator holds a state that the CPU's draws from."""
+    module = pytest.importorskip(name, reason=f"{name} is not installed")
+    cpu = dict(_generators.generators())[f"{name}.cpu"]
+
+    class Device:
+        def __init__(self):
+            self.state = cpu.get()
+
+        def get(self):
+            return self.state
+
+        def put(self, state):
+            cpu.put(state)
+            self.state = cpu.get()
+
+        def seed(self, seed):
+            cpu.seed(seed)
+            self.state = cpu.get()
+
+        def draw(self):
+            cpu.put(self.state)
+            drawn, self.state = module.rand([1]).item(), cpu.get()
+            return drawn
+
+    def start_process(count):
+        devices = {f"{name}.cuda:{index}": Device() for index in range(count)}
+        monkeypatch.setattr(_rng, "generators", devices.items)
+        monkeypatch.setattr(_rng, "SWITCHBOARD", _rng.Switchboard())
+        tracker = RNGStatesTracker()
+        tracker.add("a", 5)
+        return tracker, list(devices.values())
+
+    cpu.seed(5)
+    expected, drawn, saved = [module.rand([1]).item() for _ in range(5)], [], {}
+    for count, index in [(3, 2), (3, 0), (2, 1), (1, 0), (4, 3)]:
+        tracker, devices = start_process(count)
+        tracker.set_states_tracker(pickle.loads(pickle.dumps(saved)))
+        before = tracker.get_states_tracker()
+        for _ in ("forward", "recomputation"):
+            with tracker.rng_state("a"):
+                drawn.append(devices[index].draw())
+            saved = tracker.get_states_tracker()
+            tracker.set_states_tracker(before)
+    assert drawn[::2] == drawn[1::2] == expected
+
+
+def test_blocks_that_do_not_nest_are_refused_and_leave_no_stream_behind(tracker):
+    def numbers(name):
+        with tracker.rng_state(name):
+            yield random.random()
+
+    random.seed(9)
+    first, second = numbers("a"), numbers("b")
+    assert (next(first), next(second)) == (random.Random(1).random(), random.Random(2).random())
+    with pytest.raises(StrategyError, match="'a' ended while a later block was open"):
+        next(first)
+    assert list(second) == []
+    assert random.random() == random.Random(9).random()
+
+
+LATE_PADDLE = """
+import orthostrat
+tracker = orthostrat.RNGStatesTracker()
+tracker.add("model_parallel_rng", 7)
+import paddle
+from paddle.distributed.fleet.recompute import recompute
+
+def layer(x):
+    with tracker.rng_state():
+        return paddle.nn.functional.dropout(x)
+
+x = paddle.ones([64])
+x.stop_gradient = False
+y = recompute(layer, x, preserve_rng_state=True)
+y.sum().backward()
+assert x.grad.tolist() == y.tolist()
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="paddle is not installed")
+def test_paddle_recomputes_a_stream_that_was_added_before_it_was_imported():
+    result = subprocess.run([sys.executable, "-c", LATE_PADDLE], capture_output=True, timeout=120)
+    assert result.returncode == 0, result.stderr.decode()
 
 
 @pytest.mark.gpus(1)
