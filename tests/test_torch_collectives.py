@@ -284,6 +284,30 @@ def test_a_batch_is_posted_whole_or_not_at_all(device):
         assert got.item() == tag + 2
 
 
+@pytest.mark.ranks(2)
+def test_one_work_of_a_batch_waits_for_the_dropped_ones_and_no_others(device):
+    late, strided, early = torch.zeros(2), torch.zeros(2, 2)[:, 0], torch.zeros(2)
+    for keeps_all in (False, True):
+        if dist.get_rank() == 1:
+            dist.send(torch.full((2,), 2.0 + keeps_all), 0, tag=2)
+            dist.barrier() if keeps_all else time.sleep(0.1)
+            for tag in (0, 1):
+                dist.send(torch.full((2,), 5.0 + keeps_all), 0, tag=tag)
+            continue
+        tensors = enumerate((late, strided, early))
+        works = dist.batch_isend_irecv([dist.P2POp(dist.irecv, x, 1, tag=k) for k, x in tensors])
+        last = works.pop()
+        if keeps_all:
+            last.wait()
+            dist.barrier()
+        del works
+        last.wait()
+        assert last.is_completed()
+        assert_equal(
+            torch.stack([late, strided, early])[:, 1] - int(keeps_all), torch.tensor([5.0, 5, 2])
+        )
+
+
 @pytest.mark.ranks(3)
 def test_tags_match_in_any_order_and_do_not_pile_up(device):
     rank, tags = dist.get_rank(), [0, 1, 63, 64, 64, 10**6, -1]

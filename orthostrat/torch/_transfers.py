@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -77,23 +79,52 @@ def post(transfers: Sequence[Transfer]) -> None:
         transfer.work.posted(on_gpus if transfer.tensor.is_cuda else [task], staging)
 
 
+class _BatchedWork(Work):
+    """What the program holds of one transfer in a batch. It also waits for those it has dropped.
+
+    NCCL makes one work of a batch, so programs keep only `batch_isend_irecv(...).pop()`.
+    """
+
+    def __init__(self, work: Work, dropped: list[Work]) -> None:
+        super().__init__(work._outputs)
+        self.source, self.on_finish = work.source, lambda _: work._finish()
+        self._work, self._dropped = work, dropped
+        self._drop = weakref.finalize(self, dropped.append, work)
+        self._drop.atexit = False
+
+    def _posted_tasks(self) -> Sequence[Task]:
+        return self._work._posted_tasks()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._drop.detach()
+        for work in list(self._dropped):
+            work.wait(timeout)
+        return super().wait(timeout)
+
+    def _has_succeeded(self) -> bool:
+        return all(work._has_succeeded() for work in (self._work, *self._dropped))
+
+
 class _Batch(threading.local):
     """`batch_isend_irecv` hands its transfers over one by one, which on GPUs would deadlock."""
 
     def __init__(self) -> None:
         self.call: object = None
         self.transfers: list[Transfer] = []
+        self.dropped: list[Work] = []
 
     def submit(self, make: Callable[[], Transfer]) -> Work:
         call = _callers.find("batch_isend_irecv")
         if call is not self.call:  # An exception has ended the last call early.
             withdraw(self.transfers)
-            self.call, self.transfers = call, []
+            self.call, self.transfers, self.dropped = call, [], []
         self.transfers.append(transfer := make())
+        is_batched = call and not transfer.tensor.is_cuda
+        work = _BatchedWork(transfer.work, self.dropped) if is_batched else transfer.work
         if not call or len(self.transfers) == len(call.f_locals["p2p_op_list"]):
-            whole, self.call, self.transfers = self.transfers, None, []
+            whole, self.call, self.transfers, self.dropped = self.transfers, None, [], []
             post(whole)
-        return transfer.work
+        return work
 
 
 submit = _Batch().submit
