@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 from orthostrat._core import Group, Task, batch
@@ -67,6 +68,16 @@ def _post_from(inputs: Any, post: Callable[[Any], Task | None]) -> PaddleTask:
     return PaddleTask(post([each.detach().clone().contiguous() for each in inputs]))
 
 
+def _is_called_by(function: str) -> bool:
+    """Whether it is among the few frames that Paddle puts above a process group's method."""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(4):
+        if frame is None or frame.f_code.co_name == function:
+            return frame is not None
+        frame = frame.f_back
+    return False
+
+
 class ProcessGroup:
     """Roots and peers are positions in the group. Arguments are in the order of Paddle's."""
 
@@ -111,6 +122,8 @@ class ProcessGroup:
         return PaddleTask(self._group.all_reduce(tensor, op, sync_op=sync_op))
 
     def broadcast(self, tensor: Any, src: int, sync_op: bool = True) -> PaddleTask:
+        if _is_called_by("broadcast_object_list"):  # It would unpickle memory that nobody filled.
+            self._require_paddles_rank("broadcast_object_list")
         return PaddleTask(self._group.broadcast(tensor, src, sync_op=sync_op))
 
     def reduce(self, tensor: Any, dst: int, op: Any = "sum", sync_op: bool = True) -> PaddleTask:

@@ -159,10 +159,12 @@ def test_paddles_functions_take_a_group(world, monkeypatch):
 
 
 @pytest.mark.ranks(2)
-def test_a_gather_is_refused_when_paddle_mistakes_the_root_for_another_rank(world):
+def test_a_call_is_refused_when_paddle_mistakes_the_root_for_another_rank(world):
     if world.rank == 1:
         with pytest.raises(orthostrat.BackendError, match="Paddle takes rank 1 for rank 0"):
             dist.gather(tensor(1), [], dst=1, group=world)
+        with pytest.raises(orthostrat.BackendError, match="broadcast_object_list: Paddle takes"):
+            dist.broadcast_object_list(["object"], src=1, group=world)
 
 
 @pytest.mark.ranks(2)

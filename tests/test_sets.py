@@ -83,6 +83,20 @@ def test_tensors_and_placements(kind, tmp_path):
         world.all_gather(tensors, np.zeros(2))
 
 
+def test_torchs_counts(kind):
+    torch = pytest.importorskip("torch", reason="torch is not installed")
+    from orthostrat.torch import all_to_all, exchange_counts
+    from orthostrat.torch._process_group import ProcessGroup
+
+    orthostrat.init("dry", rank=0, world_size=2)
+    world, x, counts = orthostrat.get_group(), torch.zeros(3), kind([2, 1])
+    refused(
+        lambda: exchange_counts(counts, world),
+        lambda: all_to_all(x, world, counts=[2, 1], out_counts=counts),
+        lambda: ProcessGroup(world).all_to_all_single(x, x.clone(), [2, 1], counts),
+    )
+
+
 @pytest.mark.ranks(2)
 def test_paddles_classes(kind):
     pytest.importorskip("paddle", reason="paddlepaddle is not installed")

@@ -12,11 +12,13 @@ from orthostrat import Group, MismatchError, _job
 
 
 def compares_calls(group: Group, tensor: Tensor) -> bool:
-    """Where the group compares its own: always on shared memory, elsewhere with `check=True`."""
+    """Where the group compares its own before it returns: on NCCL that takes `check=True`."""
     settings = _job._state.settings
     if group.nranks == 1 or settings is None or settings.backend == "dry":
         return False
-    return settings.check or (tensor.is_cpu and group.backend_for(b"") == "shm")
+    if settings.check or not tensor.is_cpu:
+        return bool(settings.check)
+    return settings.check is None or group.backend_for(b"") == "shm"
 
 
 def require_agreement(name: str, group: Group, call: str) -> None:

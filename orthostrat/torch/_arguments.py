@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from orthostrat import Group
+from orthostrat._core import _require_order
 
 Counts = Sequence[int] | Tensor
 
@@ -58,6 +59,7 @@ def read_dim(name: str, what: str, dim: int, tensor: Tensor, parts: int = 1) -> 
 
 def read_counts(name: str, what: str, counts: Counts) -> list[int]:
     """A copy, since the caller's may change before the backward pass."""
+    _require_order(counts, f"{name}: {what}")
     try:
         given = counts.tolist() if isinstance(counts, Tensor) else counts
         rows = [operator.index(count) for count in given]

@@ -12,6 +12,7 @@ import torch.distributed
 from torch import Tensor
 
 from orthostrat import BackendError, Group, Task
+from orthostrat._core import _require_order
 from orthostrat._torch_plugin import NAME
 from orthostrat.torch import _transfers
 from orthostrat.torch._operands import Staging, may_share_elements, only, reduction, separate_calls
@@ -291,6 +292,7 @@ def _split(tensor: Tensor, rows: Sequence[int], members: int, side: str) -> list
         if length % members:
             raise ValueError(f"the {side}'s {length} rows do not divide among {members} members")
         return [tensor.numel() // members] * members
+    _require_order(rows, f"{side}_split_sizes")
     if len(rows) != members or sum(rows) != length or min(rows) < 0:
         raise ValueError(
             f"{side}_split_sizes is {list(rows)}, "
