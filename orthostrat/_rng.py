@@ -10,6 +10,7 @@ from orthostrat._errors import StrategyError
 from orthostrat._generators import generators, on_every_gpu, plain, same
 from orthostrat._paddle_recomputation import follow_fleet
 from orthostrat._torch_recomputation import backward_step, find_tapes, is_grad_enabled
+from orthostrat._torch_tracing import watch_tracer
 
 TYPE_CHECKING = False  # importing typing would slow `import orthostrat`
 if TYPE_CHECKING:
@@ -181,7 +182,14 @@ class RNGStatesTracker:
         for tape in recording:
             tape.records.append(block)
         with SWITCHBOARD.nesting(name), following:
+            has_traced_a_draw = watch_tracer()
             yield
+            if has_traced_a_draw and has_traced_a_draw():
+                raise StrategyError(
+                    f"a draw from random stream {name!r} cannot be traced by torch.export, make_fx "
+                    "or torch.jit.trace: the graph would draw from the default generator. Trace "
+                    "in evaluation mode, or use torch.compile"
+                )
 
     def get_states_tracker(self) -> dict[str, Any]:
         """Where every stream stands, by name, fit for `pickle`, `torch.save` and `paddle.save`."""

@@ -291,3 +291,27 @@ def test_a_new_process_resumes_from_a_saved_state(device, tmp_path):
     command = [sys.executable, "-c", RESUME, path, device]
     result = subprocess.run(command, env=clean_environ(), capture_output=True, timeout=DEADLINE)
     assert result.returncode == 0, result.stderr.decode()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_block_is_traced_only_if_it_draws_nothing():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    tracker, x = orthostrat.RNGStatesTracker(), torch.ones(1, 1, 4, 4)
+    tracker.add("model_parallel_rng", 1)
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            x = x + 0 * torch.rand(())
+            with tracker.rng_state():
+                x = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+                return torch.nn.functional.dropout(x, training=self.training)
+
+    for trace in [
+        lambda layer: torch.export.export(layer, (x,)).module(),
+        lambda layer: make_fx(layer)(x),
+        lambda layer: torch.jit.trace(layer, x, check_trace=False),
+    ]:
+        with pytest.raises(orthostrat.StrategyError, match="cannot be traced"):
+            trace(Layer())
+        assert trace(Layer().eval())(x).equal(x)
