@@ -14,7 +14,7 @@ from torch import Tensor
 from orthostrat import BackendError, Group, Task
 from orthostrat._core import _require_order
 from orthostrat._torch_plugin import NAME
-from orthostrat.torch import _transfers
+from orthostrat.torch import _callers, _transfers
 from orthostrat.torch._operands import Staging, may_share_elements, only, reduction, separate_calls
 from orthostrat.torch._work import Finisher, Joint, Work, await_callbacks, finished
 
@@ -33,7 +33,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     # torch asks these of what `_get_backend` returns.
     supports_splitting = supports_shrinking = supports_tensor_alloc = False
     supports_time_estimate = False
-    supports_coalescing = True
+
+    @property
+    def supports_coalescing(self) -> bool:
+        """From torch 2.14, `batch_isend_irecv` would return one work, not one for each transfer."""
+        return _callers.find("batch_isend_irecv") is None
 
     def __init__(
         self, group: Group, nccl_config: Any = None, on_shutdown: Callable[[], None] | None = None
