@@ -36,7 +36,9 @@ class _LateImport:
         others = (
             finder for finder in sys.meta_path if finder is not cls and hasattr(finder, "find_spec")
         )
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        spec: Any = next(
+            filter(None, (each.find_spec(name, path, target) for each in others)), None
+        )
         if spec:
             spec.loader = _AttachingLoader(spec.loader)
         return spec

@@ -116,11 +116,17 @@ INLINE lanes combine(ost_type type, ost_redop redop, lanes a, lanes b)
     }
 }
 
+INLINE lanes is_nan(ost_type type, lanes values)
+{
+    const lanes same = values;
+    return type == OST_FLOAT64 ? (lanes)((f64s)values != (f64s)same)
+                               : (lanes)((f32s)values != (f32s)same);
+}
+
 INLINE lanes finish(ost_type type, ost_redop redop, lanes total, int32_t count)
 {
     if (type >= OST_FLOAT16 && redop == OST_MIN)
-        return total | (type == OST_FLOAT64 ? (lanes)((f64s)total != (f64s)total)
-                                            : (lanes)((f32s)total != (f32s)total));
+        return total | is_nan(type, total);
     if (redop != OST_AVG)
         return total;
     return type == OST_FLOAT64 ? (lanes)((f64s)total / (double)count)

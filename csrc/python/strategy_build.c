@@ -137,7 +137,7 @@ int ost_py_strategy_build(ost_py_strategy_state *state, PyObject *args, PyObject
         ost_job_retain(state->job);
         state->layout = new_layout(&shape, rank_list, state->job->settings.size);
     }
-    state->axis_groups = state->layout ? PyList_New(0) : NULL;
+    state->axis_groups = state->job && state->layout ? PyList_New(0) : NULL;
     state->fused_groups = state->axis_groups ? PyDict_New() : NULL;
     /* Fusions first: a bad one is then refused before a factory has made groups of its own. */
     const bool outer_keeps_order = ost_py_keeping_order;
