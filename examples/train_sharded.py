@@ -79,7 +79,6 @@ class Trainer:
 
     def resume(self, folder: str) -> None:
         self.steps_done = orthostrat.load_sharded(folder, self.state(), self.strategy)["step"]
-        self.sharded.refresh()
 
     def train(self, stop: int) -> Iterator[float]:
         for batch in islice(train_numpy.batches(), self.steps_done, stop):

@@ -1,119 +1,305 @@
-"""Finds the gradients of each framework's parameters, for GradientSync and ShardedParameters."""
+"""Finds the gradient of each framework's parameter, for GradientSync and ShardedParameters."""
 
 import sys
-from collections.abc import Iterable, Mapping
+import weakref
 from typing import Any
 
 from orthostrat._tensors import _framework
 
-_TENSOR, _PARAMETER, _FROZEN, _NONE = range(4)
+TENSOR, PARAMETER, FROZEN, NONE = range(4)
 
 
-def listed(given: Iterable[Any], name: str) -> tuple[Any, ...]:
-    # Iterating over one tensor would give its rows, and over a mapping its keys.
-    if hasattr(given, "shape") or isinstance(given, Mapping) or not isinstance(given, Iterable):
-        raise TypeError(f"{name} must be a sequence of tensors, not a {type(given).__name__}")
-    entries = tuple(given)
-    if not entries:
-        raise ValueError(f"{name} is empty; an iterator such as parameters() can be read only once")
-    return entries
+class Source:
+    """Where one entry's tensor is found in each step. csrc/python/entries.c calls the methods."""
 
+    name = ""
+    parameter: Any = None
 
-def in_memory_order(tensor: Any, like: Any) -> Any:
-    """A torch tensor with its dimensions as those of `like` lie, so channels_last is contiguous."""
-    if like.is_contiguous():
-        return tensor
-    return tensor.detach().permute(sorted(range(like.ndim), key=like.stride, reverse=True))
+    def describe(self) -> tuple[int, Any, bytes]:
+        """The entry's kind, a tensor of its shape and type, and the order of its dimensions."""
+        return NONE, None, b""
 
+    def current(self) -> Any:
+        """The tensor, with its dimensions in memory order, or None if there is none."""
+        return None
 
-def _values(parameter: Any) -> Any:
-    framework = _framework(parameter)
-    if framework == "torch":
-        return in_memory_order(parameter, parameter)
-    return parameter if framework or hasattr(parameter, "dtype") else parameter.data
+    def sample(self) -> Any:
+        """Any tensor of the same framework and device, or None. It tells the current stream."""
+        return self.current()
 
+    def is_frozen(self) -> bool:
+        return False
 
-def _kind(entry: Any) -> int:
-    framework = _framework(entry)
-    if framework == "torch":
-        if entry.requires_grad and entry.is_leaf:
-            return _PARAMETER
-        return _FROZEN if isinstance(entry, sys.modules["torch"].nn.Parameter) else _TENSOR
-    if framework == "paddle":
-        if not entry.stop_gradient and entry.is_leaf:
-            return _PARAMETER
-        return _FROZEN if hasattr(entry, "trainable") else _TENSOR
-    return _NONE if entry is None else _PARAMETER if hasattr(entry, "grad") else _TENSOR
+    def is_shared(self) -> bool:
+        """Whether the backward pass may still read the gradient's memory."""
+        return False
 
+    def is_untouched(self) -> bool:
+        """Whether the gradient is as `current` found it, as far as its framework tells."""
+        return True
 
-def require_frozen(parameter: Any) -> None:
-    if _kind(parameter) != _FROZEN:
-        raise ValueError(
-            "it has a gradient now, but was frozen when it was listed; make a new object after "
-            "unfreezing"
+    def explain_second_ready(self, index: int) -> str:
+        return (
+            f"ready({index}) was called twice in one step, so the gradient may have left "
+            "unfinished; call finish() after every backward pass. If one pass finishes it twice, "
+            "as for a weight that reentrant checkpoints share, leave out its ready()"
         )
 
 
-def describe(entry: Any) -> tuple[int, Any, Any]:
-    """Its kind, a tensor shaped and typed as its gradient, and its values if it is a parameter."""
-    kind = _kind(entry)
-    if kind in (_TENSOR, _NONE):
-        return kind, entry, None
-    values = _values(entry)
-    if kind == _FROZEN:
-        return kind, values, values
-    gradient = gradient_of(entry, make=_torch_grad_dtype(entry) != getattr(entry, "dtype", None))
-    has_own_type = gradient is not None and gradient.dtype != values.dtype
-    return kind, gradient if has_own_type else values, values
+def values_of(parameter: Any) -> Any:
+    return parameter if hasattr(parameter, "dtype") else getattr(parameter, "data", parameter)
 
 
-def _torch_grad_dtype(parameter: Any) -> Any:
-    return getattr(parameter, "grad_dtype", None) or getattr(parameter, "dtype", None)
+def memory_order(tensor: Any) -> tuple[int, ...]:
+    """The dimensions of a torch tensor, outermost first, or () if they are in C order."""
+    if _framework(tensor) != "torch" or tensor.is_contiguous():
+        return ()
+    return tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
 
 
-def _zeros(parameter: Any) -> Any:
-    framework = _framework(parameter)
-    if framework == "torch":
-        return sys.modules["torch"].zeros_like(parameter, dtype=_torch_grad_dtype(parameter))
-    if framework == "paddle":
-        return sys.modules["paddle"].zeros_like(parameter.detach())
-    values = _values(parameter)
-    return sys.modules[type(values).__module__.partition(".")[0]].zeros_like(values)
+def permuted(tensor: Any, order: tuple[int, ...]) -> Any:
+    return tensor.detach().permute(order) if order else tensor
 
 
-def gradient_of(parameter: Any, make: bool) -> Any:
-    """Its `.grad`, which is first set to zeros if it is None and `make` is true."""
-    gradient = parameter.grad
-    if gradient is None:
-        if not make:
-            return None
-        parameter.grad = _zeros(parameter)
-        gradient = parameter.grad
-    paddle, torch = sys.modules.get("paddle"), sys.modules.get("torch")
-    is_paddle = paddle and isinstance(gradient, paddle.Tensor)
-    # Paddle gives a weight that is used through its transpose a transposed gradient.
-    if is_paddle and gradient.is_dense() and not gradient.is_contiguous():
-        parameter.grad = gradient.contiguous()
-        return parameter.grad
-    if not (torch and isinstance(gradient, torch.Tensor)):
+def require_layout(tensor: Any, order: tuple[int, ...]) -> None:
+    if not permuted(tensor, order).is_contiguous():
+        raise ValueError(
+            "its memory layout has changed since it was listed; convert the model first"
+        )
+
+
+class Gradient(Source):
+    """The `.grad` of any object that has one."""
+
+    def __init__(self, parameter: Any) -> None:
+        self.parameter, self.order = parameter, memory_order(parameter)
+        self.is_trained = False
+        """Whether it takes part. It goes on doing so if it is frozen later."""
+        self._zeros: Any = None
+        self._stamp: object = None
+
+    def read(self) -> Any:
+        return self.parameter.grad
+
+    def write(self, gradient: Any) -> None:
+        self.parameter.grad = gradient
+
+    def make_zeros(self) -> Any:
+        values = values_of(self.parameter)
+        return sys.modules[type(values).__module__.partition(".")[0]].zeros_like(values)
+
+    def make_contiguous(self, gradient: Any) -> Any:
         return gradient
-    if gradient.layout != torch.strided:
-        raise ValueError("its gradient is sparse")
-    if not in_memory_order(gradient, parameter).is_contiguous():
-        gradient = parameter.grad = _zeros(parameter).copy_(gradient)
-    return in_memory_order(gradient, parameter)
+
+    def stamp(self, gradient: Any) -> object:
+        """What changes if the gradient is replaced or written to."""
+        return id(gradient)
+
+    def has_own_type(self) -> bool:
+        """Whether a missing gradient would have another type than the parameter."""
+        return False
+
+    def weights(self) -> Any:
+        return permuted(values_of(self.parameter), self.order)
+
+    def is_statistic(self) -> bool:
+        """Whether the forward pass may update the parameter, and so the members' may differ."""
+        return False
+
+    def unfreeze(self) -> None:
+        self.is_trained = True
+
+    def describe(self) -> tuple[int, Any, bytes]:
+        sample = values_of(self.parameter)
+        self.is_trained |= not self.is_frozen()
+        if not self.is_trained:
+            return FROZEN, permuted(sample, self.order), bytes(self.order)
+        gradient = self.read()
+        if gradient is None and self.has_own_type():
+            sample = self.make_zeros()
+        elif gradient is not None and gradient.dtype != sample.dtype:
+            sample = self.make_contiguous(gradient)
+        return PARAMETER, permuted(sample, self.order), bytes(self.order)
+
+    def current(self) -> Any:
+        gradient = self.read()
+        if gradient is None:
+            self._stamp = None
+            return None
+        gradient = self.make_contiguous(gradient)
+        self._stamp = self.stamp(gradient)
+        return permuted(gradient, self.order)
+
+    def is_untouched(self) -> bool:
+        gradient = self.read()
+        return (None if gradient is None else self.stamp(gradient)) == self._stamp
+
+    def is_missing(self) -> bool:
+        return self.read() is None
+
+    def zeros(self) -> Any:
+        """What is reduced in place of a missing gradient. `settle` then keeps or drops it."""
+        self._zeros = self.make_zeros()
+        return permuted(self._zeros, self.order)
+
+    def settle(self, is_used: bool) -> None:
+        if is_used and self._zeros is not None:
+            self.write(self._zeros)
+        self._zeros = None
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether a torch tensor's values are the elements in its memory, unlike a DTensor's."""
+    torch = sys.modules["torch"]
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or torch.nn.parameter.is_lazy(tensor) or not torch._C._has_storage(tensor):
+        return False
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+
+
+def _references(tensor: Any) -> int:
+    """To its memory and, if it is a view, to its base. torch has no public way to ask."""
+    storage, base = tensor.untyped_storage(), tensor._base
+    to_base: int = 0 if base is None else base._use_count()
+    return to_base + int(sys.modules["torch"]._C._storage_Use_Count(storage._cdata))
+
+
+_references_when_alone: dict[bool, int] = {}
+
+
+def has_other_users(tensor: Any) -> bool:
+    """Whether another torch tensor has this one's memory."""
+    is_view = tensor._base is not None
+    if is_view not in _references_when_alone:
+        alone = sys.modules["torch"].empty(1, device="cpu")
+        alone = alone.view(1) if is_view else alone
+        _references_when_alone[is_view] = _references(alone)
+    return _references(tensor) > _references_when_alone[is_view]
+
+
+class TorchGradient(Gradient):
+    def __init__(self, parameter: Any) -> None:
+        super().__init__(parameter)
+        self._torch = sys.modules["torch"]
+        self._known: weakref.ref[Any] | None = None
+
+    def _dtype(self) -> Any:
+        return getattr(self.parameter, "grad_dtype", None) or self.parameter.dtype
+
+    def sample(self) -> Any:
+        return self.parameter
+
+    def is_frozen(self) -> bool:
+        return not self.parameter.requires_grad
+
+    def has_own_type(self) -> bool:
+        return bool(self._dtype() != self.parameter.dtype)
+
+    def make_zeros(self) -> Any:
+        require_layout(self.parameter, self.order)
+        return self._torch.zeros_like(self.parameter, dtype=self._dtype())
+
+    def make_contiguous(self, gradient: Any) -> Any:
+        if gradient.layout != self._torch.strided:
+            raise ValueError("its gradient is sparse")
+        if not permuted(gradient, self.order).is_contiguous():
+            gradient = self.parameter.grad = self.make_zeros().copy_(gradient)
+        return gradient
+
+    def current(self) -> Any:
+        gradient = super().current()
+        if gradient is not None:
+            self._known = weakref.ref(self.parameter.grad)
+        elif self._known is None and getattr(self.parameter, "main_grad", None) is not None:
+            raise ValueError("its gradient is in main_grad, not in grad; list the main_grad itself")
+        return gradient
+
+    def stamp(self, gradient: Any) -> object:
+        # The views of one buffer count each other's changes.
+        is_whole = gradient.untyped_storage().nbytes() == gradient.nbytes
+        counts = is_whole and not gradient.is_inference()
+        return gradient.data_ptr(), gradient._version if counts else None
+
+    def is_shared(self) -> bool:
+        gradient = self.parameter.grad
+        if gradient is None or gradient.layout != self._torch.strided:
+            return False
+        # One that is left from an earlier step is no part of this backward pass.
+        return not (self._known and self._known() is gradient) and has_other_users(gradient)
+
+
+class PaddleGradient(Gradient):
+    """Paddle's mixed precision collects the gradient in a float32 `main_grad`."""
+
+    def _attribute(self) -> str:
+        return "main_grad" if hasattr(self.parameter, "main_grad") else "grad"
+
+    def read(self) -> Any:
+        gradient = getattr(self.parameter, self._attribute())
+        if gradient is None and self.parameter.grad is not None:
+            raise ValueError("it has a main_grad that is None, and a gradient in grad")
+        return gradient
+
+    def write(self, gradient: Any) -> None:
+        setattr(self.parameter, self._attribute(), gradient)
+
+    def is_frozen(self) -> bool:
+        return bool(self.parameter.stop_gradient)
+
+    def is_statistic(self) -> bool:
+        # BatchNorm's mean and variance are frozen parameters.
+        return not self.is_trained and len(self.parameter.shape) == 1
+
+    def has_own_type(self) -> bool:
+        return self._attribute() == "main_grad"
+
+    def make_zeros(self) -> Any:
+        dtype = "float32" if self.has_own_type() else None
+        return sys.modules["paddle"].zeros_like(self.parameter.detach(), dtype=dtype)
+
+    def make_contiguous(self, gradient: Any) -> Any:
+        # Paddle gives a weight that is used through its transpose a transposed gradient.
+        if gradient.is_dense() and not gradient.is_contiguous():
+            self.write(gradient.contiguous())
+            return self.read()
+        return gradient
+
+    def stamp(self, gradient: Any) -> object:
+        return gradient.data_ptr() if gradient.is_dense() else None
+
+
+def is_parameter(entry: Any) -> bool:
+    framework = _framework(entry)
+    if framework == "torch":
+        is_learnt = entry.requires_grad and entry.is_leaf
+        return is_learnt or isinstance(entry, sys.modules["torch"].nn.Parameter)
+    if framework == "paddle":
+        return hasattr(entry, "trainable") or (not entry.stop_gradient and entry.is_leaf)
+    return hasattr(entry, "grad")
+
+
+def gradient_of(entry: Any) -> Gradient | None:
+    """The source of an entry's gradient, if the entry is a parameter."""
+    kind = {"torch": TorchGradient, "paddle": PaddleGradient}.get(_framework(entry), Gradient)
+    return kind(entry) if is_parameter(entry) else None
 
 
 def checkpoint_entry(
     buffer: Any,
     piece: tuple[int, int, int],
-    parameter: Any,
+    source: Source,
     integrated: bool,
     placement: Any,
     layout: Any,
 ) -> tuple[Any, ...]:
     from orthostrat._checkpoint.entries import FlatPart
 
+    _, parameter, order = source.describe()
+    if order:
+        raise ValueError(
+            "the parameter is not C-contiguous, as in channels_last, so a checkpoint cannot place "
+            "its piece of a shard"
+        )
     shaped: Any = parameter if hasattr(parameter, "shape") else memoryview(parameter)
     shape = tuple(shaped.shape)
     part = FlatPart(buffer, *piece, shape, integrated)

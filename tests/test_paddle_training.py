@@ -1,4 +1,4 @@
-"""DataParallel, fleet, recomputation and the example, on `orthostrat.paddle`."""
+"""DataParallel, fleet, recomputation and the example, on `orthostrat.paddle`; and gradients."""
 
 import contextlib
 import copy
@@ -16,6 +16,7 @@ import pytest
 from processes import clean_environ, loopback_only, run_together
 
 import orthostrat
+from orthostrat import GradientSync, ParallelContext, ShardedParameters
 
 paddle = pytest.importorskip("paddle", reason="paddlepaddle is not installed")
 
@@ -24,6 +25,7 @@ from paddle.distributed import fleet  # noqa: E402
 from paddle.distributed.fleet.base import topology  # noqa: E402
 from paddle.distributed.fleet.layers.mpu.random import get_rng_state_tracker  # noqa: E402
 from paddle.distributed.fleet.recompute import recompute  # noqa: E402
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer  # noqa: E402
 from paddle.nn.functional import dropout  # noqa: E402
 from paddle_job import dependable_new_group, start_paddle  # noqa: E402
 
@@ -255,3 +257,94 @@ def test_the_trackers_of_the_c_classes_recompute_too():
     mp.add_random_seed("local", 1)
     get_rng_state_tracker().add("model_parallel_rng", 2)
     check_recomputation(mp.get_random_states_tracker())
+
+
+def four_layers(seed=0):
+    paddle.seed(seed)
+    return paddle.nn.LayerList(paddle.nn.Linear(3, 3) for _ in range(4))
+
+
+def loss_of(model, rank):
+    """Only rank 1 uses the third layer, and none the last."""
+    y = model[1](model[0](paddle.full([2, 3], rank + 1.0)))
+    return (model[2](y) if rank else y).square().mean()
+
+
+def assert_close(found, expected):
+    for one, other in zip(found, expected, strict=True):
+        assert (one is None) == (other is None)
+        if one is not None:
+            np.testing.assert_allclose(one.numpy(), other.numpy(), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:When training")
+@pytest.mark.ranks(2)
+def test_unused_unfrozen_and_differing_parameters():
+    world = orthostrat.get_group()
+    model, alone = four_layers(seed=world.rank), four_layers()
+    model[0].bias.stop_gradient = alone[0].bias.stop_gradient = True
+    sync = GradientSync(model.parameters(), world, op="sum")
+    optimizers = [paddle.optimizer.AdamW(0.1, parameters=m.parameters()) for m in (model, alone)]
+    for _ in range(3):
+        loss_of(model, world.rank).backward()
+        assert sync.finish()
+        (loss_of(alone, 0) + loss_of(alone, 1)).backward()
+        assert_close(*([p.grad for p in each.parameters()] for each in (model, alone)))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.clear_grad()
+        model[0].bias.stop_gradient = alone[0].bias.stop_gradient = False
+    assert_close(model.parameters(), alone.parameters())
+    assert_close(model[3].parameters(), four_layers()[3].parameters())
+
+    # BatchNorm's statistics are parameters, and differ by the time that the weights are compared.
+    norm, first = paddle.nn.BatchNorm1D(3), paddle.nn.BatchNorm1D(3)
+    sync = GradientSync(
+        norm.parameters(), world, ParallelContext(parameter_broadcast=False), op="sum"
+    )
+    norm(paddle.eye(3) + world.rank).sum().backward()
+    first(paddle.eye(3))
+    sync.finish()
+    assert_close(norm.parameters(), first.parameters())
+
+
+@pytest.mark.ranks(2)
+def test_main_grad_and_listed_gradients():
+    world, alone = orthostrat.get_group(), four_layers()
+    (loss_of(alone, 0) + loss_of(alone, 1)).backward()
+    expected = [parameter.grad for parameter in alone.parameters()]
+    flat = np.concatenate([g.numpy().ravel() for g in expected[:6]] + [np.zeros(12)])
+
+    for is_mixed in (True, False):
+        model = four_layers()
+        if is_mixed:
+            MixPrecisionLayer(model, "bfloat16")
+        params = model.parameters()
+        sharded = ShardedParameters(params, [each.grad for each in params], world, op="sum")
+        sync = GradientSync(params, world, op="sum")
+        loss_of(model, world.rank).backward()
+        sharded.reduce()
+        sync.finish()
+        assert_close([p.main_grad if is_mixed else p.grad for p in params], expected)
+        shard = np.from_dlpack(sharded.grad_shard)
+        np.testing.assert_allclose(shard, np.split(flat, 2)[world.rank], rtol=1e-5, atol=1e-6)
+        assert sharded.unused == [6, 7]
+
+    # The gradient of a 16-bit weight is float32.
+    weight = paddle.create_parameter([2], "float32")
+    weight._to(dtype="bfloat16")
+    weight.main_grad = None
+    sync = GradientSync([weight], world, op="sum")
+    weight.main_grad = paddle.full([2], 1.001) if world.rank else None
+    sync.finish()
+    assert_close([weight.main_grad], [paddle.full([2], 1.001)])
+
+    model = four_layers()
+    loss_of(model, world.rank).backward()
+    sync = GradientSync([each.grad for each in model[0].parameters()], world, op="sum")
+    sync.finish()
+    assert_close([each.grad for each in model[0].parameters()], expected[:2])
+    model.clear_gradients(set_to_zero=False)
+    loss_of(model, world.rank).backward()
+    with pytest.raises(ValueError, match="has since been replaced"):
+        sync.finish()

@@ -215,5 +215,5 @@ def test_bad_input_is_named():
     with pytest.raises(ValueError, match="index is 1, but there are 1"):
         sharded.part(sharded.param_shard, 1)
     other = ShardedParameters([ones.reshape(world.rank + 1, -1)], [None], world, op="sum")
-    with pytest.raises(orthostrat.MismatchError, match="on rank 1 the tensors"):
+    with pytest.raises(orthostrat.MismatchError, match="on ranks 0, 1 the tensors"):
         other.gather()

@@ -138,6 +138,32 @@ int ost_py_move(int32_t device, const ost_move *moves, size_t count, int32_t div
     return 0;
 }
 
+static int transfer(int32_t device, char *to, const char *from, size_t bytes, void *stream,
+                    bool is_upload)
+{
+    if (device == OST_HOST) {
+        memcpy(to, from, bytes);
+        return 0;
+    }
+    ost_error error;
+    PyThreadState *saved = PyEval_SaveThread();
+    const ost_status status = is_upload
+                                  ? ost_cuda_upload(device, to, from, bytes, stream, &error)
+                                  : ost_cuda_download(device, to, from, bytes, stream, &error);
+    PyEval_RestoreThread(saved);
+    return status == OST_ERR_VALUE ? 1 : ost_py_check(status, &error);
+}
+
+int ost_py_download(int32_t device, void *to, const char *from, size_t bytes, void *stream)
+{
+    return transfer(device, to, from, bytes, stream, false);
+}
+
+int ost_py_upload(int32_t device, char *to, const void *from, size_t bytes, void *stream)
+{
+    return transfer(device, to, from, bytes, stream, true);
+}
+
 static Py_ssize_t length(PyObject *self)
 {
     return ((ost_py_buffer *)self)->count;

@@ -15,6 +15,9 @@ typedef struct ost_py_buffer {
     int32_t device;
     void *stream; /* an owner's: the one that it was last used on, and that collectives run on */
     bool is_used, is_in_arena;
+    size_t loans;     /* through DLPack, that have not ended */
+    bool was_exposed; /* through the buffer protocol, whose consumers may keep only a reference */
+    bool was_taken;   /* lent or borrowed, since whoever made it last cleared this */
 } ost_py_buffer;
 
 extern PyTypeObject *ost_py_Buffer;
@@ -43,7 +46,15 @@ int ost_py_prepare_moves(int32_t device);
 /* Runs the moves on the host, where it may give up the GIL, or queues them on a device's stream. */
 int ost_py_move(int32_t device, const ost_move *moves, size_t count, int32_t divisor, void *stream);
 
+/* These copy between the host and memory on `device`, behind the work that `stream` holds, and
+ * wait. They return 1, having done nothing, if the stream is capturing a CUDA graph. */
+int ost_py_download(int32_t device, void *to, const char *from, size_t bytes, void *stream);
+int ost_py_upload(int32_t device, char *to, const void *from, size_t bytes, void *stream);
+
 /* buffer_export.c */
+
+/* Whether a framework may have a view of it. */
+bool ost_py_buffer_is_lent(const ost_py_buffer *buffer);
 
 extern PyMethodDef ost_py_buffer_methods[];
 int ost_py_buffer_lend(PyObject *object, Py_buffer *view, int flags);

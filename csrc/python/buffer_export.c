@@ -14,7 +14,7 @@ typedef struct {
     ost_dl_managed versioned;
     ost_dl_unversioned unversioned;
     int64_t dim, stride;
-    PyObject *buffer;
+    ost_py_buffer *buffer;
 } loan;
 
 /* A consumer may let go from any thread, and even after Python has ended. */
@@ -22,6 +22,7 @@ static void end_loan(loan *lent)
 {
     if (Py_IsInitialized()) {
         const PyGILState_STATE state = PyGILState_Ensure();
+        lent->buffer->loans--;
         Py_DECREF(lent->buffer);
         PyGILState_Release(state);
     }
@@ -82,7 +83,9 @@ static PyObject *make_capsule(ost_py_buffer *self, bool versioned)
                .unversioned = {.tensor = tensor, .context = lent, .deleter = delete_unversioned},
                .dim = self->count,
                .stride = 1,
-               .buffer = Py_NewRef(self)};
+               .buffer = (ost_py_buffer *)Py_NewRef(self)};
+    self->loans++;
+    self->was_taken = true;
     PyObject *capsule = versioned ? PyCapsule_New(&lent->versioned, VERSIONED, destroy_capsule)
                                   : PyCapsule_New(&lent->unversioned, UNVERSIONED, destroy_capsule);
     if (!capsule)
@@ -161,10 +164,16 @@ int ost_py_buffer_lend(PyObject *object, Py_buffer *view, int flags)
     const Py_ssize_t size = ost_dtype_of(self->type).size;
     if (PyBuffer_FillInfo(view, object, self->data, self->count * size, false, flags) < 0)
         return -1;
+    self->was_exposed = self->was_taken = true;
     if (typed) {
         view->format = (char *)FORMATS[self->type];
         view->itemsize = size;
         view->shape = view->shape ? &self->count : NULL;
     }
     return 0;
+}
+
+bool ost_py_buffer_is_lent(const ost_py_buffer *buffer)
+{
+    return buffer->loans > 0 || (buffer->was_exposed && Py_REFCNT(buffer) > 1);
 }

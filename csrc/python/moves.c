@@ -7,6 +7,7 @@
 #include "python/buffer.h"
 #include "python/errors.h"
 #include "python/view.h"
+#include "training/merge.h"
 
 static int load_nvrtc(void)
 {
@@ -25,18 +26,27 @@ static PyObject *nvrtc(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
     return Py_BuildValue("iiy", ost_nvrtc.major, ost_nvrtc.minor, ost_nvrtc.path);
 }
 
-static PyObject *compile_moves(PyObject *Py_UNUSED(module), PyObject *argument)
+static PyObject *compile(const char *source, PyObject *argument)
 {
     int capability;
     ost_nvrtc_output output;
     ost_error error;
     if (!PyArg_Parse(argument, "i", &capability) || load_nvrtc() < 0 ||
-        ost_py_check(ost_nvrtc_compile(ost_move_kernel_source, capability, &output, &error),
-                     &error) < 0)
+        ost_py_check(ost_nvrtc_compile(source, capability, &output, &error), &error) < 0)
         return NULL;
     PyObject *result = Py_BuildValue("y#s", output.image, (Py_ssize_t)output.bytes, output.log);
     ost_nvrtc_output_free(&output);
     return result;
+}
+
+static PyObject *compile_moves(PyObject *Py_UNUSED(module), PyObject *capability)
+{
+    return compile(ost_move_kernel_source, capability);
+}
+
+static PyObject *compile_merge(PyObject *Py_UNUSED(module), PyObject *capability)
+{
+    return compile(ost_merge_kernel_source, capability);
 }
 
 /* The caller's list keeps the memory alive. */
@@ -97,6 +107,7 @@ static PyObject *move_all(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyMethodDef functions[] = {{"_nvrtc", nvrtc, METH_NOARGS, NULL},
                                   {"_compile_moves", compile_moves, METH_O, NULL},
+                                  {"_compile_merge", compile_merge, METH_O, NULL},
                                   {"_move_all", move_all, METH_VARARGS, NULL},
                                   {0}};
 

@@ -1,13 +1,9 @@
 #include "python/reducer.h"
 
 #include "backends/nccl/nccl_backend.h"
-#include "core/blame.h"
-#include "core/failure.h"
-#include "core/hash.h"
-#include "python/args.h"
 #include "python/errors.h"
 #include "python/redop.h"
-#include "python/transfers.h"
+#include "python/replicas.h"
 #include "python/work.h"
 
 /* How many channels have been made of each group of `counted_job`, by the group's id. Members make
@@ -67,6 +63,23 @@ static ost_py_group *derive(const ost_py_reducer *self, const ost_py_group *pare
 static bool is_joined(const ost_py_group *group)
 {
     return group->comm->job->settings.introduction != NULL;
+}
+
+bool ost_py_reducer_shares_channel(const ost_py_reducer *self)
+{
+    return is_joined(self->group);
+}
+
+bool ost_py_reducer_has_peers(const ost_py_reducer *self)
+{
+    const ost_comm *comm = self->group->comm;
+    return comm->members.size > 1 && (comm->job->peers || is_joined(self->group));
+}
+
+void ost_py_reducer_add_digest(ost_py_reducer *self, uint64_t more)
+{
+    ost_py_agreement_clear(&self->agreement);
+    self->agreement.own.layout = ost_hash_add(self->agreement.own.layout, more);
 }
 
 static int make_channel(ost_py_reducer *self, PyObject *given)
@@ -162,7 +175,7 @@ static int choose_op(ost_py_reducer *self, PyObject *given)
         PyErr_Format(PyExc_ValueError, "op must be 'sum' or 'avg', not %R", given);
         return -1;
     }
-    self->digest = ost_hash_add(self->digest, redop);
+    ost_py_reducer_add_digest(self, redop);
     return (self->op = PyUnicode_InternFromString(ost_redop_name(redop))) ? 0 : -1;
 }
 
@@ -183,57 +196,115 @@ static int read_settings(ost_py_reducer *self, PyObject *loss_repeats)
     self->divisor = divides ? (int32_t)repeats : 1;
     self->in_float32 = in_float32;
     const int64_t numbers[] = {self->divisor, in_float32, self->accumulation};
-    self->digest =
-        ost_hash_add(self->digest, ost_hash_bytes((const char *)numbers, sizeof numbers));
+    ost_py_reducer_add_digest(self, ost_hash_bytes((const char *)numbers, sizeof numbers));
     return 0;
 }
 
-PyObject *ost_py_reducer_init(ost_py_reducer *self, const char *name,
-                              const ost_py_reducer_arguments *given)
+static int hash_names(ost_py_reducer *self)
+{
+    for (size_t i = 0; i < self->grads.count; i++) {
+        PyObject *name =
+            PyObject_GetAttrString(PyTuple_GET_ITEM(self->grads.sources, (Py_ssize_t)i), "name");
+        Py_ssize_t length;
+        const char *text = name ? PyUnicode_AsUTF8AndSize(name, &length) : NULL;
+        if (text)
+            ost_list_hash_add(&self->agreement.own.names, ost_hash_bytes(text, (size_t)length));
+        Py_XDECREF(name);
+        if (!text)
+            return -1;
+    }
+    return 0;
+}
+
+int ost_py_reducer_init(ost_py_reducer *self, const char *name,
+                        const ost_py_reducer_arguments *given, const ost_py_entries *params)
 {
     self->name = name;
-    PyObject *values = PyList_New(0);
-    if (!values || choose_context(self, given->context) < 0 ||
-        make_channel(self, given->group) < 0 || choose_op(self, given->op) < 0 ||
-        read_settings(self, given->loss_repeats) < 0 ||
-        ost_py_entries_of_gradients(&self->grads, given->grads, values) < 0)
-        Py_CLEAR(values);
-    return values;
+    self->agreement.subject =
+        "the tensors (their number, order, shapes, types, memory layout or device) or the settings";
+    return choose_context(self, given->context) < 0 || make_channel(self, given->group) < 0 ||
+                   choose_op(self, given->op) < 0 || read_settings(self, given->loss_repeats) < 0 ||
+                   ost_py_entries_of_gradients(&self->grads, given->grads, params) < 0
+               ? -1
+               : hash_names(self);
 }
 
 int ost_py_reducer_settle(ost_py_reducer *self, int32_t device)
 {
     self->device = device == OST_ANY_DEVICE ? OST_HOST : device;
-    self->digest = ost_hash_add(self->digest, self->device == OST_HOST);
+    ost_py_reducer_add_digest(self, self->device == OST_HOST);
     if (self->device == OST_HOST)
         return 0;
     ost_error error;
     return ost_py_check(ost_cuda_settle_device(&self->device, 0, &error), &error);
 }
 
-int ost_py_reducer_open(ost_py_reducer *self, PyObject *given_group, PyObject *values)
+static PyObject *list_weights(const ost_py_reducer *self, const ost_py_entries *params,
+                              bool with_frozen)
+{
+    return ost_py_call_helper("orthostrat._listing", "weights", "(OOi)", self->grads.sources,
+                              params ? params->sources : Py_None, with_frozen);
+}
+
+int ost_py_reducer_compare_weights(ost_py_reducer *self, const ost_py_entries *params)
+{
+    ost_py_agreement *agreement = &self->agreement;
+    if (agreement->needs_equal_weights || !ost_py_reducer_has_peers(self))
+        return 0;
+    if (agreement->all && ost_py_reducer_agree(self, true) < 0)
+        return -1;
+    /* Frozen ones may rightly differ: they can be shards, or a forward pass's statistics. */
+    PyObject *weights = list_weights(self, params, false);
+    const int result = weights ? ost_py_replicas_hash(weights, &agreement->own.weights) : -1;
+    Py_XDECREF(weights);
+    if (result == 0) {
+        ost_py_agreement_clear(agreement);
+        agreement->needs_equal_weights = true;
+    }
+    return result;
+}
+
+/* Unless the copy was asked for, members that do not match hear of it at their first step. */
+static int copy_weights(ost_py_reducer *self, PyObject *weights, bool was_asked_for)
+{
+    ost_py_agreement *agreement = &self->agreement;
+    if (ost_py_replicas_hash(weights, &agreement->own.weights) < 0)
+        return -1;
+    if (ost_py_reducer_agree(self, true) == 0)
+        return ost_py_agreement_has_equal_weights(agreement)
+                   ? 0
+                   : ost_py_replicas_broadcast(weights, self->group);
+    if (was_asked_for || !ost_py_agreement_has_failed(agreement))
+        return -1;
+    PyErr_Clear();
+    return 0;
+}
+
+int ost_py_reducer_open(ost_py_reducer *self, PyObject *given_group, const ost_py_entries *params)
 {
     long number;
     int64_t broadcasts;
-    if (ost_py_reducer_setting(self, "parameter_broadcast", &broadcasts, NULL) < 0 ||
+    bool is_set;
+    if (ost_py_reducer_setting(self, "parameter_broadcast", &broadcasts, &is_set) < 0 ||
         count_channels(((ost_py_group *)given_group)->comm, 1, &number) < 0)
         return -1;
-    self->digest = ost_hash_add(ost_py_entries_hash(&self->grads, self->digest),
-                                broadcasts ? (uint64_t)PyList_GET_SIZE(values) : 0);
-    if (!broadcasts || PyList_GET_SIZE(values) == 0)
-        return 0;
-    PyObject *done =
-        ost_py_reducer_agree(self, true) < 0
-            ? NULL
-            : PyObject_CallMethod(self->context, "broadcast_parameters", "OO", values, self->group);
-    Py_XDECREF(done);
-    return done ? 0 : -1;
+    self->copies_weights = broadcasts || !is_set;
+    PyObject *weights = list_weights(self, params, true);
+    if (!weights)
+        return -1;
+    const uint64_t count = (uint64_t)PyList_GET_SIZE(weights);
+    ost_py_reducer_add_digest(self, count ? 2 * count + self->copies_weights : 0);
+    const int result = self->copies_weights && count > 0 && ost_py_reducer_has_peers(self)
+                           ? copy_weights(self, weights, is_set)
+                           : 0;
+    Py_DECREF(weights);
+    return result;
 }
 
 int ost_py_reducer_traverse(const ost_py_reducer *self, visitproc visit, void *arg)
 {
     Py_VISIT(self->context);
-    Py_VISIT(self->grads.given);
+    Py_VISIT(self->grads.sources);
     return 0;
 }
 
@@ -244,8 +315,8 @@ void ost_py_reducer_clear(ost_py_reducer *self)
     Py_CLEAR(self->context);
     Py_CLEAR(self->group);
     Py_CLEAR(self->op);
-    Py_CLEAR(self->digests);
-    Py_CLEAR(self->asking);
+    ost_py_agreement_clear(&self->agreement);
+    ost_py_usage_clear(&self->usage);
 }
 
 int ost_py_reducer_require_open(const ost_py_reducer *self, const char *method)
@@ -268,69 +339,19 @@ int ost_py_reducer_enter(ost_py_reducer *self, const char *method)
     return 0;
 }
 
-int ost_py_await(PyObject **task)
+int ost_py_reducer_will_reduce(const ost_py_reducer *self, ost_py_signature *signature,
+                               PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames)
 {
-    PyObject *done = *task ? PyObject_CallMethod(*task, "wait", NULL) : NULL;
-    Py_XDECREF(done);
-    if (done)
-        Py_CLEAR(*task);
-    return *task ? -1 : 0;
-}
-
-/* As an object, which can travel wherever gradients can. */
-static int ask_for_digests(ost_py_reducer *self)
-{
-    const Py_ssize_t size = sizeof self->digest;
-    PyObject *own = PyBytes_FromStringAndSize((const char *)&self->digest, size);
-    PyObject *all =
-        own ? PyByteArray_FromStringAndSize(NULL, size * self->group->comm->members.size) : NULL;
-    const ost_py_call call = {
-        .method = OST_ALL_GATHER_OBJECT, .tensor = own, .out = all, .sync_op = Py_False};
-    if (all && (self->asking = ost_py_run((PyObject *)self->group, &call)))
-        self->digests = Py_NewRef(all);
-    Py_XDECREF(own);
-    Py_XDECREF(all);
-    return self->digests ? 0 : -1;
-}
-
-static ost_vote digest_of(const void *context, int32_t member)
-{
-    const ost_py_reducer *self = context;
-    ost_vote vote = {.rank = ost_ranks_at(&self->group->comm->members, member)};
-    memcpy(&vote.value, PyByteArray_AS_STRING(self->digests) + (size_t)member * sizeof vote.value,
-           sizeof vote.value);
-    return vote;
-}
-
-static ost_status compare_digests(const ost_py_reducer *self, ost_error *error)
-{
-    const ost_comm *comm = self->group->comm;
-    ost_error_set(error, OST_ERR_MISMATCH, "on ");
-    const int32_t usual = ost_blame_minority(comm->members.size, digest_of, self, error);
-    if (error->culprit_count == 0)
-        return OST_OK;
-    ost_error_append_culprits(error);
-    ost_error_append(error, " the tensors (their number, order, shapes, types or device) or the "
-                            "settings ");
-    if (usual < 0)
-        ost_error_append(error, "are not all the same");
-    else
-        ost_error_append(error, "are not those of rank %d", ost_ranks_at(&comm->members, usual));
-    ost_failure_locate(comm, self->group->label, self->name, error);
-    return OST_ERR_MISMATCH;
+    PyObject *given[OST_PY_MAX_PARAMETERS];
+    const int force = ost_py_parse(signature, args, nargs, kwnames, given) < 0
+                          ? -1
+                          : ost_py_flag(given[0], false);
+    return force ? force : ost_py_reducer_is_due(self);
 }
 
 int ost_py_reducer_agree(ost_py_reducer *self, bool wait)
 {
-    if (self->agreed)
-        return 0;
-    if (!self->digests && ask_for_digests(self) < 0)
-        return -1;
-    if (!wait)
-        return 0;
-    ost_error error;
-    if (ost_py_await(&self->asking) < 0 || ost_py_check(compare_digests(self, &error), &error) < 0)
-        return -1;
-    self->agreed = true;
-    return 0;
+    return wait || ost_py_agreement_has_failed(&self->agreement)
+               ? ost_py_agreement_reach(&self->agreement, self->group, self->name)
+               : ost_py_agreement_ask(&self->agreement, self->group);
 }

@@ -3,8 +3,10 @@
 #ifndef OST_PYTHON_REDUCER_H
 #define OST_PYTHON_REDUCER_H
 
+#include "python/agreement.h"
+#include "python/args.h"
 #include "python/entries.h"
-#include "python/group.h"
+#include "python/usage.h"
 
 typedef struct {
     const char *name; /* of the class */
@@ -18,25 +20,35 @@ typedef struct {
     bool in_float32;
     int64_t accumulation, steps; /* how many make a reduction, and have passed since the last */
 
-    uint64_t digest;   /* of all that members must agree on */
-    PyObject *digests; /* every member's, once asked for */
-    PyObject *asking;  /* the Task that fills them */
-    bool agreed, busy, closed;
+    ost_py_agreement agreement;
+    ost_py_usage usage;
+    bool copies_weights; /* when it is made; or else the first step compares them */
+    bool busy, closed;
 } ost_py_reducer;
 
 typedef struct {
     PyObject *grads, *group, *context, *op, *loss_repeats; /* the last three may be NULL */
 } ost_py_reducer_arguments;
 
-/* Sends nothing. Returns the values of the parameters among the gradients, as a list. Clear `self`
+/* Sends nothing. `params` are the parameters that the gradients belong to, or NULL. Clear `self`
  * even after a failure. */
-PyObject *ost_py_reducer_init(ost_py_reducer *self, const char *name,
-                              const ost_py_reducer_arguments *given);
+int ost_py_reducer_init(ost_py_reducer *self, const char *name,
+                        const ost_py_reducer_arguments *given, const ost_py_entries *params);
 /* Sets `device`. OST_ANY_DEVICE, that of empty tensors, becomes the host. */
 int ost_py_reducer_settle(ost_py_reducer *self, int32_t device);
-/* Ends a constructor: takes the channel for good, and broadcasts `values` if the context says so.
- */
-int ost_py_reducer_open(ost_py_reducer *self, PyObject *given_group, PyObject *values);
+/* Ends a constructor: takes the channel for good, and copies the first member's weights unless the
+ * context forbids it. */
+int ost_py_reducer_open(ost_py_reducer *self, PyObject *given_group, const ost_py_entries *params);
+
+/* Makes the members agree on `more` as well, before the next collective. */
+void ost_py_reducer_add_digest(ost_py_reducer *self, uint64_t more);
+/* Makes the next agreement cover the trained weights as they are now. */
+int ost_py_reducer_compare_weights(ost_py_reducer *self, const ost_py_entries *params);
+
+/* False in a group of one, and in a job that only plays one rank. */
+bool ost_py_reducer_has_peers(const ost_py_reducer *self);
+/* Whether the channel is the joined group itself, on which the program may make calls too. */
+bool ost_py_reducer_shares_channel(const ost_py_reducer *self);
 
 int ost_py_reducer_traverse(const ost_py_reducer *self, visitproc visit, void *arg);
 void ost_py_reducer_clear(ost_py_reducer *self);
@@ -61,11 +73,12 @@ static inline bool ost_py_reducer_is_due(const ost_py_reducer *self)
     return self->steps + 1 >= self->accumulation;
 }
 
+/* Reads the arguments of `finish` or `reduce`: 1 if the call reduces, and 0 if it accumulates. */
+int ost_py_reducer_will_reduce(const ost_py_reducer *self, ost_py_signature *signature,
+                               PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames);
+
 /* Call before each collective. Only the first sends the digests; with `wait` it raises
  * MismatchError unless they are equal. */
 int ost_py_reducer_agree(ost_py_reducer *self, bool wait);
-
-/* Waits for a Task and drops it, unless `*task` is NULL. After a failure it is kept. */
-int ost_py_await(PyObject **task);
 
 #endif

@@ -1,9 +1,8 @@
 /* ShardedParameters: the type, and how it cuts a model into shards. */
 #include "python/sharded.h"
 
-#include "core/hash.h"
-#include "python/args.h"
 #include "python/errors.h"
+#include "training/merge.h"
 
 /* A round's bytes: on the host few enough to stay in the cache, on a device enough to fill a link.
  */
@@ -17,6 +16,11 @@ static ost_status check_pair(const ost_py_sharded *self, size_t i, ost_error *er
             error, OST_ERR_VALUE,
             "params[%zu] and grads[%zu] differ in shape; they have %zu and %zu elements", i, i,
             param->count, grad->count);
+    if (param->order_hash != grad->order_hash)
+        return ost_fail(error, OST_ERR_VALUE,
+                        "params[%zu] and grads[%zu] differ in memory layout; list the parameter as "
+                        "its own gradient",
+                        i, i);
     const ost_slot *odd = ost_type_is_float(param->dtype.type) ? grad : param;
     if (param->count && !ost_type_is_float(odd->dtype.type))
         return ost_fail(error, OST_ERR_VALUE, "%s[%zu] is %s, but only floats can be sharded",
@@ -68,7 +72,7 @@ static int make_groups(ost_py_sharded *self)
     self->saves_integrated = integrated;
     self->shards = (int32_t)shards;
     self->own = position % self->shards;
-    self->base.digest = ost_hash_add(self->base.digest, (uint64_t)(2 * shards + integrated));
+    ost_py_reducer_add_digest(&self->base, (uint64_t)(2 * shards + integrated));
     self->shard_group = ost_py_reducer_subgroup(&self->base, position - self->own, 1, self->shards);
     if (self->shard_group && self->shards < size)
         self->replica_group =
@@ -102,14 +106,18 @@ static int make_buffers(ost_py_sharded *self)
     self->round =
         (fitting / FEWEST_FROM_A_SHARD + (fitting < FEWEST_FROM_A_SHARD)) * FEWEST_FROM_A_SHARD;
     self->round = self->round < self->flat.shard ? self->round : self->flat.shard;
+    const size_t least = OST_MERGE_LEAST_ROOM / ost_dtype_of(staged_as).size;
+    const size_t staged = self->round * shards < least ? least : self->round * shards;
     self->segments = PyMem_Calloc(count, sizeof *self->segments);
     self->moves = PyMem_Calloc(count + 2 * shards, sizeof *self->moves);
     if (!self->segments || !self->moves) {
         PyErr_NoMemory();
         return -1;
     }
-    return ost_py_prepare_moves(device) == 0 &&
-                   (self->staging = ost_py_buffer_new(device, staged_as, self->round * shards)) &&
+    return ost_py_prepare_moves(device) == 0 && ost_py_sharded_prepare_merges(self) == 0 &&
+                   ost_py_usage_init(&self->base.usage, self->base.group, device, count) == 0 &&
+                   (self->known = ost_py_buffer_new(device, self->gathered_as, self->flat.shard)) &&
+                   (self->staging = ost_py_buffer_new(device, staged_as, staged)) &&
                    (self->param_shard = ost_py_buffer_new(device, kept_as, self->flat.shard)) &&
                    (self->grad_shard = ost_py_buffer_new(device, kept_as, self->flat.shard))
                ? 0
@@ -119,19 +127,17 @@ static int make_buffers(ost_py_sharded *self)
 static int build(ost_py_sharded *self, PyObject *params, const ost_py_reducer_arguments *given)
 {
     ost_py_reducer *base = &self->base;
-    PyObject *among_grads = ost_py_reducer_init(base, "ShardedParameters", given);
-    Py_XDECREF(among_grads);
     ost_error error;
-    if (!among_grads || ost_py_entries_of_parameters(&self->params, params) < 0 ||
+    if (ost_py_entries_of_parameters(&self->params, params) < 0 ||
+        ost_py_reducer_init(base, "ShardedParameters", given, &self->params) < 0 ||
         ost_py_check(pair_up(self, &error), &error) < 0 ||
         ost_py_reducer_settle(base, self->params.device) < 0 || make_groups(self) < 0 ||
         make_buffers(self) < 0)
         return -1;
-    base->digest = ost_py_entries_hash(&self->params, base->digest);
-    PyObject *values = PySequence_List(self->params.given);
-    const int result = values ? ost_py_reducer_open(base, given->group, values) : -1;
-    Py_XDECREF(values);
-    return result < 0 ? -1 : ost_py_sharded_start(self);
+    ost_py_reducer_add_digest(
+        base, ost_py_entries_hash(&self->params, ost_py_entries_hash(&base->grads, 0)));
+    return ost_py_reducer_open(base, given->group, &self->params) < 0 ? -1
+                                                                      : ost_py_sharded_start(self);
 }
 
 static PyObject *new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
@@ -153,7 +159,7 @@ static int traverse(PyObject *object, visitproc visit, void *arg)
 {
     const ost_py_sharded *self = (ost_py_sharded *)object;
     Py_VISIT(Py_TYPE(object));
-    Py_VISIT(self->params.given);
+    Py_VISIT(self->params.sources);
     return ost_py_reducer_traverse(&self->base, visit, arg);
 }
 
@@ -166,6 +172,7 @@ static int clear(PyObject *object)
     Py_CLEAR(self->replica_group);
     Py_CLEAR(self->param_shard);
     Py_CLEAR(self->grad_shard);
+    Py_CLEAR(self->known);
     Py_CLEAR(self->staging);
     return 0;
 }
@@ -200,18 +207,15 @@ static PyObject *close_sharded(PyObject *object, PyObject *Py_UNUSED(none))
     Py_RETURN_NONE;
 }
 
-static size_t own_start(const ost_py_sharded *self)
-{
-    return (size_t)self->own * self->flat.shard;
-}
-
-static int check_shard_sized(const ost_py_sharded *self, PyObject *buffer)
+/* Sets `*data` to where the buffer lies. */
+static int check_shard_sized(const ost_py_sharded *self, PyObject *buffer, const char **data)
 {
     ost_tensor tensor;
     ost_py_hold hold;
     if (ost_py_view_borrow(buffer, NULL, &tensor, &hold) < 0)
         return -1;
     ost_py_view_release(&hold);
+    *data = tensor.data;
     if (tensor.ndim == 1 && tensor.count == self->flat.shard)
         return 0;
     PyErr_Format(PyExc_ValueError, "buffer has the shape %s, but a shard's is (%zu,)",
@@ -226,12 +230,13 @@ static PyObject *part(PyObject *object, PyObject *const *args, Py_ssize_t nargs,
                                          .names = {"buffer", "index", "placement", "layout"},
                                          .required = 2,
                                          .positional = 4};
-    const ost_py_sharded *self = (ost_py_sharded *)object;
+    ost_py_sharded *self = (ost_py_sharded *)object;
     PyObject *given[OST_PY_MAX_PARAMETERS];
+    const char *data;
     int64_t index;
     if (ost_py_parse(&signature, args, nargs, kwnames, given) < 0 ||
         ost_py_integer(given[INDEX], "index", &index) < 0 ||
-        check_shard_sized(self, given[BUFFER]) < 0 ||
+        check_shard_sized(self, given[BUFFER], &data) < 0 ||
         ost_py_reducer_require_open(&self->base, "part") < 0)
         return NULL;
     if (index < 0 || (size_t)index >= self->params.count)
@@ -241,12 +246,13 @@ static PyObject *part(PyObject *object, PyObject *const *args, Py_ssize_t nargs,
     if (self->params.items[index].kind == OST_ENTRY_NONE)
         return PyErr_Format(PyExc_ValueError, "params[%S] is frozen, so no shard holds any of it",
                             given[INDEX]);
-    const ost_stretch held =
-        ost_flat_segment(&self->flat, (size_t)index, own_start(self), self->flat.shard);
+    if (data == self->param_shard->data && ost_py_sharded_update_piece(self, (size_t)index) < 0)
+        return NULL;
+    const ost_stretch held = ost_py_sharded_segment(self, (size_t)index);
     return ost_py_call_helper(
         "orthostrat._gradients", "checkpoint_entry", "(O(nnn)OOOO)", given[BUFFER],
         (Py_ssize_t)held.offset, (Py_ssize_t)held.start, (Py_ssize_t)held.stop,
-        PyTuple_GET_ITEM(self->params.given, index), self->saves_integrated ? Py_True : Py_False,
+        PyTuple_GET_ITEM(self->params.sources, index), self->saves_integrated ? Py_True : Py_False,
         given[PLACEMENT] ? given[PLACEMENT] : Py_None, given[LAYOUT] ? given[LAYOUT] : Py_None);
 }
 
@@ -255,8 +261,7 @@ static PyObject *get_segments(PyObject *object, void *Py_UNUSED(closure))
     const ost_py_sharded *self = (ost_py_sharded *)object;
     PyObject *segments = PyList_New(0);
     for (size_t i = 0; segments && i < self->flat.count; i++) {
-        const ost_stretch held =
-            ost_flat_segment(&self->flat, i, own_start(self), self->flat.shard);
+        const ost_stretch held = ost_py_sharded_segment(self, i);
         if (held.start == held.stop)
             continue;
         PyObject *row = Py_BuildValue("(nnnn)", (Py_ssize_t)i, (Py_ssize_t)held.start,
@@ -266,6 +271,28 @@ static PyObject *get_segments(PyObject *object, void *Py_UNUSED(closure))
         Py_XDECREF(row);
     }
     return segments;
+}
+
+static PyObject *get_unused(PyObject *object, void *Py_UNUSED(closure))
+{
+    const ost_py_sharded *self = (ost_py_sharded *)object;
+    const ost_py_usage *usage = &self->base.usage;
+    if (ost_py_reducer_require_open(&self->base, "unused") < 0 ||
+        (!usage->is_known && ost_py_usage_refuse("unused") < 0))
+        return NULL;
+    PyObject *unused = PyList_New(0);
+    bool needs_gradients = false;
+    for (size_t i = 0; unused && i < usage->count; i++) {
+        const ost_stretch held = ost_py_sharded_segment(self, i);
+        needs_gradients |= usage->anywhere[i] && held.stop > held.start;
+        PyObject *index = usage->anywhere[i] ? NULL : PyLong_FromSize_t(i);
+        if (!usage->anywhere[i] && (!index || PyList_Append(unused, index) < 0))
+            Py_CLEAR(unused);
+        Py_XDECREF(index);
+    }
+    /* An optimizer that skips these may have no cause to look at grad_shard. */
+    self->grad_shard->was_taken |= !needs_gradients;
+    return unused;
 }
 
 static PyObject *get_field(PyObject *object, void *offset)
@@ -285,18 +312,27 @@ static PyGetSetDef attributes[] = {
     {"segments", get_segments, NULL,
      "(index, start, stop, offset): which elements of which parameter the shard holds, and where.",
      NULL},
+    {"unused", get_unused, NULL,
+     "The indices of the parameters that had no gradient on any member in the last reduction.",
+     NULL},
+    {"_channel", get_field, NULL, NULL, (void *)offsetof(ost_py_sharded, base.group)},
     {0},
 };
 
 static PyMethodDef methods[] = {
-    {"reduce", ost_py_sharded_reduce, METH_NOARGS,
-     "reduce($self, /)\n--\n\n"
+    {"reduce", OST_PY_METHOD(ost_py_sharded_reduce), METH_FASTCALL | METH_KEYWORDS,
+     "reduce($self, /, *, force=False)\n--\n\n"
      "End a backward pass. Returns whether grad_shard now holds the reduced gradients, as\n"
-     "opposed to their being left to accumulate."},
+     "opposed to their being left to accumulate. force reduces them now, and restarts the count\n"
+     "of accumulation steps."},
     {"gather", ost_py_sharded_gather, METH_NOARGS,
-     "gather($self, /)\n--\n\nOverwrite the parameters with every member's param_shard."},
+     "gather($self, /)\n--\n\n"
+     "Overwrite the parameters with every member's param_shard. Weights that the program has\n"
+     "changed since the last gather are copied into the shards first."},
     {"refresh", ost_py_sharded_refresh, METH_NOARGS,
-     "refresh($self, /)\n--\n\nCopy param_shard from the parameters again. It sends nothing."},
+     "refresh($self, /)\n--\n\nCopy param_shard from the parameters now. It sends nothing."},
+    {"_gather_update", ost_py_sharded_gather_update, METH_NOARGS, NULL},
+    {"_prefer_weights", ost_py_sharded_prefer_weights, METH_NOARGS, NULL},
     {"part", OST_PY_METHOD(part), METH_FASTCALL | METH_KEYWORDS,
      "part($self, /, buffer, index, placement=None, layout=None)\n--\n\n"
      "The checkpoint entry for parameter index's piece of a buffer that is cut as the shards are.\n"

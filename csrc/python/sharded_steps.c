@@ -113,53 +113,161 @@ static int in_rounds(ost_py_sharded *self, int (*round)(ost_py_sharded *, size_t
     return 0;
 }
 
-/* Borrows the parameters, and has our buffers follow their framework's current stream. */
-static int begin(ost_py_sharded *self)
+/* Borrows parameters, and has our buffers follow their framework's current stream. */
+static int begin(ost_py_sharded *self, size_t first, size_t stop)
 {
     void *stream = NULL;
     int named = 0;
-    for (size_t i = 0; named >= 0 && i < self->params.count; i++) {
+    for (size_t i = first; named >= 0 && i < stop; i++) {
         if (ost_py_entries_borrow(&self->params, i, true) < 0)
             return -1;
         named = named ? named : ost_py_entries_stream(&self->params, i, &stream);
     }
     return named < 0 || ost_py_buffer_use_on(self->staging, stream) < 0 ||
                    ost_py_buffer_use_on(self->param_shard, stream) < 0 ||
+                   ost_py_buffer_use_on(self->known, stream) < 0 ||
                    ost_py_buffer_use_on(self->grad_shard, stream) < 0
                ? -1
                : 0;
 }
 
-static int perform(ost_py_sharded *self, const char *method, int (*step)(ost_py_sharded *))
+static int leave(ost_py_sharded *self, int result)
 {
-    if (ost_py_reducer_enter(&self->base, method) < 0)
-        return -1;
-    const int result = begin(self) < 0 ? -1 : step(self);
     ost_py_entries_release_all(&self->params);
     ost_py_entries_release_all(&self->base.grads);
     self->base.busy = false;
     return result;
 }
 
+static int perform(ost_py_sharded *self, const char *method, int (*step)(ost_py_sharded *))
+{
+    if (ost_py_reducer_enter(&self->base, method) < 0)
+        return -1;
+    return leave(self, begin(self, 0, self->params.count) < 0 ? -1 : step(self));
+}
+
+int ost_py_sharded_update_piece(ost_py_sharded *self, size_t index)
+{
+    const ost_stretch held = ost_py_sharded_segment(self, index);
+    if (self->base.busy || held.start == held.stop)
+        return 0;
+    self->base.busy = true;
+    return leave(self, begin(self, index, index + 1) < 0
+                           ? -1
+                           : ost_py_sharded_take_changes(self, index, self->in_a_step));
+}
+
+static int take_changes(ost_py_sharded *self, bool in_a_step)
+{
+    for (size_t i = 0; i < self->params.count; i++)
+        if (ost_py_sharded_take_changes(self, i, in_a_step) < 0)
+            return -1;
+    return 0;
+}
+
+/* The shards cannot grow. A gradient may also be left from before the parameter was frozen. */
+static int require_frozen(const ost_py_entries *grads, size_t index)
+{
+    const int is_frozen = ost_py_entries_ask(grads, index, OST_SOURCE_IS_FROZEN);
+    if (is_frozen)
+        return is_frozen < 0 ? -1 : 0;
+    const int is_missing = ost_py_entries_ask(grads, index, OST_SOURCE_IS_MISSING);
+    if (is_missing == 0)
+        PyErr_Format(PyExc_ValueError,
+                     "grads[%zu] has a gradient now, but was frozen when it was listed, so no "
+                     "shard holds it; make a new object after unfreezing",
+                     index);
+    return is_missing > 0 ? 0 : -1;
+}
+
+static bool has_only_none(const ost_py_entries *grads)
+{
+    for (size_t i = 0; i < grads->count; i++)
+        if (grads->items[i].kind != OST_ENTRY_NONE)
+            return false;
+    return true;
+}
+
+/* None stands for zeros, and so counts as used, unless a member has nothing else. */
+static int borrow_gradients(ost_py_reducer *base)
+{
+    ost_py_entries *grads = &base->grads;
+    const bool has_none = has_only_none(grads);
+    for (size_t i = 0; i < grads->count; i++) {
+        if ((grads->items[i].kind == OST_ENTRY_FROZEN ? require_frozen(grads, i)
+                                                      : ost_py_entries_borrow(grads, i, false)) < 0)
+            return -1;
+        base->usage.here[i] = !has_none && !grads->items[i].is_missing;
+    }
+    return 0;
+}
+
+static int refuse_no_gradients(const ost_py_reducer *base)
+{
+    const ost_py_usage *usage = &base->usage;
+    if (!has_only_none(&base->grads) || !usage->is_known ||
+        memchr(usage->anywhere, 1, usage->count))
+        return 0;
+    PyErr_SetString(PyExc_ValueError,
+                    "reduce: every entry of grads is None, as a .grad is before the first backward "
+                    "pass, so there is nothing to reduce; list the parameters as grads");
+    return -1;
+}
+
+/* The shards would mix weights that differ, so the first step compares them. */
 static int reduce(ost_py_sharded *self)
 {
-    for (size_t i = 0; i < self->base.grads.count; i++)
-        if (ost_py_entries_borrow(&self->base.grads, i, false) < 0)
-            return -1;
-    return in_rounds(self, reduce_round);
+    ost_py_reducer *base = &self->base;
+    if (borrow_gradients(base) < 0 || ost_py_reducer_compare_weights(base, &self->params) < 0 ||
+        ost_py_reducer_agree(base, true) < 0 || take_changes(self, true) < 0 ||
+        ost_py_usage_post(&base->usage, base->group, self->staging->stream) < 0 ||
+        ost_py_usage_await(&base->usage) < 0)
+        return -1;
+    base->usage.is_posted = false;
+    if (refuse_no_gradients(base) < 0 || in_rounds(self, reduce_round) < 0)
+        return -1;
+    self->in_a_step = true;
+    self->grad_shard->was_taken = ost_py_buffer_is_lent(self->grad_shard);
+    return 0;
+}
+
+static int require_update(const ost_py_sharded *self)
+{
+    const bool is_padding =
+        (size_t)self->own * self->flat.shard >= self->flat.starts[self->flat.count];
+    if (!self->in_a_step || self->grad_shard->was_taken || is_padding)
+        return 0;
+    PyErr_SetString(
+        PyExc_RuntimeError,
+        "gather: nothing has read grad_shard since reduce(), so the parameters were not "
+        "updated. An optimizer's zero_grad() drops its view of grad_shard; keep the "
+        "view, or use orthostrat.torch.ShardedOptimizer");
+    return -1;
+}
+
+static int gather_update(ost_py_sharded *self)
+{
+    if (in_rounds(self, gather_round) < 0)
+        return -1;
+    self->in_a_step = false;
+    return ost_py_sharded_mark_agreed(self);
 }
 
 static int gather(ost_py_sharded *self)
 {
-    return in_rounds(self, gather_round);
+    return require_update(self) < 0 || take_changes(self, self->in_a_step) < 0
+               ? -1
+               : gather_update(self);
 }
 
 static int refresh(ost_py_sharded *self)
 {
     const window own = {(size_t)self->own * self->flat.shard, self->flat.shard,
                         self->param_shard->data, self->param_shard->type};
-    const ost_move *end = list_moves(self, &self->params, own, FROM_TENSORS, self->moves);
-    return run_moves(self, self->moves, (size_t)(end - self->moves), 1);
+    const ost_move *last = list_moves(self, &self->params, own, FROM_TENSORS, self->moves);
+    return run_moves(self, self->moves, (size_t)(last - self->moves), 1) < 0
+               ? -1
+               : ost_py_sharded_mark_agreed(self);
 }
 
 static int start(ost_py_sharded *self)
@@ -174,10 +282,14 @@ int ost_py_sharded_start(ost_py_sharded *self)
     return perform(self, "ShardedParameters", start);
 }
 
-PyObject *ost_py_sharded_reduce(PyObject *object, PyObject *Py_UNUSED(none))
+PyObject *ost_py_sharded_reduce(PyObject *object, PyObject *const *args, Py_ssize_t nargs,
+                                PyObject *kwnames)
 {
+    static ost_py_signature signature = {.function = "reduce", .names = {"force"}};
     ost_py_sharded *self = (ost_py_sharded *)object;
-    const bool reduces = ost_py_reducer_is_due(&self->base);
+    const int reduces = ost_py_reducer_will_reduce(&self->base, &signature, args, nargs, kwnames);
+    if (reduces < 0)
+        return NULL;
     if ((reduces ? perform(self, "reduce", reduce)
                  : ost_py_reducer_require_open(&self->base, "reduce")) < 0)
         return NULL;
@@ -190,7 +302,22 @@ PyObject *ost_py_sharded_gather(PyObject *self, PyObject *Py_UNUSED(none))
     return perform((ost_py_sharded *)self, "gather", gather) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+/* For an optimizer that knows the weights to be as they were when it reduced. */
+PyObject *ost_py_sharded_gather_update(PyObject *self, PyObject *Py_UNUSED(none))
+{
+    return perform((ost_py_sharded *)self, "step", gather_update) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 PyObject *ost_py_sharded_refresh(PyObject *self, PyObject *Py_UNUSED(none))
 {
     return perform((ost_py_sharded *)self, "refresh", refresh) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+/* For an optimizer that has loaded param_shard: the model's weights count wherever it does not
+ * round to them, whether they are loaded before or after. */
+PyObject *ost_py_sharded_prefer_weights(PyObject *self, PyObject *Py_UNUSED(none))
+{
+    return perform((ost_py_sharded *)self, "load_state_dict", ost_py_sharded_mark_agreed) < 0
+               ? NULL
+               : Py_NewRef(Py_None);
 }

@@ -115,8 +115,9 @@ static int borrow_numpy(const ost_ndarray *array, ost_tensor *tensor)
     return set_shape(tensor, array->ndim, array->dims, array->strides, tensor->dtype.size);
 }
 
-static int borrow_own(const ost_py_buffer *buffer, ost_tensor *tensor)
+static int borrow_own(ost_py_buffer *buffer, ost_tensor *tensor)
 {
+    buffer->was_taken = true;
     tensor->data = buffer->data;
     tensor->dtype = ost_dtype_of(buffer->type);
     tensor->device = buffer->device;

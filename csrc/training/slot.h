@@ -7,7 +7,8 @@
 typedef struct {
     size_t count; /* elements */
     ost_dtype dtype;
-    uint64_t shape_hash;
+    uint64_t shape_hash; /* of its dimensions as they lie in memory */
+    uint64_t order_hash; /* of which dimensions those are */
 } ost_slot;
 
 static inline size_t ost_slot_bytes(const ost_slot *slot)

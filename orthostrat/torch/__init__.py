@@ -1,4 +1,4 @@
-"""A `torch.distributed` back end, a bridge to `DeviceMesh`, and differentiable collectives."""
+"""A `torch.distributed` back end, a `DeviceMesh` bridge, autograd collectives and training."""
 
 from orthostrat._frameworks import require as _require
 
@@ -18,10 +18,12 @@ from orthostrat.torch._autograd import (
 from orthostrat.torch._backend import process_group
 from orthostrat.torch._gradient_sync import sync_gradients
 from orthostrat.torch._mesh import device_mesh, mesh_layout
+from orthostrat.torch._sharded_optimizer import ShardedOptimizer
 
 _register()
 
 __all__ = [
+    "ShardedOptimizer",
     "all_gather",
     "all_to_all",
     "copy_to_group",

@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
-from functools import cache, partial
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
 from orthostrat import GradientSync, Group, ParallelContext, auto_parallel_context
-from orthostrat._gradients import in_memory_order
-
-
-def _references(tensor: Tensor) -> int:
-    """To its memory and, if it is a view, to its base. torch has no public way to ask."""
-    storage, base = tensor.untyped_storage(), tensor._base
-    to_base: int = 0 if base is None else base._use_count()  # type: ignore[attr-defined]
-    return to_base + int(torch._C._storage_Use_Count(storage._cdata))
-
-
-@cache
-def _references_when_alone(is_view: bool) -> int:
-    tensor = torch.empty(1, device="cpu")
-    tensor = tensor.view(1) if is_view else tensor
-    return _references(tensor)
+from orthostrat._gradients import TorchGradient, has_other_users, is_plain
 
 
 def _unshared(gradient: Tensor | None) -> Tensor | None:
@@ -36,28 +25,137 @@ def _unshared(gradient: Tensor | None) -> Tensor | None:
     """
     if gradient is None or gradient.layout != torch.strided:
         return None
-    is_shared = _references(gradient) > _references_when_alone(gradient._base is not None)
-    return gradient.clone() if is_shared else None
+    return gradient.clone() if has_other_users(gradient) else None
+
+
+def _is_in_nested_backward() -> bool:
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), BackwardCFunction):
+        frame = frame.f_back
+    return frame is not None
+
+
+class _HookedGradient(TorchGradient):
+    def __init__(self, name: str, parameter: Tensor) -> None:
+        super().__init__(parameter)
+        self.name = name
+        self.backward_pass = -1
+        """torch's number for the one that last finished the gradient."""
+
+    def is_shared(self) -> bool:
+        return False  # _unshared has copied it.
+
+    def explain_second_ready(self, index: int) -> str:
+        start = f"the gradient of {self.name!r} was finished twice, and may have left unfinished"
+        shared = (
+            "it is used in a reentrant checkpoint and also elsewhere. Pass use_reentrant=False, or "
+            "use GradientSync(module.parameters(), ...), which reduces only in finish()"
+        )
+        # A pass that began after the running one and has ended was nested in it.
+        if self.backward_pass > torch._C._current_graph_task_id():
+            return f"{start}: {shared}"
+        if _is_in_nested_backward():
+            return f"{start}: unless backward ran twice with no finish() between, {shared}"
+        return (
+            f"{start}; call finish() after every backward pass, and to add up several, set "
+            "grad_accumulation_step"
+        )
+
+
+def _without_repeats(buffer: Tensor) -> Tensor:
+    """An expanded tensor cannot be written to."""
+    return buffer.data[tuple(slice(None if stride else 1) for stride in buffer.stride())]
 
 
 class AttachedSync(GradientSync):
+    _module: nn.Module
+    _device: torch.device
+    _listed: set[int]
     _hooks: list[RemovableHandle]
+
+    def _buffers(self, with_non_persistent: bool) -> Iterator[Tensor]:
+        for module in self._module.modules():
+            for name, buffer in module._buffers.items():
+                if buffer is not None and (
+                    with_non_persistent or name not in module._non_persistent_buffers_set
+                ):
+                    yield buffer
+
+    def _broadcast_buffers(self, with_non_persistent: bool = False) -> None:
+        sent, staged = [], []
+        for buffer in {id(each): each for each in self._buffers(with_non_persistent)}.values():
+            if not is_plain(buffer):
+                continue
+            if buffer.device == self._device and buffer.is_contiguous():
+                sent.append(buffer)
+            # A graph's replay changes nothing on another device, so its capture need not either.
+            elif buffer.device == self._device or not self._is_capturing():
+                original = _without_repeats(buffer)
+                sent.append(original.to(self._device).contiguous())
+                staged.append((original, sent[-1]))
+        self._copy_buffers(sent)
+        for original, copy in staged:
+            original.copy_(copy)
+
+    def _is_capturing(self) -> bool:
+        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def _refuse_new_parameters(self) -> None:
+        for prefix, module in self._module.named_modules():
+            for name, parameter in module._parameters.items():
+                if parameter is None or id(parameter) in self._listed or not parameter.is_leaf:
+                    continue
+                if parameter.grad is not None:
+                    raise RuntimeError(
+                        f"finish: the parameter {f'{prefix}.{name}'.lstrip('.')!r} has a gradient, "
+                        "but came into the module after sync_gradients, so it would not be "
+                        "reduced; close() this object and call sync_gradients again"
+                    )
+
+    def finish(self, *, force: bool = False) -> bool:
+        reduced = super().finish(force=force)
+        if reduced:
+            self._broadcast_buffers()
+            self._refuse_new_parameters()
+        return reduced
 
     def close(self) -> None:
         super().close()
         for hook in self._hooks:
             hook.remove()
+        self._module = nn.Module()
 
 
 # Python's collector cannot see through torch's hooks, so a strong reference would leak the module.
-def _on_gradient(reference: weakref.ref[AttachedSync], index: int, parameter: Tensor) -> None:
-    sync = reference()
-    if sync is None:
+def _on_gradient(
+    reference: weakref.ref[AttachedSync],
+    source: weakref.ref[_HookedGradient],
+    index: int,
+    _: Tensor,
+) -> None:
+    sync, gradient = reference(), source()
+    if sync is None or gradient is None:
         raise RuntimeError(
             "the result of sync_gradients was dropped; keep it and call its finish() after every "
             "backward pass, or close() it to detach it from the module"
         )
     sync.ready(index)
+    gradient.backward_pass = torch._C._current_graph_task_id()
+
+
+def _hook(sync: AttachedSync, source: _HookedGradient, index: int) -> list[RemovableHandle]:
+    """A frozen parameter gets its hooks too, for when it is unfrozen."""
+    parameter = source.parameter
+    if parameter.is_inference() or not (parameter.is_floating_point() or parameter.is_complex()):
+        return []
+    requires_grad, parameter.requires_grad = parameter.requires_grad, True
+    on_gradient = partial(_on_gradient, weakref.ref(sync), weakref.ref(source), index)
+    hooks = [
+        parameter.register_hook(_unshared),
+        parameter.register_post_accumulate_grad_hook(on_gradient),
+    ]
+    parameter.requires_grad = requires_grad
+    return hooks
 
 
 def sync_gradients(
@@ -74,19 +172,13 @@ def sync_gradients(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
-    parameters: list[Any] = list(module.parameters())
-    sync = AttachedSync(parameters, group, context, op=op, loss_repeats=loss_repeats)
+    sources: list[Any] = [_HookedGradient(*named) for named in module.named_parameters()]
+    sync = AttachedSync(sources, group, context, op=op, loss_repeats=loss_repeats)
+    filled = (source.parameter.device for source in sources if source.parameter.numel())
+    sync._module, sync._device = module, next(filled, torch.device("cpu"))
+    sync._listed = {id(source.parameter) for source in sources}
     context = auto_parallel_context() if context is None else context
-    if context.parameter_broadcast:
-        buffers = [in_memory_order(buffer, buffer) for buffer in module.buffers()]
-        context.broadcast_parameters(buffers, group)
-    sync._hooks = []
-    for index, parameter in enumerate(parameters):
-        if parameter.requires_grad:
-            sync._hooks += [
-                parameter.register_hook(_unshared),
-                parameter.register_post_accumulate_grad_hook(
-                    partial(_on_gradient, weakref.ref(sync), index)
-                ),
-            ]
+    if context.parameter_broadcast or not context.is_set("parameter_broadcast"):
+        sync._broadcast_buffers(with_non_persistent=context.parameter_broadcast)
+    sync._hooks = [hook for index, each in enumerate(sources) for hook in _hook(sync, each, index)]
     return sync

@@ -1,0 +1,365 @@
+"""A torch optimizer whose state is shared out among the members of a group."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.utils.dlpack import from_dlpack
+from torch.utils.weak import WeakIdRef
+
+from orthostrat import Group, ParallelContext, ShardedParameters, auto_parallel_context
+from orthostrat._gradients import TorchGradient
+from orthostrat._listing import listed
+from orthostrat.torch._elementwise import refuse_by_name, refuse_by_trial
+
+
+class _Gradient(TorchGradient):
+    """The optimizer decides which parameters a shard holds, whatever `requires_grad` becomes."""
+
+    def __init__(self, parameter: Tensor, is_trained: bool) -> None:
+        super().__init__(parameter)
+        self.is_trained = is_trained
+
+    def is_frozen(self) -> bool:
+        return not self.is_trained
+
+
+class _Piece(NamedTuple):
+    """This rank's elements of one parameter, as views of the shards."""
+
+    position: int
+    """In its ShardedParameters."""
+    parameter: Tensor
+    master: Tensor
+    gradient: Tensor
+
+
+class _Shard:
+    """The parameters that began to train at the same time. A shard cannot grow."""
+
+    def __init__(
+        self, sharded: ShardedParameters, parameters: list[Any], trained: list[Tensor]
+    ) -> None:
+        self.sharded, self.trained = sharded, trained
+        masters = from_dlpack(sharded.param_shard)
+        self.gradients = from_dlpack(sharded.grad_shard)
+        self.pieces = []
+        for index, start, stop, offset in sharded.segments:
+            held = slice(offset, offset + stop - start)
+            self.pieces.append(
+                _Piece(index, parameters[index], masters[held], self.gradients[held])
+            )
+
+
+def _options(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _identities(groups: list[dict[str, Any]]) -> list[list[int]]:
+    return [list(map(id, group["params"])) for group in groups]
+
+
+def _rekeyed(state: Mapping[Any, Any], keys: Mapping[Any, Any]) -> dict[Any, Any]:
+    """An optimizer may also keep state of its own there, under a name."""
+    named = {key: value for key, value in state.items() if isinstance(key, str)}
+    return named | {keys[key]: value for key, value in state.items() if key in keys}
+
+
+def _is_trained(parameter: Tensor) -> bool:
+    return parameter.requires_grad or parameter.grad is not None
+
+
+def _calling_scaler() -> GradScaler:
+    """A GradScaler hands an optimizer only a copy of the verdict by which it changes its scale."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), GradScaler):
+            scaler: GradScaler = frame.f_locals["self"]
+            return scaler
+        frame = frame.f_back
+    raise RuntimeError("found_inf is set on a ShardedOptimizer, but no GradScaler is stepping it")
+
+
+class ShardedOptimizer(Optimizer):
+    """Runs `optimizer_class` on this rank's shard of the parameters, as ZeRO's first stage does.
+
+    `step()` reduces the gradients, updates the shard and gathers the parameters. The parameters'
+    `.grad` stay this rank's own, so clip with `clip_grad_norm_` of this class.
+    """
+
+    # Makes a GradScaler call step() even after an overflow, which the other members must hear of.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        optimizer_class: Callable[..., Optimizer],
+        group: Group,
+        context: ParallelContext | None = None,
+        *,
+        op: Any = None,
+        **defaults: Any,
+    ) -> None:
+        if isinstance(optimizer_class, Optimizer) or not callable(optimizer_class):
+            raise TypeError(
+                "optimizer_class must be a class such as torch.optim.AdamW, not an instance of "
+                f"{type(optimizer_class).__name__}"
+            )
+        refuse_by_name(optimizer_class)
+        self._class, self._given_defaults = optimizer_class, defaults
+        self._group, self._op = group, op
+        context = auto_parallel_context() if context is None else context
+        self._context = copy.copy(context)
+        self._shards: list[_Shard] = []
+        self._inner: Optimizer | None = None
+        self._reduced: list[object] | None = None
+        """What `_stamps` gave when the shards were last filled, until a step uses them."""
+        self._scaler: Callable[[], GradScaler | None] = lambda: None
+        super().__init__(listed(params, "params"), {})
+        for each in self.param_groups:
+            self._try_out(each)
+        self._add_shard(self._parameters())
+        self._connect()
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _pieces(self) -> Iterator[_Piece]:
+        return (piece for shard in self._shards for piece in shard.pieces)
+
+    def _try_out(self, group: dict[str, Any]) -> None:
+        if group["params"]:
+            refuse_by_trial(self._class, self._given_defaults, _options(group), group["params"][0])
+
+    def _add_shard(
+        self, parameters: list[Any], is_trained: Callable[[Tensor], bool] = _is_trained
+    ) -> None:
+        """Frozen parameters only get the first member's weights."""
+        if parameters:
+            grads: list[Any] = [_Gradient(each, is_trained(each)) for each in parameters]
+            sharded = ShardedParameters(parameters, grads, self._group, self._context, op=self._op)
+            trained = [each.parameter for each in grads if each.is_trained]
+            self._shards.append(_Shard(sharded, parameters, trained))
+
+    def _connect(self) -> Optimizer:
+        """Gives the inner optimizer our groups and state, with each parameter's piece for it."""
+        masters = {piece.parameter: piece.master for piece in self._pieces()}
+        groups = [
+            _options(group) | {"params": [masters[p] for p in group["params"] if p in masters]}
+            for group in self.param_groups
+        ]
+        known = self._inner.param_groups if self._inner else []
+        if self._inner is None or _identities(groups) != _identities(known):
+            # Some optimizers make their state, and all fill in their defaults, when they are made.
+            fresh = self._class(groups, **self._given_defaults)
+            for parameter, master in masters.items():
+                if master in fresh.state and parameter not in self.state:
+                    self.state[parameter] = fresh.state[master]
+            if self._inner is None:
+                self._inner, self.defaults = fresh, dict(fresh.defaults)
+            self._inner.param_groups = fresh.param_groups
+            self._take_options()
+        else:
+            for inner, group in zip(known, groups, strict=True):
+                inner.update(_options(group))
+        self._inner.state.clear()
+        self._inner.state.update(_rekeyed(self.state, masters))
+        return self._inner
+
+    def _take_options(self) -> None:
+        assert self._inner is not None
+        for group, inner in zip(self.param_groups, self._inner.param_groups, strict=True):
+            group.update(_options(inner))
+
+    def _take_state(self, inner: Optimizer) -> None:
+        self._take_options()
+        owners = {piece.master: piece.parameter for piece in self._pieces()}
+        self.state.update(_rekeyed(inner.state, owners))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Every member calls it at the same point. The new parameters get a shard of their own."""
+        if isinstance(param_group, dict) and not isinstance(param_group.get("params"), Tensor):
+            param_group["params"] = listed(param_group["params"], "a group's params")
+        super().add_param_group(param_group)
+        if self._inner is None:
+            return
+        try:
+            self._try_out(param_group)
+            self._add_shard(param_group["params"])
+        except BaseException:
+            self.param_groups.pop()
+            raise
+        self._connect()
+
+    def _stamps(self) -> list[object]:
+        """What changes if a gradient is replaced, written to or unscaled."""
+        scaler = self._scaler()
+        stage = scaler and scaler._per_optimizer_states[id(self)]["stage"]
+        gradients = [parameter.grad for parameter in self._parameters()]
+        return [stage, *(g if g is None else (WeakIdRef(g), g._version) for g in gradients)]
+
+    def _reduce(self) -> bool:
+        """Fills the shards of the gradients. False if clipping has, and they have not changed."""
+        if self._reduced is not None and self._reduced == self._stamps():
+            return False
+        held = {parameter for shard in self._shards for parameter in shard.trained}
+        self._add_shard([p for p in self._parameters() if p not in held and _is_trained(p)])
+        for shard in self._shards:
+            shard.sharded.reduce(force=True)
+            unused = set(shard.sharded.unused)
+            for piece in shard.pieces:
+                piece.master.grad = None if piece.position in unused else piece.gradient
+        return True
+
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Clip the reduced gradients that the next `step()` uses, and return their 2-norm.
+
+        Every member calls it. With a GradScaler, call `unscale_` first, as in one process.
+        """
+        self._reduce()
+        listed_here = set(self._parameters())
+        squares = []
+        for shard in self._shards:
+            dtype = torch.promote_types(shard.gradients.dtype, torch.float32)
+            own = [piece.gradient for piece in shard.pieces if piece.parameter in listed_here]
+            norms = torch._foreach_norm(own or [shard.gradients[:0]], 2, dtype=dtype)
+            squares.append(torch.stack(norms).double().square().sum())
+            shard.sharded.shard_group.all_reduce(squares[-1])
+        if not squares:
+            return torch.zeros(())
+        norm = torch.stack([each.to(squares[0].device) for each in squares]).sum().sqrt()
+        norm = norm.to(torch.promote_types(self._shards[0].gradients.dtype, torch.float32))
+        # This rank's own gradients too, so that the clip holds if they have to be reduced again.
+        torch.nn.utils.clip_grads_with_norm_(self._parameters(), max_norm, norm)
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+        for shard in self._shards:
+            shard.gradients.mul_(factor.to(shard.gradients.device))
+        self._reduced = self._stamps()
+        return norm
+
+    def _unscale(self, scaler: GradScaler) -> bool:
+        """Unscales the shards. Returns whether any member overflowed, and tells the scaler so."""
+        device, scale = self._shards[0].gradients.device, getattr(self, "grad_scale", None)
+        found = torch.zeros((), device=device, dtype=torch.float32) + vars(self)["found_inf"]
+        for shard in self._shards:
+            if scale is not None:
+                shard.gradients.mul_(scale.double().reciprocal().float().to(shard.gradients.device))
+            if shard.pieces:
+                bounds = torch.stack(shard.gradients.aminmax())
+                found += ~bounds.isfinite().all().to(device)
+        self._shards[0].sharded._channel.all_reduce(found, "max")
+        scaler._per_optimizer_states[id(self)]["found_inf_per_device"] = {device: found}
+        return bool(found)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Reduce the gradients, update this rank's shard and gather. Every member calls it."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        scaler = _calling_scaler() if hasattr(self, "found_inf") else None
+        if scaler is not None:
+            self._scaler = weakref.ref(scaler)
+        with torch.no_grad():
+            is_fresh = self._reduce()
+            self._reduced = None
+            if scaler is not None and self._shards and self._unscale(scaler):
+                return loss
+        inner = self._connect()
+        inner.step()
+        self._take_state(inner)
+        for shard in self._shards:
+            if is_fresh:
+                shard.sharded._gather_update()
+            else:
+                shard.sharded.gather()  # The program has run since, and may have changed weights.
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._reduced = None
+        super().zero_grad(set_to_none)
+
+    def _place(self) -> dict[str, int]:
+        group = self._group
+        sharers = self._shards[0].sharded.shard_group.nranks if self._shards else 1
+        rank = group.ranks[group.rank]
+        return {"rank": rank, "position": group.rank, "members": group.nranks, "shards": sharers}
+
+    def _numbers(self) -> dict[Tensor, int]:
+        """The parameters' keys in a state dict."""
+        return {parameter: number for number, parameter in enumerate(self._parameters())}
+
+    def _partition(self) -> list[list[int]]:
+        """Which parameters each shard holds."""
+        numbers = self._numbers()
+        if any(p not in numbers for shard in self._shards for p in shard.trained):
+            raise ValueError("a shard holds a parameter that was taken out of param_groups")
+        return [[numbers[p] for p in each.trained] for each in self._shards if each.trained]
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's shard of the state, with the float32 masters of 16-bit weights."""
+        partition, numbers = self._partition(), self._numbers()
+        masters = {
+            numbers[piece.parameter]: piece.master.detach()
+            for piece in self._pieces()
+            if piece.master.dtype != piece.parameter.dtype
+        }
+        sizes = [parameter.numel() for parameter in self._parameters()]
+        shard = {"place": self._place(), "partition": partition, "sizes": sizes}
+        return super().state_dict() | {"shard": shard | {"masters": masters}}
+
+    def _check_saved(self, state_dict: Mapping[str, Any]) -> None:
+        if "shard" not in state_dict:
+            raise ValueError("this is not the state_dict() of a ShardedOptimizer")
+        shard = state_dict["shard"]
+        if shard["place"] != self._place():
+            text = "rank {rank} (member {position} of {members}, with {shards} shards)"
+            raise ValueError(
+                f"this state is the shard of {text.format(**shard['place'])}, but it is being "
+                f"loaded on {text.format(**self._place())}; each rank saves and loads its own"
+            )
+        if shard["sizes"] != [parameter.numel() for parameter in self._parameters()]:
+            raise ValueError("this state is of parameters of another number, order or size")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what `state_dict()` gave on this rank. Load the model's weights before or after."""
+        self._check_saved(state_dict)
+        shard, parameters = state_dict["shard"], self._parameters()
+        # The base class would round the state to the type of the model's weights.
+        super().load_state_dict(state_dict | {"state": {}})
+        if shard["partition"] != self._partition():
+            self.close()
+            self._shards = []
+            for held in shard["partition"]:
+                self._add_shard([parameters[number] for number in held], lambda _: True)
+        inner = self._connect()
+        numbers = self._numbers()
+        owners = {piece.master: numbers[piece.parameter] for piece in self._pieces()}
+        order = [owners[master] for group in inner.param_groups for master in group["params"]]
+        state = _rekeyed(state_dict["state"], {outer: own for own, outer in enumerate(order)})
+        inner.load_state_dict(inner.state_dict() | {"state": state})
+        self._take_state(inner)
+        masters = {parameters[number]: master for number, master in shard["masters"].items()}
+        for piece in self._pieces():
+            if piece.parameter in masters:
+                piece.master.detach().copy_(masters[piece.parameter])
+        for each in self._shards:
+            each.sharded._prefer_weights()
+        self._reduced = None
+
+    def close(self) -> None:
+        """Free the channels and buffers. Members call it at the same point."""
+        for shard in self._shards:
+            shard.sharded.close()
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a ShardedOptimizer cannot be copied or pickled; save its state_dict()")
