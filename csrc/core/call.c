@@ -3,13 +3,18 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "core/blame.h"
+#include "core/hash.h"
+#include "core/shape_code.h"
+
 /* In the order in which a difference is reported: a later field means nothing if an earlier one
  * differs. */
-typedef enum { OPERATION, MEMORY, TYPE, ROOT, REDUCTION, SIZE } field;
+typedef enum { OPERATION, MEMORY, TYPE, ROOT, REDUCTION, SIZE, SHAPE } field;
 
 static const char *const FIELD_NAMES[] = {
     [OPERATION] = "operation", [MEMORY] = "device",       [TYPE] = "element type (dtype)",
     [ROOT] = "root",           [REDUCTION] = "reduction", [SIZE] = "size",
+    [SHAPE] = "shape",
 };
 
 enum { PARTIES_SHOWN = 6 };
@@ -30,7 +35,8 @@ void ost_call_describe(const ost_call *call, char *text, size_t capacity)
             ost_text_append(text, capacity, "uneven parts of ");
         else
             ost_text_append(text, capacity, "%s%" PRIu64 " x ",
-                            rule->send.parted || rule->recv.parted ? "parts of " : "", call->count);
+                            rule->send.parted || rule->recv.parted ? "parts of " : "",
+                            (uint64_t)call->count);
         ost_text_append(text, capacity, "%s", ost_dtype_name(dtype_of(call)).text);
         separator = ", ";
     }
@@ -48,22 +54,53 @@ void ost_op_describe(const ost_op *op, char *text, size_t capacity)
     ost_call_describe(&call, text, capacity);
 }
 
-static bool agree(const ost_call *a, const ost_call *b, field on)
+/* One field of the members' calls. */
+typedef struct {
+    const ost_shown_call *calls;
+    int32_t size;
+    field on;
+    uint32_t ndim; /* for shapes: only members with so many dimensions take part */
+} column;
+
+static uint64_t value_of(const ost_call *call, field of)
 {
-    switch (on) {
+    switch (of) {
     case OPERATION:
-        return a->method == b->method;
+        return call->method;
     case MEMORY:
-        return (a->flags & OST_CALL_ON_DEVICE) == (b->flags & OST_CALL_ON_DEVICE);
+        return call->flags & OST_CALL_ON_DEVICE;
     case TYPE:
-        return ost_dtype_equal(dtype_of(a), dtype_of(b));
+        return ost_hash_mix((uint64_t)call->element_size << 32U | call->type_tag) + call->type;
     case ROOT:
-        return a->root == b->root;
+        return (uint32_t)call->root;
     case REDUCTION:
-        return a->redop == b->redop;
+        return call->redop;
+    case SIZE:
+        return call->count;
     default:
-        return a->count == b->count;
+        return call->shape;
     }
+}
+
+static ost_vote vote_of(const void *context, int32_t member)
+{
+    const column *of = context;
+    const ost_shown_call *shown = &of->calls[member];
+    const bool abstains = of->on == SHAPE && ost_shape_code_ndim(shown->call->shape) != of->ndim;
+    return (ost_vote){abstains ? -1 : shown->rank, value_of(shown->call, of->on)};
+}
+
+static bool is_unanimous(const column *votes)
+{
+    ost_vote first = {.rank = -1};
+    for (int32_t member = 0; member < votes->size; member++) {
+        const ost_vote vote = vote_of(votes, member);
+        if (first.rank < 0)
+            first = vote;
+        else if (vote.rank >= 0 && vote.value != first.value)
+            return false;
+    }
+    return true;
 }
 
 static void append_value(const ost_call *call, field of, ost_error *error)
@@ -85,67 +122,59 @@ static void append_value(const ost_call *call, field of, ost_error *error)
     case REDUCTION:
         ost_error_append(error, "passed op=%s", ost_redop_name(call->redop));
         break;
+    case SIZE:
+        ost_error_append(error, "passed %" PRIu64 " elements", (uint64_t)call->count);
+        break;
     default:
-        ost_error_append(error, "passed %" PRIu64 " elements", call->count);
+        ost_error_append(error, "passed %s", ost_shape_code_name(call->shape, call->count).text);
     }
 }
 
-/* How many members agree with `member`, or 0 if an earlier one does and so stands for them. */
-static int32_t party_size(const ost_shown_call *calls, int32_t size, int32_t member, field on)
+/* Sets the culprits to those who agree with `member`. False if it is not the first of them. */
+static bool list_party(const column *votes, int32_t member, ost_error *error)
 {
-    int32_t count = 0;
-    for (int32_t other = 0; other < size; other++) {
-        if (!agree(calls[other].call, calls[member].call, on))
+    const ost_vote own = vote_of(votes, member);
+    error->culprit_count = 0;
+    for (int32_t other = 0; own.rank >= 0 && other < votes->size; other++) {
+        const ost_vote vote = vote_of(votes, other);
+        if (vote.rank < 0 || vote.value != own.value)
             continue;
         if (other < member)
-            return 0;
-        count++;
+            return false;
+        ost_error_blame(error, vote.rank);
     }
-    return count;
+    return own.rank >= 0;
 }
 
-static void append_party(const ost_shown_call *calls, int32_t size, int32_t member, field on,
-                         ost_error *error)
+static ost_status compare_column(const column *votes, ost_error *error)
 {
-    error->culprit_count = 0;
-    for (int32_t other = member; other < size; other++)
-        if (agree(calls[other].call, calls[member].call, on))
-            ost_error_blame(error, calls[other].rank);
-    ost_error_append_culprits(error);
-    ost_error_append(error, " ");
-    append_value(calls[member].call, on, error);
-}
-
-static ost_status fail_on_field(const ost_shown_call *calls, int32_t size, field on,
-                                ost_error *error)
-{
-    ost_error_set(error, OST_ERR_MISMATCH, "the members disagree on the %s", FIELD_NAMES[on]);
-    int32_t parties = 0, largest = 0;
-    const ost_call *usual = NULL;
-    for (int32_t member = 0; member < size; member++) {
-        const int32_t count = party_size(calls, size, member, on);
-        if (count == 0)
+    if (is_unanimous(votes))
+        return OST_OK;
+    ost_error_set(error, OST_ERR_MISMATCH, "the members disagree on the %s",
+                  FIELD_NAMES[votes->on]);
+    for (int32_t member = 0, parties = 0; member < votes->size && parties < PARTIES_SHOWN;
+         member++) {
+        if (!list_party(votes, member, error))
             continue;
-        if (count >= largest)
-            usual = count > largest ? calls[member].call : NULL;
-        largest = count > largest ? count : largest;
-        if (parties++ < PARTIES_SHOWN) {
-            ost_error_append(error, parties == 1 ? ": " : "; ");
-            append_party(calls, size, member, on, error);
-        }
+        ost_error_append(error, parties++ == 0 ? ": " : "; ");
+        ost_error_append_culprits(error);
+        ost_error_append(error, " ");
+        append_value(votes->calls[member].call, votes->on, error);
     }
-    error->culprit_count = 0;
-    for (int32_t member = 0; member < size; member++)
-        if (!usual || !agree(calls[member].call, usual, on))
-            ost_error_blame(error, calls[member].rank);
+    ost_blame_minority(votes->size, vote_of, votes, error);
     return OST_ERR_MISMATCH;
 }
 
-static void blame_pair(int32_t a, int32_t b, ost_error *error)
+static ost_status compare_shapes(const ost_shown_call *calls, int32_t size, ost_error *error)
 {
-    ost_error_blame(error, a < b ? a : b);
-    if (a != b)
-        ost_error_blame(error, a < b ? b : a);
+    uint32_t compared = 0;
+    for (int32_t member = 0; member < size; member++) {
+        const uint32_t ndim = ost_shape_code_ndim(calls[member].call->shape);
+        if (!(compared >> ndim & 1U))
+            OST_TRY(compare_column(&(column){calls, size, SHAPE, ndim}, error));
+        compared |= 1U << ndim;
+    }
+    return OST_OK;
 }
 
 static ost_status fail_on_flow(int32_t sender, uint64_t sent, int32_t receiver, uint64_t expected,
@@ -155,7 +184,9 @@ static ost_status fail_on_flow(int32_t sender, uint64_t sent, int32_t receiver, 
                   "the members disagree on the size: rank %d sends %" PRIu64
                   " elements to rank %d, which expects %" PRIu64,
                   sender, sent, receiver, expected);
-    blame_pair(sender, receiver, error);
+    ost_error_blame(error, sender);
+    ost_error_blame(error, receiver);
+    ost_error_sort_culprits(error);
     return OST_ERR_MISMATCH;
 }
 
@@ -197,23 +228,33 @@ void ost_call_list_flows(const ost_op *op, ost_flow *flows)
 ost_status ost_calls_compare(const ost_shown_call *calls, int32_t size, uint64_t *longest,
                              ost_error *error)
 {
-    bool uneven = false;
+    unsigned flags = 0;
     for (int32_t member = 0; member < size; member++)
-        uneven |= (calls[member].call->flags & OST_CALL_UNEVEN) != 0;
+        flags |= calls[member].call->flags;
+    const bool uneven = flags & OST_CALL_UNEVEN;
     for (field on = OPERATION; on <= (uneven ? REDUCTION : SIZE); on++)
-        if (party_size(calls, size, 0, on) != size)
-            return fail_on_field(calls, size, on, error);
+        OST_TRY(compare_column(&(column){.calls = calls, .size = size, .on = on}, error));
+    if (!(flags & OST_CALL_IRREGULAR))
+        OST_TRY(compare_shapes(calls, size, error));
+    if (!longest)
+        return OST_OK;
     *longest = calls->call->count;
     return uneven ? compare_flows(calls, size, longest, error) : OST_OK;
 }
 
-ost_status ost_call_fail_transfer(ost_shown_call send, ost_shown_call recv, ost_error *error)
+ost_status ost_transfer_compare(ost_shown_call send, ost_shown_call recv, ost_error *error)
 {
-    if (agree(send.call, recv.call, MEMORY) && agree(send.call, recv.call, TYPE))
-        return fail_on_flow(send.rank, send.call->count, recv.rank, recv.call->count, error);
+    if (ost_call_equal(send.call, recv.call))
+        return OST_OK;
     const ost_shown_call pair[] = {send, recv};
-    fail_on_field(pair, 2, agree(send.call, recv.call, MEMORY) ? TYPE : MEMORY, error);
-    error->culprit_count = 0;
-    blame_pair(send.rank, recv.rank, error);
-    return OST_ERR_MISMATCH;
+    ost_status status = compare_column(&(column){.calls = pair, .size = 2, .on = MEMORY}, error);
+    if (status == OST_OK)
+        status = compare_column(&(column){.calls = pair, .size = 2, .on = TYPE}, error);
+    if (status == OST_OK && send.call->count != recv.call->count)
+        return fail_on_flow(send.rank, send.call->count, recv.rank, recv.call->count, error);
+    if (status == OST_OK)
+        status = compare_shapes(pair, 2, error);
+    if (status != OST_OK)
+        ost_error_sort_culprits(error);
+    return status;
 }

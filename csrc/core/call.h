@@ -12,31 +12,40 @@
 #define OST_IS_WATCHFUL true
 #endif
 
-/* No pointers and no padding: two calls agree if their bytes are equal and neither is uneven. */
+/* No pointers and no padding: two calls agree if their bytes are equal and neither is uneven. It is
+ * packed so as to share a cache line with a flag and a tiny message. */
 typedef struct {
-    uint8_t method, redop, type;
-    uint8_t flags;
+    uint64_t count : 48; /* elements per part; 0 if uneven */
+    uint64_t method : 5, redop : 3, type : 5, flags : 3;
     int32_t root;
-    uint32_t element_size, type_tag;
-    uint64_t count; /* elements per part; 0 if uneven */
+    uint32_t element_size, type_tag, shape;
 } ost_call;
 
-enum { OST_CALL_UNEVEN = 1, OST_CALL_ON_DEVICE = 2 };
+_Static_assert(sizeof(ost_call) == 24 && OST_KIND_COUNT <= 32 && OST_REDOP_COUNT <= 8 &&
+                   OST_TYPE_COUNT <= 32,
+               "a call's fields must hold their values");
+
+enum { OST_CALL_UNEVEN = 1, OST_CALL_ON_DEVICE = 2, OST_CALL_MIXED_SHAPES = 4 };
+/* If any member's call has one of these, parts may rightly differ in shape. */
+enum { OST_CALL_IRREGULAR = OST_CALL_UNEVEN | OST_CALL_MIXED_SHAPES };
 
 static inline ost_call ost_call_of(const ost_op *op)
 {
     /* A send must equal its receive, so neither shows its direction or peer. */
     const bool pairwise = ost_rules[op->kind].pairwise;
+    const unsigned flags = (op->uneven ? OST_CALL_UNEVEN : 0U) |
+                           (op->device != OST_HOST ? OST_CALL_ON_DEVICE : 0U) |
+                           (op->mixed_shapes ? OST_CALL_MIXED_SHAPES : 0U);
     return (ost_call){
-        .method = (uint8_t)(pairwise ? OST_SEND : op->method),
-        .redop = (uint8_t)op->redop,
-        .type = (uint8_t)op->dtype.type,
-        .flags = (uint8_t)((op->uneven ? OST_CALL_UNEVEN : 0) |
-                           (op->device != OST_HOST ? OST_CALL_ON_DEVICE : 0)),
+        .count = (op->uneven ? 0 : ost_op_count(op)) & ((UINT64_C(1) << 48U) - 1),
+        .method = (pairwise ? OST_SEND : op->method) & 31U,
+        .redop = op->redop & 7U,
+        .type = op->dtype.type & 31U,
+        .flags = flags & 7U,
         .root = pairwise ? 0 : op->root,
         .element_size = op->dtype.size,
         .type_tag = op->dtype.tag,
-        .count = op->uneven ? 0 : ost_op_count(op),
+        .shape = op->shape,
     };
 }
 
@@ -44,7 +53,7 @@ static inline ost_call ost_call_of(const ost_op *op)
 static inline ost_call ost_call_as_made(const ost_op *op)
 {
     ost_call call = ost_call_of(op);
-    call.method = (uint8_t)op->method;
+    call.method = op->method & 31U;
     call.root = op->root;
     return call;
 }
@@ -81,11 +90,12 @@ typedef struct {
 
 /* Compares all members' calls, given in member order. On OST_OK `longest` is the most elements
  * that any member sends to one other. An OST_ERR_MISMATCH reads the same on every member, and
- * blames those who differ from the largest party, or everyone if there is none. */
+ * blames as blame.h says. If `longest` is NULL, flows are not read, nor uneven sizes compared. */
 OST_CHECKED ost_status ost_calls_compare(const ost_shown_call *calls, int32_t size,
                                          uint64_t *longest, ost_error *error);
 
-/* The OST_ERR_MISMATCH for a send and a receive that are not equal. */
-ost_status ost_call_fail_transfer(ost_shown_call send, ost_shown_call recv, ost_error *error);
+/* An OST_ERR_MISMATCH blames both. */
+OST_CHECKED ost_status ost_transfer_compare(ost_shown_call send, ost_shown_call recv,
+                                            ost_error *error);
 
 #endif

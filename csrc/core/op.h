@@ -75,7 +75,9 @@ typedef struct {
     int32_t size, position; /* of the group, and of this rank in it */
     int32_t root;           /* a position; the peer of a send or receive */
     int32_t device;
-    bool uneven; /* this rank's parts differ in size */
+    uint32_t shape;    /* of this rank's tensor or part; see shape_code.h */
+    bool uneven;       /* this rank's parts differ in size */
+    bool mixed_shapes; /* they are listed, and differ in shape */
     ost_span send, recv;
 } ost_op;
 

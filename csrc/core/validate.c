@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "core/overlap.h"
+#include "core/shape_code.h"
 
 #define refuse(error, ...) ost_fail(error, OST_ERR_VALUE, __VA_ARGS__)
 #define SHAPE_OF(tensor) ost_shape_name(ost_tensor_shape(tensor)).text
@@ -265,6 +266,41 @@ static bool has_uneven_parts(const ost_span *span, const ost_op *op)
     return false;
 }
 
+/* The tensor that is this rank's own part of a side, or NULL if it lies in a buffer of all parts. */
+static const ost_tensor *own_tensor(const ost_buffer *buffer, bool parted, int32_t position)
+{
+    return buffer->is_list ? &buffer->tensors[position] : parted ? NULL : buffer->tensors;
+}
+
+static bool has_mixed_shapes(const ost_buffer *buffer)
+{
+    for (size_t i = 1; buffer->is_list && i < buffer->length; i++)
+        if (ost_shape_code(&buffer->tensors[i]) != ost_shape_code(buffer->tensors))
+            return true;
+    return false;
+}
+
+/* For a call with an input and an output of its own. */
+static ost_status take_shapes(const ost_args *args, ost_op *op, ost_error *error)
+{
+    const ost_rule *rule = &ost_rules[op->kind];
+    const ost_tensor *sent = own_tensor(&args->send, rule->send.parted, op->position);
+    const ost_tensor *received = own_tensor(&args->recv, rule->recv.parted, op->position);
+    if (sent && received && sent->count == received->count &&
+        ost_shape_codes_conflict(ost_shape_code(sent), ost_shape_code(received)))
+        return refuse(error, "%s has shape %s, but %s has shape %s",
+                      ost_buffer_name(&args->recv, (size_t)op->position).text, SHAPE_OF(received),
+                      ost_buffer_name(&args->send, (size_t)op->position).text, SHAPE_OF(sent));
+    op->shape = sent ? ost_shape_code(sent) : 0;
+    if (!op->shape && received)
+        op->shape = ost_shape_code(received);
+    /* In an all-to-all, the rows of a part are those of the whole. */
+    if (!sent && !received)
+        op->shape = ost_shape_code(args->send.tensors);
+    op->mixed_shapes = has_mixed_shapes(&args->send) || has_mixed_shapes(&args->recv);
+    return OST_OK;
+}
+
 ost_status ost_validate(const ost_args *args, ost_op *op, ost_error *error)
 {
     const ost_rule *rule = &ost_rules[args->method];
@@ -293,8 +329,13 @@ ost_status ost_validate(const ost_args *args, ost_op *op, ost_error *error)
     if (rule->reduces)
         OST_TRY(ost_dtype_check_reduction(op->dtype, op->redop, error));
     OST_TRY(take_spans(args, op, error));
-    if (!args->send.tensors || !args->recv.tensors || args->send.tensors == args->recv.tensors)
+    const bool is_flat = rule->send.sliced || rule->recv.sliced;
+    if (!args->send.tensors || !args->recv.tensors || args->send.tensors == args->recv.tensors) {
+        op->shape = is_flat ? 0 : ost_shape_code(first->tensors);
         return OST_OK;
+    }
+    if (!is_flat)
+        OST_TRY(take_shapes(args, op, error));
     const bool defers = leaves_own_part_to_members(args, op);
     if (!defers)
         OST_TRY(check_own_part(args, op, error));

@@ -20,10 +20,8 @@ static ost_status compare_transfer(ost_mpi_flight *flight, const ost_op *op, ost
                                    sends ? OST_MPI_TAG_SEND : OST_MPI_TAG_RECV, error);
     }
     cursor->finished = true;
-    if (ost_call_equal(&calls[0], &calls[1]))
-        return OST_OK;
     const int32_t sender = sends ? venue->position : partner;
-    return ost_call_fail_transfer(
+    return ost_transfer_compare(
         (ost_shown_call){.rank = venue->members[sender].rank, .call = &calls[1]},
         (ost_shown_call){.rank = venue->members[1 - sender].rank, .call = &calls[0]}, error);
 }

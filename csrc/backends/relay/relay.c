@@ -189,10 +189,8 @@ static ost_status compare_transfer(const ost_venue *venue, const ost_request *re
     const ost_call call = ost_call_of(&request->op);
     const ost_shown_call own = {.rank = venue->members[venue->position].rank, .call = &call};
     const ost_shown_call other = read_call(letter, letter->envelope.sender);
-    if (ost_call_equal(own.call, other.call))
-        return OST_OK;
-    return request->op.kind == OST_SEND ? ost_call_fail_transfer(own, other, error)
-                                        : ost_call_fail_transfer(other, own, error);
+    return request->op.kind == OST_SEND ? ost_transfer_compare(own, other, error)
+                                        : ost_transfer_compare(other, own, error);
 }
 
 /* Writes one letter and reads one. */

@@ -65,11 +65,11 @@ ost_step ost_shm_ring_receive(ost_shm_ring_end *end, const ost_request *request,
     if (slot->sequence != end->next + 1)
         return OST_STEP_BLOCKED;
     const ost_call call = ost_call_of(&request->op);
-    if (end->next == end->first && !ost_call_equal(&slot->call, &call)) {
-        ost_call_fail_transfer((ost_shown_call){.rank = end->peer.rank, .call = &slot->call},
-                               (ost_shown_call){.rank = end->own_rank, .call = &call}, error);
+    if (end->next == end->first &&
+        ost_transfer_compare((ost_shown_call){.rank = end->peer.rank, .call = &slot->call},
+                             (ost_shown_call){.rank = end->own_rank, .call = &call},
+                             error) != OST_OK)
         return OST_STEP_FAILED;
-    }
     const size_t total = message_bytes(request, &request->op.recv);
     const size_t bytes = ost_shm_chunk_bytes(total, end->offset, chunk_for(total));
     if (bytes)

@@ -14,7 +14,7 @@
 #include "core/thread.h"
 
 /* Changes with the messages here, the layout of any shared memory, or the algorithms on it. */
-enum { PROTOCOL = 3 };
+enum { PROTOCOL = 4 };
 enum { CONNECT_TRIES = 5000 };
 
 /* What a rank shares with all others. */

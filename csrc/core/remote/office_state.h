@@ -7,7 +7,7 @@
 #include "core/remote/office.h"
 
 /* Changes with the envelope, or with any letter's meaning. */
-enum { OST_LETTER_PROTOCOL = 3, OST_OFFICE_BUCKETS = 128 };
+enum { OST_LETTER_PROTOCOL = 4, OST_OFFICE_BUCKETS = 128 };
 
 typedef struct {
     ost_letter *first, *last;

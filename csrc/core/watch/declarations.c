@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "core/blame.h"
 #include "core/clock.h"
 #include "core/hash.h"
 
@@ -138,24 +139,28 @@ static void append_both(int32_t rank, const char *text, int32_t other, const cha
                      rank, text, other, others);
 }
 
-/* Blames the smaller party among the ranks of this host, or the two ranks if neither is. */
+typedef struct {
+    ost_peers *peers;
+    uint64_t hashes[2];
+} rivalry;
+
+/* Only a rank of this host that has one strategy of the two takes part. */
+static ost_vote vote_of(const void *context, int32_t rank)
+{
+    const rivalry *between = context;
+    const ost_record *record = ost_peers_record(between->peers, rank);
+    const bool has_first = record && find(record, between->hashes[0]);
+    const bool has_second = record && find(record, between->hashes[1]);
+    return (ost_vote){has_first == has_second ? -1 : rank, has_first};
+}
+
 static ost_status fail(const ost_job *job, const ost_declaration *own, int32_t other,
                        const ost_declaration *rival, ost_error *error)
 {
-    const int32_t self = job->settings.rank;
     ost_error_set(error, OST_ERR_MISMATCH, "%s", "");
-    append_both(self, own->text, other, rival->text, error);
-    int32_t lead = 0;
-    for (int32_t rank = 0; rank < job->settings.size; rank++) {
-        const ost_record *record = ost_peers_record(job->peers, rank);
-        lead += record ? !!find(record, own->hash) - !!find(record, rival->hash) : 0;
-    }
-    const uint64_t rare = lead > 0 ? rival->hash : own->hash;
-    for (int32_t rank = 0; rank < job->settings.size; rank++) {
-        const ost_record *record = ost_peers_record(job->peers, rank);
-        if (lead == 0 ? rank == self || rank == other : record && find(record, rare))
-            ost_error_blame(error, rank);
-    }
+    append_both(job->settings.rank, own->text, other, rival->text, error);
+    ost_blame_minority(job->settings.size, vote_of,
+                       &(rivalry){job->peers, {own->hash, rival->hash}}, error);
     return OST_ERR_MISMATCH;
 }
 

@@ -161,7 +161,7 @@ void ost_log_ending(const ost_link *link, const ost_request *request)
         return;
     }
     totals->calls++;
-    totals->bytes += request->call.count * request->call.element_size;
+    totals->bytes += (uint64_t)request->call.count * request->call.element_size;
 }
 
 static uint64_t identify(const ost_comm *comm)
