@@ -191,6 +191,35 @@ def test_the_views_of_a_fused_weight_on_a_device(backend, tmp_path):
 
 
 @on_standin(1)
+def test_a_load_fills_any_view_on_a_device_and_nothing_else(backend, tmp_path):
+    rng = random.Random(0)
+    for seed in range(60):
+        expected = noise((4, 3, 5, 6), rng.choice(["int8", "float32"]), seed)
+        whole = backend.tensor(expected)
+        cuts = [rng.choice([np.s_[:], np.s_[:], np.s_[1:], np.s_[::2], np.s_[:1]]) for _ in "abcd"]
+        view = expected[tuple(cuts)].transpose(rng.sample(range(4), 4))
+        steps = tuple(step // view.itemsize for step in view.strides)
+        start = (view.ctypes.data - expected.ctypes.data) // view.itemsize
+        view[...] = noise(view.shape, view.dtype, 100 + seed)
+        save_alone(tmp_path, {"v": view})
+        load_sharded(tmp_path, {"v": (whole._view(view.shape, steps, start), (None,) * 4)}, ALONE)
+        assert same(whole.numpy(), expected)
+
+
+@on_standin(1)
+def test_another_stream_may_write_between_the_rows_of_a_view_that_is_loaded(backend, tmp_path):
+    save_alone(tmp_path, {"v": np.ones((2, 4), "int32")})
+    whole = backend.tensor(np.zeros((3, 4), "int32"))
+    whole.numpy()
+    with standin.Stream(backend.device) as stream:
+        stream.delay(0.05)
+        whole[1].copy_from(7)
+    load_sharded(tmp_path, {"v": (whole[::2], (None, None))}, ALONE)
+    stream.synchronize()
+    assert whole.numpy()[:, 0].tolist() == [1, 7, 1]
+
+
+@on_standin(1)
 def test_a_save_and_a_load_follow_the_current_stream(backend, tmp_path):
     with standin.Stream(backend.device) as stream:
         tensor = backend.tensor(np.zeros(4, "int32"))

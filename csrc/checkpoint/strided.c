@@ -31,6 +31,58 @@ bool ost_strided_may_overlap(const ost_tensor *tensor)
     return false;
 }
 
+/* The dimension with the shortest step above `step`, or -1. */
+static int32_t next_dimension(const ost_tensor *tensor, int64_t step)
+{
+    int32_t next = -1;
+    for (int32_t k = 0; k < tensor->ndim; k++)
+        if (tensor->dims[k] > 1 && llabs(tensor->steps[k]) > step &&
+            (next < 0 || llabs(tensor->steps[k]) < llabs(tensor->steps[next])))
+            next = k;
+    return next;
+}
+
+ost_planes ost_strided_planes(const ost_tensor *tensor)
+{
+    ost_planes planes = {.count = 1, .width = tensor->dtype.size, .height = 1};
+    for (int32_t k = next_dimension(tensor, 0); k >= 0;
+         k = next_dimension(tensor, llabs(tensor->steps[k]))) {
+        const size_t length = (size_t)tensor->dims[k], step = (size_t)llabs(tensor->steps[k]);
+        const int32_t last = planes.ndim - 1;
+        if (step == planes.width) {
+            planes.width *= length;
+        } else if (last >= 0 && step == planes.steps[last] * planes.dims[last]) {
+            planes.dims[last] *= length;
+        } else {
+            planes.steps[planes.ndim] = step;
+            planes.dims[planes.ndim++] = length;
+        }
+    }
+    /* The longest dimension gives the rows, so that there are few planes. */
+    int32_t rows = -1;
+    for (int32_t k = 0; k < planes.ndim; k++)
+        if (planes.steps[k] <= INT32_MAX && (rows < 0 || planes.dims[k] > planes.dims[rows]))
+            rows = k;
+    if (rows >= 0) {
+        planes.pitch = planes.steps[rows];
+        planes.height = planes.dims[rows];
+        planes.dims[rows] = 1;
+    }
+    for (int32_t k = 0; k < planes.ndim; k++)
+        planes.count *= planes.dims[k];
+    return planes;
+}
+
+size_t ost_planes_offset(const ost_planes *planes, size_t number)
+{
+    size_t offset = 0;
+    for (int32_t k = 0; k < planes->ndim; k++) {
+        offset += number % planes->dims[k] * planes->steps[k];
+        number /= planes->dims[k];
+    }
+    return offset;
+}
+
 static inline void copy_each(char *to, int64_t to_step, const char *from, int64_t from_step,
                              size_t count, size_t size)
 {

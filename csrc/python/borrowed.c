@@ -99,6 +99,23 @@ static void copy_on_host(const ost_tensor *tensor, size_t start, size_t stop, ch
         ost_strided_pack(tensor, start, stop, reached, packed);
 }
 
+/* What lies between the view's elements may be in use, so it is not written. */
+static ost_status upload_elements(const borrowed *self, char *memory, const char *reached,
+                                  ost_error *error)
+{
+    const int32_t device = self->tensor.device;
+    const ost_planes planes = ost_strided_planes(&self->tensor);
+    for (size_t number = 0; number < planes.count; number++) {
+        const size_t at = ost_planes_offset(&planes, number);
+        OST_TRY(planes.pitch
+                    ? ost_cuda_upload_rows(device, memory + at, reached + at, planes.width,
+                                           planes.pitch, planes.height, self->stream, error)
+                    : ost_cuda_upload(device, memory + at, reached + at, planes.width, self->stream,
+                                      error));
+    }
+    return OST_OK;
+}
+
 static ost_status copy(const borrowed *self, size_t start, size_t stop, char *packed, bool is_write,
                        ost_error *error)
 {
@@ -118,12 +135,13 @@ static ost_status copy(const borrowed *self, size_t start, size_t stop, char *pa
     char *reached = malloc(reach.bytes);
     if (!reached)
         return ost_fail_memory(error);
-    ost_status status =
-        ost_cuda_download(device, reached, memory, reach.bytes, self->stream, error);
+    ost_status status = OST_OK;
+    if (!is_write || stop - start < tensor->count)
+        status = ost_cuda_download(device, reached, memory, reach.bytes, self->stream, error);
     if (status == OST_OK)
         copy_on_host(tensor, start, stop, reached, packed, is_write);
     if (status == OST_OK && is_write)
-        status = ost_cuda_upload(device, memory, reached, reach.bytes, self->stream, error);
+        status = upload_elements(self, memory, reached, error);
     free(reached);
     return status;
 }

@@ -3,7 +3,6 @@
 import contextlib
 import difflib
 import os
-import threading
 from collections import deque
 from collections.abc import Collection
 from typing import Any
@@ -25,8 +24,6 @@ from orthostrat._errors import CheckpointError
 from orthostrat._placement import find_box
 
 _AHEAD_BYTES = 128 << 20
-_writing_a_view = threading.Lock()
-"""A strided CUDA view is written back with its gaps, which another thread's load may be filling."""
 
 
 def _find_region(folder: str, index: Index, name: str, entry: Entry) -> Region:
@@ -127,8 +124,7 @@ class _Load:
             at, packed = entry.stretch(entry.first, entry.last)
             self._reader.read(name, region, packed)
             if not entry.memory.is_plain:
-                with _writing_a_view:
-                    entry.memory.write_from(at, packed)
+                entry.memory.write_from(at, packed)
 
 
 def load(path: Any, tensors: Any, strategy: Any) -> Any:

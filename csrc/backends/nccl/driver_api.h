@@ -4,7 +4,23 @@
 
 #include <stddef.h>
 
+/* CUDA_MEMCPY2D, with its names. */
+typedef struct {
+    size_t srcXInBytes, srcY;
+    unsigned srcMemoryType;
+    const void *srcHost;
+    unsigned long long srcDevice;
+    struct CUarray_st *srcArray;
+    size_t srcPitch, dstXInBytes, dstY;
+    unsigned dstMemoryType;
+    void *dstHost;
+    unsigned long long dstDevice;
+    struct CUarray_st *dstArray;
+    size_t dstPitch, WidthInBytes, Height;
+} ost_cuda_copy_2d;
+
 #ifndef CUDA_VERSION
+typedef ost_cuda_copy_2d CUDA_MEMCPY2D;
 typedef unsigned CUresult, CUdevice_attribute, CUpointer_attribute;
 typedef unsigned CUstreamCaptureStatus, CUstreamCaptureMode;
 typedef int CUdevice;
@@ -22,6 +38,8 @@ enum {
     OST_CU_ERROR_NOT_READY = 600,
     OST_CU_CAPABILITY_MAJOR = 75,
     OST_CU_CAPABILITY_MINOR = 76,
+    OST_CU_MEMORYTYPE_HOST = 1,
+    OST_CU_MEMORYTYPE_DEVICE = 2,
     OST_CU_STREAM_NON_BLOCKING = 1,
     OST_CU_STREAM_PER_THREAD = 2, /* a stream handle */
     OST_CU_EVENT_DISABLE_TIMING = 2,
@@ -65,6 +83,7 @@ enum {
     X(CUresult, cuMemAllocAsync, (CUdeviceptr *, size_t, CUstream))                 \
     X(CUresult, cuMemcpyHtoDAsync_v2, (CUdeviceptr, const void *, size_t, CUstream))\
     X(CUresult, cuMemcpyDtoHAsync_v2, (void *, CUdeviceptr, size_t, CUstream))      \
+    X(CUresult, cuMemcpy2DAsync_v2, (const CUDA_MEMCPY2D *, CUstream))              \
     X(CUresult, cuStreamSynchronize, (CUstream))                                    \
     X(CUresult, cuMemFreeAsync, (CUdeviceptr, CUstream))                            \
     X(CUresult, cuMemcpyDtoDAsync_v2, (CUdeviceptr, CUdeviceptr, size_t, CUstream))

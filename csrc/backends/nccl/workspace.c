@@ -162,13 +162,19 @@ ost_status ost_cuda_move_all(int32_t device, const ost_move *moves, size_t count
                      ost_move_kernel_launch(found->kernel, moves, count, divisor, stream, error));
 }
 
-static ost_status copy_and_wait(char *to, const char *from, size_t bytes, bool is_upload,
-                                CUstream stream, ost_error *error)
+static ost_status refuse_capture(CUstream stream, ost_error *error)
 {
     CUstreamCaptureStatus capture;
     OST_TRY(OST_CUDA(error, cuStreamIsCapturing, stream, &capture));
     if (capture != OST_CU_STREAM_CAPTURE_STATUS_NONE)
         return ost_fail(error, OST_ERR_VALUE, "its stream is capturing a CUDA graph");
+    return OST_OK;
+}
+
+static ost_status copy_and_wait(char *to, const char *from, size_t bytes, bool is_upload,
+                                CUstream stream, ost_error *error)
+{
+    OST_TRY(refuse_capture(stream, error));
     OST_TRY(is_upload ? OST_CUDA(error, cuMemcpyHtoDAsync_v2, (uintptr_t)to, from, bytes, stream)
                       : OST_CUDA(error, cuMemcpyDtoHAsync_v2, to, (uintptr_t)from, bytes, stream));
     return OST_CUDA(error, cuStreamSynchronize, stream);
@@ -188,6 +194,29 @@ ost_status ost_cuda_upload(int32_t device, char *to, const char *from, size_t by
     visit stay;
     OST_TRY(begin_visit(device, &stay, error));
     return end_visit(&stay, copy_and_wait(to, from, bytes, true, stream, error));
+}
+
+static ost_status copy_rows_and_wait(const CUDA_MEMCPY2D *rows, CUstream stream, ost_error *error)
+{
+    OST_TRY(refuse_capture(stream, error));
+    OST_TRY(OST_CUDA(error, cuMemcpy2DAsync_v2, rows, stream));
+    return OST_CUDA(error, cuStreamSynchronize, stream);
+}
+
+ost_status ost_cuda_upload_rows(int32_t device, char *to, const char *from, size_t width,
+                                size_t pitch, size_t height, void *stream, ost_error *error)
+{
+    const CUDA_MEMCPY2D rows = {.srcMemoryType = OST_CU_MEMORYTYPE_HOST,
+                                .srcHost = from,
+                                .srcPitch = pitch,
+                                .dstMemoryType = OST_CU_MEMORYTYPE_DEVICE,
+                                .dstDevice = (uintptr_t)to,
+                                .dstPitch = pitch,
+                                .WidthInBytes = width,
+                                .Height = height};
+    visit stay;
+    OST_TRY(begin_visit(device, &stay, error));
+    return end_visit(&stay, copy_rows_and_wait(&rows, stream, error));
 }
 
 /* Asking about the default stream fails during a blocking stream's capture, and it has none. */

@@ -29,6 +29,12 @@ OST_CHECKED ost_status ost_cuda_download(int32_t device, char *to, const char *f
 OST_CHECKED ost_status ost_cuda_upload(int32_t device, char *to, const char *from, size_t bytes,
                                        void *stream, ost_error *error);
 
+/* The same for `height` rows of `width` bytes, which lie `pitch` apart on both sides. The pitch is
+ * from `width` to INT32_MAX. */
+OST_CHECKED ost_status ost_cuda_upload_rows(int32_t device, char *to, const char *from,
+                                            size_t width, size_t pitch, size_t height, void *stream,
+                                            ost_error *error);
+
 /* Makes `later` wait for what `earlier` holds now, without blocking the host. It does nothing if
  * only `later` is capturing. */
 OST_CHECKED ost_status ost_cuda_order_streams(int32_t device, void *earlier, void *later,

@@ -99,6 +99,26 @@ CUresult cuMemcpyHtoD_v2(CUdeviceptr dstDevice, const void *srcHost, size_t Byte
     return memory_is_pinned(srcHost, ByteCount) ? stream_wait(__func__, queue) : CUDA_SUCCESS;
 }
 
+/* Only from the host to a device, and from the start of each. */
+CUresult cuMemcpy2DAsync_v2(const CUDA_MEMCPY2D *pCopy, CUstream hStream)
+{
+    DRIVER_CALL;
+    stream *queue;
+    STANDIN_TRY(stream_find(__func__, hStream, &queue));
+    if (pCopy->srcMemoryType != CU_MEMORYTYPE_HOST ||
+        pCopy->dstMemoryType != CU_MEMORYTYPE_DEVICE ||
+        (pCopy->srcXInBytes | pCopy->srcY | pCopy->dstXInBytes | pCopy->dstY))
+        return standin_refuse(CUDA_ERROR_NOT_SUPPORTED, "%s: not such a copy", __func__);
+    if (pCopy->srcPitch < pCopy->WidthInBytes || pCopy->dstPitch < pCopy->WidthInBytes ||
+        (pCopy->srcPitch | pCopy->dstPitch) > INT32_MAX)
+        return standin_refuse(CUDA_ERROR_INVALID_VALUE, "%s: a pitch is out of range", __func__);
+    for (size_t row = 0; row < pCopy->Height; row++)
+        STANDIN_TRY(upload(__func__, pCopy->dstDevice + row * pCopy->dstPitch,
+                           (const char *)pCopy->srcHost + row * pCopy->srcPitch,
+                           pCopy->WidthInBytes, queue));
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemcpyDtoHAsync_v2(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount,
                               CUstream hStream)
 {
