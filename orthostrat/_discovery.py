@@ -10,6 +10,7 @@ from orthostrat._errors import BackendError
 from orthostrat._launchers import JOB_ID as JOB_ID
 from orthostrat._launchers import LAUNCHERS as LAUNCHERS
 from orthostrat._launchers import WELL_KNOWN, Launcher
+from orthostrat._paths import user_path
 from orthostrat._typing import NamedTuple
 
 HOST_ID = "ORTHOSTRAT_HOST_ID"
@@ -44,7 +45,7 @@ def _identity(environ: Mapping[str, str], launcher: Launcher, store: str | None)
         # The store replaces a port typed by hand, but not the marks of one launch or attempt.
         names = zip(launcher.identity, values, strict=True)
         values = [value for name, value in names if name != "MASTER_PORT"]
-        values.append(os.path.realpath(store))
+        values.append(os.path.realpath(user_path(store)))
     if launcher.rank == "PMI_RANK" and "PMI_FD" in environ:
         values.append(str(_peer_process(_number(environ, "PMI_FD"))))
     return "\n".join(values) if any(values) else _spawner()

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 import orthostrat
 from orthostrat import _core, _doctor_cuda, _doctor_mpi, _libraries, _processes
+from orthostrat._paths import user_path
 
 MARK = "orthostrat-doctor: "
 
@@ -88,7 +89,9 @@ def _gpus() -> None:
 def _loaded_nccl() -> tuple[str, str]:
     """The version and file of the NCCL that a collective would use in this process."""
     code = _core._nccl_version()
-    library = ctypes.CDLL(os.environ.get("ORTHOSTRAT_NCCL_LIBRARY") or _NCCL, os.RTLD_NOLOAD)
+    library = ctypes.CDLL(
+        user_path(os.environ.get("ORTHOSTRAT_NCCL_LIBRARY") or _NCCL), os.RTLD_NOLOAD
+    )
     return f"{code // 10000}.{code // 100 % 100}.{code % 100}", _file_of(library, "ncclGetVersion")
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from orthostrat import _core, _discovery
 from orthostrat._errors import BackendError
+from orthostrat._paths import user_path
 from orthostrat._typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -117,6 +118,7 @@ def make_record_folder(given: str | os.PathLike[str] | None) -> bytes | None:
     folder = _variable(source) if given is None else os.fspath(given)
     if folder is None:
         return None
+    folder = user_path(folder)
     try:
         os.makedirs(folder, exist_ok=True)
     except OSError as error:
@@ -141,7 +143,7 @@ def _given_place(rank: int | None, world_size: int | None) -> tuple[int, int] | 
 def _choose_store(given: Any) -> Any:
     store = _variable("ORTHOSTRAT_STORE") if given is None else given
     if isinstance(store, str | os.PathLike):
-        return os.path.abspath(store) if os.fspath(store) else None
+        return os.path.abspath(user_path(store)) if os.fspath(store) else None
     if store is None or all(hasattr(store, name) for name in ("add", "get", "set")):
         return store
     raise BackendError(

@@ -3,6 +3,8 @@
 import os
 import sys
 
+from orthostrat._paths import user_path
+
 # CUDA 12's comes first because its output suits the drivers of both 12 and 13, and older GPUs.
 _NVRTC_IN_WHEELS = ("nvidia/cuda_nvrtc/lib/libnvrtc.so.12", "nvidia/cu13/lib/libnvrtc.so.13")
 
@@ -14,7 +16,7 @@ def _in_wheels(*names: str) -> bytes:
 
 def nccl_paths() -> tuple[bytes, bytes]:
     """The NCCL that the user named, and the one that a wheel installed. Each may be empty."""
-    named = os.fsencode(os.environ.get("ORTHOSTRAT_NCCL_LIBRARY", ""))
+    named = os.fsencode(user_path(os.environ.get("ORTHOSTRAT_NCCL_LIBRARY", "")))
     return named, _in_wheels("nvidia/nccl/lib/libnccl.so.2")
 
 

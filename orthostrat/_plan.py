@@ -8,6 +8,7 @@ from typing import Any
 
 from orthostrat._command_options import UsageError
 from orthostrat._errors import NothingFitsError
+from orthostrat._paths import user_path
 from orthostrat._planner import Cluster, Constants, Device, Model, plan, report
 from orthostrat._planner.cluster import DEVICES, find_device
 from orthostrat._planner.model import FAMILIES
@@ -79,7 +80,10 @@ def _add_hardware(group: Any) -> None:
     group.add_argument("--network-gbps", type=float, metavar="X", help="gigabits a second per host")
     _add_each(group, _FIGURES, type=float, metavar="X")
     group.add_argument(
-        "--measurements", metavar="FILE", help="take the links from `orthostrat bench --json FILE`"
+        "--measurements",
+        type=user_path,
+        metavar="FILE",
+        help="take the links from `orthostrat bench --json FILE`",
     )
     group.add_argument(
         "--constant",
@@ -122,7 +126,11 @@ def add_parser(commands: Any) -> None:
         allow_abbrev=False,
     )
     parser.add_argument(
-        "config", nargs="?", metavar="CONFIG", help="a Hugging Face config.json, or its folder"
+        "config",
+        type=user_path,
+        nargs="?",
+        metavar="CONFIG",
+        help="a Hugging Face config.json, or its folder",
     )
     parser.add_argument("-n", "--devices", type=int, required=True, metavar="N", help="in all")
     parser.add_argument(

@@ -13,6 +13,7 @@ import sys
 from functools import partial
 
 from orthostrat import _processes
+from orthostrat._paths import user_path
 from orthostrat._relay import Relay
 from orthostrat._supervisor import (
     MAX_RANKS,
@@ -56,7 +57,12 @@ def add_parser(commands: Any) -> None:
     add("-n", dest="size", metavar="N", type=rank_count, required=True, help="number of ranks")
     add("--keep-going", action="store_true", help="leave the other ranks running when one fails")
     add("--share-gpu", action="store_true", help="let ranks share a GPU under NCCL, for testing")
-    add("--record", metavar="FOLDER", help="keep the ranks' flight records there, for `explain`")
+    add(
+        "--record",
+        type=user_path,
+        metavar="FOLDER",
+        help="keep the ranks' flight records there, for `explain`",
+    )
     add(
         "--grace",
         metavar="SECONDS",

@@ -13,6 +13,7 @@ from orthostrat._bench.patterns import DTYPES, OPS
 from orthostrat._bench.plan import Plan
 from orthostrat._command_options import UsageError, check_destination, degrees
 from orthostrat._errors import Error
+from orthostrat._paths import user_path
 
 # With our own path: `-m orthostrat` would prefer whatever has that name in the working directory.
 _RANK_PROGRAM = """\
@@ -80,7 +81,7 @@ def add_parser(commands: Any) -> None:
         default=0.1,
         help="about how long to time each size for (default: 0.1)",
     )
-    add("--json", metavar="FILE", help="also write the results there")
+    add("--json", type=user_path, metavar="FILE", help="also write the results there")
     parser.set_defaults(handler=partial(_bench, parser))
 
 

@@ -4,6 +4,8 @@ import argparse
 import sys
 from typing import Any
 
+from orthostrat._paths import user_path
+
 
 def add_parser(commands: Any) -> None:
     """Add the `explain` subcommand."""
@@ -15,9 +17,11 @@ def add_parser(commands: Any) -> None:
         "no records.",
         allow_abbrev=False,
     )
-    parser.add_argument("folder", help="where the records are")
+    parser.add_argument("folder", type=user_path, help="where the records are")
     parser.add_argument("--job", metavar="ID", help="one of several jobs; by default the newest")
-    parser.add_argument("--trace", metavar="FILE", help="also write a timeline that Perfetto opens")
+    parser.add_argument(
+        "--trace", type=user_path, metavar="FILE", help="also write a timeline that Perfetto opens"
+    )
     parser.set_defaults(handler=_run)
 
 

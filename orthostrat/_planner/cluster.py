@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orthostrat import _core
+from orthostrat._paths import user_path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +122,7 @@ class Cluster:
         if measurements is not None:
             from orthostrat._planner.measurements import measure
 
-            vars(self).update(measure(os.fsdecode(measurements), self))
+            vars(self).update(measure(user_path(measurements), self))
             network_gbps = self.network_gbps or None
         if network_gbps is None:
             each = DEVICES[self.device.name][1] if self.device.name in DEVICES else None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orthostrat import _core
+from orthostrat._paths import user_path
 
 FAMILIES = ("gpt", "llama")
 
@@ -80,7 +81,7 @@ class Model:
         """
         from orthostrat._planner.config import read_config
 
-        return read_config(cls, os.fsdecode(path), overrides)
+        return read_config(cls, user_path(path), overrides)
 
     @property
     def parameters(self) -> int:

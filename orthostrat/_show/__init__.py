@@ -11,6 +11,7 @@ from typing import Any
 from orthostrat._command_options import UsageError, check_destination, degrees, is_stream, write
 from orthostrat._core import Layout
 from orthostrat._errors import StrategyError
+from orthostrat._paths import user_path
 from orthostrat._show import svg, terminal
 from orthostrat._show.survey import Survey
 
@@ -49,7 +50,12 @@ def add_parser(commands: Any) -> None:
         "(default: each axis above degree 1)",
     )
     add("--rank", metavar="R", type=int, help="list this rank's groups, and highlight them")
-    add("--svg", metavar="FILE", help="also write the picture there; with -, print only the SVG")
+    add(
+        "--svg",
+        type=user_path,
+        metavar="FILE",
+        help="also write the picture there; with -, print only the SVG",
+    )
     parser.set_defaults(handler=partial(_show, parser))
 
 
