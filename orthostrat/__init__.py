@@ -54,6 +54,7 @@ _LAZY = {
     "nccl": "nccl",
     "regroup": "_watch",
     "save_sharded": "_checkpoint",
+    "verify": "_verify",
     "write_record": "_watch",
 }
 
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
     from orthostrat._hosts import get_hosts
     from orthostrat._planner import Cluster, Constants, Device, Model, Plan, estimate, plan
     from orthostrat._rng import RNGStatesTracker
+    from orthostrat._verify import verify
     from orthostrat._watch import GroupStats, regroup, write_record
 else:
 
@@ -135,5 +137,6 @@ __all__ = [
     "set_auto_parallel_context",
     "shared_zeros",
     "shutdown",
+    "verify",
     "write_record",
 ]

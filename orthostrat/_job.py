@@ -32,7 +32,7 @@ class Settings(NamedTuple):
     place: _discovery.Place
     backend: str | None
     timeout: float
-    check: bool
+    check: bool | None
     store: Any
     """A directory's path, a framework's store, or None."""
     comm: Any
@@ -58,7 +58,9 @@ class _State:
         self.rendezvous: Rendezvous | None = None
         self.jobs_run: dict[str, int] = {}
         self.torch_groups: dict[tuple[int, ...], int] = {}
-        self.kept_groups: dict[tuple[int, ...], _core.Group] = {}
+        self.checkpoint_channels: dict[tuple[int, ...], Any] = {}
+        self.survivors: list[int] | None = None
+        """Of the last regrouping."""
 
 
 _state = _State()
@@ -89,10 +91,12 @@ def choose_timeout(given: float | None) -> float:
     raise ValueError(f"ORTHOSTRAT_TIMEOUT must be a positive number of seconds, not {text!r}")
 
 
-def _choose_check(given: bool | None) -> bool:
+def choose_check(given: bool | None) -> bool | None:
     if given is not None:
         return bool(given)
-    text = _variable("ORTHOSTRAT_CHECK") or "0"
+    text = _variable("ORTHOSTRAT_CHECK")
+    if text is None:
+        return None
     if text.lower() not in _FLAGS:
         raise ValueError(f"ORTHOSTRAT_CHECK must be one of {', '.join(_FLAGS)}, not {text!r}")
     return _FLAGS[text.lower()]
@@ -189,7 +193,7 @@ def _settle(
     store: Any = None,
 ) -> Settings:
     backend, store = _choose_backend(backend), _choose_store(store)
-    timeout, check = choose_timeout(timeout), _choose_check(check)
+    timeout, check = choose_timeout(timeout), choose_check(check)
     if backend == "nccl":
         _core._nccl_version()
     if comm is None and not given and _is_mpis_world(backend):
@@ -209,7 +213,19 @@ def _settle(
 def _start(settings: Settings) -> None:
     rank, size, local_rank = settings.place[:3]
     _core._start_job(rank, size, local_rank, settings.timeout, settings.check, choose_log())
-    _state.settings, _state.torch_groups = settings, {}
+    _state.settings, _state.torch_groups, _state.survivors = settings, {}, None
+    # A child of multiprocessing may end by os._exit, after none but these exit functions.
+    util = sys.modules.get("multiprocessing.util")
+    if util and sys.modules["multiprocessing"].parent_process():
+        util.Finalize(None, _exit_child_if_failed, exitpriority=-100)
+
+
+def _exit_child_if_failed() -> None:
+    error = sys.exc_info()[1]
+    is_failing = error.code if isinstance(error, SystemExit) else error
+    if not is_failing and _core._must_exit_with_failure():
+        sys.modules["multiprocessing.util"]._flush_std_streams()
+        os._exit(1)
 
 
 def _stop(*, everything: bool = False, counts: bool = True, finalising_mpi: bool = False) -> None:
@@ -223,7 +239,7 @@ def _stop(*, everything: bool = False, counts: bool = True, finalising_mpi: bool
         try:
             _core._stop_job(everything)
         finally:
-            _state.kept_groups = {}
+            _state.checkpoint_channels = {}
             if rendezvous:
                 rendezvous.close(finalising_mpi)
 
@@ -259,8 +275,9 @@ def init(
 
     It waits for no other rank, unless the job needs MPI or Paddle's store. `backend="dry"` plays
     one rank of a job that has no peers, `"mpi"` carries host tensors by MPI even within a host, and
-    `"nccl"` fails at once if NCCL cannot be loaded. `timeout` is in seconds. `check` compares the
-    members' calls on MPI and NCCL too, as shared memory always does. `comm` is an mpi4py
+    `"nccl"` fails at once if NCCL cannot be loaded. `timeout` is in seconds. The members' calls
+    are compared on every back end, on NCCL in the background; `check=True` also compares them
+    before each launch, and `check=False` turns it off on MPI and NCCL. `comm` is an mpi4py
     intracommunicator to use as the world. `store` is where ranks on several hosts meet: a
     directory, or a torch or Paddle store. Repeating a call is harmless; to change a setting, call
     `shutdown` first.
@@ -344,9 +361,17 @@ def count_torch_group(ranks: tuple[int, ...]) -> int:
     return earlier
 
 
-def kept_groups() -> dict[tuple[int, ...], _core.Group]:
-    """The groups, by their ranks, that checkpoints use again. They end with the job."""
-    return _state.kept_groups
+def checkpoint_channels() -> dict[tuple[int, ...], Any]:
+    """By their ranks. They end with the job."""
+    return _state.checkpoint_channels
+
+
+def note_survivors(ranks: list[int]) -> None:
+    _state.survivors = ranks
+
+
+def verifying_group() -> _core.Group:
+    return _core.new_group(_state.survivors or range(_core.get_world_size()), channel="verify")
 
 
 def mpi_comm(group: _core.Group) -> Any:

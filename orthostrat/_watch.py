@@ -58,8 +58,10 @@ def regroup(lost: Iterable[int] = (), *, timeout: float | None = None) -> list[i
     left_out = set(map(operator.index, lost))
     ranks = _leave_out(left_out)
     _core._fail_groups(sorted(set(range(_core.get_world_size())).difference(ranks)))
-    _job.kept_groups().clear()
+    _job.checkpoint_channels().clear()
     try:
-        return _meet(ranks, left_out, timeout)
+        survivors = _meet(ranks, left_out, timeout)
+        _job.note_survivors(list(survivors))
+        return survivors
     finally:
         _core._end_regrouping()

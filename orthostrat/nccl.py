@@ -134,16 +134,18 @@ def join(
     *,
     timeout: float | None = None,
     nccl_config: dict[str, int | str] | None = None,
+    check: bool | None = None,
 ) -> _core.Group:
     """A group of the `size` processes that call this with one id, for CUDA tensors on `device`.
 
     It blocks until all have, and neither needs nor starts the job. `timeout`, in seconds, is for
-    joining and for the group's calls; by default it is ORTHOSTRAT_TIMEOUT, or 1800.
+    joining and for the group's calls; by default it is ORTHOSTRAT_TIMEOUT, or 1800. Calls are
+    compared in the background unless `check`, or else ORTHOSTRAT_CHECK, is false on all members.
     """
     raw, rank, size = _checked_id(unique_id), _integer(rank, "rank"), _integer(size, "size")
     if not 0 <= rank < size <= _MAX_SIZE:
         raise ValueError(
             f"rank is {rank} and size is {size}, but 0 <= rank < size <= {_MAX_SIZE} must hold"
         )
-    timeout = _job.choose_timeout(timeout)
-    return _core._nccl_join(raw, rank, size, device, timeout, nccl_config, _job.choose_log())
+    timeout, check = _job.choose_timeout(timeout), _job.choose_check(check)
+    return _core._nccl_join(raw, rank, size, device, timeout, nccl_config, check, _job.choose_log())

@@ -7,6 +7,7 @@ import pytest
 pytest.register_assert_rewrite("backends")
 
 from backends import backend  # noqa: E402, F401
+from devices import join  # noqa: E402, F401
 from real_gpus import pytest_configure  # noqa: E402, F401
 
 # Tests send these, which `nohup` and a shell's `&` would leave ignored in every child.

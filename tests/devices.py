@@ -1,6 +1,7 @@
 """Helpers for tests of the NCCL back end, on the stand-in libraries and on real GPUs."""
 
 import contextlib
+import itertools
 import os
 import signal
 import threading
@@ -10,8 +11,10 @@ import numpy as np
 import pytest
 import standin
 from backends import on_backends
+from processes import wait_until
 
 import orthostrat
+from orthostrat import nccl
 
 OLDEST_AND_NEWEST = ("2.14.3", None)
 LIVE = ("communicators", "streams", "events", "allocations")
@@ -93,3 +96,23 @@ def interrupted():
         timer.cancel()
         signal.signal(signal.SIGINT, previous)
     assert time.monotonic() - pressed[0] < 1
+
+
+@pytest.fixture
+def join(backend, tmp_path, monkeypatch):
+    """Joins all ranks with a new id, which travels in a file. They are numbered backwards."""
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    size = int(os.environ["WORLD_SIZE"])
+    rank = size - 1 - int(os.environ["RANK"])
+    paths = (tmp_path / f"id{number}" for number in itertools.count())
+
+    def join(**options):
+        path = next(paths)
+        if rank == 0:
+            (tmp_path / "draft").write_text(nccl.serialize_unique_id(nccl.get_unique_id()) + "\n")
+            (tmp_path / "draft").rename(path)
+        wait_until(path.exists)
+        options = {"device": backend.device} | options
+        return nccl.join(nccl.parse_unique_id(path.read_text()), rank, size, **options)
+
+    return join

@@ -28,12 +28,13 @@ def die():
 
 @on_backends(3)
 def test_the_member_that_disagrees_is_named_on_every_rank(backend):
-    orthostrat.init(check=backend.name != "shm")
+    orthostrat.init(check=backend.on_device or None)
 
     def t(length=4, dtype="float32"):
         return backend.tensor(np.ones(length, dtype))
 
     for field, usual, odd, found in [
+        ("shape", lambda g: g.all_reduce(t((2, 3))), lambda g: g.all_reduce(t((3, 2))), r"\(3, 2"),
         ("size", lambda g: g.all_reduce(t()), lambda g: g.all_reduce(t(5)), "passed 5 elements"),
         ("size", lambda g: g.all_reduce(t(10**5)), lambda g: g.all_reduce(t(0)), "passed 0 el"),
         ("size", lambda g: g.reduce(t(), 0), lambda g: g.reduce(t(10**6), 0), "passed 1000000"),
@@ -57,7 +58,7 @@ def test_the_member_that_disagrees_is_named_on_every_rank(backend):
 
 @on_backends(2)
 def test_counts_and_transfers_that_disagree_name_the_pair(backend):
-    orthostrat.init(check=backend.name != "shm")
+    orthostrat.init(check=backend.on_device or None)
     rank = orthostrat.get_rank()
 
     def t(length, dtype="float32"):
@@ -83,6 +84,7 @@ def test_counts_and_transfers_that_disagree_name_the_pair(backend):
         (transfer(t(4), t(5)), flow(4, 5)),
         (transfer(t(10**6), t(0)), flow(10**6, 0)),
         (transfer(t(4), t(4, "int32")), "rank 0 passed float32; rank 1 passed int32"),
+        (transfer(t((2, 3)), t((3, 2))), r"rank 0 passed shape \(2, 3\); rank 1 .* \(3, 2\)"),
         (lambda g: g.all_reduce(t(rank)), "rank 0 passed 0 elements; rank 1 passed 1"),
     ]:
         fails(MismatchError, text, [0, 1], call, orthostrat.new_group([0, 1]))

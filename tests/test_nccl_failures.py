@@ -152,6 +152,7 @@ def test_a_library_error_comes_with_its_message_and_reaches_the_peer(
 
 @on_standin(2)
 def test_an_asynchronous_error_is_found_unasked_and_carries_nccls_last_message(backend):
+    orthostrat.init(check=False)
     world = orthostrat.get_group()
     sum_of_ones(backend, world)
     # The stand-in, unlike NCCL, turns a mismatch into an asynchronous error.

@@ -1,7 +1,6 @@
 """Groups of processes that share nothing but a unique id."""
 
 import contextlib
-import itertools
 import os
 import subprocess
 import sys
@@ -33,26 +32,6 @@ from orthostrat import BackendError, CollectiveError, CollectiveTimeoutError, Pe
 
 ON_DEVICES = {"only": ["standin", "nccl"], "versions": OLDEST_AND_NEWEST}
 OUT_OF_MEMORY = 2
-
-
-@pytest.fixture
-def join(backend, tmp_path, monkeypatch):
-    """Joins all ranks with a new id, which travels in a file. They are numbered backwards."""
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    size = int(os.environ["WORLD_SIZE"])
-    rank = size - 1 - int(os.environ["RANK"])
-    paths = (tmp_path / f"id{number}" for number in itertools.count())
-
-    def join(**options):
-        path = next(paths)
-        if rank == 0:
-            (tmp_path / "draft").write_text(nccl.serialize_unique_id(nccl.get_unique_id()) + "\n")
-            (tmp_path / "draft").rename(path)
-        wait_until(path.exists)
-        options = {"device": backend.device} | options
-        return nccl.join(nccl.parse_unique_id(path.read_text()), rank, size, **options)
-
-    return join
 
 
 def own_threads():
@@ -291,7 +270,7 @@ def test_an_asynchronous_error_aborts_the_group(backend, join):
 @on_standin(2)
 @pytest.mark.parametrize("symbol", ["cuMemAllocAsync", "cuMemcpyDtoHAsync_v2"])
 def test_a_driver_failure_in_an_object_call_ends_the_group(backend, join, symbol):
-    group = join()
+    group = join(check=False)
     group.barrier()
     if group.rank == 0:
         standin.plant_error(symbol, OUT_OF_MEMORY)
@@ -308,7 +287,7 @@ def test_a_driver_failure_in_an_object_call_ends_the_group(backend, join, symbol
 
 @on_standin(2)
 def test_what_cannot_be_an_objects_length_is_an_error(backend, join):
-    group = join()
+    group = join(check=False)
     if group.rank == 0:
         group.broadcast(full(backend, -1, 2), 0, sync_op=False).synchronize()
     else:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from backends import on_backends
 from processes import wait_until
 
 import orthostrat
@@ -239,3 +240,27 @@ def test_a_timeout_of_zero_is_refused_rather_than_taken_for_none():
     with pytest.raises(ValueError, match="positive number of seconds, not 0"):
         orthostrat.get_group().barrier(sync_op=False).wait(0)
     orthostrat.shutdown()
+
+
+@on_backends(2, only=["shm", "standin"])
+def test_a_second_thread_in_a_blocking_collective_is_refused(backend, tmp_path):
+    world, tensor = orthostrat.get_group(), backend.tensor(np.ones(2))
+    if world.rank == 1:
+        wait_until((tmp_path / "refused").exists)
+        if backend.on_device:
+            assert world.all_gather_object(1) == [0, 1]
+        world.all_reduce(tensor)
+    else:
+        thread = threading.Thread(target=world.all_reduce, args=[tensor])
+        thread.start()
+        thread.join(0.3)  # It stays inside until rank 1 comes.
+        with pytest.raises(BackendError, match="another thread is inside a collective"):
+            world.broadcast(backend.tensor(np.ones(1)), 0)
+        if not backend.on_device:
+            with pytest.raises(BackendError, match="another thread"):
+                world.all_gather_object(0)
+        (tmp_path / "refused").touch()
+        if backend.on_device:  # As torch's async_save does beside training.
+            assert world.all_gather_object(0) == [0, 1]
+        thread.join()
+    assert backend.numpy(tensor).tolist() == [2, 2]

@@ -198,9 +198,7 @@ def memory_that_is_not_aligned(world):
     assert np.array_equal(tensor, np.arange(1001) + 1)
 
 
-def checking_passes_every_kind_of_call_that_agrees():
-    orthostrat.init(check=True)
-    world = orthostrat.get_group()
+def checking_passes_every_kind_of_call_that_agrees(world):
     world.all_gather(out := np.zeros(6), np.full(world.rank + 1, world.rank, "d"), counts=[1, 2, 3])
     assert out.tolist() == [0, 1, 1, 2, 2, 2]
     assert world.all_gather_object(world.rank) == [0, 1, 2]
@@ -279,10 +277,12 @@ def ctrl_c_ends_a_wait_for_a_neighbour(world):
     meet()
 
 
-def neighbours_that_disagree_are_noticed_without_checking(world):
+def neighbours_that_disagree_are_noticed_without_checking():
+    orthostrat.init(check=False)
+    world = orthostrat.get_group()
     group = connected("unchecked")
     tensor = np.ones(4, "int32" if world.rank == 1 else "float32")
-    fails(MismatchError, "check=True would say how: ranks 0, 1", [0, 1], group.all_reduce, tensor)
+    fails(MismatchError, "they would say how: ranks 0, 1", [0, 1], group.all_reduce, tensor)
     assert set(tensor) == {1}
     meet()
 

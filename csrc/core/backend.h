@@ -65,7 +65,9 @@ struct ost_backend {
     void (*close)(ost_transport *transport, bool abort);
 
     /* The rest is for back ends that run on a device's streams, and NULL for the others. There
-     * `advance` only finds out whether a launched request has finished. */
+     * `advance` only finds out whether a launched request has finished. If the members' digests do
+     * not add up, it sets the request's `agreement`, and stays blocked until the core clears that.
+     */
 
     /* Readies a request on a connected transport. `launch` always follows, even after a close. */
     ost_status (*accept)(ost_transport *transport, ost_request *request, ost_error *error);

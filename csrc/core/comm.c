@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/clock.h"
+#include "core/comparison.h"
 #include "core/failure.h"
 #include "core/hash.h"
 #include "core/link.h"
@@ -155,9 +155,12 @@ bool ost_comm_configure(ost_comm *comm, const char options[OST_OPTIONS_BYTES])
 static void end(ost_comm *comm, const char *how)
 {
     ost_comm_lock(comm);
+    ost_error cause;
+    /* No later comparison would cover the last calls. */
+    if (ost_comparison_inspect_all(comm, &cause) != OST_OK)
+        ost_failure_declare(comm, NULL, &cause);
     const ost_request *pending = ost_links_find_request(comm);
     if (pending) {
-        ost_error cause;
         ost_error_set(&cause, OST_ERR_BACKEND, "rank %d %s with an operation unfinished",
                       comm->job->settings.rank, how);
         ost_failure_declare(comm, pending, &cause);
@@ -176,10 +179,7 @@ static bool has_drained(void *subject)
 {
     ost_comm *comm = subject;
     ost_comm_lock(comm);
-    for (ost_link *link = comm->links; link; link = link->next)
-        for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
-            while (ost_lane_drive(&link->lanes[i], ost_now()))
-                continue;
+    ost_links_drive(comm);
     const bool drained = comm->pending == 0;
     ost_comm_unlock(comm);
     return drained;
@@ -193,6 +193,35 @@ bool ost_comm_close(ost_comm *comm, ost_waiter *waiter)
         return false;
     end(comm, "closed the group");
     return comm->device == OST_ANY_DEVICE || comm->job->settings.device_backend->settle(waiter);
+}
+
+/* Needs the job's lock. Returns how many there are, and retains them into `list` unless NULL. */
+static size_t list_comms(const ost_job *job, ost_comm **list)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < OST_COMM_BUCKETS; i++)
+        for (ost_comm *comm = job->comms[i]; comm; comm = comm->next_in_bucket, count++)
+            if (list)
+                ost_comm_retain(list[count] = comm);
+    return count;
+}
+
+bool ost_comms_visit(ost_job *job, void (*visit)(ost_comm *comm, void *context), void *context)
+{
+    pthread_mutex_lock(&job->lock);
+    ost_comm **list = calloc(list_comms(job, NULL) + 1, sizeof(ost_comm *));
+    if (list)
+        list_comms(job, list);
+    pthread_mutex_unlock(&job->lock);
+    for (ost_comm **each = list; each && *each; each++) {
+        ost_comm_lock(*each);
+        visit(*each, context);
+        ost_comm_unlock(*each);
+        ost_comm_release(*each);
+    }
+    const bool has_memory = list != NULL;
+    free(list);
+    return has_memory;
 }
 
 size_t ost_comms_count_pending(ost_job *job)

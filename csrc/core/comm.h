@@ -37,6 +37,9 @@ struct ost_comm {
 
     _Atomic ost_spread spread; /* of the members; set once, by route.c */
     bool wants_one_host;       /* the runtime's: it is yet to warn if the members span hosts */
+    /* The runtime's too: its thread that is in a blocking collective, on the host and on a device.
+     */
+    const void *blocked_threads[2];
 
     /* Under the job's lock. */
     ost_comm *next_in_bucket;
@@ -59,6 +62,7 @@ struct ost_comm {
     _Alignas(8) char options[OST_OPTIONS_BYTES];
     ost_totals totals;
     ost_error failure;
+    uint64_t unhandled; /* its handle in unhandled.h, or 0 */
     int64_t failed_at;
     char failed_as[OST_LABEL_BYTES]; /* the group's name in that call */
 };
@@ -81,6 +85,9 @@ bool ost_comm_configure(ost_comm *comm, const char options[OST_OPTIONS_BYTES]);
  * False if the waiter was interrupted first. */
 bool ost_comm_close(ost_comm *comm, ost_waiter *waiter);
 
+/* Calls `visit` for each of the job's communicators, with its lock held. False if memory is short.
+ */
+bool ost_comms_visit(ost_job *job, void (*visit)(ost_comm *comm, void *context), void *context);
 size_t ost_comms_count_pending(ost_job *job);
 /* Fails, on the other members too, every working communicator of the job that this rank is in. */
 void ost_comms_fail(ost_job *job, const ost_error *cause);

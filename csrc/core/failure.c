@@ -5,6 +5,8 @@
 
 #include "core/absence.h"
 #include "core/clock.h"
+#include "core/comparison.h"
+#include "core/unhandled.h"
 #include "core/watch/inquiry.h"
 #include "core/watch/logbook.h"
 
@@ -65,6 +67,8 @@ ost_status ost_failure_inspect(ost_link *link, ost_request *request, int64_t now
         return cause->status;
     if (!request->stalled_since)
         request->stalled_since = now;
+    else if (link->histories && link->kind == OST_LINK_MET)
+        OST_TRY(ost_comparison_inspect(request->lane, request->number, cause));
     return ost_absence_inspect(link, request, now, cause);
 }
 
@@ -77,17 +81,56 @@ void ost_failure_locate(const ost_comm *comm, const char *group_name, const char
                       *group_name ? " " : "", members, comm->job->settings.rank);
 }
 
-static bool has_unattended_work(const ost_comm *comm)
+/* What a failure takes with it. */
+typedef struct {
+    bool has_returned; /* a call that had returned */
+    bool is_dropped;   /* one that nobody can wait for */
+    bool is_needed;    /* one other than a receive whose task was never waited for */
+    bool spoils_device;
+} loss;
+
+static void add_request(loss *lost, const ost_request *request)
 {
+    const ost_op *op = &request->op;
+    const bool is_launched = request->backend->launch && ost_op_has_tensors(op);
+    const bool is_unused = request->overlaps && !request->was_awaited;
+    const bool is_dropped = !(request->state & OST_HELD_BY_CALLER);
+    lost->is_dropped |= is_dropped;
+    lost->has_returned |= request->overlaps || is_launched;
+    lost->is_needed |= op->kind != OST_RECV || !is_unused;
+    lost->spoils_device |= is_launched && ost_op_receives(op, op->position) &&
+                           (request->overlaps ? request->was_awaited : is_dropped);
+}
+
+static loss assess(const ost_comm *comm, const ost_error *cause)
+{
+    /* Replays, and calls that finished before they were compared, are in no lane. */
+    const bool is_late = cause->is_late && comm->device >= 0;
+    loss lost = {is_late, is_late && comm->pending == 0, is_late, is_late};
     for (const ost_link *link = comm->links; link; link = link->next) {
         if (link->replay_timeout)
-            return true;
+            return (loss){true, true, true, true};
         for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
             for (const ost_request *each = link->lanes[i].head; each; each = each->next)
-                if (!(each->state & OST_HELD_BY_CALLER))
-                    return true;
+                add_request(&lost, each);
     }
-    return false;
+    return lost;
+}
+
+static void note_if_unhandled(ost_comm *comm, const ost_error *cause)
+{
+    const loss lost = assess(comm, cause);
+    if (lost.is_dropped)
+        comm->job->settings.report(&comm->failure);
+    /* Programs post a receive for a message that may never come, and leave it at their end. */
+    const bool is_left_over =
+        !lost.is_needed && (cause->status == OST_ERR_PEER_LOST || comm->job->stopped);
+    if (lost.has_returned && (lost.is_dropped || !is_left_over))
+        comm->unhandled = ost_unhandled_add(
+            &comm->failure, (ost_unhandled_kind){.group = comm->id,
+                                                 .fails_exit = !is_left_over,
+                                                 .spoils_device = lost.spoils_device,
+                                                 .was_printed = lost.is_dropped});
 }
 
 static void write_to_the_unlinked(const ost_comm *comm, const ost_error *cause)
@@ -125,6 +168,10 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
     /* Whatever ends the wait of a rank that is turning the others away, it knows the real cause. */
     if (request && request->lane && request->lane->link->meeting.next_turned_away)
         cause = &request->lane->link->meeting.shortage;
+    ost_error mismatch;
+    if (request && request->lane && cause->status != OST_ERR_MISMATCH &&
+        ost_comparison_explain(request, &mismatch) != OST_OK)
+        cause = &mismatch;
     char call[192] = "";
     if (request) {
         ost_op_describe(&request->op, call, sizeof call);
@@ -134,9 +181,8 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
     comm->failure = *cause;
     ost_failure_locate(comm, request ? request->group_name : "", call, &comm->failure);
     ost_log_failure(comm, request);
+    note_if_unhandled(comm, cause);
     comm->failed = true;
-    if (has_unattended_work(comm))
-        comm->job->settings.report(&comm->failure);
     tell_peers(comm, request, call, cause);
     ost_links_close(comm, cause);
 }
@@ -144,6 +190,8 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
 ost_status ost_failure_repeat(const ost_comm *comm, ost_error *error)
 {
     ost_log_hearing(comm);
+    if (comm->unhandled)
+        ost_unhandled_note_raised(comm->unhandled);
     *error = comm->failure;
     return error->status;
 }

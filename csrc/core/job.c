@@ -8,6 +8,7 @@
 #include "core/clock.h"
 #include "core/comm.h"
 #include "core/hash.h"
+#include "core/verify.h"
 #include "core/watch/recorder.h"
 #include "core/watch/trail.h"
 
@@ -188,6 +189,7 @@ void ost_job_release(ost_job *job)
     if (job->peers)
         ost_peers_free(job->peers);
     ost_segment_detach(&job->lone_record);
+    ost_verify_forget(job);
     free(job->hosts);
     free(job);
 }

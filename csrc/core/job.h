@@ -10,7 +10,8 @@
 typedef struct {
     int32_t rank, size, local_rank;
     int64_t timeout;
-    bool check; /* compare the members' calls on device back ends too */
+    bool check;               /* compare calls on the back ends that do not always do so */
+    bool check_before_launch; /* on a device, also on the host before each is launched */
     /* If not NULL, the ranks have nothing in common but these OST_INTRODUCTION_BYTES, which are
      * good for one transport of the device back end among all of them. There is no host back end.
      */
@@ -45,6 +46,8 @@ typedef struct {
 
 enum { OST_COMM_BUCKETS = 512 };
 
+typedef struct ost_closed_lane ost_closed_lane;
+
 typedef struct ost_job {
     ost_job_settings settings;
     char introduction[OST_INTRODUCTION_BYTES];
@@ -68,8 +71,9 @@ typedef struct ost_job {
     ost_progress progress;
     ost_line lines[2]; /* on the host; on devices */
 
-    pthread_mutex_t lock; /* guards `comms`; never take a communicator's lock while holding it */
+    pthread_mutex_t lock; /* guards these two; never take a communicator's lock while holding it */
     ost_comm *comms[OST_COMM_BUCKETS];
+    ost_closed_lane *closed_lanes; /* see verify.h */
     ost_bell lone_bell;
 } ost_job;
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "core/clock.h"
+#include "core/comparison.h"
 #include "core/failure.h"
 #include "core/turns.h"
 
@@ -41,7 +42,7 @@ static ost_status run_preludes(ost_request *const *requests, size_t count, purpo
     ost_status status = preludes && list ? OST_OK : ost_fail_memory(error);
     size_t posted = 0;
     for (size_t i = 0; status == OST_OK && i < count; i++) {
-        if (to == COMPARE && !requests[i]->comm->job->settings.check)
+        if (to == COMPARE && !requests[i]->comm->job->settings.check_before_launch)
             continue;
         /* On a ready link it would only queue behind what the device is running. */
         bool ready = false;
@@ -81,6 +82,7 @@ static ost_status accept(ost_request *request, ost_error *error)
     ost_status status = OST_OK;
     if (!ost_failure_adopt(link, request)) {
         ost_link_append(link, request);
+        ost_comparison_add(link, request);
         if ((status = link->backend->accept(link->transport, request, error)) == OST_OK)
             ost_progress_adopt(&comm->job->progress, comm, false);
         else
@@ -163,7 +165,7 @@ ost_status ost_launch(ost_request *const *requests, size_t count, ost_waiter *wa
     bool check = false;
     for (size_t i = 0; i < count; i++) {
         ost_job *job = requests[i]->comm->job;
-        check |= job->settings.check;
+        check |= job->settings.check_before_launch;
         OST_TRY(ost_admit(requests[i], error));
         OST_TRY(ost_progress_start(&job->progress, error));
         if (is_with_itself(requests[i]))
@@ -203,7 +205,7 @@ ost_status ost_launch(ost_request *const *requests, size_t count, ost_waiter *wa
     return OST_OK;
 }
 
-ost_status ost_order_after(const ost_request *request, void *stream, ost_error *error)
+ost_status ost_order_after(ost_request *request, void *stream, ost_error *error)
 {
     ost_comm *comm = request->comm;
     if (!ost_request_is_queued(request) && !request->captured)
@@ -212,6 +214,7 @@ ost_status ost_order_after(const ost_request *request, void *stream, ost_error *
         return ost_admit(request, error);
     ost_status status = OST_OK;
     ost_comm_lock(comm);
+    request->was_awaited = true;
     if (ost_request_is_queued(request) || request->captured)
         status = request->backend->order(request, stream, error);
     ost_comm_unlock(comm);

@@ -4,13 +4,14 @@
 
 #include "core/submit.h"
 
-/* Connects whatever the requests need, compares the members' calls if the job checks them, and
- * puts all on their streams as one unit. The progress thread watches them from there on. */
+/* Connects whatever the requests need, compares the members' calls if the job wants that done
+ * first, and puts all on their streams as one unit. The progress thread watches them from there on.
+ */
 OST_CHECKED ost_status ost_launch(ost_request *const *requests, size_t count, ost_waiter *waiter,
                                   ost_error *error);
 
 /* Makes `stream` wait for a launched request, without blocking the host. */
-OST_CHECKED ost_status ost_order_after(const ost_request *request, void *stream, ost_error *error);
+OST_CHECKED ost_status ost_order_after(ost_request *request, void *stream, ost_error *error);
 
 /* Whether a request is over. For a launched one it asks the device. */
 bool ost_test(ost_request *request);

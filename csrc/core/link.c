@@ -3,10 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/clock.h"
+#include "core/comparison.h"
 #include "core/failure.h"
 #include "core/hash.h"
 #include "core/opening.h"
 #include "core/turns.h"
+#include "core/unhandled.h"
+#include "core/verify.h"
 #include "core/watch/declarations.h"
 #include "core/watch/logbook.h"
 #include "core/watch/stalls.h"
@@ -44,6 +48,7 @@ static ost_status make_link(const ost_request *request, bool pairwise, ost_link 
     for (int32_t i = 0; pairwise && i < size; i++)
         link->subject = ost_hash_add(link->subject, (uint64_t)link->members[i].rank);
     ost_log_link(link, request);
+    ost_unhandled_note_connection(comm->id, link->backend->launch != NULL);
     ost_opening_begin(link);
     link->lanes[0].link = link->lanes[1].link = link;
     link->next = comm->links;
@@ -129,8 +134,12 @@ static void pop(ost_lane *lane)
 
 static ost_step advance(ost_link *link, ost_request *request, ost_error *error)
 {
-    if (link->transport)
-        return link->backend->advance(link->transport, request, error);
+    if (link->transport) {
+        const ost_step step = link->backend->advance(link->transport, request, error);
+        return step == OST_STEP_BLOCKED && request->agreement != OST_CALLS_AGREE
+                   ? ost_comparison_resolve(request, error)
+                   : step;
+    }
     if (ost_opening_advance(link, &request->op, error) != OST_OK)
         return OST_STEP_FAILED;
     if (!link->transport)
@@ -181,11 +190,13 @@ bool ost_lane_drive(ost_lane *lane, int64_t now)
     if (step == OST_STEP_BLOCKED)
         return false;
     request->stalled_since = 0;
-    if (lane->roll_call.attendance)
-        ost_roll_call_free(&lane->roll_call);
     if (step == OST_STEP_FAILED) {
         ost_failure_declare(link->comm, request, &cause);
-    } else if (step == OST_STEP_ADVANCED) {
+        return true;
+    }
+    if (lane->roll_call.attendance)
+        ost_roll_call_free(&lane->roll_call);
+    if (step == OST_STEP_ADVANCED) {
         if (lane->stall)
             ost_stall_withdraw(lane);
     } else {
@@ -251,6 +262,14 @@ bool ost_link_awaits(const ost_link *link, const ost_request *request, int32_t m
                            : ost_meeting_awaits(&link->meeting, member);
 }
 
+void ost_links_drive(ost_comm *comm)
+{
+    for (ost_link *link = comm->links; link; link = link->next)
+        for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
+            while (ost_lane_drive(&link->lanes[i], ost_now()))
+                continue;
+}
+
 const ost_request *ost_links_find_request(const ost_comm *comm)
 {
     for (const ost_link *link = comm->links; link; link = link->next)
@@ -272,6 +291,9 @@ static void close_link(ost_link *link, const ost_error *cause)
         link->backend->close(link->transport, cause != NULL);
     link->transport = NULL;
     link->replay_timeout = 0;
+    if (!cause && !link->comm->job->stopped)
+        ost_verify_keep(link);
+    link->histories = NULL;
     ost_meeting_free(&link->meeting);
     for (size_t i = 0; i < OST_LENGTH(link->lanes); i++) {
         ost_roll_call_free(&link->lanes[i].roll_call);

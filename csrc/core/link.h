@@ -6,6 +6,8 @@
 #include "core/comm.h"
 #include "core/remote/roll_call.h"
 
+typedef struct ost_histories ost_histories;
+
 /* Requests that finish in the order in which they were posted. */
 struct ost_lane {
     ost_link *link;
@@ -14,6 +16,10 @@ struct ost_lane {
     ost_stall_slot *stall; /* where its oldest request is shown while that stands still, or NULL */
     int64_t stall_renewal;
     _Atomic int waiters; /* threads that drive it themselves; changed without the lock */
+    /* On a device; see comparison.h. */
+    ost_digest total;       /* of all its calls */
+    uint64_t last_blocking; /* the number of the last call that returned no task */
+    uint64_t matched;       /* the last call that the members' histories have been compared to */
 };
 
 /* How the members come together. */
@@ -44,6 +50,9 @@ struct ost_link {
     ost_meeting meeting;
     ost_gathering gathering;
     ost_presence presence;
+    ost_histories
+        *histories;   /* NULL unless calls on a device are compared, and once it is closed */
+    pthread_t caller; /* with them: the thread that made the last call */
     ost_transport *transport; /* NULL until all members have come, and once it is closed */
     ost_lane lanes[2];        /* collectives or sends; receives */
     ost_member members[];
@@ -72,6 +81,9 @@ bool ost_link_rush(ost_link *link, ost_request *request, int polls);
 
 /* Whether the blocked `request` is known to be waiting for the link's member `member`. */
 bool ost_link_awaits(const ost_link *link, const ost_request *request, int32_t member);
+
+/* Drives every lane until it is blocked or empty. */
+void ost_links_drive(ost_comm *comm);
 
 /* Some pending request, or NULL. */
 const ost_request *ost_links_find_request(const ost_comm *comm);

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "core/comparison.h"
 #include "core/route.h"
 
 void ost_opening_begin(ost_link *link)
@@ -59,6 +60,20 @@ static ost_venue venue_of(const ost_link *link)
                        .options = link->comm->has_options ? link->comm->options : NULL};
 }
 
+/* Of the link's area. The histories follow. */
+static size_t backends_bytes(const ost_link *link)
+{
+    const ost_backend *backend = link->backend;
+    const size_t bytes =
+        backend->shared_bytes ? backend->shared_bytes(link->meeting.size, link->pairwise) : 0;
+    return bytes - bytes % OST_INTRODUCTION_BYTES + OST_INTRODUCTION_BYTES;
+}
+
+static void attach_histories(ost_link *link)
+{
+    ost_comparison_attach(link, (char *)link->meeting.area + backends_bytes(link));
+}
+
 static ost_status prepare(const ost_link *link, ost_error *error)
 {
     const ost_venue venue = venue_of(link);
@@ -69,6 +84,8 @@ static ost_status meet(ost_link *link, bool *complete, ost_error *error)
 {
     if (link->meeting.position == 0 && !link->meeting.area) {
         OST_TRY(ost_meeting_host(&link->meeting, error));
+        if (link->meeting.area)
+            attach_histories(link);
         OST_TRY(prepare(link, error));
     }
     return ost_meeting_advance(&link->meeting, complete, error);
@@ -77,8 +94,6 @@ static ost_status meet(ost_link *link, bool *complete, ost_error *error)
 static ost_status come_together_apart(ost_link *link, bool *complete, ost_error *error)
 {
     ost_meeting *meeting = &link->meeting;
-    if (meeting->area_bytes < OST_INTRODUCTION_BYTES)
-        meeting->area_bytes = OST_INTRODUCTION_BYTES;
     if (!meeting->area)
         OST_TRY(ost_meeting_forgo(meeting, error));
     if (link->kind == OST_LINK_INTRODUCED) {
@@ -101,13 +116,15 @@ ost_status ost_opening_advance(ost_link *link, const ost_op *op, ost_error *erro
         OST_TRY(place(link, op, error));
     if (link->kind == OST_LINK_UNPLACED)
         return OST_OK;
-    if (link->backend->shared_bytes)
-        link->meeting.area_bytes = link->backend->shared_bytes(link->meeting.size, link->pairwise);
+    link->meeting.area_bytes = backends_bytes(link) + ost_comparison_bytes(link);
     bool complete;
     OST_TRY(link->kind == OST_LINK_MET ? meet(link, &complete, error)
                                        : come_together_apart(link, &complete, error));
+    if (!complete)
+        return OST_OK;
+    attach_histories(link);
     const ost_venue venue = venue_of(link);
-    return complete ? link->backend->open(&venue, &link->transport, error) : OST_OK;
+    return link->backend->open(&venue, &link->transport, error);
 }
 
 void ost_opening_end(ost_link *link, const ost_error *cause)

@@ -4,7 +4,7 @@
 
 #include <stdatomic.h>
 
-#include "core/call.h"
+#include "core/digest.h"
 
 typedef struct ost_backend ost_backend;
 typedef struct ost_comm ost_comm;
@@ -29,7 +29,7 @@ typedef struct ost_request {
     const char *group_name;
     int64_t timeout;   /* nanoseconds without any progress */
     void *stream;      /* on a device: the stream that the tensors are ready on */
-    bool overlaps;     /* on a device: run beside that stream rather than in it */
+    bool overlaps;     /* the call returns a task; on a device, it runs beside that stream */
     bool compare_only; /* check that the members agree on `op`, but move nothing */
     ost_turn_rule turns;
     uint64_t strategy; /* that its group was made by, or 0; see watch/declarations.h */
@@ -47,6 +47,11 @@ typedef struct ost_request {
     bool captured;    /* it went into a device's graph, and runs only when that is replayed */
     int64_t stalled_since;
     void *ticket; /* the back end's */
+    /* On a device; see comparison.h. */
+    ost_digest digest;
+    ost_agreement agreement;
+    int64_t doubted_at;
+    bool was_awaited; /* a stream has been ordered after it */
     bool in_line, awaits_turn;
     struct ost_request *earlier, *later; /* in the line, and under its lock */
 } ost_request;
@@ -58,7 +63,9 @@ static inline void ost_request_init(ost_request *request)
     request->turns = OST_TURNS_NEVER;
     request->strategy = 0;
     request->is_rushed = request->was_instant = false;
-    request->in_line = request->awaits_turn = false;
+    request->in_line = request->awaits_turn = request->was_awaited = false;
+    request->agreement = OST_CALLS_AGREE;
+    request->doubted_at = 0;
     request->earlier = NULL;
     request->lane = NULL;
     atomic_init(&request->state, OST_HELD_BY_CALLER);

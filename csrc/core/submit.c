@@ -6,6 +6,7 @@
 #include "core/link.h"
 #include "core/route.h"
 #include "core/turns.h"
+#include "core/unhandled.h"
 #include "core/watch/stalls.h"
 
 /* A peer on another core usually answers within the spin. Yielding costs little on a free core and
@@ -110,6 +111,8 @@ static void give_up(ost_comm *comm, const ost_request *request, const char *why)
     ost_error_set(&cause, OST_ERR_INTERRUPTED, "rank %d %s", comm->job->settings.rank, why);
     ost_error_blame(&cause, comm->job->settings.rank);
     ost_failure_declare(comm, request, &cause);
+    /* The program knows: it has asked for this, or is about to get an exception. */
+    ost_unhandled_note_raised(comm->unhandled);
 }
 
 void ost_cancel(ost_request *request, const char *why)

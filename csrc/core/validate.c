@@ -266,7 +266,8 @@ static bool has_uneven_parts(const ost_span *span, const ost_op *op)
     return false;
 }
 
-/* The tensor that is this rank's own part of a side, or NULL if it lies in a buffer of all parts. */
+/* The tensor that is this rank's own part of a side, or NULL if it lies in a buffer of all parts.
+ */
 static const ost_tensor *own_tensor(const ost_buffer *buffer, bool parted, int32_t position)
 {
     return buffer->is_list ? &buffer->tensors[position] : parted ? NULL : buffer->tensors;

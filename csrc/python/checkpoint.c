@@ -179,18 +179,12 @@ static PyObject *start_writeback(PyObject *Py_UNUSED(module), PyObject *args)
     Py_RETURN_NONE;
 }
 
-static PyObject *take_unheard_failure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
-{
-    return PyBool_FromLong(ost_py_swap_unheard_failure(false));
-}
-
 static PyMethodDef functions[] = {
     {"_checksums", checksums, METH_VARARGS, NULL},
     {"_write_with_checksums", write_with_checksums, METH_VARARGS, NULL},
     {"_read_overlap", read_overlap, METH_VARARGS, NULL},
     {"_request_overlap", request_overlap, METH_VARARGS, NULL},
     {"_start_writeback", start_writeback, METH_VARARGS, NULL},
-    {"_take_unheard_failure", take_unheard_failure, METH_NOARGS, NULL},
     {0},
 };
 

@@ -4,6 +4,7 @@
 #include "core/failure.h"
 #include "core/launch.h"
 #include "core/overlap.h"
+#include "python/blocking.h"
 #include "python/errors.h"
 #include "python/gil.h"
 #include "python/job.h"
@@ -120,10 +121,8 @@ static bool is_safe_to_free(const ost_py_work *work)
     return !work->on_named_stream;
 }
 
-int ost_py_dispatch(ost_py_work *const *works, size_t count, bool sync)
+static int dispatch(ost_py_work *const *works, size_t count, bool sync)
 {
-    if (count == 0)
-        return 0;
     for (size_t i = 0; ost_py_job_log && i < count; i++)
         if (log_work(works[i]) < 0)
             return -1;
@@ -144,4 +143,18 @@ int ost_py_dispatch(ost_py_work *const *works, size_t count, bool sync)
         if (works[i]->request.comm->wants_one_host && ost_py_check_placement(works[i]->group) < 0)
             return -1;
     return 0;
+}
+
+int ost_py_dispatch(ost_py_work *const *works, size_t count, bool sync)
+{
+    if (count == 0)
+        return 0;
+    const ost_request *first = &works[0]->request;
+    const void **entered = NULL;
+    if (sync && ost_py_blocking_begin(works[0]->group, first->comm, first->op.method,
+                                      is_on_device(first), &entered) < 0)
+        return -1;
+    const int result = dispatch(works, count, sync);
+    ost_py_blocking_end(entered);
+    return result;
 }

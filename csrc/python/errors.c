@@ -1,7 +1,5 @@
 #include "python/errors.h"
 
-#include <stdatomic.h>
-
 #include "core/watch/recorder.h"
 
 PyObject *ost_py_StrategyError;
@@ -14,7 +12,7 @@ static PyObject **const CLASS_OF_STATUS[] = {
     [OST_ERR_TIMEOUT] = &CollectiveTimeoutError, [OST_ERR_INTERRUPTED] = &CollectiveError,
 };
 
-static int set_culprits(PyObject *exception, const ost_error *error)
+PyObject *ost_py_list_culprits(const ost_error *error)
 {
     PyObject *culprits = PyList_New(error->culprit_count);
     for (int32_t i = 0; culprits && i < error->culprit_count; i++) {
@@ -24,24 +22,30 @@ static int set_culprits(PyObject *exception, const ost_error *error)
         else
             Py_CLEAR(culprits);
     }
+    return culprits;
+}
+
+static int set_culprits(PyObject *exception, const ost_error *error)
+{
+    PyObject *culprits = ost_py_list_culprits(error);
     const int result = culprits ? PyObject_SetAttrString(exception, "culprits", culprits) : -1;
     Py_XDECREF(culprits);
     return result;
 }
 
-bool ost_py_swap_unheard_failure(bool is_unheard)
+void ost_py_report_failure(const ost_error *failure)
 {
-    static atomic_bool unheard;
-    return atomic_exchange(&unheard, is_unheard);
+    fprintf(stderr,
+            "orthostrat: an operation failed in the background, and its output is not "
+            "valid: %s\n",
+            failure->message);
 }
 
 void ost_py_raise(const ost_error *error)
 {
-    if (error->status >= OST_ERR_BACKEND) {
-        ost_py_swap_unheard_failure(false);
-        /* Whatever ends the process next, the record is on file by then. */
+    /* Whatever ends the process next, the record is on file by then. */
+    if (error->status >= OST_ERR_BACKEND)
         ost_recorder_flush();
-    }
     /* A signal handler's exception, which is what interrupted the wait, takes precedence. */
     if (PyErr_Occurred())
         return;

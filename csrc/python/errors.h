@@ -12,9 +12,10 @@ extern PyObject *ost_py_BackendError;
 /* Raises the exception that `error` stands for. */
 void ost_py_raise(const ost_error *error);
 
-/* Sets whether an operation has failed in the background with no error raised since, and returns
- * whether one had. It needs no GIL. */
-bool ost_py_swap_unheard_failure(bool is_unheard);
+PyObject *ost_py_list_culprits(const ost_error *error);
+
+/* Prints a failure that no caller is waiting to hear. It needs no GIL. */
+void ost_py_report_failure(const ost_error *failure);
 
 /* Removes the pending exception and returns it, or NULL if there is none. */
 PyObject *ost_py_take_exception(void);

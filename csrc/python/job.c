@@ -4,6 +4,7 @@
 #include "backends/shm/shm.h"
 #include "core/clock.h"
 #include "core/reduce.h"
+#include "core/unhandled.h"
 #include "python/errors.h"
 #include "python/gil.h"
 #include "python/group.h"
@@ -65,24 +66,26 @@ int ost_py_read_timeout(PyObject *seconds, int64_t *timeout)
     return 0;
 }
 
-/* The program may never call again, and would then take the outputs for results. */
-static void report(const ost_error *failure)
+ost_job **ost_py_jobs_retain(size_t *count)
 {
-    ost_py_swap_unheard_failure(true);
-    fprintf(stderr,
-            "orthostrat: an operation failed in the background, and its output is not "
-            "valid: %s\n",
-            failure->message);
+    ost_job **jobs = PyMem_Calloc(aside_count + 1, sizeof(ost_job *));
+    if (!jobs)
+        return (ost_job **)PyErr_NoMemory();
+    for (*count = 0; *count < aside_count; ++*count)
+        ost_job_retain(jobs[*count] = aside[*count]);
+    if (running)
+        ost_job_retain(jobs[(*count)++] = running);
+    return jobs;
 }
 
 static PyObject *start_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs)
 {
     static char *keywords[] = {"rank", "world_size", "local_rank", "timeout", "check", "log", NULL};
-    ost_job_settings settings = {
-        .host_backend = &ost_shm_backend, .device_backend = &ost_nccl_backend, .report = report};
-    PyObject *timeout, *log;
-    int check;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iiiOpO", keywords, &settings.rank,
+    ost_job_settings settings = {.host_backend = &ost_shm_backend,
+                                 .device_backend = &ost_nccl_backend,
+                                 .report = ost_py_report_failure};
+    PyObject *timeout, *check, *log;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iiiOOO", keywords, &settings.rank,
                                      &settings.size, &settings.local_rank, &timeout, &check,
                                      &log) ||
         ost_py_read_timeout(timeout, &settings.timeout) < 0)
@@ -90,7 +93,8 @@ static PyObject *start_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject
     if (running || settings.rank < 0 || settings.rank >= settings.size)
         return PyErr_Format(ost_py_BackendError, "cannot start rank %d of %d%s", settings.rank,
                             settings.size, running ? " beside a running job" : "");
-    settings.check = check;
+    settings.check = check != Py_False;
+    settings.check_before_launch = check == Py_True;
     ost_error error;
     if (ost_py_check(ost_job_start(&running, &settings, &error), &error) < 0)
         return NULL;
@@ -115,7 +119,7 @@ ost_job *ost_py_job_start_aside(ost_job_settings settings)
     if (!grown)
         return (ost_job *)PyErr_NoMemory();
     aside = grown;
-    settings.report = report;
+    settings.report = ost_py_report_failure;
     ost_job *job;
     ost_error error;
     if (ost_py_check(ost_job_start(&job, &settings, &error), &error) < 0)
@@ -153,6 +157,7 @@ static PyObject *stop_job(PyObject *Py_UNUSED(module), PyObject *and_those_aside
         PyMem_Free(jobs);
     if (result < 0)
         return NULL;
+    ost_unhandled_clear(true);
     ost_py_forget_world();
     ost_py_work_reclaim();
     Py_RETURN_NONE;

@@ -28,4 +28,8 @@ extern PyObject *ost_py_job_log;
 /* Reads a positive number of seconds as nanoseconds. */
 int ost_py_read_timeout(PyObject *seconds, int64_t *timeout);
 
+/* The running job and those beside it. The caller releases each, and frees the array with
+ * PyMem_Free. */
+ost_job **ost_py_jobs_retain(size_t *count);
+
 #endif

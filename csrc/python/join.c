@@ -80,9 +80,9 @@ static PyObject *join(PyObject *Py_UNUSED(module), PyObject *args)
     ost_job_settings settings = {.device_backend = &ost_nccl_backend};
     const char *id;
     Py_ssize_t length;
-    PyObject *device, *timeout, *nccl_config, *log;
-    if (!PyArg_ParseTuple(args, "y#iiOOOO", &id, &length, &settings.rank, &settings.size, &device,
-                          &timeout, &nccl_config, &log) ||
+    PyObject *device, *timeout, *nccl_config, *check, *log;
+    if (!PyArg_ParseTuple(args, "y#iiOOOOO", &id, &length, &settings.rank, &settings.size, &device,
+                          &timeout, &nccl_config, &check, &log) ||
         check_device(device) < 0 || ost_py_read_timeout(timeout, &settings.timeout) < 0)
         return NULL;
     if (length != OST_INTRODUCTION_BYTES || settings.rank < 0 || settings.rank >= settings.size)
@@ -90,6 +90,7 @@ static PyObject *join(PyObject *Py_UNUSED(module), PyObject *args)
                             "cannot join as rank %d of %d with an id of %zd bytes", settings.rank,
                             settings.size, length);
     settings.introduction = id;
+    settings.check = check != Py_False;
     if (log != Py_None)
         Py_XSETREF(ost_py_job_log, Py_NewRef(log));
     ost_job *job = ost_py_job_start_aside(settings);

@@ -14,6 +14,7 @@
 /* Each adds one file's types and functions to the module. They run in this order. */
 #define OST_PY_PARTS(X) \
     X(errors)           \
+    X(blame)            \
     X(redop)            \
     X(buffer)           \
     X(shared_tensors)   \
@@ -24,6 +25,7 @@
     X(settings)         \
     X(context)          \
     X(watch)            \
+    X(verify)           \
     X(peering)          \
     X(mpi)              \
     X(device)           \

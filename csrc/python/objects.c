@@ -1,6 +1,7 @@
 #include "python/objects.h"
 
 #include "python/args.h"
+#include "python/blocking.h"
 #include "python/errors.h"
 #include "python/transfers.h"
 
@@ -36,7 +37,7 @@ static PyObject *new_room(PyObject *lengths, Py_ssize_t index)
     Py_ssize_t length;
     memcpy(&length, PyByteArray_AS_STRING(lengths) + index * (Py_ssize_t)sizeof length,
            sizeof length);
-    /* Nothing compares the calls of members that share only NCCL. */
+    /* With check=False, nothing compares the calls of members that share only NCCL. */
     if (length <= 0)
         return PyErr_Format(ost_py_BackendError,
                             "an object's length arrived as %zd: the members made different calls, "
@@ -45,7 +46,7 @@ static PyObject *new_room(PyObject *lengths, Py_ssize_t index)
     return PyByteArray_FromStringAndSize(NULL, length);
 }
 
-PyObject *ost_py_broadcast_object(PyObject *group, PyObject *object, PyObject *root)
+static PyObject *broadcast_object(PyObject *group, PyObject *object, PyObject *root)
 {
     int64_t position;
     if (ost_py_integer(root, "root", &position) < 0)
@@ -87,7 +88,7 @@ static PyObject *gather_pickles(PyObject *group, PyObject *pickled, Py_ssize_t s
     return rooms;
 }
 
-PyObject *ost_py_all_gather_object(PyObject *group, PyObject *object)
+static PyObject *all_gather_object(PyObject *group, PyObject *object)
 {
     const Py_ssize_t size = ((ost_py_group *)group)->comm->members.size;
     PyObject *pickled = dump(object);
@@ -99,4 +100,30 @@ PyObject *ost_py_all_gather_object(PyObject *group, PyObject *object)
             Py_CLEAR(objects);
     }
     return objects;
+}
+
+/* No other thread may come between an object's two calls. */
+static PyObject *run_both(PyObject *object, ost_kind method, PyObject *value, PyObject *root)
+{
+    const ost_py_group *group = (ost_py_group *)object;
+    ost_comm *comm = group->comm;
+    const void **entered;
+    if (ost_py_blocking_begin(group, comm, method, !comm->job->settings.host_backend, &entered) < 0)
+        return NULL;
+    ost_comm_retain(comm);
+    PyObject *result =
+        root ? broadcast_object(object, value, root) : all_gather_object(object, value);
+    ost_py_blocking_end(entered);
+    ost_comm_release(comm);
+    return result;
+}
+
+PyObject *ost_py_broadcast_object(PyObject *group, PyObject *object, PyObject *root)
+{
+    return run_both(group, OST_BROADCAST_OBJECT, object, root);
+}
+
+PyObject *ost_py_all_gather_object(PyObject *group, PyObject *object)
+{
+    return run_both(group, OST_ALL_GATHER_OBJECT, object, NULL);
 }

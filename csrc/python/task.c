@@ -88,7 +88,7 @@ static int block_on(const task *self, size_t count, int64_t limit)
     return ost_py_check(status, &error);
 }
 
-static int order_current_stream(const ost_py_work *work)
+static int order_current_stream(ost_py_work *work)
 {
     void *stream = work->request.stream;
     if (!work->on_named_stream && work->held > 0 && ost_py_work_current_stream(work, &stream) < 0)

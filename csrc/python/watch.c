@@ -2,6 +2,7 @@
 #include "python/group.h"
 
 #include "core/clock.h"
+#include "core/unhandled.h"
 #include "core/watch/record_file.h"
 #include "core/watch/recorder.h"
 #include "python/args.h"
@@ -104,7 +105,7 @@ static PyObject *fail_groups(PyObject *Py_UNUSED(module), PyObject *lost)
     PyEval_RestoreThread(saved);
     ost_job_release(job);
     /* The program has heard, or it would not be regrouping. */
-    ost_py_swap_unheard_failure(false);
+    ost_unhandled_clear(false);
     Py_RETURN_NONE;
 }
 

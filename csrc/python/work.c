@@ -211,7 +211,7 @@ static int borrow_and_validate(ost_py_work *work, const ost_py_call *call, PyObj
     const ost_job *job = comm->job;
     ost_args args = {.method = call->method,
                      .compared_on_host = job->peers && (job->settings.check || !job->office),
-                     .compared_on_device = job->peers && job->settings.check,
+                     .compared_on_device = job->peers && job->settings.check_before_launch,
                      .size = comm->members.size,
                      .position = comm->position,
                      .send.name = "tensor",

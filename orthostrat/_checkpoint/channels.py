@@ -9,7 +9,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orthostrat import _core, _job
 from orthostrat._core import Group
@@ -100,8 +100,7 @@ class Channels:
 
     @staticmethod
     def of(ranks: list[int]) -> "Channels":
-        kept: dict[Any, Any] = _job.kept_groups()
-        channels: Channels = kept.setdefault(tuple(ranks), Channels(ranks))
+        channels: Channels = _job.checkpoint_channels().setdefault(tuple(ranks), Channels(ranks))
         with channels._changed:  # Only a handle that exists hears of a rank that gives up.
             channels._open_control()
         return channels

@@ -17,7 +17,7 @@ from orthostrat._checkpoint.safetensors import TYPES
 from orthostrat._checkpoint.survey import HeldPart, Stretches, find_parts, find_wholes
 from orthostrat._checkpoint.team import Team
 from orthostrat._checkpoint.writer import Source, Writer, Written
-from orthostrat._errors import CheckpointError
+from orthostrat._errors import CheckpointError, Error, MismatchError
 
 
 def _require_str_keys(value: Any) -> None:
@@ -40,6 +40,20 @@ def _as_json(extra: Any) -> Any:
     return json.loads(text)
 
 
+class SaveAfterMismatchError(CheckpointError, MismatchError):
+    """A save is refused, as the members of some group have made different calls."""
+
+
+def _refuse_after_failure() -> None:
+    try:
+        _core._check_issued(False)
+    except Error as error:
+        kind = SaveAfterMismatchError if isinstance(error, MismatchError) else CheckpointError
+        refusal = kind(f"the save is refused, as an operation failed in the background: {error}")
+        vars(refusal).update(vars(error))
+        raise refusal from None
+
+
 class _Save:
     """The steps of a save, in their order. Each ends with an exchange."""
 
@@ -55,11 +69,7 @@ class _Save:
             self._entries = read_entries(tensors, team, is_written=False)
             self._fingerprints = Fingerprints(self._entries)
             # Only now: a device's stream has been waited for, and so has failed if it is going to.
-            if _core._take_unheard_failure():
-                raise CheckpointError(
-                    "an operation failed in the background, as stderr says, so the tensors may be "
-                    "wrong"
-                )
+            _refuse_after_failure()
             return {name: entry.cell for name, entry in self._entries.items()}
 
         def list_stretches() -> Stretches:
@@ -69,9 +79,14 @@ class _Save:
                 if entry.cell.is_flat and entry.first < entry.last
             }
 
+        def list_options() -> tuple[bool, Any]:
+            _refuse_after_failure()
+            return self._replace, self._extra
+
         team = self._team
         cells, stretches = team.share(describe), team.share(list_stretches)
-        options = team.share(lambda: (self._replace, self._extra))
+        team.compare_issued()
+        options = team.share(list_options)
         replaces = [(each[0], ranks) for each, ranks in options]
         team.require_same(replaces, "passed different values as replace")
         extras = [(each[1], ranks) for each, ranks in options if each[1] is not None]

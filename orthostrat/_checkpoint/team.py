@@ -21,6 +21,8 @@ _PASSED_ON = (CheckpointError, StrategyError, TypeError, ValueError, MemoryError
 def _as_seen_by_others(error: Exception, rank: int) -> Exception:
     if isinstance(error, OSError) and error.errno:
         return OSError(error.errno, f"on rank {rank}: {error.strerror}", error.filename)
+    if isinstance(error, MismatchError):
+        return error
     for kind in _PASSED_ON:
         if isinstance(error, kind):
             return kind(f"on rank {rank}: {error}")
@@ -112,6 +114,11 @@ class Team:
         result: Any = self.share(step if self.rank == self.ranks[0] else lambda: None)[0][0]
         return result  # type: ignore[no-any-return]
 
+    def compare_issued(self) -> None:
+        """Compares the calls on GPUs so far. It comes after a step that all have finished."""
+        if self._channel:
+            _core._compare_issued(self._channel.group, True)
+
     def _gather(self, value: Any) -> list[Any]:
         if not self._channels:
             return [value]
@@ -127,6 +134,6 @@ class Team:
                 error = self._agreed_failure = MismatchError(
                     f"rank {self.ranks[0]} called {calls[0]}, but rank {rank} called {call}"
                 )
-                error.culprits = [rank]
+                error.culprits = _core._blame(dict(zip(self.ranks, calls, strict=True)))
                 raise error
         return list(outcomes)

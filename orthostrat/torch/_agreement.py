@@ -8,7 +8,7 @@ from collections import Counter
 
 from torch import Tensor
 
-from orthostrat import Group, MismatchError, _job
+from orthostrat import Group, MismatchError, _core, _job
 
 
 def compares_calls(group: Group, tensor: Tensor) -> bool:
@@ -35,6 +35,5 @@ def require_agreement(name: str, group: Group, call: str) -> None:
         f"the members disagree: {found}. All must make the same calls, with tensors that all need "
         "gradients or none, and use the results in what they differentiate"
     )
-    (largest, size), (_, next_size) = parties[:2]
-    error.culprits = [rank for rank in calls if calls[rank] != largest or size == next_size]
+    error.culprits = _core._blame(calls)
     raise error

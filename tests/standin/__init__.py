@@ -28,11 +28,13 @@ Streams. None of this leaves a context current, so the code under test must set 
 Watching and meddling:
     violations(), take_violations()     the broken rules, as lines; the second also clears them
     counters()                  a Counter of calls by symbol, "communicators_made", and the live
-                                "communicators", "streams", "events", "allocations", "graphs" and
-                                "contexts" (retains), leaving out this package's own live objects
+                                "communicators", "streams", "events", "allocations", "graphs",
+                                "host_allocations" and "contexts" (retains),
+                                leaving out this package's own live objects
     configs()                   for each communicator, the ncclConfig_t fields that were set
     set_delay(seconds)          a pause before every piece of queued work
     plant_error(symbol, code)   makes the next call of that symbol fail
+    ignore_mismatches()         calls that differ are no violation, and finish over garbage or hang
     report_lost_peers(True)     a dead peer gives ncclRemoteError; otherwise, as in NCCL, it does so
                                 only if its NCCL_HOSTID or host name differs; else the rest hang
 
@@ -50,6 +52,7 @@ from standin.libraries import (
     configs,
     context,
     counters,
+    ignore_mismatches,
     load,
     plant_error,
     report_lost_peers,
@@ -73,6 +76,7 @@ __all__ = [
     "default_stream",
     "empty",
     "environment",
+    "ignore_mismatches",
     "include_dirs",
     "load",
     "plant_error",

@@ -14,7 +14,9 @@ class UniqueId(ctypes.Structure):
 
 
 class Settings(ctypes.Structure):
-    _fields_ = [("devices", c_int), ("delay_us", c_int), ("report_lost_peers", c_int)]
+    _fields_ = [
+        (name, c_int) for name in ("devices", "delay_us", "report_lost_peers", "ignore_mismatches")
+    ]
 
 
 class Libraries(NamedTuple):
@@ -154,6 +156,10 @@ def configs():
 
 def set_delay(seconds):
     loaded().settings.delay_us = round(seconds * 1e6)
+
+
+def ignore_mismatches():
+    loaded().settings.ignore_mismatches = True
 
 
 def report_lost_peers(always):

@@ -23,6 +23,7 @@ extern struct standin_settings {
     int devices;
     int delay_us;          /* before each piece of queued work */
     int report_lost_peers; /* also on one host, where NCCL just hangs */
+    int ignore_mismatches; /* calls that differ finish over garbage, as NCCL's may */
 } standin_settings;
 
 extern pthread_mutex_t standin_mutex;
@@ -100,6 +101,8 @@ typedef struct {
 /* Checks that the range lies in one live allocation, on `device` unless that is -1. */
 bool standin_range_find(const char *user, const void *pointer, size_t size, bool write, int device,
                         standin_range *range);
+/* Page-locked host memory, which kernels can reach. Races on it are not seen. */
+bool standin_is_pinned(const void *pointer, size_t size);
 /* Keeps the memory behind a range, even past a free. Empty ranges are allowed. */
 void standin_range_hold(const standin_range *range);
 void standin_range_release(const standin_range *range);

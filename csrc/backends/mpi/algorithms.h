@@ -56,16 +56,10 @@ void ost_mpi_divide(char *data, size_t bytes, ost_type scalar, int32_t members);
 ost_status ost_mpi_compare(ost_mpi_flight *flight, const ost_op *op, ost_mpi_cursor *cursor,
                            ost_error *error);
 
-/* A call's words and their complements. The members' maxima of these show whether all calls are
- * equal, in less traffic than showing each call to everyone. */
-typedef struct {
-    int64_t words[2][sizeof(ost_call) / sizeof(int64_t)];
-} ost_mpi_summary;
-
-/* Fills `summary`, and returns the all-reduce that combines it with the other members'. */
-ost_op ost_mpi_summarise(const ost_op *op, ost_mpi_summary *summary);
-/* After that all-reduce. False on all members or on none; ost_mpi_compare then has to decide. */
-bool ost_mpi_summary_shows_agreement(const ost_mpi_summary *summary, const ost_op *op);
+/* Fills `digest`, and returns the all-reduce that adds it to the other members'. That takes less
+ * traffic than showing each call to everyone. Unless the sum shows agreement, which it does on all
+ * members or on none, ost_mpi_compare has to decide. */
+ost_op ost_mpi_summarise(const ost_request *request, ost_digest *digest);
 
 /* The bytes of `part` from `offset` on, but at most `most`. Its `count` is bytes too. */
 static inline ost_part ost_mpi_piece(const ost_op *op, ost_part part, size_t offset, size_t most)

@@ -77,28 +77,17 @@ ost_status ost_mpi_compare(ost_mpi_flight *flight, const ost_op *op, ost_mpi_cur
     return judge(flight, uneven, error);
 }
 
-ost_op ost_mpi_summarise(const ost_op *op, ost_mpi_summary *summary)
+ost_op ost_mpi_summarise(const ost_request *request, ost_digest *digest)
 {
-    const ost_call call = ost_call_of(op);
-    _Static_assert(sizeof call == sizeof summary->words[0], "a call is whole words");
-    memcpy(summary->words[0], &call, sizeof call);
-    for (size_t i = 0; i < OST_LENGTH(summary->words[0]); i++)
-        summary->words[1][i] = -1 - summary->words[0][i];
-    const ost_span all = {.data = (char *)summary, .count = sizeof *summary / sizeof(int64_t)};
+    const ost_op *op = &request->op;
+    *digest = ost_digest_of(op, &request->call, request->number);
+    const ost_span all = {.data = (char *)digest, .count = sizeof *digest / sizeof(int64_t)};
     return (ost_op){.kind = OST_ALL_REDUCE,
-                    .redop = OST_MAX,
+                    .redop = OST_SUM,
                     .dtype = ost_dtype_of(OST_INT64),
                     .size = op->size,
                     .position = op->position,
                     .device = OST_HOST,
                     .send = all,
                     .recv = all};
-}
-
-bool ost_mpi_summary_shows_agreement(const ost_mpi_summary *summary, const ost_op *op)
-{
-    for (size_t i = 0; i < OST_LENGTH(summary->words[0]); i++)
-        if (summary->words[1][i] != -1 - summary->words[0][i])
-            return false;
-    return !op->uneven;
 }

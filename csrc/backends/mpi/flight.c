@@ -61,8 +61,8 @@ static void fail_on_size(const ost_venue *venue, const ost_mpi_pending *receive,
     const int32_t sender = venue->members[receive->sender].rank;
     const int32_t receiver = venue->members[venue->position].rank;
     ost_error_set(error, OST_ERR_MISMATCH,
-                  "the members made different calls, and check=True would say how: rank %d sent %d "
-                  "bytes where rank %d expected %d",
+                  "the members made different calls, and without check=False they would say how: "
+                  "rank %d sent %d bytes where rank %d expected %d",
                   sender, received, receiver, receive->expected);
     ost_error_blame(error, sender < receiver ? sender : receiver);
     ost_error_blame(error, sender < receiver ? receiver : sender);

@@ -171,7 +171,7 @@ static bool can_carry(const ost_mpi_levels *levels)
     return true;
 }
 
-/* Without check=True nothing else would notice: an offer has no length, as a message has. */
+/* With check=False nothing else would notice: an offer has no length, as a message has. */
 static ost_status compare_offers(const ost_mpi_levels *levels, const ost_op *op, ost_error *error)
 {
     const ost_meeting *meeting = &levels->neighbours.meeting;
@@ -180,8 +180,9 @@ static ost_status compare_offers(const ost_mpi_levels *levels, const ost_op *op,
         const ost_call *theirs = &notice_of(levels, seat)->calls[levels->carried % DEPTH];
         if (ost_call_equal(theirs, &call))
             continue;
-        ost_error_set(error, OST_ERR_MISMATCH,
-                      "the members made different calls, and check=True would say how: ");
+        ost_error_set(
+            error, OST_ERR_MISMATCH,
+            "the members made different calls, and without check=False they would say how: ");
         ost_error_blame(error, meeting->members[meeting->position].rank);
         ost_error_blame(error, meeting->members[seat].rank);
         ost_error_sort_culprits(error);

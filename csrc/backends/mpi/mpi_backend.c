@@ -19,7 +19,7 @@ struct ost_transport {
     ost_venue venue;
     run runs[2];
     ost_mpi_levels levels;
-    ost_mpi_summary summary;
+    ost_digest summary;
     ost_op summarising;
 
     /* Making a communicator blocks, so a thread does it, and can be walked away from. */
@@ -86,13 +86,14 @@ static bool takes_levels(const ost_transport *transport, const ost_op *op)
 
 static phase begin(ost_transport *transport, const ost_request *request)
 {
-    if (transport->venue.check) {
-        transport->summarising = ost_mpi_summarise(&request->op, &transport->summary);
-        return takes_levels(transport, &transport->summarising) ? SUMMARISING : COMPARING;
-    }
     /* A pair always compares. That costs it one small message, and if its other half never comes,
      * nothing is left in flight. */
-    return transport->venue.pairwise || request->compare_only ? COMPARING : WORKING;
+    if (transport->venue.pairwise)
+        return COMPARING;
+    if (!transport->venue.check)
+        return WORKING;
+    transport->summarising = ost_mpi_summarise(request, &transport->summary);
+    return SUMMARISING;
 }
 
 static ost_step advance_phase(ost_transport *transport, run *lane, ost_error *error)
@@ -102,7 +103,9 @@ static ost_step advance_phase(ost_transport *transport, run *lane, ost_error *er
         return ost_mpi_run(ost_mpi_compare, &lane->flight, op, &lane->cursor, error);
     if (takes_levels(transport, op))
         return ost_mpi_levels_advance(&transport->levels, &lane->flight, op, error);
-    return ost_mpi_run(ost_mpi_choose(op), &lane->flight, op, &lane->cursor, error);
+    const bool swaps = lane->phase == SUMMARISING && op->size == 2;
+    return ost_mpi_run(swaps ? ost_mpi_reduce_by_swapping : ost_mpi_choose(op), &lane->flight, op,
+                       &lane->cursor, error);
 }
 
 static ost_step advance(ost_transport *transport, ost_request *request, ost_error *error)
@@ -124,12 +127,12 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
     if (step != OST_STEP_FINISHED)
         return step;
     lane->cursor = (ost_mpi_cursor){0};
-    if (lane->phase == SUMMARISING &&
-        !ost_mpi_summary_shows_agreement(&transport->summary, &request->op)) {
+    if (lane->phase == SUMMARISING && ost_digest_judge(transport->summary) != OST_CALLS_AGREE) {
         lane->phase = COMPARING;
         return OST_STEP_ADVANCED;
     }
-    if (lane->phase != WORKING && !request->compare_only) {
+    /* A comparison is a barrier too. */
+    if (lane->phase != WORKING && !request->compare_only && request->op.kind != OST_BARRIER) {
         lane->phase = WORKING;
         return OST_STEP_ADVANCED;
     }

@@ -208,7 +208,9 @@ ost_mpi_algorithm ost_mpi_choose_reduction(const ost_op *op)
 {
     const ost_type scalar = ost_dtype_scalar(op->dtype).type;
     const bool is_float = scalar == OST_FLOAT32 || scalar == OST_FLOAT64;
-    const bool is_native = op->kind == OST_ALL_REDUCE && ost_mpi_constant.types[scalar] &&
-                           (op->redop != OST_AVG || is_float);
+    /* MPI's max and min drop a NaN, and not on all members alike. */
+    const bool differs =
+        is_float ? op->redop == OST_MAX || op->redop == OST_MIN : op->redop == OST_AVG;
+    const bool is_native = op->kind == OST_ALL_REDUCE && ost_mpi_constant.types[scalar] && !differs;
     return is_native ? all_reduce_natively : ost_mpi_reduce_in_slices;
 }

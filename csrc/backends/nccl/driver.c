@@ -94,6 +94,14 @@ ost_status ost_cuda_copy(char *to, const char *from, size_t bytes, CUstream stre
     return OST_CUDA(error, cuMemcpyDtoDAsync_v2, (uintptr_t)to, (uintptr_t)from, bytes, stream);
 }
 
+ost_status ost_cuda_is_capturing(CUstream stream, bool *capturing, ost_error *error)
+{
+    CUstreamCaptureStatus status;
+    OST_TRY(OST_CUDA(error, cuStreamIsCapturing, stream, &status));
+    *capturing = status != OST_CU_STREAM_CAPTURE_STATUS_NONE;
+    return OST_OK;
+}
+
 CUcontext ost_cuda_enter(CUcontext context)
 {
     CUcontext previous = NULL;

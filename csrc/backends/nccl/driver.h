@@ -2,6 +2,8 @@
 #ifndef OST_BACKENDS_NCCL_DRIVER_H
 #define OST_BACKENDS_NCCL_DRIVER_H
 
+#include <stdbool.h>
+
 #include "backends/nccl/driver_api.h"
 #include "core/symbols.h"
 
@@ -23,6 +25,8 @@ OST_CHECKED ost_status ost_cuda_context(int32_t device, CUcontext *context, ost_
 /* Queues a copy, unless there is nothing to do. Needs the context. */
 OST_CHECKED ost_status ost_cuda_copy(char *to, const char *from, size_t bytes, CUstream stream,
                                      ost_error *error);
+
+OST_CHECKED ost_status ost_cuda_is_capturing(CUstream stream, bool *capturing, ost_error *error);
 
 /* Makes `context` this thread's, and returns what to pass to ost_cuda_leave. A failure shows in the
  * next call that needs the context. */

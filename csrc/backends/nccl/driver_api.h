@@ -79,6 +79,7 @@ enum {
       (CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,      \
        unsigned, CUstream, void **, void **))                                       \
     X(CUresult, cuMemAlloc_v2, (CUdeviceptr *, size_t))                             \
+    X(CUresult, cuMemAllocHost_v2, (void **, size_t))                               \
     X(CUresult, cuMemFree_v2, (CUdeviceptr))                                        \
     X(CUresult, cuMemAllocAsync, (CUdeviceptr *, size_t, CUstream))                 \
     X(CUresult, cuMemcpyHtoDAsync_v2, (CUdeviceptr, const void *, size_t, CUstream))\

@@ -105,15 +105,39 @@ static bool is_call_warm(const ost_nccl_ticket *ticket, const ost_nccl_call *cal
 static bool is_warm(const ost_nccl_ticket *all, bool mark)
 {
     bool warm = true;
-    for (const ost_nccl_ticket *ticket = all; ticket; ticket = ticket->companion)
+    for (const ost_nccl_ticket *ticket = all; ticket; ticket = ticket->companion) {
         for (size_t k = 0; k < ticket->plan.count; k++)
             warm &= is_call_warm(ticket, &ticket->plan.calls[k], mark);
+        if (ticket->compares)
+            warm &= is_call_warm(ticket, &ticket->comparison, mark);
+    }
     return warm;
+}
+
+/* A collective's comparison is a launch of its own: in one with the data, it would change how NCCL
+ * cuts that up, and so the order of a sum. A send's must be in the same, since the peer may post
+ * its side of a batch one call at a time. */
+typedef enum { COMPARISON_BEFORE, DATA } launch_part;
+
+static bool compares_in(const ost_nccl_ticket *ticket, launch_part part)
+{
+    return ticket->compares && ost_rules[ticket->comparison.kind].pairwise == (part == DATA);
+}
+
+static ncclResult_t issue_ticket(const ost_nccl_ticket *ticket, launch_part part)
+{
+    ncclComm_t comm = ticket->transport->comm;
+    const ncclResult_t result =
+        compares_in(ticket, part) ? ost_nccl_issue_words(&ticket->comparison, comm, ticket->stream)
+                                  : OST_NCCL_SUCCESS;
+    return part == DATA && (result == OST_NCCL_SUCCESS || result == OST_NCCL_IN_PROGRESS)
+               ? ost_nccl_plan_issue(&ticket->plan, comm, ticket->stream)
+               : result;
 }
 
 /* Always in a group, so that the one call that can block is the last, and an abort that comes
  * meanwhile frees no communicator that is still to be used. */
-static ost_status issue_group(const ost_nccl_ticket *all, ost_error *error)
+static ost_status issue_group(const ost_nccl_ticket *all, launch_part part, ost_error *error)
 {
     const char *action = "to start the operation";
     OST_TRY(ost_nccl_check(ost_nccl.ncclGroupStart(), action, error));
@@ -121,10 +145,7 @@ static ost_status issue_group(const ost_nccl_ticket *all, ost_error *error)
     for (const ost_nccl_ticket *ticket = all; ticket && status == OST_OK;
          ticket = ticket->companion) {
         CUcontext context = ticket->transport->context, previous = ost_cuda_enter(context);
-        status = ost_nccl_check_on(
-            ticket->transport,
-            ost_nccl_plan_issue(&ticket->plan, ticket->transport->comm, ticket->stream), action,
-            error);
+        status = ost_nccl_check_on(ticket->transport, issue_ticket(ticket, part), action, error);
         ost_cuda_leave(context, previous);
     }
     const ncclResult_t ended = ost_nccl.ncclGroupEnd();
@@ -139,16 +160,23 @@ static ost_status issue_group(const ost_nccl_ticket *all, ost_error *error)
     return OST_OK;
 }
 
-/* Needs the locks. */
-static ost_status issue(const ost_nccl_ticket *all, ost_error *error)
+static ost_status issue_part(const ost_nccl_ticket *all, launch_part part, ost_error *error)
 {
     size_t calls = 0;
     for (const ost_nccl_ticket *ticket = all; ticket; ticket = ticket->companion) {
         if (ticket->transport->closed)
             return ost_fail(error, OST_ERR_BACKEND, "another group in the batch has failed");
-        calls += ticket->plan.count;
+        calls += compares_in(ticket, part) + (part == DATA ? ticket->plan.count : 0);
     }
-    const ost_status status = calls > 0 ? issue_group(all, error) : OST_OK;
+    return calls > 0 ? issue_group(all, part, error) : OST_OK;
+}
+
+/* Needs the locks. */
+static ost_status issue(const ost_nccl_ticket *all, ost_error *error)
+{
+    ost_status status = issue_part(all, COMPARISON_BEFORE, error);
+    if (status == OST_OK)
+        status = issue_part(all, DATA, error);
     /* When it fails to connect, NCCL also tells earlier kernels to quit. */
     for (const ost_nccl_ticket *ticket = all; ticket && status != OST_OK;
          ticket = ticket->companion)

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "backends/nccl/comparison.h"
 #include "backends/nccl/streams.h"
 
 static size_t shared_bytes(int32_t size, bool pairwise)
@@ -35,10 +36,12 @@ static ost_status accept(ost_transport *transport, ost_request *request, ost_err
     ost_nccl_ticket *ticket = transport->spare ? transport->spare : calloc(1, sizeof *ticket);
     if (!ticket)
         return ost_fail_memory(error);
-    transport->spare = ticket->next;
-    ticket->next = NULL;
+    transport->spare = ticket;
     ticket->transport = transport;
     ticket->request = request;
+    OST_TRY(ost_nccl_comparison_schedule(ticket, error));
+    transport->spare = ticket->next;
+    ticket->next = NULL;
     ticket->plan.op = NULL;
     atomic_store_explicit(&ticket->state, OST_TICKET_ACCEPTED, memory_order_relaxed);
     *(transport->oldest ? &transport->newest->next : &transport->oldest) = ticket;
@@ -147,6 +150,10 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
         return pass_verdict(transport, status, error);
     /* Whoever launched in vain, or aborted, is about to fail the communicator with the reason. */
     if (!finished || transport->faulted || was_aborted_by_a_peer(transport, request))
+        return OST_STEP_BLOCKED;
+    if (ticket->comparison.recv)
+        request->agreement = ost_nccl_comparison_read(ticket);
+    if (request->agreement != OST_CALLS_AGREE)
         return OST_STEP_BLOCKED;
     retire(transport, ticket);
     return OST_STEP_FINISHED;

@@ -182,15 +182,11 @@ ost_status ost_nccl_plan_finish(ost_nccl_plan *plan, CUstream stream, ost_error 
     return status == OST_OK ? ost_cuda_check(freed, "cuMemFreeAsync", error) : status;
 }
 
-/* Data that is only moved travels as bytes, so every element type can be. */
-static ncclResult_t issue(const ost_nccl_call *call, const ost_op *op, ncclComm_t comm,
-                          CUstream stream)
+static ncclResult_t issue(const ost_nccl_call *call, ost_dtype scalar, ncclRedOp_t redop,
+                          ncclComm_t comm, CUstream stream)
 {
-    const ost_dtype scalar =
-        ost_rules[op->kind].reduces ? ost_dtype_scalar(op->dtype) : ost_dtype_of(OST_UINT8);
     const size_t count = call->bytes / scalar.size;
     const ncclDataType_t type = TYPES[scalar.type];
-    const ncclRedOp_t redop = REDOPS[op->redop];
     switch (call->kind) {
     case OST_ALL_REDUCE:
         return ost_nccl.ncclAllReduce(call->send, call->recv, count, type, redop, comm, stream);
@@ -219,10 +215,19 @@ static ncclResult_t issue(const ost_nccl_call *call, const ost_op *op, ncclComm_
 
 ncclResult_t ost_nccl_plan_issue(const ost_nccl_plan *plan, ncclComm_t comm, CUstream stream)
 {
+    /* Data that is only moved travels as bytes, so every element type can be. */
+    const ost_op *op = plan->op;
+    const ost_dtype scalar =
+        ost_rules[op->kind].reduces ? ost_dtype_scalar(op->dtype) : ost_dtype_of(OST_UINT8);
     for (size_t i = 0; i < plan->count; i++) {
-        const ncclResult_t result = issue(&plan->calls[i], plan->op, comm, stream);
+        const ncclResult_t result = issue(&plan->calls[i], scalar, REDOPS[op->redop], comm, stream);
         if (result != OST_NCCL_SUCCESS && result != OST_NCCL_IN_PROGRESS)
             return result;
     }
     return OST_NCCL_SUCCESS;
+}
+
+ncclResult_t ost_nccl_issue_words(const ost_nccl_call *call, ncclComm_t comm, CUstream stream)
+{
+    return issue(call, ost_dtype_of(OST_UINT64), OST_NCCL_SUM, comm, stream);
 }

@@ -50,5 +50,7 @@ OST_CHECKED ost_status ost_nccl_plan_finish(ost_nccl_plan *plan, CUstream stream
 
 /* Makes the calls. The caller has opened an NCCL group. */
 ncclResult_t ost_nccl_plan_issue(const ost_nccl_plan *plan, ncclComm_t comm, CUstream stream);
+/* The same for one call on 64-bit words, which sums them if it reduces. */
+ncclResult_t ost_nccl_issue_words(const ost_nccl_call *call, ncclComm_t comm, CUstream stream);
 
 #endif

@@ -1,5 +1,6 @@
 #include "backends/nccl/streams.h"
 
+#include "backends/nccl/comparison.h"
 #include "core/call.h"
 #include "core/comm.h"
 
@@ -21,14 +22,6 @@ static inline ost_status for_each(ost_nccl_ticket *all, ticket_step step, ost_er
 static ost_status make_event(CUevent *event, ost_error *error)
 {
     return *event ? OST_OK : OST_CUDA(error, cuEventCreate, event, OST_CU_EVENT_DISABLE_TIMING);
-}
-
-static ost_status ask_if_capturing(CUstream stream, bool *capturing, ost_error *error)
-{
-    CUstreamCaptureStatus status;
-    OST_TRY(OST_CUDA(error, cuStreamIsCapturing, stream, &status));
-    *capturing = status != OST_CU_STREAM_CAPTURE_STATUS_NONE;
-    return OST_OK;
 }
 
 static ost_status move_to_own_stream(ost_nccl_ticket *ticket, const ost_nccl_ticket *all,
@@ -55,7 +48,7 @@ static ost_status choose_stream(ost_nccl_ticket *ticket, const ost_nccl_ticket *
 {
     ost_request *request = ticket->request;
     ticket->stream = request->stream;
-    OST_TRY(ask_if_capturing(ticket->stream, &request->captured, error));
+    OST_TRY(ost_cuda_is_capturing(ticket->stream, &request->captured, error));
     OST_TRY(make_event(&ticket->done, error));
     /* NCCL fuses a group's calls per communicator only. On one stream, the kernels of two
      * communicators would run in turn, and each could wait for the peer's other one. */
@@ -89,6 +82,7 @@ static ost_status plan(ost_nccl_ticket *ticket, const ost_nccl_ticket *all, ost_
     const ost_transport *transport = ticket->transport;
     const ost_op *op = &ticket->request->op;
     const int partner = transport->pairwise ? 1 - transport->position : op->root;
+    OST_TRY(ost_nccl_comparison_plan(ticket, partner, error));
     if (!is_with_itself(transport))
         return ost_nccl_plan_begin(&ticket->plan, op, partner, ticket->stream, error);
     ticket->plan = (ost_nccl_plan){.op = op};
@@ -144,7 +138,7 @@ static ost_status follow_capture(CUstream captured, CUstream stream, ost_error *
 {
     bool capturing = false;
     if (stream != captured)
-        OST_TRY(ask_if_capturing(captured, &capturing, error));
+        OST_TRY(ost_cuda_is_capturing(captured, &capturing, error));
     if (!capturing)
         return OST_OK;
     CUevent event = NULL;
@@ -159,7 +153,7 @@ static ost_status follow_capture(CUstream captured, CUstream stream, ost_error *
 static ost_status follow_ticket(const ost_nccl_ticket *ticket, CUstream stream, ost_error *error)
 {
     bool capturing;
-    OST_TRY(ask_if_capturing(stream, &capturing, error));
+    OST_TRY(ost_cuda_is_capturing(stream, &capturing, error));
     if (!capturing)
         return OST_CUDA(error, cuStreamWaitEvent, stream, ticket->done, 0);
     const CUstreamCaptureMode mode = ost_cuda_begin_relaxed();
@@ -181,7 +175,7 @@ ost_step ost_nccl_follow(const ost_request *request, const ost_request *earlier,
     CUstream stream = request->overlaps ? ticket->transport->own_stream : request->stream;
     CUcontext context = ticket->transport->context, previous = ost_cuda_enter(context);
     bool capturing;
-    ost_status status = ask_if_capturing(request->stream, &capturing, error);
+    ost_status status = ost_cuda_is_capturing(request->stream, &capturing, error);
     if (status == OST_OK && !capturing)
         status = OST_CUDA(error, cuStreamWaitEvent, stream, before->done, 0);
     ost_cuda_leave(context, previous);

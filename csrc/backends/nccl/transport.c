@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "backends/nccl/average_kernels.h"
+#include "backends/nccl/comparison.h"
 #include "backends/nccl/nccl_backend.h"
 #include "core/thread.h"
 
@@ -83,6 +84,8 @@ static void *connect(void *argument)
     ost_cuda_enter(transport->context);
     ost_cuda_begin_relaxed();
     ost_status status = make_stream(transport, &transport->fault);
+    if (status == OST_OK && transport->checks)
+        status = ost_nccl_comparison_prepare(&transport->fault);
     if (status == OST_OK && transport->size > 1)
         status = make_comm(transport, &transport->fault);
     if (status == OST_OK && transport->size > 1)
@@ -101,6 +104,7 @@ static ost_status set_up(ost_transport *transport, const ost_venue *venue, ost_e
     transport->position = venue->position;
     transport->pairwise = venue->pairwise;
     transport->apart = venue->apart;
+    transport->checks = venue->check && venue->size > 1;
     transport->shared = venue->area;
     transport->unmet = venue->apart && !venue->office;
     transport->notice = venue->office ? 2 * ost_office_latency(venue->office) : 0;
@@ -191,6 +195,9 @@ static void *tear_down(void *argument)
     for (ost_nccl_ticket *ticket = transport->oldest; ticket; ticket = ticket->next) {
         while (is_in_use(ticket))
             ost_sleep(10 * POLL);
+        /* After a failed launch, no event shows when the device has let go of a digest. */
+        if (ticket->state == OST_TICKET_RUNNING)
+            ost_nccl_comparison_drop(ticket);
         ost_request_release(ticket->request, OST_HELD_BY_DEVICE);
     }
     free_tickets(transport->oldest);

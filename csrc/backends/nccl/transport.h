@@ -34,7 +34,17 @@ typedef struct ost_nccl_ticket {
     CUevent ready, done;
     CUstream stream; /* that it is launched on */
     ost_nccl_plan plan;
+    /* See comparison.h. */
+    bool compares;
+    ost_digest digest;
+    ost_nccl_call comparison; /* its `recv` is NULL unless it is planned and still to be read */
 } ost_nccl_ticket;
+
+/* A lane's calls since its last comparison. */
+typedef struct {
+    ost_digest digest;
+    uint64_t due; /* the number of the call that brings the next */
+} ost_nccl_uncompared;
 
 /* How far a member has come in each lane. NCCL cannot say whom an operation waits for; this can. */
 typedef struct {
@@ -55,7 +65,7 @@ typedef enum { OST_NCCL_CONNECTING, OST_NCCL_READY, OST_NCCL_BROKEN } ost_nccl_s
 struct ost_transport {
     /* Constant. */
     int32_t size, position;
-    bool pairwise, apart;
+    bool pairwise, apart, checks;
     bool unmet;     /* the members are apart and have no office */
     int64_t notice; /* how long word of a failure takes to reach them */
     CUcontext context;
@@ -72,6 +82,7 @@ struct ost_transport {
     /* Under the communicator's lock until the close, and the teardown thread's after it. */
     ost_nccl_shared *shared;
     ost_nccl_ticket *oldest, *newest, *spare;
+    ost_nccl_uncompared uncompared[2];
     ost_error fault;
     int64_t verdict_at; /* when `fault` stands unless a peer is found to blame; 0 without one */
     bool must_abort;

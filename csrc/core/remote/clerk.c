@@ -80,18 +80,24 @@ static void answer(ost_office *office, const ost_envelope *question)
 {
     const uint64_t number = question->values[1] / 2, lane = question->values[1] % 2;
     ost_envelope reply = {.subject = question->values[0], .values[1] = question->values[2]};
+    ost_excerpt excerpt;
+    size_t body_bytes = 0;
     pthread_mutex_lock(&office->lock);
     for (ost_presence *each = office->presences; each; each = each->next) {
         if (each->subject == question->subject) {
             const uint64_t held_back = each->held_back;
             reply.values[0] = held_back ? held_back : 1 + each->calls[lane];
             each->asked_at = ost_now();
+            const ost_history *history = each->histories[lane];
+            body_bytes = history ? sizeof excerpt : 0;
+            if (history)
+                ost_history_read(history, number, office->settings.rank, lane, &excerpt);
         }
     }
     pthread_mutex_unlock(&office->lock);
     if (reply.values[0] <= number)
         send_lead(office, question->sender, false);
-    ost_office_send(office, question->sender, reply, NULL, 0);
+    ost_office_send(office, question->sender, reply, &excerpt, body_bytes);
 }
 
 static bool has_sound_culprits(const int32_t *ranks, int32_t count, int32_t most, int32_t job_size)

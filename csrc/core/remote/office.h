@@ -8,6 +8,7 @@
 #ifndef OST_CORE_REMOTE_OFFICE_H
 #define OST_CORE_REMOTE_OFFICE_H
 
+#include "core/history.h"
 #include "core/host/peers.h"
 
 typedef struct ost_office ost_office;
@@ -42,11 +43,13 @@ typedef struct ost_letter {
 } ost_letter;
 
 /* How far this rank has come on one link, for the office to tell whoever asks. An answer's first
- * value is 0 if there is no such link, and else 1 plus the calls made in the lane. */
+ * value is 0 if there is no such link, and else 1 plus the calls made in the lane. Its body is
+ * an ost_excerpt if the lane has a history. */
 typedef struct ost_presence {
     struct ost_presence *next;
     uint64_t subject;
     _Atomic uint64_t calls[2];
+    const ost_history *_Atomic histories[2];
     _Atomic int64_t asked_at;
     _Atomic uint64_t held_back; /* the number of a collective that awaits its turn, or 0 */
 } ost_presence;

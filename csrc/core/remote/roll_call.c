@@ -35,6 +35,18 @@ static void ask(ost_roll_call *roll, const ost_overdue_call *call, int64_t now)
     }
 }
 
+/* An excerpt is only a help, so one that finds no memory is dropped. */
+static void keep_excerpt(ost_roll_call *roll, int32_t size, uint64_t member,
+                         const ost_letter *answer)
+{
+    const ost_excerpt *excerpt = (const ost_excerpt *)answer->body;
+    if (answer->body_bytes != sizeof *excerpt || !ost_excerpt_is_sound(excerpt) ||
+        (!roll->excerpts && !(roll->excerpts = calloc((size_t)size, sizeof *excerpt))))
+        return;
+    roll->excerpts[member] = *excerpt;
+    roll->excerpts[member].rank = answer->envelope.sender;
+}
+
 bool ost_roll_call_advance(ost_roll_call *roll, const ost_overdue_call *call, int64_t now)
 {
     const ost_gathering *among = call->among;
@@ -48,9 +60,11 @@ bool ost_roll_call_advance(ost_roll_call *roll, const ost_overdue_call *call, in
     for (ost_letter *answer; (answer = ost_office_take(among->office, roll->subject));
          free(answer)) {
         const uint64_t *values = answer->envelope.values;
-        if (values[1] < (uint64_t)among->size)
+        if (values[1] < (uint64_t)among->size) {
             /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it has a byte for each member */
             roll->attendance[values[1]] = values[0] > call->number ? OST_PRESENT : OST_BEHIND;
+            keep_excerpt(roll, among->size, values[1], answer);
+        }
         roll->answers++;
     }
     return roll->answers >= among->size - 1 || now >= roll->ends_at;
@@ -59,5 +73,6 @@ bool ost_roll_call_advance(ost_roll_call *roll, const ost_overdue_call *call, in
 void ost_roll_call_free(ost_roll_call *roll)
 {
     free(roll->attendance);
+    free(roll->excerpts);
     *roll = (ost_roll_call){0};
 }

@@ -13,7 +13,8 @@ typedef struct {
     uint64_t subject;
     int32_t answers;
     bool is_urgent;
-    uint8_t *attendance; /* of each member; NULL until the questions have gone */
+    uint8_t *attendance;   /* of each member; NULL until the questions have gone */
+    ost_excerpt *excerpts; /* likewise, empty for those who sent none; NULL if none did */
 } ost_roll_call;
 
 typedef struct {

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -182,6 +183,9 @@ bool ost_record_write(const ost_record *record, const char *folder, const char *
                        .epoch = epoch};
     if (!out.file)
         return false;
+    struct stat earlier;
+    if (stat(path, &earlier) == 0)
+        fchmod(fileno(out.file), earlier.st_mode & ALLPERMS);
     put_all(&out, &identity, occasion);
     const bool is_whole = !ferror(out.file);
     if (fclose(out.file) == 0 && is_whole && rename(draft, path) == 0)

@@ -47,7 +47,7 @@ static CUresult check_host_side(const char *call, stream *queue, const void *hos
 {
     if (memory_is_device(host))
         return standin_refuse(CUDA_ERROR_INVALID_VALUE, "%s: %p is a device pointer", call, host);
-    if (queue->capture && !memory_is_pinned(host, size))
+    if (queue->capture && !standin_is_pinned(host, size))
         return capture_break(queue->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, call,
                              "a copy of pageable memory is captured");
     return CUDA_SUCCESS;
@@ -60,7 +60,7 @@ static CUresult upload(const char *call, CUdeviceptr device, const void *host, s
     standin_range target;
     STANDIN_TRY(find_range(call, device, size, true, &target));
     STANDIN_TRY(check_host_side(call, queue, host, size));
-    copy *job = copy_new(target.bytes, host, size, !memory_is_pinned(host, size));
+    copy *job = copy_new(target.bytes, host, size, !standin_is_pinned(host, size));
     copy_touches(job, &target);
     return stream_submit(call, queue, &job->work, NULL);
 }
@@ -75,7 +75,7 @@ static CUresult download(const char *call, void *host, CUdeviceptr device, size_
     copy *job = copy_new(host, source.bytes, size, false);
     copy_touches(job, &source);
     STANDIN_TRY(stream_submit(call, queue, &job->work, NULL));
-    return memory_is_pinned(host, size) ? CUDA_SUCCESS : stream_wait(call, queue);
+    return standin_is_pinned(host, size) ? CUDA_SUCCESS : stream_wait(call, queue);
 }
 
 CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount,
@@ -96,7 +96,7 @@ CUresult cuMemcpyHtoD_v2(CUdeviceptr dstDevice, const void *srcHost, size_t Byte
     STANDIN_TRY(capture_forbid_unsafe(__func__));
     STANDIN_TRY(stream_wait(__func__, queue));
     STANDIN_TRY(upload(__func__, dstDevice, srcHost, ByteCount, queue));
-    return memory_is_pinned(srcHost, ByteCount) ? stream_wait(__func__, queue) : CUDA_SUCCESS;
+    return standin_is_pinned(srcHost, ByteCount) ? stream_wait(__func__, queue) : CUDA_SUCCESS;
 }
 
 /* Only from the host to a device, and from the start of each. */

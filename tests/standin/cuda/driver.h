@@ -53,7 +53,6 @@ void work_release(standin_work *work);
 void memory_record_uses(const standin_work *work, const vector_clock *clock, int lane,
                         uint64_t time);
 bool memory_is_device(const void *pointer);
-bool memory_is_pinned(const void *pointer, size_t size);
 
 /* stream.c */
 typedef struct stream {

@@ -289,7 +289,7 @@ CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdevi
     return CUDA_SUCCESS;
 }
 
-bool memory_is_pinned(const void *pointer, size_t size)
+bool standin_is_pinned(const void *pointer, size_t size)
 {
     STANDIN_EACH (entry, pinned) {
         const size_t offset = (uintptr_t)pointer - (uintptr_t)entry->bytes;
@@ -306,7 +306,7 @@ CUresult cuMemAllocHost_v2(void **pp, size_t bytesize)
     STANDIN_TRY(capture_forbid_unsafe(__func__));
     *pp = memset(standin_alloc(bytesize), STANDIN_POISON, bytesize);
     STANDIN_PUSH(pinned, (pinned_block){*pp, bytesize});
-    standin_count("allocations", 1);
+    standin_count("host_allocations", 1);
     return CUDA_SUCCESS;
 }
 
@@ -319,7 +319,7 @@ CUresult cuMemFreeHost(void *p)
         if (entry->bytes == p) {
             *entry = pinned.items[--pinned.count];
             free(p);
-            standin_count("allocations", -1);
+            standin_count("host_allocations", -1);
             return CUDA_SUCCESS;
         }
     }

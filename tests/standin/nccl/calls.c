@@ -36,6 +36,10 @@ static ncclResult_t find_buffer(const operation *op, const void *pointer, extent
     if (__builtin_mul_overflow(op->call.count, parts * element, &size))
         return refuse(ncclInvalidArgument, "%s: a count of %zu is out of bounds", name,
                       op->call.count);
+    if (size && standin_is_pinned(pointer, size)) {
+        *range = (standin_range){.user = name, .size = size, .bytes = (char *)pointer};
+        return ncclSuccess;
+    }
     if (!standin_range_find(name, pointer, size, write, op->comm->device, range))
         return fail(ncclInvalidArgument, "%s: invalid buffer %p", name, pointer);
     if (range->offset % element)
@@ -48,7 +52,7 @@ static ncclResult_t check_overlap(const operation *op)
 {
     const standin_range *small = op->input.size < op->output.size ? &op->input : &op->output;
     const standin_range *large = small == &op->input ? &op->output : &op->input;
-    if (!small->size || small->block != large->block ||
+    if (!small->size || !small->block || small->block != large->block ||
         small->offset >= large->offset + large->size ||
         large->offset >= small->offset + small->size)
         return ncclSuccess;

@@ -149,7 +149,7 @@ static ncclResult_t handshake_state(const operation *op, int peer)
 {
     const peer_link *link = &op->comm->links[peer];
     const op_kind kind = op->call.kind, answer = kind == SEND ? RECV : kind == RECV ? SEND : kind;
-    if (link->accepted & bit(answer))
+    if (link->accepted & bit(answer) || standin_settings.ignore_mismatches)
         return ncclSuccess;
     const unsigned others = link->accepted & ~link->offered & ~(bit(SEND) | bit(RECV));
     if (kind > RECV && others)

@@ -39,7 +39,7 @@ static void post(const operation *op, int peer, message_kind kind, bool captured
 static void begin(operation *op, bool captured)
 {
     communicator *comm = op->comm;
-    op->done = false;
+    op->done = op->is_spoilt = false;
     op->stuck = comm->error != ncclSuccess;
     if (op->stuck)
         return;
@@ -68,6 +68,8 @@ static bool agrees(operation *op, bool captured, int peer, const header *head)
         ours->type == theirs->type && ours->reduction == theirs->reduction &&
         ours->root == theirs->root && captured == (head->flags != 0))
         return true;
+    if (standin_settings.ignore_mismatches)
+        return op->is_spoilt = true;
     char our_text[128], their_text[128];
     describe(ours, captured, our_text, sizeof our_text);
     describe(theirs, head->flags != 0, their_text, sizeof their_text);
@@ -99,7 +101,9 @@ static bool try_receive(operation *op, bool captured)
         !agrees(op, captured, op->peer, &link->transfers.first->head))
         return false;
     message *arrived = inbox_take(&link->transfers);
-    if (op->output.size)
+    if (op->output.size && op->is_spoilt)
+        memset(op->output.bytes, STANDIN_POISON, op->output.size);
+    else if (op->output.size)
         memcpy(op->output.bytes, arrived->bytes, op->output.size);
     free(arrived);
     if (op->peer == op->comm->rank)
@@ -142,7 +146,9 @@ static bool try_collective(operation *op, bool captured)
         parts[peer] = arrived[peer]->bytes;
     }
     pthread_mutex_unlock(&standin_mutex);
-    if (op->output.size)
+    if (op->output.size && op->is_spoilt)
+        memset(op->output.bytes, STANDIN_POISON, op->output.size);
+    else if (op->output.size)
         combine(op, parts, ranks);
     for (int peer = 0; peer < ranks; peer++)
         free(arrived[peer]);

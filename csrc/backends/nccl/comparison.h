@@ -1,0 +1,27 @@
+/* Sends the digests of a lane's calls along with one of them: calls 1, 2, 4 and so on, and then
+ * every OST_COMPARISON_INTERVAL-th. The number alone decides, so the members agree on it. Members
+ * that share only NCCL have no other way to verify, and send one with every call.
+ *
+ * A collective's members all-reduce their digests, and a send's goes to its receiver. Digests lie
+ * in page-locked host memory, which NCCL's kernels reach themselves. So nothing is copied, and
+ * reading the result is no driver call that could queue behind a stuck kernel. */
+#ifndef OST_BACKENDS_NCCL_COMPARISON_H
+#define OST_BACKENDS_NCCL_COMPARISON_H
+
+#include "backends/nccl/transport.h"
+
+/* Locks some memory ahead of the first call. Needs a context. */
+OST_CHECKED ost_status ost_nccl_comparison_prepare(ost_error *error);
+
+/* For a ticket that has just been accepted, under the communicator's lock. Sets `compares`. */
+OST_CHECKED ost_status ost_nccl_comparison_schedule(ost_nccl_ticket *ticket, ost_error *error);
+
+/* Sets the ticket's `comparison`, if it compares. Needs a context. */
+OST_CHECKED ost_status ost_nccl_comparison_plan(ost_nccl_ticket *ticket, int partner,
+                                                ost_error *error);
+
+/* Both are for a ticket that the device has finished with, and give its memory back. */
+ost_agreement ost_nccl_comparison_read(ost_nccl_ticket *ticket);
+void ost_nccl_comparison_drop(ost_nccl_ticket *ticket);
+
+#endif

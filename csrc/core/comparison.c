@@ -1,0 +1,171 @@
+#include "core/comparison.h"
+
+#include <stdlib.h>
+
+#include "core/clock.h"
+#include "core/hash.h"
+#include "core/watch/inquiry.h"
+
+struct ost_histories {
+    uint64_t key;
+    ost_history of[]; /* for each member that shares it, and each of its lanes */
+};
+
+static int32_t count_lanes(const ost_link *link)
+{
+    return link->pairwise ? 2 : 1;
+}
+
+static bool is_compared(const ost_link *link)
+{
+    return link->backend->launch && link->comm->job->settings.check && link->meeting.size > 1;
+}
+
+size_t ost_comparison_bytes(const ost_link *link)
+{
+    if (!is_compared(link) || link->kind == OST_LINK_INTRODUCED)
+        return 0;
+    const int32_t sharers = link->kind == OST_LINK_MET ? link->meeting.size : 1;
+    return sizeof(ost_histories) + (size_t)(sharers * count_lanes(link)) * sizeof(ost_history);
+}
+
+static ost_history *history_of(const ost_link *link, int32_t member, bool receives)
+{
+    const int32_t sharer = link->kind == OST_LINK_MET ? member : 0;
+    return &link->histories->of[sharer * count_lanes(link) + receives];
+}
+
+void ost_comparison_attach(ost_link *link, void *area)
+{
+    if (ost_comparison_bytes(link) == 0)
+        return;
+    link->histories = area;
+    for (int32_t lane = 0; lane < count_lanes(link); lane++)
+        link->presence.histories[lane] = history_of(link, link->meeting.position, lane);
+    link->caller = pthread_self();
+    if (link->kind != OST_LINK_MET)
+        link->histories->key = link->gathering.token;
+    else if (!link->histories->key)
+        link->histories->key = ost_hash_add(link->subject, (uint64_t)ost_now()) | 1U;
+}
+
+static bool is_of_receives(const ost_lane *lane)
+{
+    return lane == &lane->link->lanes[1];
+}
+
+ost_history *ost_comparison_history(const ost_lane *lane)
+{
+    const ost_link *link = lane->link;
+    if (!link->histories || (is_of_receives(lane) && !link->pairwise))
+        return NULL;
+    return history_of(link, link->meeting.position, is_of_receives(lane));
+}
+
+uint64_t ost_comparison_key(const ost_lane *lane)
+{
+    const ost_link *link = lane->link;
+    const bool second_sends = link->pairwise && link->meeting.position != is_of_receives(lane);
+    return ost_hash_add(link->histories->key, second_sends);
+}
+
+void ost_comparison_add(ost_link *link, ost_request *request)
+{
+    if (!is_compared(link))
+        return;
+    /* Where one link carries collectives and sends, the members number their calls differently. */
+    request->digest =
+        ost_digest_of(&request->op, &request->call, link->histories ? request->number : 0);
+    if (!link->histories)
+        return;
+    ost_lane *lane = request->lane;
+    ost_digest_add(&lane->total, request->digest);
+    ost_history_add(ost_comparison_history(lane),
+                    &(ost_history_entry){request->call, lane->total.calls});
+    if (!request->overlaps)
+        lane->last_blocking = request->number;
+    link->caller = pthread_self();
+}
+
+/* Returns the members' excerpts, to be freed, or NULL if they cannot be had. */
+static ost_excerpt *collect_excerpts(const ost_lane *lane, uint64_t number)
+{
+    const ost_link *link = lane->link;
+    const ost_excerpt *answers = lane->roll_call.excerpts;
+    const int32_t size = link->meeting.size;
+    ost_excerpt *excerpts =
+        link->kind == OST_LINK_MET || answers ? malloc((size_t)size * sizeof *excerpts) : NULL;
+    for (int32_t member = 0; excerpts && member < size; member++) {
+        const bool is_own = member == link->meeting.position;
+        const bool receives = link->pairwise && is_own == is_of_receives(lane);
+        if (is_own || link->kind == OST_LINK_MET)
+            ost_history_read(history_of(link, member, receives), number, link->members[member].rank,
+                             receives, &excerpts[member]);
+        else
+            excerpts[member] = answers[member];
+    }
+    return excerpts;
+}
+
+ost_status ost_comparison_inspect(ost_lane *lane, uint64_t number, ost_error *cause)
+{
+    ost_excerpt *excerpts = number > lane->matched && ost_comparison_history(lane)
+                                ? collect_excerpts(lane, number)
+                                : NULL;
+    if (!excerpts)
+        return OST_OK;
+    const int32_t size = lane->link->meeting.size;
+    ost_error found;
+    const ost_status status = ost_excerpts_compare(excerpts, size, &found);
+    bool is_whole = status == OST_OK;
+    for (int32_t member = 0; member < size; member++)
+        is_whole &= excerpts[member].last == number;
+    lane->matched = is_whole ? number : lane->matched;
+    free(excerpts);
+    if (status != OST_ERR_MISMATCH)
+        return OST_OK;
+    *cause = found;
+    return status;
+}
+
+ost_status ost_comparison_inspect_all(ost_comm *comm, ost_error *cause)
+{
+    for (ost_link *link = comm->links; link; link = link->next) {
+        for (size_t i = 0; i < OST_LENGTH(link->lanes); i++) {
+            const ost_history *history = ost_comparison_history(&link->lanes[i]);
+            if (history)
+                OST_TRY(ost_comparison_inspect(&link->lanes[i], history->count, cause));
+        }
+    }
+    return OST_OK;
+}
+
+ost_status ost_comparison_explain(const ost_request *request, ost_error *cause)
+{
+    OST_TRY(ost_comparison_inspect(request->lane, request->number, cause));
+    if (request->agreement != OST_CALLS_DIFFER)
+        return OST_OK;
+    const ost_link *link = request->lane->link;
+    ost_error_set(cause, OST_ERR_MISMATCH, "the members disagree on this call%s",
+                  link->histories ? " or an earlier one, and check=True would say how" : "");
+    for (int32_t member = 0; link->histories && member < link->meeting.size; member++)
+        ost_error_blame(cause, link->members[member].rank);
+    cause->is_late = true;
+    return OST_ERR_MISMATCH;
+}
+
+ost_step ost_comparison_resolve(ost_request *request, ost_error *cause)
+{
+    const ost_link *link = request->lane->link;
+    /* A doubt may come up at every comparison of a correct program, so only one member asks. */
+    const bool asks =
+        request->agreement == OST_CALLS_DIFFER || link->pairwise || link->meeting.position == 0;
+    const int64_t now = ost_now();
+    request->doubted_at = request->doubted_at ? request->doubted_at : now;
+    if (asks && !ost_inquiry_call_roll(request, request->doubted_at, false, now))
+        return OST_STEP_BLOCKED;
+    if (ost_comparison_explain(request, cause) != OST_OK)
+        return OST_STEP_FAILED;
+    request->agreement = OST_CALLS_AGREE;
+    return OST_STEP_ADVANCED;
+}
