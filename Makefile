@@ -45,7 +45,9 @@ endif
 TEST_TOOLS := $(VENV)/has-test $(VENV)/has-references $(VENV)-mpich/has-mpi $(VENV)-openmpi/has-mpi \
     $(if $(filter 1,$(FRAMEWORKS)),$(VENV)/has-frameworks)
 MPIS := --mpich $(VENV)-mpich --openmpi $(VENV)-openmpi
-OTHER_BENCHMARKS := $(patsubst %,"%.py $(MPIS)",memory startup mpi) "faults.py --gloo --trials 20" \
+OTHER_BENCHMARKS := $(patsubst %,"%.py $(MPIS)",memory startup mpi) \
+    $(patsubst %,"faults.py --trials 20 --backend %",gloo standin standin-on-two-hosts) \
+    $(patsubst %,"faults.py --trials 10 --side-by-side 2 --backend %",mpich openmpi) \
     $(patsubst %,%.py,two_hosts torch_backend gradients checkpoint strategy listing host_time \
         overhead endurance faults planner)
 

@@ -65,7 +65,7 @@ class Library:
 
 
 class Ours(Library):
-    def __init__(self, backend: str | None = None, check: bool = True) -> None:
+    def __init__(self, backend: str | None = None, check: bool | None = None) -> None:
         import orthostrat
 
         orthostrat.init(backend, check=check)
@@ -150,9 +150,9 @@ class Mpi(Library):
 class OursOnMpi(Ours):
     """With the form "nonblocking", the call is mpi4py's, in the same process."""
 
-    def __init__(self) -> None:
+    def __init__(self, check: bool | None = None) -> None:
         self.mpi = Mpi()
-        super().__init__("mpi", check=False)
+        super().__init__("mpi", check)
 
     def bind(self, work: Work, tensor: Array, out: Array) -> Step:
         return (self.mpi if work.form == "nonblocking" else super()).bind(work, tensor, out)
@@ -185,6 +185,8 @@ LIBRARIES: dict[str, Callable[[], Library]] = {
     "orthostrat": Ours,
     "through-torch": partial(Torch, "orthostrat"),
     "on-mpi": OursOnMpi,
+    "on-mpi-unchecked": partial(OursOnMpi, check=False),
+    "unchecked": partial(Ours, check=False),
     "gloo": partial(Torch, "gloo"),
     "mpi": Mpi,
     "bare": BareLoop,

@@ -6,7 +6,7 @@ two calls of a program have the same size.
 
 import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -138,14 +138,33 @@ class Ours:
         return task.wait if call.lag else lambda: None
 
 
+class InMemoryOf(Ours):
+    """On tensors of one of the back ends in tests/backends.py."""
+
+    def __init__(self, layout: Layout, backend: Any) -> None:
+        super().__init__(layout)
+        self._backend = backend
+
+    def start(self, call: Call, tensor: Any, out: Any) -> Callable[[], object]:
+        there = self._backend.tensor(tensor)
+        out_there = there if out is tensor else self._backend.tensor(out)
+        wait = super().start(call, there, out_there)
+
+        def fetch() -> None:
+            wait()
+            out[:] = self._backend.numpy(out_there)
+
+        return fetch
+
+
 class WrongResultError(Exception):
     """A call returned, and its output is not what the program means."""
 
 
-def run(
+def find_wrong(
     program: Program, calls: list[Call], rank: int, library: Any, before: Callable[[Call], object]
-) -> None:
-    """Makes `calls`, which may be a spoilt copy of the program's, and checks each output."""
+) -> Iterator[Call]:
+    """Makes `calls`, which may be a spoilt copy of the program's. Yields those with wrong output."""
     running: list[tuple[int, Callable[[], object], Call, list[int], Array]] = []
     for position, call in enumerate(calls):
         before(call)
@@ -159,4 +178,11 @@ def run(
             _, wait, ended, members, out = each
             wait()
             if not is_right(program.calls[ended.number], rank, members, out):
-                raise WrongResultError(f"rank {rank}: {ended}")
+                yield ended
+
+
+def run(
+    program: Program, calls: list[Call], rank: int, library: Any, before: Callable[[Call], object]
+) -> None:
+    for call in find_wrong(program, calls, rank, library, before):
+        raise WrongResultError(f"rank {rank}: {call}")

@@ -3,8 +3,8 @@
 The hosts are network namespaces, which takes root. MPI uses TCP between them and its own shared
 memory inside, and yields when idle. Each MPI that `make test` installs runs with its default
 algorithm, and tuned. All jobs stay alive and take turns, so that the machine's drift hits them
-alike. Each size's result is verified. Exits with 1 unless, from 1 MiB up, orthostrat with
-check=True is 1.3 times as fast on each MPI as the fastest of those four.
+alike. Each size's result is verified. Exits with 1 unless, from 1 MiB up, orthostrat
+is 1.3 times as fast on each MPI as the fastest of those four.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """The two MPIs that `make test` installs, each in an environment beside that of pytest."""
 
+import contextlib
 import os
 import sys
 import tempfile
@@ -55,14 +56,20 @@ class Mpi:
         environ["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent)
         return environ
 
-    def run(self, ranks, *python_args, env=None, timeout=DEADLINE):
-        """Run Python under this MPI's mpiexec. At the deadline, kill the job and raise."""
+    @contextlib.contextmanager
+    def start(self, ranks, *python_args, env=None):
+        """Start Python under this MPI's mpiexec, as `started` does."""
         command = [*loopback_only(), self.mpiexec, "-n", ranks, self.python, *python_args]
         # A killed job leaves its files behind.
         with tempfile.TemporaryDirectory() as scratch:
             files = {"TMPDIR": scratch, "OMPI_MCA_btl_sm_backing_directory": scratch}
             with started(command, self.environ() | files | (env or {})) as finish:
-                return finish(timeout)
+                yield finish
+
+    def run(self, ranks, *python_args, env=None, timeout=DEADLINE):
+        """At the deadline, kill the job and raise."""
+        with self.start(ranks, *python_args, env=env) as finish:
+            return finish(timeout)
 
 
 def needs(mpi):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 from backends import on_backends
-from mpis import each_mpi
+from devices import needs_standin
+from mpis import MPICH, OPENMPI, each_mpi, needs
 from on_mpi import assert_passes
 from processes import clean_environ, private_disk, run_together
 
@@ -18,28 +19,12 @@ sys.path.append(str(BENCHMARKS))
 import programs  # noqa: E402
 
 
-class InMemoryOf(programs.Ours):
-    def __init__(self, layout, backend):
-        super().__init__(layout)
-        self.backend = backend
-
-    def start(self, call, tensor, out):
-        there = self.backend.tensor(tensor)
-        out_there = there if out is tensor else self.backend.tensor(out)
-        wait = super().start(call, there, out_there)
-
-        def fetch():
-            wait()
-            out[:] = self.backend.numpy(out_there)
-
-        return fetch
-
-
 def run_programs(backend):
     rank, size = orthostrat.get_rank(), orthostrat.get_world_size()
     for seed in range(4):
         program = programs.make_program(random.Random(seed), size, 40, most_lag=3)
-        programs.run(program, program.calls, rank, InMemoryOf(program.layout, backend), id)
+        programs.run(program, program.calls, rank, programs.InMemoryOf(program.layout, backend), id)
+        orthostrat.verify()
 
 
 @on_backends(4, 6)
@@ -72,3 +57,21 @@ def test_each_fault_is_blamed_on_the_planted_rank():
     if not apart:
         pytest.skip("every blame was right; leftovers can be told only in private namespaces")
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize(
+    "carrier",
+    [
+        pytest.param("standin", marks=needs_standin),
+        pytest.param("standin-on-two-hosts", marks=needs_standin),
+        pytest.param("mpich", marks=needs(MPICH)),
+        pytest.param("openmpi", marks=needs(OPENMPI)),
+    ],
+)
+def test_no_wrong_result_gets_past_verify(carrier):
+    faults = ["skipped call", *(f"wrong {what}" for what in ("size", "type", "reduction"))]
+    command = [sys.executable, BENCHMARKS / "faults.py", "--trials=1", f"--backend={carrier}"]
+    command += [f"--only={fault}" for fault in faults]
+    (result,) = run_together([command], clean_environ(), timeout=180)
+    assert result.stderr == "", result.stdout
+    assert all(fault in result.stdout for fault in faults)
