@@ -63,6 +63,8 @@ def test_strategies(kind):
         lambda: StrategyGroupBase(kind([(0, 1), (1, 0)])),
         lambda: build({"all": kind(["dp", "mp"])}),
         lambda: build(ranks=kind([0, 1])),
+        lambda: orthostrat.new_group(kind([0, 1]), keep_order=True),
+        lambda: orthostrat.get_group().all_gather(np.zeros(3), np.zeros(2), counts=kind([1, 2])),
     )
     assert orthostrat.new_group(kind([1, 0])).ranks == [0, 1]
     for rows in (DPGroup, PPGroup):

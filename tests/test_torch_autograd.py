@@ -3,12 +3,15 @@
 import functools
 import importlib
 import itertools
+import os
 import subprocess
 import sys
+import sysconfig
 from typing import Any, NamedTuple
 
 import pytest
 from backends import on_backends
+from mpis import MPICH, needs
 from processes import DEADLINE, clean_environ
 
 import orthostrat
@@ -343,3 +346,20 @@ def test_local_steps_need_no_peers_and_no_compiler():
     command = [sys.executable, "-c", DRY_RUN]
     result = subprocess.run(command, env=clean_environ(), capture_output=True, timeout=DEADLINE)
     assert result.returncode == 0, result.stderr.decode()
+
+
+SKIPPED_BACKWARD = """
+import pytest, torch, orthostrat, orthostrat.torch as ot
+orthostrat.init("mpi")
+world, x = orthostrat.get_group(), torch.ones(3, requires_grad=True)
+y = ot.copy_to_group(x, world)
+with pytest.raises(orthostrat.MismatchError, match="backward pass of copy_to_group"):
+    ot.reduce_from_group(x, world) if world.rank else y.sum().backward()
+"""
+
+
+@needs(MPICH)
+def test_a_skipped_backward_pass_is_named_on_mpi():
+    paths = os.pathsep.join([MPICH.environ()["PYTHONPATH"], sysconfig.get_path("purelib")])
+    result = MPICH.run(2, "-c", SKIPPED_BACKWARD, env={"PYTHONPATH": paths})
+    assert result.returncode == 0, result.stderr

@@ -227,7 +227,9 @@ static PyObject *new_group(PyObject *Py_UNUSED(module), PyObject *const *args, P
         return NULL;
     const int keep_order = ost_py_flag(given[KEEP_ORDER], false);
     ost_ranks members;
-    if (keep_order < 0 || ost_py_ranks_from(given[RANKS], &members) < 0)
+    if (keep_order < 0 ||
+        (keep_order && ost_py_require_order(given[RANKS], "with keep_order, ranks") < 0) ||
+        ost_py_ranks_from(given[RANKS], &members) < 0)
         return NULL;
     if (!keep_order)
         ost_ranks_sort(&members);

@@ -112,6 +112,8 @@ static int open_side(side *given, PyObject *counts, const char *counts_name)
     if ((PyList_Check(given->tensor) || PyTuple_Check(given->tensor)) &&
         !(given->list = PySequence_Tuple(given->tensor)))
         return -1;
+    if (ost_py_given(counts) && ost_py_require_order(counts, counts_name) < 0)
+        return -1;
     if (ost_py_given(counts) && !(given->counts = PySequence_Tuple(counts))) {
         if (PyErr_ExceptionMatches(PyExc_TypeError))
             PyErr_Format(PyExc_TypeError, "%s must be a sequence of integers, not %s", counts_name,
