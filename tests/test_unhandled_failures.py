@@ -5,7 +5,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from processes import clean_environ, run_together
+from processes import clean_environ, run_together, wait_until
 
 import orthostrat
 from orthostrat import CheckpointError, Layout, MismatchError, new_group, verify
@@ -89,6 +89,20 @@ def test_the_exit_status_of_a_child_of_multiprocessing(method, tmp_path):
     (script := tmp_path / "script.py").write_text(PRELUDE + textwrap.dedent(program))
     (result,) = run_together([[sys.executable, script]], clean_environ())
     assert result.stdout == "[1, 0]\n", result.stderr
+
+
+@pytest.mark.ranks(2)
+def test_torch_does_not_swallow_the_error_of_a_work_that_nobody_waits_for():
+    torch = pytest.importorskip("torch")
+    from orthostrat.torch import process_group
+
+    for strided in (False, True):
+        group = process_group(new_group([0, 1], channel=str(strided)))
+        tensor = torch.ones(8 + 2 * orthostrat.get_rank())[:: 1 + strided]
+        wait_until(torch.distributed.all_reduce(tensor, group=group, async_op=True).is_completed)
+        assert orthostrat._core._must_exit_with_failure()
+        orthostrat.regroup()
+        assert not orthostrat._core._must_exit_with_failure()
 
 
 @pytest.mark.ranks(3)

@@ -62,7 +62,6 @@ struct ost_comm {
     _Alignas(8) char options[OST_OPTIONS_BYTES];
     ost_totals totals;
     ost_error failure;
-    uint64_t unhandled; /* its handle in unhandled.h, or 0 */
     int64_t failed_at;
     char failed_as[OST_LABEL_BYTES]; /* the group's name in that call */
 };

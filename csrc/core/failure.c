@@ -126,7 +126,7 @@ static void note_if_unhandled(ost_comm *comm, const ost_error *cause)
     const bool is_left_over =
         !lost.is_needed && (cause->status == OST_ERR_PEER_LOST || comm->job->stopped);
     if (lost.has_returned && (lost.is_dropped || !is_left_over))
-        comm->unhandled = ost_unhandled_add(
+        comm->failure.unhandled = ost_unhandled_add(
             &comm->failure, (ost_unhandled_kind){.group = comm->id,
                                                  .fails_exit = !is_left_over,
                                                  .spoils_device = lost.spoils_device,
@@ -179,6 +179,7 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
             ost_text_append(call, sizeof call, ", call %" PRIu64, request->number);
     }
     comm->failure = *cause;
+    comm->failure.unhandled = 0;
     ost_failure_locate(comm, request ? request->group_name : "", call, &comm->failure);
     ost_log_failure(comm, request);
     note_if_unhandled(comm, cause);
@@ -190,8 +191,6 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
 ost_status ost_failure_repeat(const ost_comm *comm, ost_error *error)
 {
     ost_log_hearing(comm);
-    if (comm->unhandled)
-        ost_unhandled_note_raised(comm->unhandled);
     *error = comm->failure;
     return error->status;
 }

@@ -112,7 +112,7 @@ static void give_up(ost_comm *comm, const ost_request *request, const char *why)
     ost_error_blame(&cause, comm->job->settings.rank);
     ost_failure_declare(comm, request, &cause);
     /* The program knows: it has asked for this, or is about to get an exception. */
-    ost_unhandled_note_raised(comm->unhandled);
+    ost_unhandled_note_raised(comm->failure.unhandled);
 }
 
 void ost_cancel(ost_request *request, const char *why)

@@ -1,5 +1,6 @@
 #include "python/errors.h"
 
+#include "core/unhandled.h"
 #include "core/watch/recorder.h"
 
 PyObject *ost_py_StrategyError;
@@ -43,6 +44,8 @@ void ost_py_report_failure(const ost_error *failure)
 
 void ost_py_raise(const ost_error *error)
 {
+    if (error->unhandled)
+        ost_unhandled_note_raised(error->unhandled);
     /* Whatever ends the process next, the record is on file by then. */
     if (error->status >= OST_ERR_BACKEND)
         ost_recorder_flush();

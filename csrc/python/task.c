@@ -73,6 +73,15 @@ static void drop_finished_tensors(const task *self)
             ost_py_work_drop_tensors(work_at(self, i));
 }
 
+static ost_status await_requests(const task *self, size_t count, int64_t limit, ost_error *error)
+{
+    ost_py_waiter waiter = ost_py_waiter_begin();
+    const ost_status status = ost_wait(self->requests, count, limit, &waiter.base, error);
+    ost_py_waiter_end(&waiter);
+    drop_finished_tensors(self);
+    return status;
+}
+
 static int block_on(const task *self, size_t count, int64_t limit)
 {
     if (!is_posted(self)) {
@@ -80,12 +89,8 @@ static int block_on(const task *self, size_t count, int64_t limit)
                                              "still open, or ended in an exception");
         return -1;
     }
-    ost_py_waiter waiter = ost_py_waiter_begin();
     ost_error error;
-    const ost_status status = ost_wait(self->requests, count, limit, &waiter.base, &error);
-    ost_py_waiter_end(&waiter);
-    drop_finished_tensors(self);
-    return ost_py_check(status, &error);
+    return ost_py_check(await_requests(self, count, limit, &error), &error);
 }
 
 static int order_current_stream(ost_py_work *work)
@@ -122,23 +127,63 @@ static PyObject *synchronize(PyObject *object, PyObject *Py_UNUSED(none))
     return block_on(self, length_of(self), OST_FOREVER) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+static const ost_request *find_failed(const task *self)
+{
+    for (size_t i = 0; i < length_of(self); i++)
+        if (ost_request_has_failed(self->requests[i]))
+            return self->requests[i];
+    return NULL;
+}
+
+/* Whether all its requests have finished, or one has failed. */
+static bool has_ended(const task *self)
+{
+    if (!is_posted(self))
+        return false;
+    bool all_over = true;
+    for (size_t i = 0; i < length_of(self); i++)
+        all_over &= ost_test(self->requests[i]);
+    drop_finished_tensors(self);
+    return all_over || find_failed(self);
+}
+
 static PyObject *is_completed(PyObject *object, PyObject *Py_UNUSED(none))
 {
     const task *self = (task *)object;
-    if (!is_posted(self))
+    if (!has_ended(self))
         Py_RETURN_FALSE;
-    bool completed = true;
-    for (size_t i = 0; i < length_of(self); i++) {
-        completed &= ost_test(self->requests[i]);
-        ost_error error;
-        if (ost_py_check(ost_outcome(self->requests[i], &error), &error) < 0)
-            return NULL;
-    }
-    drop_finished_tensors(self);
-    return PyBool_FromLong(completed);
+    const ost_request *failed = find_failed(self);
+    ost_error error;
+    if (failed && ost_py_check(ost_outcome(failed, &error), &error) < 0)
+        return NULL;
+    Py_RETURN_TRUE;
+}
+
+/* These two are for adapters that do not pass an error on, which then must not count as raised. */
+
+/* None while it is pending, and then whether it has succeeded. */
+static PyObject *poll_outcome(PyObject *object, PyObject *Py_UNUSED(none))
+{
+    const task *self = (task *)object;
+    if (!has_ended(self))
+        Py_RETURN_NONE;
+    return PyBool_FromLong(!find_failed(self));
+}
+
+static PyObject *await_end(PyObject *object, PyObject *timeout)
+{
+    const task *self = (task *)object;
+    int64_t limit = OST_FOREVER;
+    if (timeout != Py_None && ost_py_read_timeout(timeout, &limit) < 0)
+        return NULL;
+    if (is_posted(self))
+        await_requests(self, count_on_host(self), limit, &(ost_error){0});
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 static PyMethodDef methods[] = {
+    {"_poll", poll_outcome, METH_NOARGS, NULL},
+    {"_await_end", await_end, METH_O, NULL},
     {"wait", OST_PY_METHOD(wait), METH_FASTCALL | METH_KEYWORDS,
      "wait($self, /, timeout=None)\n--\n\n"
      "Wait for host tensors; for CUDA tensors, make the current stream wait. Returns True.\n"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import threading
 import weakref
 from collections import deque
@@ -60,8 +59,8 @@ class Finisher:
     def _finish_one(self) -> None:
         with self._lock:
             work, trigger, called_back = self._queue[0]
-        with contextlib.suppress(Exception):  # The trigger's callback raises it again.
-            work.wait()
+        for task in work.tasks or ():
+            task._await_end(work.seconds_allowed)
         # A callback may wait for a later future, so another thread takes over before any runs.
         with self._lock:
             self._queue.popleft()
@@ -121,7 +120,15 @@ class Work(torch.distributed.Work):
             self.wait()
             self._copied_back = torch.cuda.current_stream(device).record_event()
         else:
-            self.get_future()
+            trigger: Future[None] = Future()
+            trigger.add_done_callback(lambda _: self._poll())
+            self._call_back_at_end(trigger)
+
+    def _call_back_at_end(self, trigger: Future[None]) -> None:
+        if self.is_completed():
+            trigger.set_result(None)
+        else:
+            self.callbacks.append((self._finisher or Finisher()).submit(self, trigger))
 
     def device(self) -> torch.device | None:
         return next((tensor.device for tensor in self._outputs if tensor.is_cuda), None)
@@ -154,24 +161,26 @@ class Work(torch.distributed.Work):
 
     def is_completed(self) -> bool:
         """A failure counts, as it does on Gloo; `wait` raises it."""
-        try:
-            return self._has_succeeded() and all(event.is_set() for event in self.callbacks)
-        except orthostrat.Error:
-            return True
+        outcome = self._poll()
+        return outcome is False or bool(outcome and all(each.is_set() for each in self.callbacks))
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> Exception | None:
         try:
-            self._has_succeeded()
+            for task in self.tasks or ():
+                task.is_completed()
         except orthostrat.Error as error:
             return error
+        self._poll()
         return None
 
-    def _has_succeeded(self) -> bool:
-        if self.tasks is None or not all(task.is_completed() for task in self.tasks):
-            return False
+    def _poll(self) -> bool | None:
+        """None while it is pending, and then whether it has succeeded."""
+        outcomes = [None] if self.tasks is None else [task._poll() for task in self.tasks]
+        if False in outcomes or None in outcomes:
+            return False if False in outcomes else None
         self._finish()
         return True
 
@@ -194,10 +203,10 @@ class Work(torch.distributed.Work):
             # the callback a stream of its own, which the future then stands for.
             trigger: Future[None] = Future(devices=[device] if device else None)
             self._future = trigger.then(lambda _: self.result())
-            if device or self.is_completed():
+            if device:
                 trigger.set_result(None)
             else:
-                self.callbacks.append((self._finisher or Finisher()).submit(self, trigger))
+                self._call_back_at_end(trigger)
         return self._future
 
 
