@@ -117,7 +117,10 @@ def main() -> int:
             seeds = range(options.first_seed, options.first_seed + count)
             outcomes = list(pool.map(run_trial, seeds, [fault] * count, [backend] * count))
             for each in outcomes:
-                if each.verdict not in (EXACT if backend == "shm" else CAUGHT) and backend != "gloo":
+                if (
+                    each.verdict not in (EXACT if backend == "shm" else CAUGHT)
+                    and backend != "gloo"
+                ):
                     passed = False
                     print(each.verdict, each.details, file=sys.stderr)
             verdicts = Counter(each.verdict for each in outcomes).most_common()

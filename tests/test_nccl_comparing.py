@@ -246,3 +246,20 @@ def test_check_false_adds_no_call(backend, rank):
     verify()
     wait_until(lambda: standin.counters()["ncclAllReduce"] == 4)
     assert standin.counters()["cuMemAllocHost_v2"] == 0
+
+
+@on_standin(2)
+def test_a_joined_member_hears_of_an_abort_though_the_kernels_end(backend, join):
+    group = join()
+    sum_of_ones(backend, group)
+    stream, tensor = standin.Stream(backend.device), full(backend, 1)
+    standin.synchronize(backend.device)
+    meet()
+    if group.rank == 0:
+        with stream, stream.held():
+            group.all_reduce(tensor)
+            group._abort()
+    else:
+        with pytest.raises(MismatchError, match="or one of them has aborted it"):
+            sum_of_ones(backend, group)
+    meet()

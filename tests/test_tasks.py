@@ -264,3 +264,27 @@ def test_a_second_thread_in_a_blocking_collective_is_refused(backend, tmp_path):
             assert world.all_gather_object(0) == [0, 1]
         thread.join()
     assert backend.numpy(tensor).tolist() == [2, 2]
+
+
+@pytest.mark.ranks(2)
+def test_a_call_may_not_race_with_a_task_for_its_tensor():
+    world, other, meeting = (new_group([0, 1], channel=name) for name in "abc")
+    tensor, read = np.ones(4), np.ones(1)
+    if world.rank == 1:
+        meeting.barrier()
+    tasks = [world.all_reduce(tensor, sync_op=False) for _ in range(2)]
+    tasks.append(world.all_reduce(read, out=np.empty(1), sync_op=False))
+    tasks.append(other.all_reduce(read, out=np.empty(1), sync_op=False))
+    if world.rank == 0:
+        for call in (
+            lambda: other.all_reduce(tensor[3:]),
+            lambda: world.send(tensor, sync_op=False),
+            lambda: world.recv(read),
+        ):
+            with pytest.raises(ValueError, match=r"task of all_reduce.* still using this memory"):
+                call()
+        meeting.barrier()
+    for task in tasks:
+        task.wait()
+    other.all_reduce(tensor)
+    assert tensor.tolist() == [8] * 4

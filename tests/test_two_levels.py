@@ -82,7 +82,7 @@ def sums_go_host_by_host_in_the_members_order(world):
 
 
 def memory_is_taken_once_and_given_back(world):
-    world.barrier()
+    world.connect()
     orthostrat.new_group(world.ranks, channel="all are linked").all_reduce(np.ones(1))
     before, files = shared_bytes(), open_segments()
     for _ in range(2):
@@ -229,7 +229,7 @@ def meet():
 def connected(channel, timeout=None, has_memory=True):
     """A handle with that timeout on a group that is connected already."""
     group = orthostrat.new_group(range(3), channel=channel)
-    group.all_reduce(np.ones(1)) if has_memory else group.barrier()
+    group.all_reduce(np.ones(1)) if has_memory else group.connect()
     meet()
     return orthostrat.new_group(range(3), channel=channel, timeout=timeout)
 

@@ -74,8 +74,8 @@ void ost_comparison_add(ost_link *link, ost_request *request)
     if (!is_compared(link))
         return;
     /* Where one link carries collectives and sends, the members number their calls differently. */
-    request->digest =
-        ost_digest_of(&request->op, &request->call, link->histories ? request->number : 0);
+    const uint64_t number = link->histories ? request->number : 0;
+    request->digest = ost_digest_of(&request->op, &request->call, link->subject + number);
     if (!link->histories)
         return;
     ost_lane *lane = request->lane;
@@ -147,7 +147,8 @@ ost_status ost_comparison_explain(const ost_request *request, ost_error *cause)
         return OST_OK;
     const ost_link *link = request->lane->link;
     ost_error_set(cause, OST_ERR_MISMATCH, "the members disagree on this call%s",
-                  link->histories ? " or an earlier one, and check=True would say how" : "");
+                  link->histories ? " or an earlier one, and check=True would say how"
+                                  : ", or one of them has aborted it");
     for (int32_t member = 0; link->histories && member < link->meeting.size; member++)
         ost_error_blame(cause, link->members[member].rank);
     cause->is_late = true;

@@ -37,9 +37,9 @@ static uint64_t weight_of(const ost_op *op)
     return op->position == 0 ? 1 - (uint64_t)op->size : 1;
 }
 
-ost_digest ost_digest_of(const ost_op *op, const ost_call *call, uint64_t number)
+ost_digest ost_digest_of(const ost_op *op, const ost_call *call, uint64_t seed)
 {
-    const uint64_t salt = ost_hash_mix(number), weight = weight_of(op);
+    const uint64_t salt = ost_hash_mix(seed), weight = weight_of(op);
     const bool by_flows = op->uneven || has_private_sizes(op);
     ost_call common = *call;
     common.shape = 0;

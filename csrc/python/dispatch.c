@@ -7,6 +7,7 @@
 #include "python/blocking.h"
 #include "python/errors.h"
 #include "python/gil.h"
+#include "python/in_flight.h"
 #include "python/job.h"
 #include "python/placement.h"
 #include "python/staged.h"
@@ -126,6 +127,9 @@ static int dispatch(ost_py_work *const *works, size_t count, bool sync)
     for (size_t i = 0; ost_py_job_log && i < count; i++)
         if (log_work(works[i]) < 0)
             return -1;
+    for (size_t i = 0; ost_py_newest_in_flight && i < count; i++)
+        if (!is_on_device(&works[i]->request) && ost_py_in_flight_check(works[i]) < 0)
+            return -1;
     if (sync && works[0]->staging)
         return ost_py_run_staged(works[0]);
     ost_py_waiter waiter = ost_py_waiter_begin();
@@ -136,6 +140,9 @@ static int dispatch(ost_py_work *const *works, size_t count, bool sync)
     ost_py_waiter_end(&waiter);
     if (ost_py_check(status, &error) < 0)
         return -1;
+    for (size_t i = 0; !sync && i < count; i++)
+        if (!is_on_device(&works[i]->request))
+            ost_py_in_flight_add(works[i]);
     for (size_t i = 0; sync && i < count; i++)
         if (!is_on_device(&works[i]->request) || is_safe_to_free(works[i]))
             ost_py_work_drop_tensors(works[i]);

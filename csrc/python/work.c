@@ -6,6 +6,7 @@
 #include "python/context.h"
 #include "python/device.h"
 #include "python/errors.h"
+#include "python/in_flight.h"
 #include "python/redop.h"
 #include "python/staged.h"
 
@@ -29,6 +30,7 @@ static void destroy(ost_py_work *work)
 {
     if (work->staging && !ost_job_is_inherited(work->request.comm->job))
         ost_nccl_staging_free(work->staging);
+    ost_py_in_flight_remove(work);
     ost_py_work_drop_tensors(work);
     if (work->extra)
         PyMem_Free(work->extra);
@@ -74,6 +76,7 @@ static ost_py_work *allocate(ost_py_group *group, ost_comm *comm)
     work->holds = work->two_holds;
     work->extra = NULL;
     work->staging = NULL;
+    work->place = NULL;
     return work;
 }
 

@@ -20,7 +20,7 @@ typedef struct {
     PyObject *sync_op, *stream;
 } ost_py_call;
 
-typedef struct {
+typedef struct ost_py_work {
     ost_request request; /* first, so that a request leads back to its work */
     Py_ssize_t references;
     ost_py_group *group;
@@ -28,8 +28,9 @@ typedef struct {
     size_t held;
     ost_tensor *tensors;
     ost_py_hold *holds;
-    void *extra;               /* one block for whatever a list or counts need */
-    ost_nccl_staging *staging; /* not NULL if a call on the host goes through the device */
+    void *extra;                        /* one block for whatever a list or counts need */
+    ost_nccl_staging *staging;          /* not NULL if a call on the host goes through the device */
+    struct ost_py_work *older, **place; /* see in_flight.h; `place` is NULL unless it is listed */
     ost_tensor two_tensors[2];
     ost_py_hold two_holds[2];
 } ost_py_work;

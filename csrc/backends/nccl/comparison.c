@@ -1,5 +1,7 @@
 #include "backends/nccl/comparison.h"
 
+#include "core/hash.h"
+
 /* A cache line each, so that the host and a device never write to the same one. */
 typedef union cell {
     union cell *next;
@@ -97,6 +99,13 @@ ost_status ost_nccl_comparison_plan(ost_nccl_ticket *ticket, int partner, ost_er
                                          .recv = taken->line,
                                          .bytes = sizeof(ost_digest)};
     return OST_OK;
+}
+
+void ost_nccl_comparison_spoil(const ost_transport *transport)
+{
+    for (const ost_nccl_ticket *each = transport->oldest; each; each = each->next)
+        if (each->state == OST_TICKET_RUNNING && each->comparison.recv)
+            ((cell *)each->comparison.recv)->digest.calls = ost_hash_mix(each->digest.calls);
 }
 
 ost_agreement ost_nccl_comparison_read(ost_nccl_ticket *ticket)

@@ -20,6 +20,10 @@ OST_CHECKED ost_status ost_nccl_comparison_schedule(ost_nccl_ticket *ticket, ost
 OST_CHECKED ost_status ost_nccl_comparison_plan(ost_nccl_ticket *ticket, int partner,
                                                 ost_error *error);
 
+/* An aborted kernel goes on sending, so its peers may finish over garbage. Where nothing else can
+ * tell them, this spoils the digests that follow the data. It comes before the abort. */
+void ost_nccl_comparison_spoil(const ost_transport *transport);
+
 /* Both are for a ticket that the device has finished with, and give its memory back. */
 ost_agreement ost_nccl_comparison_read(ost_nccl_ticket *ticket);
 void ost_nccl_comparison_drop(ost_nccl_ticket *ticket);

@@ -117,7 +117,7 @@ static bool is_warm(const ost_nccl_ticket *all, bool mark)
 /* A collective's comparison is a launch of its own: in one with the data, it would change how NCCL
  * cuts that up, and so the order of a sum. A send's must be in the same, since the peer may post
  * its side of a batch one call at a time. */
-typedef enum { COMPARISON_BEFORE, DATA } launch_part;
+typedef enum { DATA, COMPARISON } launch_part;
 
 static bool compares_in(const ost_nccl_ticket *ticket, launch_part part)
 {
@@ -128,10 +128,10 @@ static ncclResult_t issue_ticket(const ost_nccl_ticket *ticket, launch_part part
 {
     ncclComm_t comm = ticket->transport->comm;
     const ncclResult_t result =
-        compares_in(ticket, part) ? ost_nccl_issue_words(&ticket->comparison, comm, ticket->stream)
-                                  : OST_NCCL_SUCCESS;
-    return part == DATA && (result == OST_NCCL_SUCCESS || result == OST_NCCL_IN_PROGRESS)
-               ? ost_nccl_plan_issue(&ticket->plan, comm, ticket->stream)
+        part == DATA ? ost_nccl_plan_issue(&ticket->plan, comm, ticket->stream) : OST_NCCL_SUCCESS;
+    return compares_in(ticket, part) &&
+                   (result == OST_NCCL_SUCCESS || result == OST_NCCL_IN_PROGRESS)
+               ? ost_nccl_issue_words(&ticket->comparison, comm, ticket->stream)
                : result;
 }
 
@@ -174,9 +174,9 @@ static ost_status issue_part(const ost_nccl_ticket *all, launch_part part, ost_e
 /* Needs the locks. */
 static ost_status issue(const ost_nccl_ticket *all, ost_error *error)
 {
-    ost_status status = issue_part(all, COMPARISON_BEFORE, error);
+    ost_status status = issue_part(all, DATA, error);
     if (status == OST_OK)
-        status = issue_part(all, DATA, error);
+        status = issue_part(all, COMPARISON, error);
     /* When it fails to connect, NCCL also tells earlier kernels to quit. */
     for (const ost_nccl_ticket *ticket = all; ticket && status != OST_OK;
          ticket = ticket->companion)

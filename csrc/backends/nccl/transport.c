@@ -215,6 +215,8 @@ void ost_nccl_close(ost_transport *transport, bool abort)
         transport->shared->of[transport->position].aborted = true;
         transport->shared->any_aborted = true;
     }
+    if (abort && transport->unmet)
+        ost_nccl_comparison_spoil(transport);
     transport->shared = NULL;
     transport->must_abort = abort;
     transport->closed = true;
