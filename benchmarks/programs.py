@@ -164,7 +164,7 @@ class WrongResultError(Exception):
 def find_wrong(
     program: Program, calls: list[Call], rank: int, library: Any, before: Callable[[Call], object]
 ) -> Iterator[Call]:
-    """Makes `calls`, which may be a spoilt copy of the program's. Yields those with wrong output."""
+    """Makes `calls`, which may be a spoilt copy of the program's. Yields the wrong ones."""
     running: list[tuple[int, Callable[[], object], Call, list[int], Array]] = []
     for position, call in enumerate(calls):
         before(call)
