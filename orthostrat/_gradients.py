@@ -103,7 +103,7 @@ class Gradient(Source):
         return permuted(values_of(self.parameter), self.order)
 
     def is_statistic(self) -> bool:
-        """Whether the forward pass may update the parameter, and so the members' may differ."""
+        """Whether the forward pass updates the parameter, as it does a torch module's buffer."""
         return False
 
     def unfreeze(self) -> None:
@@ -247,8 +247,10 @@ class PaddleGradient(Gradient):
         return bool(self.parameter.stop_gradient)
 
     def is_statistic(self) -> bool:
-        # BatchNorm's mean and variance are frozen parameters.
-        return not self.is_trained and len(self.parameter.shape) == 1
+        # BatchNorm's mean and variance are frozen parameters, which only their names tell apart.
+        name = self.parameter.name
+        is_of_a_norm = "batch_norm" in name or name.endswith(("_mean", "_variance"))
+        return is_of_a_norm and not self.is_trained
 
     def has_own_type(self) -> bool:
         return self._attribute() == "main_grad"

@@ -13,6 +13,7 @@ from test_sharded_parameters import copy, read
 
 import orthostrat
 from orthostrat import GradientSync, MismatchError, ParallelContext, ShardedParameters, _core
+from orthostrat._gradients import Gradient
 
 SHAPES = [(3,), (2, 2), (20_000,), (1,)]
 WITHOUT_GPUS = {"only": ["shm", "standin"], "timeout": 120}
@@ -123,6 +124,61 @@ def test_a_steady_step_waits_for_nothing_and_can_be_captured(backend, monkeypatc
         step()
         assert (gradients(backend, params), sharded.unused) == ([2] * 4, [])
     del view
+
+
+class Freezable(Gradient):
+    """Only torch and Paddle have frozen parameters, and neither runs on the stand-in."""
+
+    def is_frozen(self):
+        return self.parameter.is_frozen
+
+
+@on_standin(2)
+def test_unfreezing_and_buffers_on_a_device_leave_an_earlier_graph_valid(backend, monkeypatch):
+    world, stream = orthostrat.get_group(), standin.Stream(backend.device)
+    params = make_parameters(backend, weights(0), monkeypatch)
+    for index, parameter in enumerate(params):
+        parameter.is_frozen = index < 2
+    context = ParallelContext(enable_all_reduce_fusion=True)
+    sync = GradientSync(list(map(Freezable, params)), world, context, op="sum")
+
+    def make_buffers(rank):
+        return [np.full(3, rank + 1, "int8"), np.array(rank + 2), np.full(20_000, rank + 3.0)]
+
+    def fill(buffers):
+        for buffer, values in zip(buffers, make_buffers(world.rank), strict=True):
+            buffer.fill(values)
+
+    def check(buffers):
+        for buffer, first in zip(buffers, make_buffers(0), strict=True):
+            np.testing.assert_array_equal(buffer.numpy(), first)
+
+    with stream:
+        buffers = list(map(backend.tensor, make_buffers(world.rank)))
+        set_gradients(backend, params, [False, False, True, True], 1.0)
+        sync.finish()
+        sync._copy_buffers(buffers)
+        check(buffers)
+        stream.synchronize()
+    with standin.capture(stream) as graph:
+        sync.finish()
+        sync._copy_buffers(buffers)
+    with stream:
+        for parameter in params[:2]:
+            parameter.is_frozen, parameter.grad = (
+                False,
+                backend.tensor(np.ones(parameter.data.shape)),
+            )
+        sync.finish()
+        sync._copy_buffers([*buffers, grown := backend.tensor(np.full(900, world.rank))])
+        assert (gradients(backend, params), sync.buckets) == ([2, 2, 4, 4], [[0, 1], [2, 3]])
+        assert not grown.numpy().any()
+        fill(buffers)
+        stream.synchronize()
+        graph.launch()
+        assert gradients(backend, params) == [2, 2, 8, 8]
+        check(buffers)
+    graph.destroy()
 
 
 @on_standin(2)

@@ -22,7 +22,11 @@ static PyObject *call(const ost_py_entries *self, size_t index, unsigned method)
     static PyObject *interned[METHODS];
     if (!interned[method] && !(interned[method] = PyUnicode_InternFromString(NAMES[method])))
         return NULL;
-    return PyObject_CallMethodNoArgs(source_of(self, index), interned[method]);
+    /* Another thread may close the object meanwhile. */
+    PyObject *source = Py_NewRef(source_of(self, index));
+    PyObject *result = PyObject_CallMethodNoArgs(source, interned[method]);
+    Py_DECREF(source);
+    return result;
 }
 
 PyObject *ost_py_entries_label(const ost_py_entries *self, size_t index)
@@ -40,7 +44,7 @@ PyObject *ost_py_entries_label(const ost_py_entries *self, size_t index)
 static int explain(const ost_py_entries *self, size_t index)
 {
     const bool is_type = PyErr_ExceptionMatches(PyExc_TypeError);
-    if (PyErr_ExceptionMatches(ost_py_BackendError) ||
+    if (!self->sources || PyErr_ExceptionMatches(ost_py_BackendError) ||
         !(is_type || PyErr_ExceptionMatches(PyExc_ValueError) ||
           PyErr_ExceptionMatches(PyExc_BufferError) || PyErr_ExceptionMatches(PyExc_RuntimeError)))
         return -1;
@@ -292,9 +296,8 @@ int ost_py_entries_stream(const ost_py_entries *self, size_t index, void **strea
 uint64_t ost_py_entries_hash(const ost_py_entries *self, uint64_t hash)
 {
     for (const ost_slot *slot = self->slots; slot < self->slots + self->count; slot++) {
-        const uint64_t numbers[] = {slot->count, slot->shape_hash, slot->order_hash,
-                                    slot->dtype.type};
-        hash = ost_hash_add(hash, ost_hash_bytes((const char *)numbers, sizeof numbers));
+        hash = ost_hash_add(ost_hash_add(hash, slot->count), slot->dtype.type);
+        hash = ost_hash_add(ost_hash_add(hash, slot->shape_hash), slot->order_hash);
     }
     return hash;
 }
