@@ -7,7 +7,6 @@ from backends import on_backends
 from devices import on_standin
 from ml_dtypes import bfloat16
 from parameters import Parameter, make_parameters
-from test_nccl_join import join  # noqa: F401
 from test_nvrtc import needs_wheel
 from test_sharded_parameters import copy, read
 
@@ -63,7 +62,7 @@ def test_a_gradient_stays_none_only_if_no_member_has_one(backend, monkeypatch):
 
 
 @on_standin(2)
-def test_so_it_does_in_a_joined_group(backend, join, monkeypatch):  # noqa: F811
+def test_so_it_does_in_a_joined_group(backend, join, monkeypatch):
     check_random_usage(backend, group := join(), monkeypatch)
     grads = [backend.tensor(np.ones((2, 3) if group.rank else (3, 2)))]
     with pytest.raises(MismatchError, match="on ranks 0, 1 the tensors"):
