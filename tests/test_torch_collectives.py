@@ -308,6 +308,25 @@ def test_one_work_of_a_batch_waits_for_the_dropped_ones_and_no_others(device):
         )
 
 
+@pytest.mark.ranks(2)
+def test_a_work_of_a_batch_can_be_polled_for_its_end_and_its_error(device):
+    def poll(tensor):
+        function = dist.irecv if dist.get_rank() else dist.isend
+        (work,) = dist.batch_isend_irecv([dist.P2POp(function, tensor, 1 - dist.get_rank())])
+        deadline = time.monotonic() + 10
+        while not work.is_completed():
+            assert time.monotonic() < deadline
+        return work
+
+    tensor = torch.full((2, 2), 5.0 + dist.get_rank())[:, 0]
+    assert poll(tensor).is_success()
+    assert tensor.tolist() == [5, 5]
+    failed = poll(torch.zeros(2 + dist.get_rank()))
+    if dist.get_rank():
+        assert isinstance(failed.exception(), orthostrat.MismatchError)
+        assert not failed.is_success()
+
+
 @pytest.mark.ranks(3)
 def test_tags_match_in_any_order_and_do_not_pile_up(device):
     rank, tags = dist.get_rank(), [0, 1, 63, 64, 64, 10**6, -1]

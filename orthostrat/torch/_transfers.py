@@ -101,8 +101,12 @@ class _BatchedWork(Work):
             work.wait(timeout)
         return super().wait(timeout)
 
-    def _has_succeeded(self) -> bool:
-        return all(work._has_succeeded() for work in (self._work, *self._dropped))
+    def exception(self) -> Exception | None:
+        return next(filter(None, (work.exception() for work in (*self._dropped, self._work))), None)
+
+    def _poll(self) -> bool | None:
+        outcomes = {work._poll() for work in (*self._dropped, self._work)}
+        return False if False in outcomes else None if None in outcomes else True
 
 
 class _Batch(threading.local):
