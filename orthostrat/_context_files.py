@@ -49,10 +49,9 @@ def _write(path: str, kind: str, fields: Mapping[str, Any], table: str) -> None:
     # The swap would put a file in place of a pipe or a device, such as /dev/null.
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
         raise StrategyError(f"the {kind} file {path!r} is not a regular file")
-    target = os.path.realpath(path)
     try:
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        with replacing(target) as file:
+        os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
+        with replacing(path) as file:
             file.write(text)
     except OSError as error:
         raise OSError(

@@ -281,7 +281,7 @@ def test_a_save_at_any_point_of_a_load_or_a_merge(has_locks, most_open, tmp_path
         if owner is load._Load:
             assert_holds(run, model_at(due), due)
         else:
-            merge(str(run), str(output), [], lambda *_: None)
+            merge(str(run), str(output), [], lambda *_: None, force=True)
             np.testing.assert_equal(load_file(output), model_at(due))
     save_alone(run, model_at(3))
     assert leftovers(run) == set()
@@ -357,6 +357,43 @@ def test_all_ranks_load_one_checkpoint_while_saves_replace_it(tmp_path, monkeypa
         saving.result()
     assert steps == sorted(steps)
     assert world.all_gather_object(steps) == [steps] * 2
+
+
+@pytest.mark.ranks(2)
+def test_no_other_rank_looks_for_a_folder_before_the_first_has_made_it(tmp_path, monkeypatch):
+    """A client of NFS remembers for up to a minute that a name was missing."""
+    missing = set()
+
+    def remembering(look):
+        def call(path, *arguments, **options):
+            if any(str(path).startswith(each) for each in missing):
+                raise FileNotFoundError(errno.ENOENT, "remembered", path)
+            try:
+                return look(path, *arguments, **options)
+            except FileNotFoundError:
+                missing.add(str(path))
+                raise
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("stat", "lstat") if orthostrat.get_rank() else ():
+            patch.setattr(os, name, remembering(getattr(os, name)))
+        save_step(tmp_path / "runs/1", 1)
+    assert load_step(tmp_path / "runs/1") == 1
+
+
+def test_a_link_that_changes_in_mid_save_leaves_its_new_target_alone(tmp_path, monkeypatch):
+    def move_link():
+        link.unlink()
+        link.symlink_to("other")
+
+    save_alone(tmp_path / "other", model_at(1), 1)
+    (link := tmp_path / "link").symlink_to("run")
+    before_first_call(monkeypatch, writer.Writer, "write", move_link)
+    save_alone(link, model_at(2), 2)
+    assert_holds(tmp_path / "other", model_at(1), 1)
+    assert_holds(tmp_path / "run", model_at(2), 2)
 
 
 def in_threads(calls, delays):

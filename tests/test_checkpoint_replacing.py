@@ -210,7 +210,7 @@ def test_replace_keeps_the_mode_too(arrays, spoil, tmp_path):
 def write_by_merge(path):
     source = path.parent / "source"
     save_alone(source, MODEL)
-    merge(str(source), str(path), [], lambda *_: None)
+    merge(str(source), str(path), [], lambda *_: None, force=True)
 
 
 def write_strategy(path):
@@ -247,7 +247,7 @@ def test_a_merge_without_force_leaves_a_file_that_appears_meanwhile(tmp_path):
     save_alone(run := tmp_path / "run", MODEL)
     output = tmp_path / "out"
     with pytest.raises(FileExistsError, match="pass --force"):
-        merge(str(run), str(output), [], lambda *_: output.write_text("theirs"), force=False)
+        merge(str(run), str(output), [], lambda *_: output.write_text("theirs"))
     assert output.read_text() == "theirs"
 
 

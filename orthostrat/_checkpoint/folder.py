@@ -61,26 +61,26 @@ def _remove(folder: str, name: str) -> None:
 
 
 def read_path(path: str | os.PathLike[str]) -> str:
+    """Absolute, as another thread may change the working directory. It is not looked up."""
     if re.match(r"\w+://", folder := user_path(path)):
         raise ValueError(f"path must be a folder on a mounted file system, not the URL {folder!r}")
-    return folder
+    return folder if os.path.isabs(folder) else os.path.join(os.getcwd(), folder)
 
 
 class Destination(Subject):
     """A save's folder. Ranks that spell it differently know it by a draft that the first makes."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if not (given := read_path(path)):
+        if not os.fspath(path):
             raise ValueError("path is empty")
-        # Another thread may change the working directory, or a link, in mid-save.
-        self.folder = os.path.realpath(given)
+        self.folder = read_path(path)
         self._marker = draft_name(os.urandom(8).hex())
         super().__init__(self.folder)
 
     def add_keys(self, first_ranks: Collection[str] | None) -> None:
         if first_ranks is None:
             with contextlib.suppress(OSError):  # The claim reports it.
-                _make(self.folder)
+                _make(os.path.realpath(self.folder))
                 open(os.path.join(self.folder, self._marker), "ab").close()
                 self.keys.add(self._marker)
         for name in filter(_DRAFT.fullmatch, first_ranks or ()):

@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import os
 from collections import deque
 from collections.abc import Collection
 from typing import Any
@@ -50,9 +49,7 @@ class _Origin(Subject):
     """A load's folder. Ranks that spell it differently, or have copies, know it by its index."""
 
     def __init__(self, path: Any) -> None:
-        folder = read_path(path)
-        # Another thread may change the working directory in mid-load.
-        self.folder = folder if os.path.isabs(folder) else os.path.join(os.getcwd(), folder)
+        self.folder = read_path(path)
         super().__init__(self.folder)
 
     def add_keys(self, first_ranks: Collection[str] | None) -> None:

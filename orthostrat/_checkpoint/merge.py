@@ -56,7 +56,7 @@ def merge(
     excluded: Sequence[str],
     report: Callable[[int, int], None],
     *,
-    force: bool = True,
+    force: bool = False,
 ) -> int:
     """Returns the number of tensors. `report` gets the bytes done and the bytes in all."""
     for _ in range(MOST_ATTEMPTS):

@@ -97,8 +97,13 @@ class _Save:
         self._fingerprints.compare_replicas(team, self._parts)
 
     def claim(self, stack: contextlib.ExitStack) -> None:
-        claiming = folders.claimed(self._folder, self._wholes, self._replace)
-        self._claim = claim = self._team.lead(lambda: stack.enter_context(claiming))
+        def start() -> folders.Claim:
+            self._folder = os.path.realpath(self._folder)  # A link may change in mid-save.
+            return stack.enter_context(folders.claimed(self._folder, self._wholes, self._replace))
+
+        self._claim = claim = self._team.lead(start)
+        # The others look only once the folder exists: NFS remembers that a name was missing.
+        self._folder = os.path.realpath(self._folder)
         self._writer = Writer(self._folder, claim.token, self._team.rank, claim.permissions)
 
     def write(self) -> None:
