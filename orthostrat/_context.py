@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, SupportsIndex
 
@@ -36,6 +37,8 @@ def find_place() -> tuple[int, int] | None:
         return _core.get_rank(), _core.get_world_size()
     if _discovery.find_launcher(os.environ):
         return _discovery.discover(os.environ)[:2]
+    if (size := _discovery.size_of_running_mpi() or 1) > 1:
+        return sys.modules["mpi4py.MPI"].COMM_WORLD.rank, size
     return _discovery.place_in_torch()
 
 

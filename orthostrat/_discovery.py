@@ -75,9 +75,10 @@ def _spawner() -> str:
 def place_in_torch() -> tuple[int, int] | None:
     """The rank and size in torch.distributed's job, if it has one of several ranks."""
     dist = sys.modules.get("torch.distributed")
-    if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-        return dist.get_rank(), dist.get_world_size()
-    return None
+    if not (dist and dist.is_available() and dist.is_initialized()):
+        return None
+    has_peers = dist.get_world_size() > 1 and dist.get_backend() != "fake"
+    return (dist.get_rank(), dist.get_world_size()) if has_peers else None
 
 
 def size_of_running_mpi() -> int | None:
@@ -181,14 +182,18 @@ def _has_started(environ: Mapping[str, str], launcher: Launcher) -> bool:
         return not _is_slurm_shell(environ)
     if launcher.rank == "PMI_ID":
         return "PMI_PORT" in environ
+    if launcher.rank == "MS_NODE_ID":
+        return environ.get("MS_ROLE") == "MS_WORKER"
     if launcher.rank not in ("JSM_NAMESPACE_RANK", "PALS_RANKID", "ALPS_APP_PE", "PMIX_RANK"):
         return True
     # A batch script of Flux keeps the variables of whatever started Flux itself.
     if "FLUX_URI" in environ and "FLUX_TASK_RANK" not in environ:
         return False
-    # srun sets these too, for MPI's sake, and its own say more.
-    marks = environ.get("PMIX_NAMESPACE") or environ.get("PALS_APINFO") or "slurm"
-    is_sruns = "slurm" in marks and environ.get("SLURM_PROCID") == environ[launcher.rank]
+    # srun sets these too, for MPI's sake. Its own say more, also in a batch script that has
+    # inherited these from the step that submitted it.
+    if mark := environ.get("PALS_APINFO" if launcher.rank == "PALS_RANKID" else "PMIX_NAMESPACE"):
+        return not ("slurm" in mark and "SLURM_PROCID" in environ)
+    is_sruns = environ.get("SLURM_PROCID") == environ[launcher.rank]
     return not (is_sruns and "SLURM_NTASKS" in environ and not _is_slurm_shell(environ))
 
 
@@ -199,6 +204,12 @@ def find_launcher(environ: Mapping[str, str]) -> Launcher | None:
         if launcher in WELL_KNOWN and (launcher.rank in environ or launcher.size in environ):
             given, missing = launcher[:2] if launcher.rank in environ else launcher[1::-1]
             raise BackendError(f"{given} is set but {missing} is not; set both, or neither")
+    if "MS_ROLE" in environ and environ.get("MS_WORKER_NUM", "1") != "1":
+        raise BackendError(
+            "msrun started this process with no rank: it is the scheduler, which must not train, "
+            "or a worker that needs --node_rank. Call mindspore.communication.init() first, and "
+            "then orthostrat.init(rank=..., world_size=...)"
+        )
     return None
 
 

@@ -71,7 +71,9 @@ LAUNCHERS = (
         ("HOROVOD_GLOO_RENDEZVOUS_PORT",),
         starts_mpi=False,
     ),
-    Launcher("MS_NODE_ID", "MS_WORKER_NUM", identity=("MS_SCHED_PORT",), starts_mpi=False),
+    Launcher(
+        "MS_NODE_ID", "MS_WORKER_NUM", ("DEVICE_ID",), "", ("MS_SCHED_PORT",), starts_mpi=False
+    ),
     # MVAPICH's mpirun_rsh.
     Launcher(
         "MV2_COMM_WORLD_RANK",

@@ -32,6 +32,7 @@ FLUX = "FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1 FLUX_URI=local"
 JSRUN = "JSM_NAMESPACE_RANK=3 JSM_NAMESPACE_SIZE=4 JSM_NAMESPACE_LOCAL_RANK=1 PMIX_RANK=3"
 MVAPICH = "MV2_COMM_WORLD_RANK=3 MV2_COMM_WORLD_SIZE=4 MV2_COMM_WORLD_LOCAL_RANK=1"
 PALS = "PALS_RANKID=4 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=3 PMIX_RANK=4"
+SRUNS_PMIX = "PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.6.0"
 ONE_TASK = "SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_STEP_ID=0"
 
 
@@ -66,7 +67,10 @@ ONE_TASK = "SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_STEP_ID=0"
         ("MPI_RANKID=3 MPI_NRANKS=4 MPI_LOCALRANKID=1", (3, 4, 1)),
         ("MP_CHILD=3 MP_PROCS=4", (3, 4, 3)),
         (f"HOROVOD_RANK=3 HOROVOD_SIZE=4 HOROVOD_LOCAL_RANK=1 {ONE_TASK}", (3, 4, 1)),
-        ("MS_NODE_ID=3 MS_WORKER_NUM=4", (3, 4, 3)),
+        ("MS_ROLE=MS_WORKER MS_NODE_ID=3 MS_WORKER_NUM=4 DEVICE_ID=1", (3, 4, 1)),
+        pytest.param("MS_NODE_ID=3 MS_WORKER_NUM=4", (0, 1, 0), id="msrun's simulation"),
+        pytest.param(f"{SLURM_SHELL} {SRUNS_PMIX}", (0, 1, 0), id="sbatch from a PMIx step"),
+        (f"{SLURM_SHELL} PALS_RANKID=0 PALS_APINFO=/var/spool/slurmd/apinfo", (0, 1, 0)),
         ("PALS_RANKID=0 PALS_LOCAL_SIZE=1", (0, 1, 0)),
         pytest.param("PBS_JOBID=7 PBS_NP=8 PBS_TASKNUM=1 PALS_PMI=pmix", (0, 1, 0), id="PBS"),
         pytest.param("LSB_JOBID=7 LSB_DJOB_NUMPROC=8 MP_PROCS=8", (0, 1, 0), id="LSF"),
@@ -191,6 +195,8 @@ def no_mpi4py(monkeypatch):
         "MPT_MPI_RANK=1",
         "PMI_ID=0 PMI_PORT=nonsense",
         "PMIX_RANK=0",
+        SRUNS_PMIX,
+        f"PALS_RANKID=0 PALS_LOCAL_SIZE=2 PALS_APINFO=/dev/null {ONE_TASK} {SRUNS_PMIX}",
         f"PMIX_RANK=0 PMIX_NAMESPACE=prterun@1 {ONE_TASK}",
         f"PMIX_RANK=1 {SLURM_SHELL}",
     ],
@@ -201,6 +207,12 @@ def test_a_rank_with_no_size_is_never_taken_for_the_whole_job(variables, no_mpi4
         discover(environ(variables))
     assert not gives(environ(variables), 0, 1)
     assert discover(environ(f"{variables} RANK=0 WORLD_SIZE=1"))[:2] == (0, 1)
+
+
+@pytest.mark.parametrize("role", ["MS_SCHED", "MS_SCHED MS_NODE_ID=0", "MS_WORKER"])
+def test_a_process_of_msrun_with_no_rank_does_not_train_alone(role):
+    with pytest.raises(BackendError, match="msrun started this process with no rank"):
+        discover(environ(f"MS_ROLE={role} MS_WORKER_NUM=4 RANK_ID=0"))
 
 
 def test_pals_gives_the_size_in_a_file(tmp_path, no_mpi4py):

@@ -67,7 +67,7 @@ def test_mpiexec(mpi, expected, tmp_path, monkeypatch):
 
 ADD_RANKS = """
 import array, orthostrat, sys
-total = array.array("q", [1 << orthostrat.get_rank()])
+total = array.array("q", [1 << orthostrat.ParallelContext().global_rank])
 orthostrat.get_group().all_reduce(total)
 place = orthostrat.get_rank(), orthostrat.get_world_size(), orthostrat.get_local_rank()
 sys.stdout.write(f"{place} {total[0]} {'mpi4py.MPI' in sys.modules}\\n")

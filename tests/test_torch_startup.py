@@ -64,7 +64,7 @@ def test_ranks_that_only_torch_knows_of(tmp_path):
 
 
 @needs_torch
-def test_a_spawned_child_has_torchs_place_or_is_refused(tmp_path):
+def test_a_spawned_child_has_torchs_place_or_is_refused_and_a_fake_place_is_none(tmp_path):
     (tmp_path / "script.py").write_text("""if True:
         import os, pytest, torch, torch.distributed as dist, orthostrat
         def child(rank):
@@ -77,7 +77,10 @@ def test_a_spawned_child_has_torchs_place_or_is_refused(tmp_path):
             assert orthostrat.get_group().all_gather_object(rank) == [1, 0]
             orthostrat.shutdown()
             dist.destroy_process_group()
-        torch.multiprocessing.start_processes(child, nprocs=2, start_method="fork")""")
+        torch.multiprocessing.start_processes(child, nprocs=2, start_method="fork")
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        dist.init_process_group("fake", rank=1, world_size=8, store=FakeStore())
+        assert (orthostrat.get_rank(), orthostrat.get_world_size()) == (0, 1)""")
     environ = clean_environ() | {"GLOO_SOCKET_IFNAME": "lo"}
     (result,) = run_together([[sys.executable, "script.py"]], environ, tmp_path)
     assert result.returncode == 0, result.stderr
