@@ -1,7 +1,8 @@
 """Our own share of the host time of an all-reduce on NCCL. It needs no GPU.
 
 The driver and NCCL are libraries that do nothing, so a bare C call of them costs nothing, and all
-that is measured is what we add. Run it with no launcher.
+that is measured is what we add. Run it with no launcher. Exits with 1 if comparing calls
+adds 0.2 µs or more.
 """
 
 import ctypes
@@ -18,7 +19,7 @@ import orthostrat
 
 HERE = Path(__file__).resolve().parent
 CSRC = HERE.parent / "csrc"
-CALLS, TURNS = 32, 2000
+CALLS, TURNS, ROUNDS, TARGET = 128, 100, 20, 0.2
 IMPLEMENTATIONS = {
     "make_handle": "cuDevicePrimaryCtxRetain cuCtxGetCurrent cuStreamCreateWithPriority "
     "cuEventCreate ncclCommInitRankConfig",
@@ -30,7 +31,8 @@ IMPLEMENTATIONS = {
 def build(library: str) -> None:
     headers = "".join(path.read_text() for path in CSRC.glob("backends/nccl/*_api.h"))
     aliases = dict.fromkeys(re.findall(r"X\([^,]+, (\w+),", headers), "succeed")
-    del aliases["ncclGetVersion"]
+    for name in ("ncclGetVersion", "cuMemAllocHost_v2", "ncclAllReduce"):
+        del aliases[name]
     aliases |= {name: body for body, names in IMPLEMENTATIONS.items() for name in names.split()}
     options = ["-O2", "-shared", "-fPIC", f"-I{CSRC}", "-Wl,-soname,libcuda.so.1", "-o", library]
     options += [f"-Wl,--defsym={name}={body}" for name, body in aliases.items()]
@@ -46,7 +48,24 @@ def run_rank(library: str) -> None:
         name = b"dlpack_exchange_api"
         __dlpack_c_exchange_api__ = new_capsule(ctypes.CDLL(library).exchange, name, None)
 
-    world, tensor = orthostrat.get_group(), Tensor()
+    samples: dict[bool | None, list[float]] = {None: [], False: []}
+    for check in [*samples] * ROUNDS:
+        orthostrat.init(check=check)
+        samples[check] += time_calls(orthostrat.get_group(), Tensor())
+        orthostrat.shutdown()
+    if not samples[None]:
+        return
+    medians = []
+    for check, times in samples.items():
+        low, median, high = statistics.quantiles(times)
+        print(f"check={check}: {median:.2f} µs per call, with quartiles {low:.2f} and {high:.2f}")
+        medians.append(median)
+    print(f"Comparing adds {medians[0] - medians[1]:.2f} µs")
+    sys.exit(medians[0] - medians[1] >= TARGET)
+
+
+def time_calls(world: orthostrat.Group, tensor: object) -> list[float]:
+    """On rank 0. Each turn has one of the calls that bring a comparison."""
     assert world.backend_for(tensor) == "nccl"
     world.all_reduce(tensor)
     samples = []
@@ -57,9 +76,7 @@ def run_rank(library: str) -> None:
             world.all_reduce(tensor)
         samples.append(1e6 * (time.perf_counter() - start) / CALLS)
     world.barrier()
-    if samples:
-        low, median, high = statistics.quantiles(samples)
-        print(f"Microseconds per call: {median:.2f}, with quartiles {low:.2f} and {high:.2f}")
+    return samples
 
 
 def main() -> None:

@@ -1,8 +1,12 @@
 /* For host_time.py: a driver and an NCCL whose calls succeed at once and do nothing, and the
  * exchange table of a tensor on their device. Any function that is not here is `succeed`. */
 #include <stddef.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "python/dlpack.h"
+
+enum { OUT_OF_MEMORY = 2, UINT64 = 5 };
 
 static char object; /* stands for every handle */
 
@@ -37,6 +41,20 @@ int give_zero_second(void *first, int *state)
 int ncclGetVersion(int *version)
 {
     return give(version, 22809);
+}
+
+int cuMemAllocHost_v2(void **memory, size_t bytes)
+{
+    return (*memory = aligned_alloc(64, bytes)) ? 0 : OUT_OF_MEMORY;
+}
+
+/* The members' digests add up to zero. */
+int ncclAllReduce(const void *input, void *output, size_t count, int type)
+{
+    (void)input;
+    if (type == UINT64)
+        memset(output, 0, count * sizeof(uint64_t));
+    return 0;
 }
 
 static int export_tensor(void *tensor, ost_dl_managed **exported)

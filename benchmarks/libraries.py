@@ -8,7 +8,9 @@ import atexit
 import ctypes
 import mmap
 import os
+import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -147,15 +149,29 @@ class Mpi(Library):
         return [partial(getattr(MPI.COMM_WORLD, method), *arguments)]
 
 
-class OursOnMpi(Ours):
-    """With the form "nonblocking", the call is mpi4py's, in the same process."""
+def load_again(folder: str) -> None:
+    """Makes the next import of orthostrat load a copy, which can run a job of its own."""
+    shutil.copytree(sys.modules["orthostrat"].__path__[0], f"{folder}/orthostrat")
+    for name in [name for name in sys.modules if name.partition(".")[0] == "orthostrat"]:
+        del sys.modules[name]
+    sys.path.insert(0, folder)
+    os.environ["ORTHOSTRAT_JOB_ID"] = os.environ.get("ORTHOSTRAT_JOB_ID", "") + "copy"
 
-    def __init__(self, check: bool | None = None) -> None:
+
+class OursOnMpi(Ours):
+    """With the form "unchecked", the call is that of a second copy of the package, whose job has
+    check=False. With "nonblocking" it is mpi4py's. All are in the same process."""
+
+    def __init__(self) -> None:
         self.mpi = Mpi()
-        super().__init__("mpi", check)
+        super().__init__("mpi")
+        with tempfile.TemporaryDirectory() as folder:
+            load_again(folder)
+            self.unchecked = Ours("mpi", check=False)
 
     def bind(self, work: Work, tensor: Array, out: Array) -> Step:
-        return (self.mpi if work.form == "nonblocking" else super()).bind(work, tensor, out)
+        others = {"nonblocking": self.mpi, "unchecked": self.unchecked}
+        return others.get(work.form, super()).bind(work, tensor, out)
 
 
 class BareLoop(Ours):
@@ -185,7 +201,6 @@ LIBRARIES: dict[str, Callable[[], Library]] = {
     "orthostrat": Ours,
     "through-torch": partial(Torch, "orthostrat"),
     "on-mpi": OursOnMpi,
-    "on-mpi-unchecked": partial(OursOnMpi, check=False),
     "unchecked": partial(Ours, check=False),
     "gloo": partial(Torch, "gloo"),
     "mpi": Mpi,

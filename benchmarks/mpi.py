@@ -1,7 +1,8 @@
-"""In-place all-reduce on the MPI back end, beside mpi4py's non-blocking call on the same MPI.
+"""In-place all-reduce on the MPI back end, with and without comparing calls, and mpi4py's.
 
-The calls take turns of a few milliseconds in the same processes. Each size's result is verified.
-Exits with 1 if, from 4 KiB up, ours takes over 1.1 times as long as mpi4py's.
+The calls take turns of a few milliseconds in the same processes, and mpi4py's is non-blocking, on
+the same MPI. Each size's result is verified. Exits with 1 if, from 4 KiB up, ours with check=False
+takes over 1.1 times as long as mpi4py's, or if from 64 KiB up comparing adds over 10%.
 """
 
 import argparse
@@ -13,37 +14,43 @@ import contest
 from contest import OURS, SIZES, Contender, Runner, Work
 from report import KIB, microseconds, print_table, size_name
 
-FORMS = {OURS: "plain", "mpi4py": "nonblocking"}
-TARGET, TARGET_FROM = 1.1, 4 * KIB
+FORMS = {OURS: "plain", "check=False": "unchecked", "mpi4py": "nonblocking"}
+TARGET = 1.1
+RATIOS = {(OURS, "check=False"): 64 * KIB, ("check=False", "mpi4py"): 4 * KIB}
+"""With the size from which each must meet the target."""
 
 
-def compare(name: str, mpi: Contender, ranks: int, turns: int) -> bool:
-    """Prints the table, and returns whether the target was met."""
-    rows, worst = [], 0.0
+def compare(name: str, mpi: Contender, ranks: int, collective: str, turns: int) -> bool:
+    """Prints the table, and returns whether the targets were met."""
+    rows, worst = [], dict.fromkeys(RATIOS, 0.0)
     environment = {**mpi.environment, "MPI4PY_RC_THREAD_LEVEL": "multiple"}
     with contest.start(Contender(mpi.launcher, "on-mpi", environment), ranks) as job:
         for size in SIZES[: SIZES.index(contest.largest_size(ranks)) + 1]:
-            runners = {n: Runner(job, Work("all_reduce", size, form)) for n, form in FORMS.items()}
+            runners = {n: Runner(job, Work(collective, size, form)) for n, form in FORMS.items()}
             seconds = contest.measure(runners, turns)
-            # Turn by turn, as the machine's speed jumps between levels.
-            ratio = statistics.median(map(operator.truediv, *seconds.values()))
-            if size >= TARGET_FROM:
-                worst = max(worst, ratio)
-            rows.append([size_name(size), *map(microseconds, seconds.values()), f"{ratio:.2f}"])
-    print_table(f"{name}, {ranks} ranks: µs per call", ["size", *FORMS, "ratio"], rows)
-    print(f"\nWorst ratio from {size_name(TARGET_FROM)} up: {worst:.2f}")
-    return worst <= TARGET
+            rows.append([size_name(size), *map(microseconds, seconds.values())])
+            for (one, other), least_size in RATIOS.items():
+                # Turn by turn, as the machine's speed jumps between levels.
+                ratio = statistics.median(map(operator.truediv, seconds[one], seconds[other]))
+                worst[one, other] = max(worst[one, other], ratio * (size >= least_size))
+                rows[-1].append(f"{ratio:.2f}")
+    heads = ["size", *FORMS, *map(" over ".join, RATIOS)]
+    print_table(f"{name}, {ranks} ranks: µs per {collective}", heads, rows)
+    for pair, least_size in RATIOS.items():
+        print(f"\nWorst of {' over '.join(pair)} from {size_name(least_size)}: {worst[pair]:.2f}")
+    return max(worst.values()) <= TARGET
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     contest.add_mpi_options(parser)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2])
+    parser.add_argument("--collective", default="all_reduce")
     parser.add_argument("--turns", type=int, default=21, help="for each call and size")
     options = parser.parse_args()
     contest.set_deadline()
     met = [
-        compare(name, mpi, ranks, options.turns)
+        compare(name, mpi, ranks, options.collective, options.turns)
         for ranks in options.ranks
         for name, mpi in contest.mpis(ranks, options.mpich, options.openmpi).items()
     ]

@@ -121,7 +121,7 @@ class Work(torch.distributed.Work):
             self._copied_back = torch.cuda.current_stream(device).record_event()
         else:
             trigger: Future[None] = Future()
-            trigger.add_done_callback(lambda _: self._poll())
+            trigger.then(lambda _: self._poll())
             self._call_back_at_end(trigger)
 
     def _call_back_at_end(self, trigger: Future[None]) -> None:
