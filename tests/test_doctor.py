@@ -126,7 +126,7 @@ def test_nccl_is_tried_on_two_gpus_or_on_the_only_one(environ, devices, version)
 def test_the_nccl_trial_breaks_none_of_the_drivers_rules():
     standin.load()
     _doctor_probes._PROBES["try_nccl"]()
-    assert standin.counters()["ncclAllReduce"] == 1
+    assert standin.counters()["ncclAllReduce"] == 2  # The second compares the calls.
     assert standin.violations() == []
 
 
@@ -237,7 +237,9 @@ def test_whatever_crashes_or_hangs_is_reported_and_the_rest_still_checked(enviro
 def test_an_nccl_that_loads_but_does_not_work_fails_its_trial(environ, tmp_path, body, complaint):
     real, faulty = standin.build().nccl, tmp_path / "faulty.so"
     linking = ["-Wl,--no-as-needed", real, f"-Wl,-rpath,{real.parent}"]
-    library(faulty, f"int ncclAllReduce(void) {{ {body} }}", *linking)
+    digests = "if (type == 5) { out[0] = out[1] = out[2] = 0; return 0; }"
+    head = "int ncclAllReduce(long *in, long *out, long count, int type)"
+    library(faulty, f"{head} {{ {digests} {body} }}", *linking)
     environ |= standin.environment() | {"ORTHOSTRAT_NCCL_LIBRARY": str(faulty)}
     found, tried = examine(environ)
     assert found["nccl"]["status"] == "ok"

@@ -138,9 +138,60 @@ def test_a_group_that_was_closed_is_verified_too(backend, rank):
 
     use_and_close(False)
     verify()
-    use_and_close(True)
-    with pytest.raises(MismatchError, match="the members disagree"):
-        verify()
+    mismatch("rank 2 passed op=max", [2], lambda: use_and_close(True), verify)
+
+    # Uneven parts leave the shapes to the histories.
+    with new_group(range(3)) as group:
+        group.all_gather(full(backend, 0, 6), full(backend, 0, rank + 1), counts=[1, 2, 3])
+        sums(backend, group, 1)
+        group.all_reduce(full(backend, 1, (2, 3) if rank else (3, 2)))
+    mismatch("disagree on the shape", [0], verify)
+
+
+@anywhere
+@on_standin(3)
+def test_regrouping_does_not_hide_calls_that_were_not_compared(backend, rank):
+    world = get_group()
+    sums(backend, world, 2)
+    world.all_reduce(full(backend, 1), "sum" if rank else "max", sync_op=False).synchronize()
+    meet()
+    orthostrat.regroup()
+    mismatch("rank 0 passed op=max", [0], verify)
+    verify()
+
+
+@anywhere
+@on_standin(3)
+def test_a_receiver_finds_a_mismatch_within_128_receives(backend, rank):
+    def transfer(group):
+        for number in range(1, 70 + 128):
+            tensor = backend.tensor(np.ones(2, "i" if number == 70 and rank else "f"))
+            task = (group.recv if rank else group.send)(tensor, sync_op=False)
+        task.synchronize()
+        assert rank == 0
+        group.barrier()
+
+    if rank < 2:
+        with pytest.raises(MismatchError, match="rank 1 passed int32; that was in send 70"):
+            transfer(new_group([0, 1]))
+    meet()
+
+
+@on_standin(2)
+def test_a_batch_may_face_single_calls_at_every_comparison(backend, join):
+    for group in (get_group(), join()):
+        for number in range(5):
+            sent, received = full(backend, number), full(backend, -1)
+            if group.rank == 0 or number == 0:
+                with orthostrat.batch():
+                    group.send(sent)
+                    group.recv(received)
+            else:
+                group.recv(received)
+                group.send(sent)
+            assert only_value(received) == number
+        group.barrier()
+    verify()
 
 
 @anywhere
@@ -218,7 +269,7 @@ def test_captured_calls_are_compared_by_the_next_call_that_is_not(backend, rank)
 
 
 @on_standin(2)
-def test_a_joined_group_compares_every_call(backend, join):
+def test_a_joined_group_compares_at_every_collective(backend, join):
     standin.ignore_mismatches()
     for call in [
         lambda group: group.all_reduce(full(backend, 1), ["sum", "max"][group.rank], sync_op=False),
@@ -230,11 +281,13 @@ def test_a_joined_group_compares_every_call(backend, join):
             call(group).synchronize()
         meet()
     group = join()
-    if group.rank == 0:
-        group.send(full(backend, 1, 4), 1, sync_op=False).synchronize()
-    else:
-        with pytest.raises(MismatchError, match=r"recv\(5 x .* disagree on this call"):
-            group.recv(full(backend, 1, 5), 0, sync_op=False).synchronize()
+    for count in (4, 5):
+        if group.rank == 0:
+            group.send(full(backend, 1, count), 1)
+        else:
+            group.recv(full(backend, 1, 9 - count), 0)
+    with pytest.raises(MismatchError, match="disagree on this call or a send before it"):
+        group.barrier()
     meet()
 
 
@@ -259,6 +312,7 @@ def test_a_joined_member_hears_of_an_abort_though_the_kernels_end(backend, join)
         with stream, stream.held():
             group.all_reduce(tensor)
             group._abort()
+        stream.synchronize()
     else:
         with pytest.raises(MismatchError, match="or one of them has aborted it"):
             sum_of_ones(backend, group)

@@ -311,6 +311,8 @@ def test_a_replay_that_cannot_finish_is_freed_and_reported(backend, capfd, fate,
             standin.plant_error("ncclCommGetAsyncError", INTERNAL_ERROR)
         standin.synchronize(backend.device)
         assert re.search(f"its output is not valid: .*{message}", capfd.readouterr().err)
+        # A peer that has left may mean no more than that this rank outlives it.
+        assert orthostrat._core._must_exit_with_failure() == (error is not PeerLostError)
         with pytest.raises(error, match=message):
             group.all_reduce(tensor)
         graph.destroy()

@@ -129,6 +129,17 @@ def test_verify_waits_and_raises_on_every_rank_until_the_error_is_dealt_with(tmp
     orthostrat.save_sharded(tmp_path, {"w": (total, ("dp",))}, Layout({"dp": 3}))
 
 
+@pytest.mark.ranks(2)
+def test_a_receive_that_is_left_fails_verify_but_no_save(tmp_path):
+    pair = new_group([0, 1], channel="closed early")
+    pair.recv(np.ones(1)) if pair.rank else pair.send(np.ones(1))
+    task = pair.recv(np.ones(1), sync_op=False) if pair.rank else pair.close()
+    with pytest.raises(orthostrat.PeerLostError, match="rank 0 closed"):
+        verify()
+    orthostrat.save_sharded(tmp_path, {"w": (np.ones(1), ("dp",))}, Layout({"dp": 2}))
+    del task
+
+
 @pytest.mark.ranks(3, may_die=[2])
 def test_after_regrouping_the_survivors_verify():
     orthostrat.get_group().barrier()

@@ -16,14 +16,10 @@ static int32_t count_lanes(const ost_link *link)
     return link->pairwise ? 2 : 1;
 }
 
-static bool is_compared(const ost_link *link)
-{
-    return link->backend->launch && link->comm->job->settings.check && link->meeting.size > 1;
-}
-
 size_t ost_comparison_bytes(const ost_link *link)
 {
-    if (!is_compared(link) || link->kind == OST_LINK_INTRODUCED)
+    if (!link->backend->launch || !link->comm->job->settings.check || link->meeting.size == 1 ||
+        link->kind == OST_LINK_INTRODUCED)
         return 0;
     const int32_t sharers = link->kind == OST_LINK_MET ? link->meeting.size : 1;
     return sizeof(ost_histories) + (size_t)(sharers * count_lanes(link)) * sizeof(ost_history);
@@ -69,22 +65,63 @@ uint64_t ost_comparison_key(const ost_lane *lane)
     return ost_hash_add(link->histories->key, second_sends);
 }
 
+static uint64_t subject_of_excerpts(const ost_link *link)
+{
+    return ost_token_subject(link->gathering.token, 0);
+}
+
+static void send_excerpt(const ost_link *link, uint64_t number)
+{
+    const int32_t own = link->meeting.position;
+    ost_excerpt excerpt;
+    ost_history_read(history_of(link, own, false), number, link->members[own].rank, false,
+                     &excerpt);
+    const ost_envelope envelope = {.subject = subject_of_excerpts(link), .values[2] = number};
+    ost_office_send(link->gathering.office, link->members[1 - own].rank, envelope, &excerpt,
+                    sizeof excerpt);
+}
+
 void ost_comparison_add(ost_link *link, ost_request *request)
 {
-    if (!is_compared(link))
-        return;
-    /* Where one link carries collectives and sends, the members number their calls differently. */
-    const uint64_t number = link->histories ? request->number : 0;
-    request->digest = ost_digest_of(&request->op, &request->call, link->subject + number);
     if (!link->histories)
         return;
     ost_lane *lane = request->lane;
+    request->digest = ost_digest_of(&request->op, &request->call, link->subject + request->number);
     ost_digest_add(&lane->total, request->digest);
     ost_history_add(ost_comparison_history(lane),
                     &(ost_history_entry){request->call, lane->total.calls});
     if (!request->overlaps)
         lane->last_blocking = request->number;
     link->caller = pthread_self();
+    if (!link->pairwise || !ost_is_comparison_due(request->number, true))
+        return;
+    request->compares_on_host = is_of_receives(lane);
+    if (!is_of_receives(lane) && link->kind != OST_LINK_MET)
+        send_excerpt(link, request->number);
+}
+
+/* Compares the receives up to `number` with the excerpts that their sender has written. */
+static ost_status read_excerpts(ost_lane *lane, uint64_t number, ost_error *cause)
+{
+    const ost_link *link = lane->link;
+    const int32_t own = link->meeting.position;
+    for (ost_letter *letter;
+         (letter = ost_office_take_below(link->gathering.office, subject_of_excerpts(link),
+                                         number + 1));) {
+        ost_excerpt both[2] = {0};
+        if (letter->body_bytes == sizeof *both)
+            memcpy(both, letter->body, sizeof *both);
+        free(letter);
+        if (!ost_excerpt_is_sound(both))
+            continue;
+        both[0].rank = link->members[1 - own].rank;
+        ost_history_read(ost_comparison_history(lane), both[0].last, link->members[own].rank, true,
+                         &both[1]);
+        if (ost_excerpts_compare(both, 2, cause) == OST_ERR_MISMATCH)
+            return OST_ERR_MISMATCH;
+        lane->matched = both[0].last;
+    }
+    return OST_OK;
 }
 
 /* Returns the members' excerpts, to be freed, or NULL if they cannot be had. */
@@ -109,6 +146,8 @@ static ost_excerpt *collect_excerpts(const ost_lane *lane, uint64_t number)
 
 ost_status ost_comparison_inspect(ost_lane *lane, uint64_t number, ost_error *cause)
 {
+    if (is_of_receives(lane) && ost_comparison_history(lane) && lane->link->kind != OST_LINK_MET)
+        OST_TRY(read_excerpts(lane, number, cause));
     ost_excerpt *excerpts = number > lane->matched && ost_comparison_history(lane)
                                 ? collect_excerpts(lane, number)
                                 : NULL;
@@ -148,11 +187,21 @@ ost_status ost_comparison_explain(const ost_request *request, ost_error *cause)
     const ost_link *link = request->lane->link;
     ost_error_set(cause, OST_ERR_MISMATCH, "the members disagree on this call%s",
                   link->histories ? " or an earlier one, and check=True would say how"
-                                  : ", or one of them has aborted it");
+                                  : " or a send before it, or one of them has aborted it");
     for (int32_t member = 0; link->histories && member < link->meeting.size; member++)
         ost_error_blame(cause, link->members[member].rank);
     cause->is_late = true;
     return OST_ERR_MISMATCH;
+}
+
+/* A sender's excerpt takes a while through the store. Receives go on meanwhile, but not for long.
+ */
+static bool awaits_excerpt(const ost_request *request, ost_error *cause)
+{
+    const ost_lane *lane = request->lane;
+    return lane->link->pairwise && lane->link->kind != OST_LINK_MET &&
+           request->number >= lane->matched + OST_COMPARISON_INTERVAL &&
+           ost_office_check(lane->link->gathering.office, cause) == OST_OK;
 }
 
 ost_step ost_comparison_resolve(ost_request *request, ost_error *cause)
@@ -160,13 +209,16 @@ ost_step ost_comparison_resolve(ost_request *request, ost_error *cause)
     const ost_link *link = request->lane->link;
     /* A doubt may come up at every comparison of a correct program, so only one member asks. */
     const bool asks =
-        request->agreement == OST_CALLS_DIFFER || link->pairwise || link->meeting.position == 0;
+        request->agreement == OST_CALLS_DIFFER || (!link->pairwise && link->meeting.position == 0);
     const int64_t now = ost_now();
     request->doubted_at = request->doubted_at ? request->doubted_at : now;
     if (asks && !ost_inquiry_call_roll(request, request->doubted_at, false, now))
         return OST_STEP_BLOCKED;
     if (ost_comparison_explain(request, cause) != OST_OK)
         return OST_STEP_FAILED;
+    if (awaits_excerpt(request, cause))
+        return OST_STEP_BLOCKED;
     request->agreement = OST_CALLS_AGREE;
+    request->compares_on_host = false;
     return OST_STEP_ADVANCED;
 }

@@ -1,9 +1,11 @@
 /* Comparing the members' calls on a device, without making any call wait for them.
  *
- * Each call adds a digest and an entry of history. The back end sends the digests along with the
- * data from time to time, and marks the request if their sum is not zero. The members' histories
- * then name the call: within a host they lie in shared memory, and between hosts they come with the
- * answers to a roll call. Everything here needs the communicator's lock. */
+ * Each call adds a digest and an entry of history. Histories lie in shared memory within a host.
+ *
+ * The back end adds up the digests of collectives from time to time, and marks the request if their
+ * sum is not zero. The histories then name the call; between hosts they come with the answers to a
+ * roll call. A pair's receiver compares the histories themselves, and between hosts its sender
+ * writes to it. Everything here needs the communicator's lock. */
 #ifndef OST_CORE_COMPARISON_H
 #define OST_CORE_COMPARISON_H
 

@@ -109,7 +109,7 @@ static loss assess(const ost_comm *comm, const ost_error *cause)
     loss lost = {is_late, is_late && comm->pending == 0, is_late, is_late};
     for (const ost_link *link = comm->links; link; link = link->next) {
         if (link->replay_timeout)
-            return (loss){true, true, true, true};
+            lost.has_returned = lost.is_dropped = lost.spoils_device = true;
         for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
             for (const ost_request *each = link->lanes[i].head; each; each = each->next)
                 add_request(&lost, each);
@@ -122,13 +122,15 @@ static void note_if_unhandled(ost_comm *comm, const ost_error *cause)
     const loss lost = assess(comm, cause);
     if (lost.is_dropped)
         comm->job->settings.report(&comm->failure);
-    /* Programs post a receive for a message that may never come, and leave it at their end. */
+    /* Programs post a receive for a message that may never come, and leave it at their end. And one
+     * member may outlive the others without replaying its graphs. */
     const bool is_left_over =
         !lost.is_needed && (cause->status == OST_ERR_PEER_LOST || comm->job->stopped);
-    if (lost.has_returned && (lost.is_dropped || !is_left_over))
+    if (lost.has_returned)
         comm->failure.unhandled = ost_unhandled_add(
             &comm->failure, (ost_unhandled_kind){.group = comm->id,
                                                  .fails_exit = !is_left_over,
+                                                 .refuses_saves = lost.is_dropped || !is_left_over,
                                                  .spoils_device = lost.spoils_device,
                                                  .was_printed = lost.is_dropped});
 }

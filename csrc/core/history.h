@@ -12,6 +12,13 @@ enum {
     OST_HISTORY_CALLS = 1024,      /* a host may be far ahead of its device */
 };
 
+/* Calls 1, 2, 4 and so on bring a comparison, and then those at each interval. A pair's is half as
+ * long, which leaves the other half for the sender's excerpt to arrive. */
+static inline bool ost_is_comparison_due(uint64_t number, bool pairwise)
+{
+    return (number & (number - 1)) == 0 || number % (OST_COMPARISON_INTERVAL >> pairwise) == 0;
+}
+
 typedef struct {
     ost_call call;
     uint64_t total; /* the `calls` of the digests up to this one */

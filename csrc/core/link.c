@@ -291,8 +291,9 @@ static void close_link(ost_link *link, const ost_error *cause)
         link->backend->close(link->transport, cause != NULL);
     link->transport = NULL;
     link->replay_timeout = 0;
-    if (!cause && !link->comm->job->stopped)
-        ost_verify_keep(link);
+    /* A lost peer, or a regrouping, says nothing about the calls that had finished. */
+    if ((!cause || cause->status == OST_ERR_PEER_LOST) && !link->comm->job->stopped)
+        ost_verify_keep(link, !cause);
     link->histories = NULL;
     ost_meeting_free(&link->meeting);
     for (size_t i = 0; i < OST_LENGTH(link->lanes); i++) {

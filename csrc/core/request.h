@@ -50,6 +50,7 @@ typedef struct ost_request {
     /* On a device; see comparison.h. */
     ost_digest digest;
     ost_agreement agreement;
+    bool compares_on_host; /* once it has run, as if the digests had left a doubt */
     int64_t doubted_at;
     bool was_awaited; /* a stream has been ordered after it */
     bool in_line, awaits_turn;
@@ -65,6 +66,7 @@ static inline void ost_request_init(ost_request *request)
     request->is_rushed = request->was_instant = false;
     request->in_line = request->awaits_turn = request->was_awaited = false;
     request->agreement = OST_CALLS_AGREE;
+    request->compares_on_host = false;
     request->doubted_at = 0;
     request->earlier = NULL;
     request->lane = NULL;

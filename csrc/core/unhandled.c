@@ -90,14 +90,18 @@ void ost_unhandled_clear(bool only_raised)
     pthread_mutex_unlock(&lock);
 }
 
-ost_status ost_unhandled_check(ost_error *error)
+ost_status ost_unhandled_check(bool for_save, ost_error *error)
 {
+    ost_status status = OST_OK;
     acquire();
-    const ost_status status = oldest ? oldest->failure.status : OST_OK;
-    if (oldest)
-        *error = oldest->failure;
-    for (entry *each = oldest; each; each = each->next)
+    for (entry *each = oldest; each; each = each->next) {
+        if (for_save && !each->kind.refuses_saves)
+            continue;
+        if (status == OST_OK)
+            *error = each->failure;
+        status = error->status;
         each->was_raised = true;
+    }
     pthread_mutex_unlock(&lock);
     return status;
 }

@@ -9,7 +9,7 @@
 
 typedef struct {
     uint64_t group; /* its id */
-    bool fails_exit;
+    bool fails_exit, refuses_saves;
     /* Later work on a device may have read its outputs, so raising it once is not enough. */
     bool spoils_device;
     bool was_printed;
@@ -29,7 +29,7 @@ void ost_unhandled_note_connection(uint64_t group, bool on_device);
 void ost_unhandled_clear(bool only_raised);
 
 /* Fails with the oldest, which then counts as raised but does not end. */
-OST_CHECKED ost_status ost_unhandled_check(ost_error *error);
+OST_CHECKED ost_status ost_unhandled_check(bool for_save, ost_error *error);
 
 /* Whether the process must exit with a failure. It passes `report` those not yet printed. */
 bool ost_unhandled_fails_exit(void (*report)(const ost_error *failure));

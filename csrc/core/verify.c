@@ -11,6 +11,7 @@
 struct ost_closed_lane {
     ost_closed_lane *next;
     ost_lane_summary summary;
+    ost_excerpt excerpt;
     uint64_t group;
     char members[128];
 };
@@ -31,7 +32,7 @@ static ost_lane_summary summarise(const ost_lane *lane, bool only_blocking)
                               .is_idle = is_callers};
 }
 
-void ost_verify_keep(const ost_link *link)
+void ost_verify_keep(const ost_link *link, bool is_orderly)
 {
     ost_job *job = link->comm->job;
     for (size_t i = 0; i < OST_LENGTH(link->lanes); i++) {
@@ -40,8 +41,11 @@ void ost_verify_keep(const ost_link *link)
         if (!kept)
             continue;
         kept->summary = summarise(&link->lanes[i], false);
-        kept->summary.due = kept->summary.count;
-        kept->summary.is_closed = kept->summary.is_idle = true;
+        kept->summary.due = is_orderly ? kept->summary.count : 0;
+        kept->summary.is_idle = is_orderly;
+        kept->summary.is_closed = true;
+        ost_history_read(ost_comparison_history(&link->lanes[i]), UINT64_MAX, job->settings.rank,
+                         i == 1, &kept->excerpt);
         kept->group = link->comm->id;
         ost_ranks_describe(&link->comm->members, kept->members, sizeof kept->members);
         pthread_mutex_lock(&job->lock);
@@ -214,6 +218,11 @@ ost_lane_excerpt *ost_verify_excerpts(ost_job *job, const ost_lane_summary *all,
                                       size_t *excerpt_count)
 {
     judging state = {.all = all, .count = count, .own = list_of(sizeof(ost_lane_excerpt))};
+    pthread_mutex_lock(&job->lock);
+    for (const ost_closed_lane *each = job->closed_lanes; each; each = each->next)
+        if (find_totals(all, count, each->summary.key).agreement != OST_CALLS_AGREE)
+            append(&state.own, &(ost_lane_excerpt){each->summary.key, each->excerpt});
+    pthread_mutex_unlock(&job->lock);
     if (!visit_lanes(job, add_excerpt, &state)) {
         free(state.own.items);
         return NULL;
@@ -293,6 +302,7 @@ static void judge_closed_lanes(ost_job *job, const judging *state)
                               job->settings.rank);
             ost_unhandled_add(&cause, (ost_unhandled_kind){.group = each->group,
                                                            .fails_exit = true,
+                                                           .refuses_saves = true,
                                                            .spoils_device = true});
         }
         if (differs || totals.all_closed) {

@@ -25,8 +25,9 @@ typedef struct {
     ost_excerpt excerpt;
 } ost_lane_excerpt;
 
-/* Keeps the summaries of a link that closes in good order. It needs the communicator's lock. */
-void ost_verify_keep(const ost_link *link);
+/* Keeps the summaries of a link that closes. Unless it does so in good order, its members may
+ * have come to different calls. It needs the communicator's lock. */
+void ost_verify_keep(const ost_link *link, bool is_orderly);
 
 /* Frees them all, when the job ends. */
 void ost_verify_forget(ost_job *job);

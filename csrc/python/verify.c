@@ -68,7 +68,7 @@ static ost_status check_jobs(ost_job *const *jobs, size_t count, ost_waiter *wai
     for (size_t i = 0; i < count; i++)
         if (!ost_job_is_inherited(jobs[i]))
             OST_TRY(ost_verify_pending(jobs[i], waiter, error));
-    if (ost_unhandled_check(error) == OST_OK)
+    if (ost_unhandled_check(waiter == NULL, error) == OST_OK)
         return OST_OK;
     ost_error_append(error, ". Results since then may be wrong; restore them, and call regroup() "
                             "to go on");

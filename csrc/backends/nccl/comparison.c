@@ -1,6 +1,7 @@
 #include "backends/nccl/comparison.h"
 
 #include "core/hash.h"
+#include "core/history.h"
 
 /* A cache line each, so that the host and a device never write to the same one. */
 typedef union cell {
@@ -52,11 +53,16 @@ ost_status ost_nccl_comparison_prepare(ost_error *error)
     return OST_OK;
 }
 
-static uint64_t next_due(uint64_t number)
+/* The link numbers sends and collectives together, and so differently on each member. */
+static ost_digest digest_among_unmet(ost_transport *transport, const ost_request *request)
 {
-    if (number < OST_COMPARISON_INTERVAL)
-        return UINT64_C(1) << (64U - (unsigned)__builtin_clzll(number));
-    return (number / OST_COMPARISON_INTERVAL + 1) * OST_COMPARISON_INTERVAL;
+    const ost_op *op = &request->op;
+    const bool receives = op->kind == OST_RECV;
+    const int32_t own = op->position, peer = ost_rules[op->kind].pairwise ? op->root : own;
+    const uint64_t from = (uint64_t)(receives ? peer : own), to = (uint64_t)(receives ? own : peer);
+    const uint64_t number = ++transport->peers[peer].calls[receives];
+    return ost_digest_of(op, &request->call,
+                         ost_hash_add(peer == own ? 0 : from << 32U | to, number));
 }
 
 ost_status ost_nccl_comparison_schedule(ost_nccl_ticket *ticket, ost_error *error)
@@ -66,11 +72,10 @@ ost_status ost_nccl_comparison_schedule(ost_nccl_ticket *ticket, ost_error *erro
     ticket->compares = false;
     if (!transport->checks)
         return OST_OK;
-    ost_nccl_uncompared *lane = &transport->uncompared[request->op.kind == OST_RECV];
-    if (transport->unmet)
-        *lane = (ost_nccl_uncompared){0};
-    ost_digest_add(&lane->digest, request->digest);
-    if (request->number < lane->due)
+    ost_digest_add(&transport->uncompared,
+                   transport->unmet ? digest_among_unmet(transport, request) : request->digest);
+    transport->is_due |= transport->unmet || ost_is_comparison_due(request->number, false);
+    if (!transport->is_due || ost_rules[request->op.kind].pairwise)
         return OST_OK;
     /* A graph would replay it. It waits for the first call after the capture. */
     bool capturing;
@@ -80,21 +85,20 @@ ost_status ost_nccl_comparison_schedule(ost_nccl_ticket *ticket, ost_error *erro
     if (status != OST_OK || capturing)
         return status;
     ticket->compares = true;
-    ticket->digest = lane->digest;
-    *lane = (ost_nccl_uncompared){.due = next_due(request->number)};
+    ticket->digest = transport->uncompared;
+    transport->uncompared = (ost_digest){0};
+    transport->is_due = false;
     return OST_OK;
 }
 
-ost_status ost_nccl_comparison_plan(ost_nccl_ticket *ticket, int partner, ost_error *error)
+ost_status ost_nccl_comparison_plan(ost_nccl_ticket *ticket, ost_error *error)
 {
     if (!ticket->compares)
         return OST_OK;
     cell *taken;
     OST_TRY(take(&taken, error));
     taken->digest = ticket->digest;
-    const ost_kind kind = ticket->request->op.kind;
-    ticket->comparison = (ost_nccl_call){.kind = ost_rules[kind].pairwise ? kind : OST_ALL_REDUCE,
-                                         .root = partner,
+    ticket->comparison = (ost_nccl_call){.kind = OST_ALL_REDUCE,
                                          .send = taken->line,
                                          .recv = taken->line,
                                          .bytes = sizeof(ost_digest)};
@@ -110,12 +114,7 @@ void ost_nccl_comparison_spoil(const ost_transport *transport)
 
 ost_agreement ost_nccl_comparison_read(ost_nccl_ticket *ticket)
 {
-    const ost_kind kind = ticket->comparison.kind;
-    ost_digest sum = {0};
-    if (ticket->comparison.recv && kind != OST_SEND)
-        memcpy(&sum, ticket->comparison.recv, sizeof sum);
-    if (ticket->comparison.recv && kind == OST_RECV)
-        ost_digest_add(&sum, ticket->digest);
+    const ost_digest sum = ((const cell *)ticket->comparison.recv)->digest;
     ost_nccl_comparison_drop(ticket);
     return ost_digest_judge(sum);
 }

@@ -1,10 +1,13 @@
-/* Sends the digests of a lane's calls along with one of them: calls 1, 2, 4 and so on, and then
- * every OST_COMPARISON_INTERVAL-th. The number alone decides, so the members agree on it. Members
- * that share only NCCL have no other way to verify, and send one with every call.
+/* All-reduces the members' digests behind the collectives that are due, in a launch of its own: in
+ * one with the data, it would change how NCCL cuts that up, and so the order of a sum.
  *
- * A collective's members all-reduce their digests, and a send's goes to its receiver. Digests lie
- * in page-locked host memory, which NCCL's kernels reach themselves. So nothing is copied, and
- * reading the result is no driver call that could queue behind a stuck kernel. */
+ * No digest goes with a send. NCCL runs a batch's transfers with one peer in steps, so an added one
+ * would deadlock against a peer that posts its side one call at a time. The core compares a pair's
+ * calls on the host. Members that share only NCCL cannot, so every collective of theirs is due, and
+ * carries the digests of the sends and receives before it too.
+ *
+ * Digests lie in page-locked host memory, which NCCL's kernels reach themselves. So nothing is
+ * copied, and reading the result is no driver call that could queue behind a stuck kernel. */
 #ifndef OST_BACKENDS_NCCL_COMPARISON_H
 #define OST_BACKENDS_NCCL_COMPARISON_H
 
@@ -17,8 +20,7 @@ OST_CHECKED ost_status ost_nccl_comparison_prepare(ost_error *error);
 OST_CHECKED ost_status ost_nccl_comparison_schedule(ost_nccl_ticket *ticket, ost_error *error);
 
 /* Sets the ticket's `comparison`, if it compares. Needs a context. */
-OST_CHECKED ost_status ost_nccl_comparison_plan(ost_nccl_ticket *ticket, int partner,
-                                                ost_error *error);
+OST_CHECKED ost_status ost_nccl_comparison_plan(ost_nccl_ticket *ticket, ost_error *error);
 
 /* An aborted kernel goes on sending, so its peers may finish over garbage. Where nothing else can
  * tell them, this spoils the digests that follow the data. It comes before the abort. */

@@ -86,7 +86,7 @@ static bool is_call_warm(const ost_nccl_ticket *ticket, const ost_nccl_call *cal
 {
     ost_transport *transport = ticket->transport;
     if (ost_rules[call->kind].pairwise)
-        return touch(&transport->warm_peers[call->root][call->kind == OST_RECV], call, mark);
+        return touch(&transport->peers[call->root].warm[call->kind == OST_RECV], call, mark);
     if (call->kind < OST_LENGTH(transport->warm_collectives))
         return touch(&transport->warm_collectives[call->kind], call, mark);
     /* NCCL's gather, scatter and all-to-all connect as their sends and receives would. */
@@ -94,9 +94,9 @@ static bool is_call_warm(const ost_nccl_ticket *ticket, const ost_nccl_call *cal
     bool warm = true;
     for (int32_t peer = 0; peer < op->size; peer++) {
         if (peer != op->position && ost_op_sends(op, op->position) && ost_op_receives(op, peer))
-            warm &= touch(&transport->warm_peers[peer][0], call, mark);
+            warm &= touch(&transport->peers[peer].warm[0], call, mark);
         if (peer != op->position && ost_op_receives(op, op->position) && ost_op_sends(op, peer))
-            warm &= touch(&transport->warm_peers[peer][1], call, mark);
+            warm &= touch(&transport->peers[peer].warm[1], call, mark);
     }
     return warm;
 }
@@ -114,25 +114,16 @@ static bool is_warm(const ost_nccl_ticket *all, bool mark)
     return warm;
 }
 
-/* A collective's comparison is a launch of its own: in one with the data, it would change how NCCL
- * cuts that up, and so the order of a sum. A send's must be in the same, since the peer may post
- * its side of a batch one call at a time. */
+/* Each is a launch of its own; see comparison.h. */
 typedef enum { DATA, COMPARISON } launch_part;
-
-static bool compares_in(const ost_nccl_ticket *ticket, launch_part part)
-{
-    return ticket->compares && ost_rules[ticket->comparison.kind].pairwise == (part == DATA);
-}
 
 static ncclResult_t issue_ticket(const ost_nccl_ticket *ticket, launch_part part)
 {
     ncclComm_t comm = ticket->transport->comm;
-    const ncclResult_t result =
-        part == DATA ? ost_nccl_plan_issue(&ticket->plan, comm, ticket->stream) : OST_NCCL_SUCCESS;
-    return compares_in(ticket, part) &&
-                   (result == OST_NCCL_SUCCESS || result == OST_NCCL_IN_PROGRESS)
-               ? ost_nccl_issue_words(&ticket->comparison, comm, ticket->stream)
-               : result;
+    if (part == DATA)
+        return ost_nccl_plan_issue(&ticket->plan, comm, ticket->stream);
+    return ticket->compares ? ost_nccl_issue_words(&ticket->comparison, comm, ticket->stream)
+                            : OST_NCCL_SUCCESS;
 }
 
 /* Always in a group, so that the one call that can block is the last, and an abort that comes
@@ -166,7 +157,7 @@ static ost_status issue_part(const ost_nccl_ticket *all, launch_part part, ost_e
     for (const ost_nccl_ticket *ticket = all; ticket; ticket = ticket->companion) {
         if (ticket->transport->closed)
             return ost_fail(error, OST_ERR_BACKEND, "another group in the batch has failed");
-        calls += compares_in(ticket, part) + (part == DATA ? ticket->plan.count : 0);
+        calls += part == DATA ? ticket->plan.count : ticket->compares;
     }
     return calls > 0 ? issue_group(all, part, error) : OST_OK;
 }

@@ -153,6 +153,8 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
         return OST_STEP_BLOCKED;
     if (ticket->comparison.recv)
         request->agreement = ost_nccl_comparison_read(ticket);
+    else if (request->compares_on_host)
+        request->agreement = OST_CALLS_MAY_DIFFER;
     if (request->agreement != OST_CALLS_AGREE)
         return OST_STEP_BLOCKED;
     retire(transport, ticket);

@@ -82,7 +82,7 @@ static ost_status plan(ost_nccl_ticket *ticket, const ost_nccl_ticket *all, ost_
     const ost_transport *transport = ticket->transport;
     const ost_op *op = &ticket->request->op;
     const int partner = transport->pairwise ? 1 - transport->position : op->root;
-    OST_TRY(ost_nccl_comparison_plan(ticket, partner, error));
+    OST_TRY(ost_nccl_comparison_plan(ticket, error));
     if (!is_with_itself(transport))
         return ost_nccl_plan_begin(&ticket->plan, op, partner, ticket->stream, error);
     ticket->plan = (ost_nccl_plan){.op = op};

@@ -104,7 +104,7 @@ static ost_status set_up(ost_transport *transport, const ost_venue *venue, ost_e
     transport->position = venue->position;
     transport->pairwise = venue->pairwise;
     transport->apart = venue->apart;
-    transport->checks = venue->check && venue->size > 1;
+    transport->checks = venue->check && venue->size > 1 && !venue->pairwise;
     transport->shared = venue->area;
     transport->unmet = venue->apart && !venue->office;
     transport->notice = venue->office ? 2 * ost_office_latency(venue->office) : 0;
@@ -124,7 +124,7 @@ static ost_status set_up(ost_transport *transport, const ost_venue *venue, ost_e
 ost_status ost_nccl_open(const ost_venue *venue, ost_transport **opened, ost_error *error)
 {
     ost_transport *transport =
-        calloc(1, sizeof *transport + (size_t)venue->size * sizeof *transport->warm_peers);
+        calloc(1, sizeof *transport + (size_t)venue->size * sizeof *transport->peers);
     if (!transport)
         return ost_fail_memory(error);
     const ost_status status = set_up(transport, venue, error);

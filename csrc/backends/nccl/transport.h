@@ -40,11 +40,11 @@ typedef struct ost_nccl_ticket {
     ost_nccl_call comparison; /* its `recv` is NULL unless it is planned and still to be read */
 } ost_nccl_ticket;
 
-/* A lane's calls since its last comparison. */
 typedef struct {
-    ost_digest digest;
-    uint64_t due; /* the number of the call that brings the next */
-} ost_nccl_uncompared;
+    /* Each for sends and for receives. */
+    uint64_t warm[2];  /* as `warm_collectives` */
+    uint64_t calls[2]; /* counted only among members that are unmet; a rank's own are collectives */
+} ost_nccl_peer;
 
 /* How far a member has come in each lane. NCCL cannot say whom an operation waits for; this can. */
 typedef struct {
@@ -82,7 +82,8 @@ struct ost_transport {
     /* Under the communicator's lock until the close, and the teardown thread's after it. */
     ost_nccl_shared *shared;
     ost_nccl_ticket *oldest, *newest, *spare;
-    ost_nccl_uncompared uncompared[2];
+    ost_digest uncompared; /* of the calls since the last comparison */
+    bool is_due;
     ost_error fault;
     int64_t verdict_at; /* when `fault` stands unless a peer is found to blame; 0 without one */
     bool must_abort;
@@ -100,7 +101,7 @@ struct ost_transport {
     pthread_mutex_t calls; /* NCCL allows one thread at a time in a communicator */
     /* Under `calls`: a bit for each power of two in size at which a call has been made. */
     uint64_t warm_collectives[OST_ALL_TO_ALL];
-    uint64_t warm_peers[][2]; /* sends, receives */
+    ost_nccl_peer peers[];
 };
 
 /* Starts connecting. */

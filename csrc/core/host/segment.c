@@ -69,7 +69,7 @@ ost_status ost_segment_attach(ost_segment *segment, size_t bytes, int descriptor
     if ((size_t)file.st_size != bytes)
         return ost_fail(error, OST_ERR_BACKEND,
                         "a peer shares %zu bytes of memory where this rank expects %zu; do all "
-                        "ranks run the same version of orthostrat?",
+                        "ranks run the same version of orthostrat, with the same setting of check?",
                         (size_t)file.st_size, bytes);
     return ost_segment_map(segment, bytes, descriptor, error);
 }

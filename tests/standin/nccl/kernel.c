@@ -1,4 +1,4 @@
-/* Runs a group's operations, all at once, when their streams reach them.
+/* Runs a group's operations together when their streams reach them.
  *
  * In a collective every rank sends every other a message, empty if it has no data for it, so each
  * waits for all and can compare their calls. A send ends only when its receiver returns a receipt.
@@ -39,7 +39,7 @@ static void post(const operation *op, int peer, message_kind kind, bool captured
 static void begin(operation *op, bool captured)
 {
     communicator *comm = op->comm;
-    op->done = op->is_spoilt = false;
+    op->is_spoilt = false;
     op->stuck = comm->error != ncclSuccess;
     if (op->stuck)
         return;
@@ -171,21 +171,52 @@ static bool try_finish(operation *op, bool captured)
                                    : try_collective(op, captured);
 }
 
+static bool is_transfer_with(const operation *op, const operation *other)
+{
+    return other->call.kind <= RECV && other->comm == op->comm && other->peer == op->peer;
+}
+
+static size_t step_of(const batch *running, const operation *op)
+{
+    size_t step = 0;
+    for (const operation *earlier = running->operations.items; earlier < op; earlier++)
+        step += is_transfer_with(op, earlier) && earlier->call.kind == op->call.kind;
+    return step;
+}
+
+/* NCCL pairs the nth send to a peer with the nth receive from it, and runs those steps in turn. */
+static bool may_begin(const batch *running, const operation *op)
+{
+    if (op->call.kind > RECV || op->comm->aborted)
+        return true;
+    const size_t step = step_of(running, op);
+    STANDIN_EACH (other, running->operations)
+        if (is_transfer_with(op, other) && !other->done && step_of(running, other) < step)
+            return false;
+    return true;
+}
+
 void kernel_run(standin_work *work)
 {
     STANDIN_LOCKED;
     batch *running = (batch *)work;
     STANDIN_EACH (op, running->operations)
-        begin(op, work->captured);
+        op->has_begun = op->done = false;
     for (size_t left = running->operations.count; left;) {
-        const size_t before = left;
+        bool has_moved = false;
         STANDIN_EACH (op, running->operations) {
-            if (!op->done && try_finish(op, work->captured)) {
-                op->done = true;
+            if (!op->has_begun && may_begin(running, op)) {
+                begin(op, work->captured);
+                has_moved = op->has_begun = true;
+            }
+        }
+        STANDIN_EACH (op, running->operations) {
+            if (op->has_begun && !op->done && try_finish(op, work->captured)) {
+                has_moved = op->done = true;
                 left--;
             }
         }
-        if (left == before)
+        if (!has_moved)
             await_progress();
     }
 }

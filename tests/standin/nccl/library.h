@@ -102,7 +102,7 @@ typedef struct {
     CUstream stream;
     standin_range input, output;
     uint64_t ticket;
-    bool done, stuck, is_spoilt;
+    bool has_begun, done, stuck, is_spoilt;
 } operation;
 
 typedef struct batch {
