@@ -522,3 +522,14 @@ def test_an_interrupted_call_is_not_joined_with_the_next_one(tmp_path, monkeypat
         with pytest.raises(CollectiveError):
             save_step(tmp_path, 3)
     assert load_step(tmp_path) == 2
+
+
+@pytest.mark.ranks(2)
+def test_a_signals_handler_cannot_wait_for_the_save_that_it_has_interrupted(tmp_path, monkeypatch):
+    def handler():
+        with pytest.raises(CheckpointError, match="from a signal's handler"):
+            save_step(tmp_path / "last", 2)
+
+    before_first_call(monkeypatch, channels.Channels, "_exchange", handler)
+    save_step(tmp_path, 1)
+    assert load_step(tmp_path) == 1

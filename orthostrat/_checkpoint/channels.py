@@ -47,14 +47,15 @@ class _Offer(NamedTuple):
 class _Call:
     def __init__(self, function: str, subject: Subject) -> None:
         self.function, self.subject = function, subject
-        self.is_on_main_thread = threading.current_thread() is threading.main_thread()
+        self.thread = threading.current_thread()
         self.unmatched_since: float | None = None
         self.outcome: Channel | Exception | None = None
 
     def offer(self, timeout: float) -> _Offer:
         """It is overdue once no other thread is likely to bring the call that the others await."""
-        patience = min(timeout, _MAIN_THREAD_SECONDS) if self.is_on_main_thread else timeout
-        is_overdue = (self.is_on_main_thread and threading.active_count() == 1) or (
+        is_main = self.thread is threading.main_thread()
+        patience = min(timeout, _MAIN_THREAD_SECONDS) if is_main else timeout
+        is_overdue = (is_main and threading.active_count() == 1) or (
             self.unmatched_since is not None and time.monotonic() - self.unmatched_since > patience
         )
         return _Offer(self.function, frozenset(self.subject.keys), is_overdue)
@@ -110,6 +111,11 @@ class Channels:
         call = _Call(function, subject)
         try:
             with self._changed:
+                if self._exchanging and self._exchanging.thread is call.thread:
+                    raise CheckpointError(
+                        f"{function} was called from a signal's handler inside another save or "
+                        "load; let the handler set a flag, and make the call after this one"
+                    )
                 self._waiting.append(call)
             while self._await_turn(call):
                 self._take_turn()
