@@ -2,7 +2,6 @@
 #include "python/sharded.h"
 
 #include "python/errors.h"
-#include "training/merge.h"
 
 /* A round's bytes: on the host few enough to stay in the cache, on a device enough to fill a link.
  */
@@ -106,8 +105,6 @@ static int make_buffers(ost_py_sharded *self)
     self->round =
         (fitting / FEWEST_FROM_A_SHARD + (fitting < FEWEST_FROM_A_SHARD)) * FEWEST_FROM_A_SHARD;
     self->round = self->round < self->flat.shard ? self->round : self->flat.shard;
-    const size_t least = OST_MERGE_LEAST_ROOM / ost_dtype_of(staged_as).size;
-    const size_t staged = self->round * shards < least ? least : self->round * shards;
     self->segments = PyMem_Calloc(count, sizeof *self->segments);
     self->moves = PyMem_Calloc(count + 2 * shards, sizeof *self->moves);
     if (!self->segments || !self->moves) {
@@ -117,7 +114,7 @@ static int make_buffers(ost_py_sharded *self)
     return ost_py_prepare_moves(device) == 0 && ost_py_sharded_prepare_merges(self) == 0 &&
                    ost_py_usage_init(&self->base.usage, self->base.group, device, count) == 0 &&
                    (self->known = ost_py_buffer_new(device, self->gathered_as, self->flat.shard)) &&
-                   (self->staging = ost_py_buffer_new(device, staged_as, staged)) &&
+                   (self->staging = ost_py_buffer_new(device, staged_as, self->round * shards)) &&
                    (self->param_shard = ost_py_buffer_new(device, kept_as, self->flat.shard)) &&
                    (self->grad_shard = ost_py_buffer_new(device, kept_as, self->flat.shard))
                ? 0

@@ -83,12 +83,10 @@ int ost_py_sharded_take_changes(ost_py_sharded *self, size_t index, bool in_a_st
     if (stays)
         return stays < 0 ? -1 : 0;
     ost_error error;
-    const ost_py_buffer *room = self->staging;
-    const size_t bytes = (size_t)room->count * ost_dtype_of(room->type).size;
-    if (room->device != OST_HOST)
-        return ost_py_check(
-            ost_merge_launch(room->device, &merge, room->data, bytes, room->stream, &error),
-            &error);
+    const int32_t device = self->base.device;
+    if (device != OST_HOST)
+        return ost_py_check(ost_merge_launch(device, &merge, self->staging->stream, &error),
+                            &error);
     PyThreadState *saved = merge.count >= WORTH_THE_GIL ? PyEval_SaveThread() : NULL;
     ost_merge_run(&merge);
     if (saved)

@@ -26,14 +26,11 @@ bool ost_merge_master_has_changed(const ost_merge *merge);
 /* CUDA C++ that includes no header. */
 extern const char ost_merge_kernel_source[];
 
-/* Compiles and loads the kernel, unless that is done. NVRTC must be loaded. Not thread-safe. */
+/* As ost_cuda_prepare. */
 OST_CHECKED ost_status ost_merge_prepare(int32_t device, ost_error *error);
 
-enum { OST_MERGE_LEAST_ROOM = 1 << 16 };
-
-/* Queues what ost_merge_run does, in a capture too, on a device that is prepared for moves as well.
- * It overwrites `room`, which has at least OST_MERGE_LEAST_ROOM bytes. */
-OST_CHECKED ost_status ost_merge_launch(int32_t device, const ost_merge *merge, char *room,
-                                        size_t room_bytes, void *stream, ost_error *error);
+/* Queues what ost_merge_run does, on a prepared device, in a capture too. `count` is above 0. */
+OST_CHECKED ost_status ost_merge_launch(int32_t device, const ost_merge *merge, void *stream,
+                                        ost_error *error);
 
 #endif

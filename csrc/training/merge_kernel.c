@@ -1,10 +1,6 @@
 /* A merge on a device. It rounds as moves do. */
 #include "training/merge.h"
 
-#include <stdlib.h>
-
-#include "backends/nccl/compiler.h"
-#include "backends/nccl/driver.h"
 #include "backends/nccl/workspace.h"
 
 #define TEXT(...) #__VA_ARGS__
@@ -16,8 +12,8 @@
     enum { THREADS = 256, EACH = 8, TILE = THREADS * EACH };    \
     enum { FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };               \
     typedef struct {                                            \
-        char *result;                                           \
-        const char *master, *known, *weights;                   \
+        char *master, *known;                                   \
+        const char *weights;                                    \
         unsigned long long count;                               \
         unsigned master_kind, kind;                             \
     } device_merge;
@@ -72,13 +68,11 @@ const char ost_merge_kernel_source[] = EXPANDED_TEXT(SHARED_DECLARATIONS) TEXT(
         using Wide = decltype(Master::word);
         using Narrow = decltype(Type::word);
         const unsigned long long first = (unsigned long long)blockIdx.x * TILE + threadIdx.x;
-        Master masters[EACH];
         Type weights[EACH], known[EACH];
         _Pragma("unroll")
         for (unsigned i = 0; i < EACH; i++) {
             const unsigned long long at = first + i * THREADS;
             if (at < merge.count) {
-                masters[i].word = ((const Wide *)merge.master)[at];
                 weights[i].word = ((const Narrow *)merge.weights)[at];
                 known[i].word = ((const Narrow *)merge.known)[at];
             }
@@ -86,10 +80,12 @@ const char ost_merge_kernel_source[] = EXPANDED_TEXT(SHARED_DECLARATIONS) TEXT(
         _Pragma("unroll")
         for (unsigned i = 0; i < EACH; i++) {
             const unsigned long long at = first + i * THREADS;
-            if (at < merge.count) {
-                if (weights[i].bits != known[i].bits)
-                    take(masters[i], weights[i]);
-                ((Wide *)merge.result)[at] = masters[i].word;
+            if (at < merge.count && weights[i].bits != known[i].bits) {
+                Master master;
+                master.word = ((const Wide *)merge.master)[at];
+                take(master, weights[i]);
+                ((Wide *)merge.master)[at] = master.word;
+                ((Narrow *)merge.known)[at] = weights[i].word;
             }
         }
     }
@@ -116,100 +112,22 @@ const char ost_merge_kernel_source[] = EXPANDED_TEXT(SHARED_DECLARATIONS) TEXT(
 );
 // clang-format on
 
-/* The list only grows. */
-typedef struct loaded {
-    const struct loaded *next;
-    int32_t device;
-    CUfunction kernel;
-} loaded;
-
-static const loaded *all_loaded;
-
-static const loaded *find_loaded(int32_t device)
-{
-    const loaded *each = all_loaded;
-    while (each && each->device != device)
-        each = each->next;
-    return each;
-}
-
-/* Needs the context. */
-static ost_status load(loaded *fresh, ost_error *error)
-{
-    CUdevice handle;
-    int version[2];
-    OST_TRY(OST_CUDA(error, cuDeviceGet, &handle, fresh->device));
-    for (unsigned i = 0; i < 2; i++)
-        OST_TRY(OST_CUDA(error, cuDeviceGetAttribute, &version[i],
-                         i ? OST_CU_CAPABILITY_MINOR : OST_CU_CAPABILITY_MAJOR, handle));
-    ost_nvrtc_output output;
-    OST_TRY(
-        ost_nvrtc_compile(ost_merge_kernel_source, version[0] * 10 + version[1], &output, error));
-    CUmodule module;
-    ost_status status = OST_CUDA(error, cuModuleLoadData, &module, output.image);
-    if (status == OST_OK)
-        status = OST_CUDA(error, cuModuleGetFunction, &fresh->kernel, module, "orthostrat_merge");
-    ost_nvrtc_output_free(&output);
-    return status;
-}
+static const ost_cuda_kernel MERGE = {ost_merge_kernel_source, "orthostrat_merge"};
 
 ost_status ost_merge_prepare(int32_t device, ost_error *error)
 {
-    CUcontext context;
-    if (find_loaded(device))
-        return OST_OK;
-    OST_TRY(ost_cuda_context(device, &context, error));
-    loaded *fresh = malloc(sizeof *fresh);
-    if (!fresh)
-        return ost_fail_memory(error);
-    *fresh = (loaded){.next = all_loaded, .device = device};
-    CUcontext previous = ost_cuda_enter(context);
-    const CUstreamCaptureMode mode = ost_cuda_begin_relaxed();
-    const ost_status status = load(fresh, error);
-    ost_cuda_end_relaxed(mode);
-    ost_cuda_leave(context, previous);
-    if (status == OST_OK)
-        all_loaded = fresh;
-    else
-        free(fresh);
-    return status;
+    return ost_cuda_prepare(device, &MERGE, error);
 }
 
-static ost_status launch(int32_t device, device_merge *given, void *stream, ost_error *error)
-{
-    CUcontext context;
-    OST_TRY(ost_cuda_context(device, &context, error));
-    CUcontext previous = ost_cuda_enter(context);
-    const ost_status status = OST_CUDA(error, cuLaunchKernel, find_loaded(device)->kernel,
-                                       (unsigned)((given->count + TILE - 1) / TILE), 1, 1, THREADS,
-                                       1, 1, 0, stream, (void *[]){given}, NULL);
-    ost_cuda_leave(context, previous);
-    return status;
-}
-
-/* Like a move, a launch reads one allocation and writes another, which the tests can check for
- * races. So the three inputs pass through the room. */
-ost_status ost_merge_launch(int32_t device, const ost_merge *merge, char *room, size_t room_bytes,
-                            void *stream, ost_error *error)
+ost_status ost_merge_launch(int32_t device, const ost_merge *merge, void *stream, ost_error *error)
 {
     static const unsigned KINDS[OST_TYPE_COUNT] = {[OST_FLOAT16] = FLOAT16,
                                                    [OST_BFLOAT16] = BFLOAT16,
                                                    [OST_FLOAT32] = FLOAT32,
                                                    [OST_FLOAT64] = FLOAT64};
-    const ost_type type = merge->type, master_type = merge->master_type;
-    const size_t size = ost_dtype_of(type).size, wide = ost_dtype_of(master_type).size;
-    const size_t most = room_bytes / (wide + 2 * size) / EACH * EACH;
-    char *known = room + most * wide, *weights = known + most * size;
-    for (size_t at = 0; at < merge->count; at += most) {
-        const size_t count = merge->count - at < most ? merge->count - at : most;
-        char *master = merge->master + at * wide;
-        const ost_move moves[] = {{room, master, count, master_type, master_type},
-                                  {known, merge->known + at * size, count, type, type},
-                                  {weights, merge->weights + at * size, count, type, type}};
-        device_merge given = {master, room, known, weights, count, KINDS[master_type], KINDS[type]};
-        OST_TRY(ost_cuda_move_all(device, moves, OST_LENGTH(moves), 1, stream, error));
-        OST_TRY(launch(device, &given, stream, error));
-    }
-    const ost_move last = {merge->known, merge->weights, merge->count, type, type};
-    return ost_cuda_move_all(device, &last, 1, 1, stream, error);
+    device_merge given = {
+        merge->master,     merge->known, merge->weights, merge->count, KINDS[merge->master_type],
+        KINDS[merge->type]};
+    const unsigned blocks = (unsigned)((merge->count + TILE - 1) / TILE);
+    return ost_cuda_launch(device, &MERGE, blocks, THREADS, &given, stream, error);
 }

@@ -9,13 +9,16 @@
 /* The list only grows, at its head, so any thread may read it while one adds to it. */
 typedef struct prepared {
     const struct prepared *next;
+    const ost_cuda_kernel *kernel;
     int32_t device;
     int capability;
     const char *image; /* shared by devices of one capability */
-    CUfunction kernel;
+    CUfunction function;
 } prepared;
 
 static const prepared *_Atomic all_prepared;
+
+static const ost_cuda_kernel MOVE = {ost_move_kernel_source, OST_MOVE_KERNEL_NAME};
 
 /* A stay in a device's context, during which no call spoils another stream's capture. */
 typedef struct {
@@ -67,10 +70,10 @@ void ost_cuda_free(int32_t device, char *memory)
     end_visit(&stay, OST_OK);
 }
 
-static const prepared *find_prepared(int32_t device)
+static const prepared *find_prepared(int32_t device, const ost_cuda_kernel *kernel)
 {
     const prepared *each = all_prepared;
-    while (each && each->device != device)
+    while (each && (each->device != device || each->kernel != kernel))
         each = each->next;
     return each;
 }
@@ -105,7 +108,8 @@ static ost_status load(prepared *fresh, ost_error *error)
     CUmodule module;
     ost_status status = OST_CUDA(error, cuModuleLoadData, &module, fresh->image);
     if (status == OST_OK)
-        status = OST_CUDA(error, cuModuleGetFunction, &fresh->kernel, module, OST_MOVE_KERNEL_NAME);
+        status =
+            OST_CUDA(error, cuModuleGetFunction, &fresh->function, module, fresh->kernel->name);
     if (status != OST_OK)
         blame_versions(error);
     return end_visit(&stay, status);
@@ -115,13 +119,13 @@ static ost_status prepare(prepared *fresh, ost_error *error)
 {
     OST_TRY(ask_capability(fresh->device, &fresh->capability, error));
     for (const prepared *each = all_prepared; each; each = each->next) {
-        if (each->capability == fresh->capability) {
+        if (each->kernel == fresh->kernel && each->capability == fresh->capability) {
             fresh->image = each->image;
             return load(fresh, error);
         }
     }
     ost_nvrtc_output output;
-    OST_TRY(ost_nvrtc_compile(ost_move_kernel_source, fresh->capability, &output, error));
+    OST_TRY(ost_nvrtc_compile(fresh->kernel->source, fresh->capability, &output, error));
     fresh->image = output.image;
     const ost_status status = load(fresh, error);
     if (status == OST_OK)
@@ -130,15 +134,14 @@ static ost_status prepare(prepared *fresh, ost_error *error)
     return status;
 }
 
-ost_status ost_cuda_prepare_moves(int32_t device, const char *bundled, ost_error *error)
+ost_status ost_cuda_prepare(int32_t device, const ost_cuda_kernel *kernel, ost_error *error)
 {
-    if (find_prepared(device))
+    if (find_prepared(device, kernel))
         return OST_OK;
-    OST_TRY(ost_nvrtc_load(bundled, error));
     prepared *fresh = malloc(sizeof *fresh);
     if (!fresh)
         return ost_fail_memory(error);
-    *fresh = (prepared){.next = all_prepared, .device = device};
+    *fresh = (prepared){.next = all_prepared, .kernel = kernel, .device = device};
     const ost_status status = prepare(fresh, error);
     if (status == OST_OK)
         all_prepared = fresh;
@@ -147,19 +150,42 @@ ost_status ost_cuda_prepare_moves(int32_t device, const char *bundled, ost_error
     return status;
 }
 
+static ost_status begin_launch(int32_t device, const ost_cuda_kernel *kernel, CUfunction *function,
+                               visit *stay, ost_error *error)
+{
+    const prepared *found = find_prepared(device, kernel);
+    if (!found)
+        return ost_fail(error, OST_ERR_BACKEND, "%s was not prepared on CUDA device %d",
+                        kernel->name, device);
+    *function = found->function;
+    return begin_visit(device, stay, error);
+}
+
+ost_status ost_cuda_launch(int32_t device, const ost_cuda_kernel *kernel, unsigned blocks,
+                           unsigned threads, void *parameter, void *stream, ost_error *error)
+{
+    CUfunction function = NULL;
+    visit stay = {0};
+    OST_TRY(begin_launch(device, kernel, &function, &stay, error));
+    return end_visit(&stay, OST_CUDA(error, cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1,
+                                     0, stream, &parameter, NULL));
+}
+
+ost_status ost_cuda_prepare_moves(int32_t device, const char *bundled, ost_error *error)
+{
+    OST_TRY(ost_nvrtc_load(bundled, error));
+    return ost_cuda_prepare(device, &MOVE, error);
+}
+
 ost_status ost_cuda_move_all(int32_t device, const ost_move *moves, size_t count, int32_t divisor,
                              void *stream, ost_error *error)
 {
     if (count == 0)
         return OST_OK;
-    const prepared *found = find_prepared(device);
-    if (!found)
-        return ost_fail(error, OST_ERR_BACKEND, "moves were not prepared on CUDA device %d",
-                        device);
-    visit stay;
-    OST_TRY(begin_visit(device, &stay, error));
-    return end_visit(&stay,
-                     ost_move_kernel_launch(found->kernel, moves, count, divisor, stream, error));
+    CUfunction function = NULL;
+    visit stay = {0};
+    OST_TRY(begin_launch(device, &MOVE, &function, &stay, error));
+    return end_visit(&stay, ost_move_kernel_launch(function, moves, count, divisor, stream, error));
 }
 
 static ost_status refuse_capture(CUstream stream, ost_error *error)

@@ -1,5 +1,5 @@
-/* Device memory of our own, and moves into and out of it. The device must have been settled, but
- * its context need not be current. Any thread may call. */
+/* Device memory and kernels of our own, and moves into and out of that memory. The device must have
+ * been settled, but its context need not be current. Any thread may call. */
 #ifndef OST_BACKENDS_NCCL_WORKSPACE_H
 #define OST_BACKENDS_NCCL_WORKSPACE_H
 
@@ -12,9 +12,23 @@ OST_CHECKED ost_status ost_cuda_allocate(int32_t device, size_t bytes, char **me
  * included, and so ends any capture on it with an error. */
 void ost_cuda_free(int32_t device, char *memory);
 
-/* Compiles and loads the kernel, unless that is done. Loading waits for the device's running
- * kernels, so do it before any that waits for a peer. Not thread-safe. `bundled` is the path of an
- * NVRTC that Python's packages have, or empty. */
+/* A kernel with one parameter, in CUDA C++ that includes no header. It is known by its address. */
+typedef struct {
+    const char *source, *name;
+} ost_cuda_kernel;
+
+/* Compiles and loads a kernel, unless that is done. NVRTC must be loaded. Loading waits for the
+ * device's running kernels, so do it before any that waits for a peer. Not thread-safe. */
+OST_CHECKED ost_status ost_cuda_prepare(int32_t device, const ost_cuda_kernel *kernel,
+                                        ost_error *error);
+
+/* Queues a prepared kernel, in a capture too. */
+OST_CHECKED ost_status ost_cuda_launch(int32_t device, const ost_cuda_kernel *kernel,
+                                       unsigned blocks, unsigned threads, void *parameter,
+                                       void *stream, ost_error *error);
+
+/* Loads NVRTC, and prepares the kernel of moves. `bundled` is the path of an NVRTC that Python's
+ * packages have, or empty. */
 OST_CHECKED ost_status ost_cuda_prepare_moves(int32_t device, const char *bundled,
                                               ost_error *error);
 

@@ -53,6 +53,8 @@ void work_release(standin_work *work);
 void memory_record_uses(const standin_work *work, const vector_clock *clock, int lane,
                         uint64_t time);
 bool memory_is_device(const void *pointer);
+/* Where the last allocation at or below `address` begins, or 0. The address may lie beyond it. */
+uintptr_t memory_allocation_of(uintptr_t address);
 
 /* stream.c */
 typedef struct stream {

@@ -1,6 +1,5 @@
 /* Kernels from the stand-in NVRTC. A launch is first run without its data, to learn what each block
- * touches, which must be known when it is queued. A block's loads must stay in one allocation, and
- * so must its stores. */
+ * touches, which must be known when it is queued. */
 #include "driver.h"
 
 #include <dlfcn.h>
@@ -101,16 +100,17 @@ static bool hold_ranges(const char *name, const touch *sorted, size_t count, boo
 
 static bool survey(const char *name, host_launch *launch)
 {
-    touch *touches = standin_alloc(2 * (size_t)launch->count * sizeof *touches);
+    touch *touches = standin_alloc((size_t)launch->count * 2 * HOST_REACHES * sizeof *touches);
     size_t count = 0;
     bool misaligned = false;
     for (unsigned i = 0; i < launch->count; i++) {
         host_block *block = &launch->blocks[i];
+        block->allocation_of = memory_allocation_of;
         launch->kernel->run(launch->parameter, i, launch->threads, block, true);
         misaligned |= block->misaligned;
         for (int write = 0; write < 2; write++)
-            if (block->reach[write].end)
-                touches[count++] = (touch){&block->reach[write], i, write};
+            for (int k = 0; k < HOST_REACHES && block->reach[write][k].end; k++)
+                touches[count++] = (touch){&block->reach[write][k], i, write};
     }
     qsort(touches, count, sizeof *touches, by_address);
     if (misaligned)

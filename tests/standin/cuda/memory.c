@@ -63,6 +63,12 @@ static block *block_at(uintptr_t address)
     return last && address - last->address < last->size ? last : NULL;
 }
 
+uintptr_t memory_allocation_of(uintptr_t address)
+{
+    const size_t count = blocks_up_to(address);
+    return count ? live.items[count - 1]->address : 0;
+}
+
 bool standin_range_find(const char *user, const void *pointer, size_t size, bool write, int device,
                         standin_range *range)
 {

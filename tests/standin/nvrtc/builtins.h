@@ -23,11 +23,33 @@ namespace standin
 {
 static thread_local host_block *block;
 static thread_local bool survey;
+static thread_local unsigned char surveyed_loads;
 static thread_local uintptr_t stack_top;
 
 static bool is_local(const void *pointer)
 {
     return stack_top - (uintptr_t)pointer < 1 << 16;
+}
+
+[[noreturn]] static void refuse(const char *reason)
+{
+    fprintf(stderr, "stand-in: %s, which is not modelled\n", reason);
+    abort();
+}
+
+static void note(host_reach (&reaches)[HOST_REACHES], uintptr_t begin, uintptr_t end)
+{
+    const uintptr_t allocation = block->allocation_of(begin);
+    for (host_reach &reach : reaches) {
+        if (!reach.end)
+            reach = {allocation, begin, end};
+        if (reach.allocation == allocation) {
+            reach.begin = reach.begin < begin ? reach.begin : begin;
+            reach.end = reach.end > end ? reach.end : end;
+            return;
+        }
+    }
+    refuse("a block reaches into too many allocations");
 }
 
 /* The host memory behind an access; in a survey, null for device memory. */
@@ -36,18 +58,15 @@ static inline void *resolve(const void *pointer, size_t size, bool write)
     if (is_local(pointer))
         return (void *)pointer;
     const uintptr_t begin = (uintptr_t)pointer, end = begin + size;
-    host_reach &reach = block->reach[write];
     if (survey) {
         block->misaligned |= begin % size != 0;
-        reach.begin = reach.end && reach.begin < begin ? reach.begin : begin;
-        reach.end = reach.end > end ? reach.end : end;
+        note(block->reach[write], begin, end);
         return nullptr;
     }
-    if (begin < reach.begin || end > reach.end) {
-        fputs("stand-in: a kernel's addresses depend on its data, which is not modelled\n", stderr);
-        abort();
-    }
-    return reach.bytes + (begin - reach.begin);
+    for (const host_reach &reach : block->reach[write])
+        if (reach.begin <= begin && end <= reach.end)
+            return reach.bytes + (begin - reach.begin);
+    refuse("a kernel's addresses depend on its data");
 }
 
 template <size_t Size> struct vector {
@@ -65,7 +84,7 @@ template <size_t Size> struct vector {
         if (to && from)
             memcpy(to, from, Size);
         else if (to)
-            memset(to, 0, Size);
+            memset(to, ++surveyed_loads, Size);
     }
 };
 

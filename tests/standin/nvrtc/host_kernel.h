@@ -14,22 +14,26 @@
 #define HOST_IMAGE_FORMAT HOST_IMAGE_MARK "%s %s"
 #define HOST_KERNEL_PREFIX "standin_kernel_"
 
-/* From the lowest address that a block loads, or stores, to the highest. */
+enum { HOST_REACHES = 4 /* the most allocations that a block loads from, or stores to */ };
+
+/* From the lowest address that a block loads, or stores, in one allocation to the highest. */
 typedef struct {
-    uintptr_t begin, end;
+    uintptr_t allocation, begin, end;
     char *bytes; /* the host memory behind `begin` */
 } host_reach;
 
 typedef struct {
-    host_reach reach[2]; /* of loads, then of stores */
+    host_reach reach[2][HOST_REACHES]; /* of loads, then of stores */
+    uintptr_t (*allocation_of)(uintptr_t address);
     bool misaligned;
 } host_block;
 
 typedef struct {
     size_t parameter_bytes; /* it has one parameter */
     unsigned most_threads;
-    /* Runs a block's threads, one after another. A survey fills in `block` but for `bytes`; its
-     * loads give zeros and its stores are dropped. */
+    /* Runs a block's threads, one after another. A survey fills in `block` but for `bytes`. Its
+     * stores are dropped, and each load gives other bits than the one before, so that it sees what
+     * a kernel does only where two inputs differ. */
     void (*run)(const void *parameter, unsigned index, unsigned threads, host_block *block,
                 bool survey);
 } host_kernel;
