@@ -173,8 +173,12 @@ def test_loading_unfreezing_adding_groups_and_resuming(device):  # noqa: F811
     alone = orthostrat.new_group([world.rank])
     with pytest.raises(ValueError, match=r"of 2, with 2 shards.*of 1, with 1 shards"):
         ShardedOptimizer(Model().groups(), Signs, alone, op="sum").load_state_dict(state)
-    with pytest.raises(ValueError, match="another number, order or size"):
+    with pytest.raises(ValueError, match="another number, order, shape"):
         Run(True, Signs).optimizer.load_state_dict(state)
+    state = Run(True, Signs).optimizer.state_dict()
+    contiguous = Model().to(memory_format=torch.contiguous_format)
+    with pytest.raises(ValueError, match="memory layout"):
+        ShardedOptimizer(contiguous.groups(), Signs, world, op="sum").load_state_dict(state)
     with pytest.raises(ValueError, match="not the state_dict"):
         resumed.optimizer.load_state_dict(Run(False, Signs).optimizer.state_dict())
     with pytest.raises(TypeError, match="save its state_dict"):
@@ -266,6 +270,97 @@ def test_members_skip_a_step_together_and_keep_one_scale(device):  # noqa: F811
     scaler.update()
     assert scaler.get_scale() == 4
     assert_equal(run.model.state_dict(), Model(0, torch.float32).state_dict())
+
+
+class Wrapper:
+    """As trainers wrap an optimizer. What a scaler sets on it does not reach the optimizer."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.param_groups = optimizer, optimizer.param_groups
+
+    def step(self):
+        return self.optimizer.step()
+
+
+class Forwarder(Wrapper):
+    def __getattr__(self, name):
+        return getattr(self.optimizer, name)
+
+
+def overflowing(scaler, step):
+    return lambda loss, rank: scaler.scale(loss) * (torch.inf if (step, rank) == (1, 1) else 1)
+
+
+@on_devices(2)
+def test_a_scaler_with_wrapped_fused_and_several_optimizers(device):  # noqa: F811
+    def program(run):
+        model, scales = run.model, []
+        scaler = torch.amp.GradScaler(device, init_scale=1024)
+        is_sharded, rest = len(run.ranks) == 1, model.groups()[1:]
+        second = (
+            ShardedOptimizer(rest, optim.Adam, world, op="avg", fused=True)
+            if is_sharded
+            else optim.Adam(rest, fused=True)
+        )
+        stepped = [Forwarder(each) if is_sharded else each for each in (run.optimizer, second)]
+        for step in range(4):
+            model.zero_grad()
+            run.backward(step, overflowing(scaler, step))
+            if step == 2:
+                scaler.unscale_(stepped[0])
+            for each in stepped:
+                scaler.step(each)
+            scaler.update()
+            scales.append(scaler.get_scale())
+        assert scales == [1024, 512, 512, 512]
+        return scales
+
+    world, options = orthostrat.get_group(), {"dtype": torch.float32, "lr": 0.1}
+    assert_as_in_one_process(program, optim.SGD, lambda model: model.groups()[:1], **options)
+
+    run, scaler = Run(True, optim.SGD, **options), torch.amp.GradScaler(device)
+    run.backward(0, overflowing(scaler, 0))
+    with pytest.raises(RuntimeError, match="skip this Wrapper only on the members that overflow"):
+        scaler.step(Wrapper(run.optimizer))
+    torch.amp.GradScaler(device, enabled=False).step(Wrapper(run.optimizer))
+
+    def after_other_scales(run):
+        if len(run.ranks) == 1:
+            scaler = torch.amp.GradScaler(device, init_scale=8 << world.rank)
+            run.backward(0, overflowing(scaler, 0))
+            with pytest.raises(orthostrat.MismatchError, match=r"scales from 8\.0 to 16\.0"):
+                scaler.step(run.optimizer)
+        scaler = torch.amp.GradScaler(device)
+        run.optimizer.zero_grad()
+        run.backward(0, overflowing(scaler, 0))
+        scaler.step(run.optimizer)
+
+    assert_as_in_one_process(after_other_scales, optim.SGD, **options)
+
+
+@on_devices(2)
+def test_torchs_own_clipping_is_of_each_member_and_keeps_them_in_step(device):  # noqa: F811
+    run, alone = (Run(each, optim.SGD, dtype=torch.float32, lr=0.1) for each in (True, False))
+    scaler = torch.amp.GradScaler(device, init_scale=1024)
+    for step in range(3):
+        run.optimizer.zero_grad()
+        run.backward(step, overflowing(scaler, step))
+        scaler.unscale_(run.optimizer)
+        nn.utils.clip_grad_norm_(run.model.parameters(), 0.01)
+        scaler.step(run.optimizer)
+        scaler.update()
+        for rank in alone.ranks if step != 1 else []:
+            member = copy.deepcopy(alone.model)
+            member.zero_grad()
+            member.loss(rank, step).backward()
+            nn.utils.clip_grad_norm_(member.parameters(), 0.01)
+            for ours, its in zip(alone.model.parameters(), member.parameters(), strict=True):
+                if its.grad is not None:
+                    ours.grad = its.grad / 2 + (0 if ours.grad is None else ours.grad)
+        alone.optimizer.step()
+        alone.optimizer.zero_grad()
+    assert scaler.get_scale() == 512
+    torch.testing.assert_close(run.model.state_dict(), alone.model.state_dict())
 
 
 class Trust(Signs):

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import copy
-import inspect
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.utils.dlpack import from_dlpack
 from torch.utils.weak import WeakIdRef
 
 from orthostrat import Group, ParallelContext, ShardedParameters, auto_parallel_context
-from orthostrat._gradients import TorchGradient
+from orthostrat._gradients import TorchGradient, memory_order
 from orthostrat._listing import listed
 from orthostrat.torch._elementwise import refuse_by_name, refuse_by_trial
+from orthostrat.torch._grad_scaler import ScaledStep, scaled_step
 
 
 class _Gradient(TorchGradient):
@@ -77,17 +75,6 @@ def _is_trained(parameter: Tensor) -> bool:
     return parameter.requires_grad or parameter.grad is not None
 
 
-def _calling_scaler() -> GradScaler:
-    """A GradScaler hands an optimizer only a copy of the verdict by which it changes its scale."""
-    frame = inspect.currentframe()
-    while frame:
-        if frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), GradScaler):
-            scaler: GradScaler = frame.f_locals["self"]
-            return scaler
-        frame = frame.f_back
-    raise RuntimeError("found_inf is set on a ShardedOptimizer, but no GradScaler is stepping it")
-
-
 class ShardedOptimizer(Optimizer):
     """Runs `optimizer_class` on this rank's shard of the parameters, as ZeRO's first stage does.
 
@@ -122,7 +109,7 @@ class ShardedOptimizer(Optimizer):
         self._inner: Optimizer | None = None
         self._reduced: list[object] | None = None
         """What `_stamps` gave when the shards were last filled, until a step uses them."""
-        self._scaler: Callable[[], GradScaler | None] = lambda: None
+        self._scaler_stage: Callable[[], object] = lambda: None
         super().__init__(listed(params, "params"), {})
         for each in self.param_groups:
             self._try_out(each)
@@ -201,10 +188,9 @@ class ShardedOptimizer(Optimizer):
 
     def _stamps(self) -> list[object]:
         """What changes if a gradient is replaced, written to or unscaled."""
-        scaler = self._scaler()
-        stage = scaler and scaler._per_optimizer_states[id(self)]["stage"]
         gradients = [parameter.grad for parameter in self._parameters()]
-        return [stage, *(g if g is None else (WeakIdRef(g), g._version) for g in gradients)]
+        stamps = (g if g is None else (WeakIdRef(g), g._version) for g in gradients)
+        return [self._scaler_stage(), *stamps]
 
     def _reduce(self) -> bool:
         """Fills the shards of the gradients. False if clipping has, and they have not changed."""
@@ -246,34 +232,28 @@ class ShardedOptimizer(Optimizer):
         self._reduced = self._stamps()
         return norm
 
-    def _unscale(self, scaler: GradScaler) -> bool:
-        """Unscales the shards. Returns whether any member overflowed, and tells the scaler so."""
-        device, scale = self._shards[0].gradients.device, getattr(self, "grad_scale", None)
-        found = torch.zeros((), device=device, dtype=torch.float32) + vars(self)["found_inf"]
-        for shard in self._shards:
-            if scale is not None:
-                shard.gradients.mul_(scale.double().reciprocal().float().to(shard.gradients.device))
-            if shard.pieces:
-                bounds = torch.stack(shard.gradients.aminmax())
-                found += ~bounds.isfinite().all().to(device)
-        self._shards[0].sharded._channel.all_reduce(found, "max")
-        scaler._per_optimizer_states[id(self)]["found_inf_per_device"] = {device: found}
-        return bool(found)
-
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Reduce the gradients, update this rank's shard and gather. Every member calls it."""
-        loss = None
-        if closure is not None:
+        scaled = scaled_step(self, self._group)
+        try:
             with torch.enable_grad():
-                loss = closure()
-        scaler = _calling_scaler() if hasattr(self, "found_inf") else None
-        if scaler is not None:
-            self._scaler = weakref.ref(scaler)
+                loss = None if closure is None else closure()
+            self._step(scaled)
+        except BaseException:
+            if scaled:
+                scaled.abandon()
+            raise
+        return loss
+
+    def _step(self, scaled: ScaledStep | None) -> None:
+        if scaled:
+            self._scaler_stage = scaled.stage_reader()
         with torch.no_grad():
             is_fresh = self._reduce()
             self._reduced = None
-            if scaler is not None and self._shards and self._unscale(scaler):
-                return loss
+            gradients = [shard.gradients for shard in self._shards]
+            if scaled and gradients and scaled.unscale(gradients, self._shards[0].sharded._channel):
+                return
         inner = self._connect()
         inner.step()
         self._take_state(inner)
@@ -282,7 +262,6 @@ class ShardedOptimizer(Optimizer):
                 shard.sharded._gather_update()
             else:
                 shard.sharded.gather()  # The program has run since, and may have changed weights.
-        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._reduced = None
@@ -297,6 +276,10 @@ class ShardedOptimizer(Optimizer):
     def _numbers(self) -> dict[Tensor, int]:
         """The parameters' keys in a state dict."""
         return {parameter: number for number, parameter in enumerate(self._parameters())}
+
+    def _forms(self) -> list[list[int]]:
+        """Each parameter's shape, and then the order in which a shard counts its dimensions."""
+        return [[*p.shape, -1, *memory_order(p)] for p in self._parameters()]
 
     def _partition(self) -> list[list[int]]:
         """Which parameters each shard holds."""
@@ -313,8 +296,7 @@ class ShardedOptimizer(Optimizer):
             for piece in self._pieces()
             if piece.master.dtype != piece.parameter.dtype
         }
-        sizes = [parameter.numel() for parameter in self._parameters()]
-        shard = {"place": self._place(), "partition": partition, "sizes": sizes}
+        shard = {"place": self._place(), "partition": partition, "forms": self._forms()}
         return super().state_dict() | {"shard": shard | {"masters": masters}}
 
     def _check_saved(self, state_dict: Mapping[str, Any]) -> None:
@@ -327,8 +309,10 @@ class ShardedOptimizer(Optimizer):
                 f"this state is the shard of {text.format(**shard['place'])}, but it is being "
                 f"loaded on {text.format(**self._place())}; each rank saves and loads its own"
             )
-        if shard["sizes"] != [parameter.numel() for parameter in self._parameters()]:
-            raise ValueError("this state is of parameters of another number, order or size")
+        if shard["forms"] != self._forms():
+            raise ValueError(
+                "this state is of parameters of another number, order, shape or memory layout"
+            )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what `state_dict()` gave on this rank. Load the model's weights before or after."""
