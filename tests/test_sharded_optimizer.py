@@ -112,6 +112,34 @@ def test_groups_schedulers_closures_accumulation_and_clipping(device):  # noqa: 
         assert_as_in_one_process(program, kind)
 
 
+@on_devices(2)
+def test_what_is_done_to_the_gradients_after_clipping_counts(device):  # noqa: F811
+    def program(run):
+        model, optimizer = run.model, run.optimizer
+        for step, change in enumerate(
+            [
+                lambda gradient: gradient.data.mul_(0.5),
+                lambda gradient: gradient.neg_(),
+                lambda gradient: gradient.data[0].zero_(),
+            ]
+        ):
+            for parameter in (model.norm.bias, model.rare.bias):  # Only one member uses `rare`.
+                optimizer.zero_grad()
+                run.backward(step % 2)
+                run.clip(0.3)
+                if parameter.grad is not None:
+                    change(parameter.grad)
+                optimizer.step()
+
+    assert_as_in_one_process(program, optim.SGD, lr=0.1)
+
+    # Gradients that stay as they are travel once.
+    run = Run(True, optim.SGD, lr=0.1)
+    run.backward(0)
+    run.clip(0.3)
+    assert not run.optimizer._reduce()
+
+
 class Signs(optim.Optimizer):
     """An unknown optimizer that treats all elements alike, and counts its own steps."""
 

@@ -8,8 +8,7 @@ that keeps the verdict elsewhere.
 from __future__ import annotations
 
 import inspect
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,11 +23,6 @@ class ScaledStep(NamedTuple):
 
     scaler: GradScaler
     stepped: Any
-
-    def stage_reader(self) -> Callable[[], object]:
-        """For later steps. What it returns changes with `unscale_()`."""
-        reference, key = weakref.ref(self.scaler), id(self.stepped)
-        return lambda: (scaler := reference()) and scaler._per_optimizer_states[key]["stage"]
 
     def unscale(self, gradients: Sequence[Tensor], group: Group) -> bool:
         """Unscales reduced gradients. Returns whether any member overflowed."""

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.dlpack import from_dlpack
-from torch.utils.weak import WeakIdRef
 
 from orthostrat import Group, ParallelContext, ShardedParameters, auto_parallel_context
 from orthostrat._gradients import TorchGradient, memory_order
 from orthostrat._listing import listed
 from orthostrat.torch._elementwise import refuse_by_name, refuse_by_trial
 from orthostrat.torch._grad_scaler import ScaledStep, scaled_step
+from orthostrat.torch._gradient_snapshot import GradientSnapshot
 
 
 class _Gradient(TorchGradient):
@@ -107,9 +107,8 @@ class ShardedOptimizer(Optimizer):
         self._context = copy.copy(context)
         self._shards: list[_Shard] = []
         self._inner: Optimizer | None = None
-        self._reduced: list[object] | None = None
-        """What `_stamps` gave when the shards were last filled, until a step uses them."""
-        self._scaler_stage: Callable[[], object] = lambda: None
+        self._reduced: GradientSnapshot | None = None
+        """Of the gradients that clipping reduced, until a step uses them."""
         super().__init__(listed(params, "params"), {})
         for each in self.param_groups:
             self._try_out(each)
@@ -186,15 +185,12 @@ class ShardedOptimizer(Optimizer):
             raise
         self._connect()
 
-    def _stamps(self) -> list[object]:
-        """What changes if a gradient is replaced, written to or unscaled."""
-        gradients = [parameter.grad for parameter in self._parameters()]
-        stamps = (g if g is None else (WeakIdRef(g), g._version) for g in gradients)
-        return [self._scaler_stage(), *stamps]
+    def _channel(self) -> Group:
+        return self._shards[0].sharded._channel
 
     def _reduce(self) -> bool:
         """Fills the shards of the gradients. False if clipping has, and they have not changed."""
-        if self._reduced is not None and self._reduced == self._stamps():
+        if self._reduced and self._reduced.holds_everywhere(self._parameters(), self._channel()):
             return False
         held = {parameter for shard in self._shards for parameter in shard.trained}
         self._add_shard([p for p in self._parameters() if p not in held and _is_trained(p)])
@@ -229,7 +225,7 @@ class ShardedOptimizer(Optimizer):
         factor = (max_norm / (norm + 1e-6)).clamp(max=1)
         for shard in self._shards:
             shard.gradients.mul_(factor.to(shard.gradients.device))
-        self._reduced = self._stamps()
+        self._reduced = GradientSnapshot(self._parameters(), self._shards[0].gradients.device)
         return norm
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -246,13 +242,11 @@ class ShardedOptimizer(Optimizer):
         return loss
 
     def _step(self, scaled: ScaledStep | None) -> None:
-        if scaled:
-            self._scaler_stage = scaled.stage_reader()
         with torch.no_grad():
             is_fresh = self._reduce()
             self._reduced = None
             gradients = [shard.gradients for shard in self._shards]
-            if scaled and gradients and scaled.unscale(gradients, self._shards[0].sharded._channel):
+            if scaled and gradients and scaled.unscale(gradients, self._channel()):
                 return
         inner = self._connect()
         inner.step()
@@ -262,10 +256,6 @@ class ShardedOptimizer(Optimizer):
                 shard.sharded._gather_update()
             else:
                 shard.sharded.gather()  # The program has run since, and may have changed weights.
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._reduced = None
-        super().zero_grad(set_to_none)
 
     def _place(self) -> dict[str, int]:
         group = self._group
