@@ -468,3 +468,13 @@ def test_hooks_of_ones_own_need_not_copy_a_gradient_that_backward_still_reads():
         (3 * (first * 2 + second)).sum().backward()
         sync.finish()
         assert flat.tolist() == [12, 12, 6, 6]
+
+
+@pytest.mark.ranks(1)
+def test_a_checkpoint_entry_of_a_shard_in_another_layout_is_refused():
+    conv = nn.Conv2d(2, 2, 2).to(memory_format=torch.channels_last)
+    world = orthostrat.get_group()
+    sharded = ShardedParameters(conv.parameters(), conv.parameters(), world, op="sum")
+    with pytest.raises(ValueError, match="not C-contiguous, as in channels_last"):
+        sharded.part(sharded.param_shard, 0)
+    assert sharded.part(sharded.param_shard, 1)[0].shape == (2,)
