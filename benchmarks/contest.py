@@ -1,6 +1,7 @@
 """Keeps several libraries' jobs alive and has them take turns, so that drift hits them alike."""
 
 import argparse
+import importlib
 import os
 import signal
 import subprocess
@@ -81,6 +82,17 @@ def add_mpi_options(parser: argparse.ArgumentParser) -> None:
     for library in ("mpich", "openmpi"):
         wanted = f"a virtual environment with {library} and mpi4py, and all that this one has"
         parser.add_argument(f"--{library}", type=Path, required=True, help=wanted)
+
+
+def import_copy(folder: Path, name: str) -> Any:
+    """Makes the orthostrat in `folder` the current one. It runs a job of its own beside others."""
+    for module in [each for each in sys.modules if each.partition(".")[0] == "orthostrat"]:
+        del sys.modules[module]
+    sys.path.insert(0, str(folder))
+    os.environ["ORTHOSTRAT_JOB_ID"] = os.environ.get("ORTHOSTRAT_JOB_ID", "") + name
+    copy = importlib.import_module("orthostrat")
+    assert Path(copy._core.__file__).is_relative_to(folder)
+    return copy
 
 
 def set_deadline() -> None:

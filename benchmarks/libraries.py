@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from contest import Work
+from contest import Work, import_copy
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -149,15 +149,6 @@ class Mpi(Library):
         return [partial(getattr(MPI.COMM_WORLD, method), *arguments)]
 
 
-def load_again(folder: str) -> None:
-    """Makes the next import of orthostrat load a copy, which can run a job of its own."""
-    shutil.copytree(sys.modules["orthostrat"].__path__[0], f"{folder}/orthostrat")
-    for name in [name for name in sys.modules if name.partition(".")[0] == "orthostrat"]:
-        del sys.modules[name]
-    sys.path.insert(0, folder)
-    os.environ["ORTHOSTRAT_JOB_ID"] = os.environ.get("ORTHOSTRAT_JOB_ID", "") + "copy"
-
-
 class OursOnMpi(Ours):
     """With the form "unchecked", the call is that of a second copy of the package, whose job has
     check=False. With "nonblocking" it is mpi4py's. All are in the same process."""
@@ -166,7 +157,8 @@ class OursOnMpi(Ours):
         self.mpi = Mpi()
         super().__init__("mpi")
         with tempfile.TemporaryDirectory() as folder:
-            load_again(folder)
+            shutil.copytree(sys.modules["orthostrat"].__path__[0], f"{folder}/orthostrat")
+            import_copy(Path(folder), "unchecked")
             self.unchecked = Ours("mpi", check=False)
 
     def bind(self, work: Work, tensor: Array, out: Array) -> Step:

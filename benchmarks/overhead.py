@@ -1,11 +1,11 @@
 """What the flight record, the totals and the comparing of calls add to an 8-byte all-reduce.
 
 It builds the extension with and without them, loads both into each of two ranks, and has them take
-turns. Exits with 1 unless they add less than 10%.
+turns. Exits with 1 unless they add less than 10%. With --since, the other build is that of an
+earlier commit, and the limit is 5%.
 """
 
 import argparse
-import importlib
 import json
 import os
 import shutil
@@ -18,31 +18,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contest import DEADLINE
+from contest import DEADLINE, import_copy
 from report import print_table
 
 ROOT = Path(__file__).parents[1]
-BUILDS = {"as released": "", "without": "-DOST_IS_WATCHFUL=false"}
-TARGET, CALLS, GROUPS, TURNS = 1.10, 1000, 40, 400
+BUILDS = ("this build", "the other")
+CALLS, GROUPS, TURNS = 1000, 40, 400
 
 
-def build(folder: Path, flags: str) -> None:
+def build(folder: Path, source: Path, flags: str = "") -> None:
     shutil.copytree(
-        ROOT / "orthostrat", folder / "orthostrat", ignore=shutil.ignore_patterns("*.so")
+        source / "orthostrat", folder / "orthostrat", ignore=shutil.ignore_patterns("*.so")
     )
     places = ["--build-lib", str(folder), "--build-temp", str(folder / "objects")]
     command = [sys.executable, "setup.py", "--quiet", "build_ext", *places]
-    subprocess.run(command, cwd=ROOT, env=os.environ | {"CFLAGS": flags}, check=True)
+    subprocess.run(command, cwd=source, env=os.environ | {"CFLAGS": flags}, check=True)
 
 
 def load(folder: Path) -> list[Any]:
     """Many groups, as the time depends on where in memory a group's slots happen to lie."""
-    for name in [name for name in sys.modules if name.partition(".")[0] == "orthostrat"]:
-        del sys.modules[name]
-    sys.path.insert(0, str(folder))
-    os.environ["ORTHOSTRAT_JOB_ID"] += folder.name
-    module = importlib.import_module("orthostrat")
-    assert Path(module._core.__file__).is_relative_to(folder)
+    module = import_copy(folder, folder.name)
     groups = [module.new_group([0, 1], channel=str(n)) for n in range(GROUPS)]
     for group in groups:
         group.barrier()
@@ -60,7 +55,7 @@ def nanoseconds_per_call(group: Any) -> float:
 
 def run_rank(folder: Path) -> None:
     ours, bare = (load(folder / name) for name in BUILDS)
-    if bare[0].stats().calls or not ours[0].stats().calls:
+    if not (folder / "earlier").exists() and (bare[0].stats().calls or not ours[0].stats().calls):
         sys.exit("the builds do not differ")
     times = [
         [nanoseconds_per_call(groups[turn % GROUPS]) for groups in (ours, bare)]
@@ -91,15 +86,22 @@ def compare(folder: str, launches: int) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--launches", type=int, default=25)
+    parser.add_argument("--since", metavar="COMMIT")
     parser.add_argument("--rank-of", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.rank_of:
         run_rank(options.rank_of)
         return 0
     with tempfile.TemporaryDirectory() as folder:
-        for name, flags in BUILDS.items():
-            build(Path(folder, name), flags)
-        return int(compare(folder, options.launches) >= TARGET)
+        ours, other, earlier = (Path(folder, name) for name in (*BUILDS, "earlier"))
+        build(ours, ROOT)
+        if options.since:
+            subprocess.run(["git", "clone", "--quiet", ROOT, earlier], check=True)
+            subprocess.run(["git", "checkout", "--quiet", options.since], cwd=earlier, check=True)
+            build(other, earlier)
+        else:
+            build(other, ROOT, "-DOST_IS_WATCHFUL=false")
+        return int(compare(folder, options.launches) >= (1.05 if options.since else 1.10))
 
 
 if __name__ == "__main__":

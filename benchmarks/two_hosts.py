@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import contest
 from contest import RANK_SCRIPT, Job, Runner, Work
-from report import MIB, microseconds, print_table, size_name
+from report import KIB, MIB, microseconds, print_table, size_name
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from hosts import Hosts, two_hosts
@@ -36,7 +36,7 @@ class Contender(NamedTuple):
     settings: dict[str, str]
 
 
-OURS, DEFAULT, TUNED = WAYS = ("orthostrat", "default", "tuned")
+OURS, UNCHECKED, DEFAULT, TUNED = WAYS = ("orthostrat", "check=False", "default", "tuned")
 # Both MPIs allocate a buffer in every call, which glibc would map and fault in anew each time.
 KEPT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 # Not for MPICH, which then stops yielding.
@@ -53,9 +53,11 @@ TUNED_OPENMPI = KEPT_MEMORY | {
 }
 CONTENDERS = {
     ("MPICH", OURS): Contender("orthostrat", MPICH, {}),
+    ("MPICH", UNCHECKED): Contender("unchecked", MPICH, {}),
     ("MPICH", DEFAULT): Contender("mpi", MPICH, {}),
     ("MPICH", TUNED): Contender("mpi", MPICH, TUNED_MPICH),
     ("Open MPI", OURS): Contender("orthostrat", OPENMPI, {}),
+    ("Open MPI", UNCHECKED): Contender("unchecked", OPENMPI, {}),
     ("Open MPI", DEFAULT): Contender("mpi", OPENMPI, NO_LOCKS),
     ("Open MPI", TUNED): Contender("mpi", OPENMPI, NO_LOCKS | TUNED_OPENMPI),
 }
@@ -89,7 +91,7 @@ def report(results: dict[int, dict[Key, list[float]]]) -> bool:
             rivals = (
                 median[mpi, DEFAULT],
                 min(median[mpi, DEFAULT], median[mpi, TUNED]),
-                min(seconds for (_, way), seconds in median.items() if way != OURS),
+                min(seconds for (_, way), seconds in median.items() if way in (DEFAULT, TUNED)),
             )
             leads = [seconds / median[mpi, OURS] for seconds in rivals]
             if size >= TARGET_FROM:
@@ -104,7 +106,7 @@ def report(results: dict[int, dict[Key, list[float]]]) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    sizes = [MIB, 4 * MIB, 16 * MIB, 64 * MIB]
+    sizes = [64 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
     parser.add_argument("--sizes", type=int, nargs="+", default=sizes, help="in bytes")
     parser.add_argument("--turns", type=int, default=15, help="for each contender and size")
     options = parser.parse_args()

@@ -43,7 +43,7 @@ def check_destination(option: str, path: str) -> None:
 def write(path: str, content: bytes) -> None:
     """A file gets all of the content, or stays as it was."""
     in_place = is_stream(path)
-    with open(path, "wb") if in_place else _documents.replacing(os.path.realpath(path)) as file:
+    with open(path, "wb") if in_place else _documents.replacing(path) as file:
         file.write(content)
 
 

@@ -174,9 +174,9 @@ def test_what_the_checkpoint_does_not_hold_is_named(saved):
         ({"w": (np.zeros(2, object), (None,))}, None, (TypeError, ValueError), r"tensors\['w'\]"),
         ({1: (np.zeros(()), ())}, None, TypeError, "a name must be a str"),
         ({"__metadata__": (np.zeros(()), ())}, None, ValueError, "reserves that name"),
-        ({}, {"step": np.int64(1)}, TypeError, "extra must hold only JSON values"),
-        ({}, {"loss": np.nan}, ValueError, "extra must hold only JSON values"),
-        ({}, [{1: 2}], TypeError, "the key 1 would come back as a str"),
+        ({}, {"step": np.int64(1)}, TypeError, r"JSON values: extra\['step'\] is of type int64"),
+        ({}, {"loss": np.nan}, ValueError, r"JSON values: extra\['loss'\] is nan"),
+        ({}, [{1: 2}], TypeError, r"the key 1 of extra\[0\] would come back as a str"),
     ],
 )
 def test_bad_arguments_leave_the_previous_checkpoint(tensors, extra, error, text, saved):
@@ -381,3 +381,18 @@ def test_after_each_of_100_kills_the_old_or_the_new_checkpoint_is_whole(tmp_path
     assert cut_short > 10
     save_alone(folder, ARRAYS, replace=True)
     assert leftovers(folder) == set()
+
+
+@pytest.mark.ranks(2)
+def test_ranks_are_told_why_their_saves_do_not_meet(tmp_path):
+    orthostrat.init(timeout=1)
+    rank, entries = orthostrat.get_rank(), {"w": (np.ones(2), ("mp",))}
+    meeting = orthostrat.new_group([0, 1], channel="meeting", timeout=60)
+    meeting.barrier()
+    if rank == 0:
+        with pytest.raises(orthostrat.CollectiveError, match=r"^save_sharded: every rank of the"):
+            save_sharded(tmp_path, entries, PAIR)
+    meeting.barrier()
+    orthostrat.shutdown()
+    with pytest.raises(CheckpointError, match="as extra: 'loss' differs"):
+        save_sharded(tmp_path, entries, PAIR, extra={"step": 1, "loss": rank})

@@ -49,7 +49,8 @@ class Fingerprints:
             raise CheckpointError(
                 f"{name!r} differs between ranks {one} and {other}, which its placement makes "
                 "replicas; name the axis that cuts it, or give each rank's tensor a name of its "
-                "own, and let no other thread change it"
+                "own. If it is a buffer such as BatchNorm's, copy it with broadcast_parameters "
+                "first. No other thread may change it"
             )
 
         if difference := _find_difference(team.share(list_replicas)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -20,24 +21,28 @@ from orthostrat._checkpoint.writer import Source, Writer, Written
 from orthostrat._errors import CheckpointError, Error, MismatchError
 
 
-def _require_str_keys(value: Any) -> None:
+def _require_json(value: Any, where: str) -> None:
     if isinstance(value, dict):
-        for key in value:
+        for key, each in value.items():
             if not isinstance(key, str):
-                raise TypeError(f"the key {key!r} would come back as a str")
-        value = list(value.values())
-    for each in value if isinstance(value, list | tuple) else ():
-        _require_str_keys(each)
+                raise TypeError(f"the key {key!r} of {where} would come back as a str")
+            _require_json(each, f"{where}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        for index, each in enumerate(value):
+            _require_json(each, f"{where}[{index}]")
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{where} is {value}")
+    elif not isinstance(value, str | int | float | None):
+        raise TypeError(f"{where} is of type {type(value).__name__}")
 
 
 def _as_json(extra: Any) -> Any:
     try:
-        text = json.dumps(extra, allow_nan=False)
-        _require_str_keys(extra)
+        _require_json(extra, "extra")
+        return json.loads(json.dumps(extra))
     except (TypeError, ValueError, RecursionError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"extra must hold only JSON values: {error}") from None
-    return json.loads(text)
 
 
 class SaveAfterMismatchError(CheckpointError, MismatchError):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from orthostrat import _core, _job
 from orthostrat._checkpoint.channels import Channel, Channels, Subject
 from orthostrat._core import Layout
-from orthostrat._errors import CheckpointError, MismatchError, StrategyError
+from orthostrat._errors import CheckpointError, CollectiveError, MismatchError, StrategyError
 
 _Value = TypeVar("_Value")
 Shared = list[tuple[_Value, list[int]]]
@@ -83,6 +83,11 @@ class Team:
         for value, ranks in shared:
             if value != shared[0][0]:
                 message = f"ranks {shared[0][1][0]} and {ranks[0]} {difference}"
+                if isinstance(value, dict) and isinstance(first := shared[0][0], dict):
+                    keys = [
+                        key for key in first | value if first.get(key, ...) != value.get(key, ...)
+                    ]
+                    message += f": {keys[0]!r} differs"
                 self._agreed_failure = CheckpointError(message)
                 raise self._agreed_failure
 
@@ -124,7 +129,12 @@ class Team:
             return [value]
         if not self._channel:
             self._has_asked = True
-            self._channel = self._channels.take(self._call, self.subject)
+            try:
+                self._channel = self._channels.take(self._call, self.subject)
+            except CollectiveError as error:
+                advice = "every rank of the layout must make this call; to go on, call regroup()"
+                error.args = (f"{self._call}: {advice}. {error}",)
+                raise
         return self._channel.group.all_gather_object(value)
 
     def _compare(self, outcome: bytes | Exception) -> list[bytes | Exception]:
