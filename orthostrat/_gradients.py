@@ -38,6 +38,10 @@ class Source:
         """Whether the gradient is as `current` found it, as far as its framework tells."""
         return True
 
+    def is_pending(self) -> bool:
+        """Whether the gradient may hold something that has not been reduced."""
+        return True
+
     def explain_second_ready(self, index: int) -> str:
         return (
             f"ready({index}) was called twice in one step, so the gradient may have left "
@@ -137,6 +141,9 @@ class Gradient(Source):
     def is_missing(self) -> bool:
         return self.read() is None
 
+    def is_pending(self) -> bool:
+        return not (self.is_missing() or (self.is_frozen() and not self.is_trained))
+
     def zeros(self) -> Any:
         """What is reduced in place of a missing gradient. `settle` then keeps or drops it."""
         self._zeros = self.make_zeros()
@@ -145,6 +152,7 @@ class Gradient(Source):
     def settle(self, is_used: bool) -> None:
         if is_used and self._zeros is not None:
             self.write(self._zeros)
+            self.current()
         self._zeros = None
 
 
@@ -175,6 +183,12 @@ def has_other_users(tensor: Any) -> bool:
         alone = alone.view(1) if is_view else alone
         _references_when_alone[is_view] = _references(alone)
     return _references(tensor) > _references_when_alone[is_view]
+
+
+def _counts_writes(gradient: Any) -> bool:
+    # The views of one buffer count each other's changes.
+    is_whole = gradient.untyped_storage().nbytes() == gradient.nbytes
+    return is_whole and not gradient.is_inference()
 
 
 class TorchGradient(Gradient):
@@ -215,17 +229,26 @@ class TorchGradient(Gradient):
         return gradient
 
     def stamp(self, gradient: Any) -> object:
-        # The views of one buffer count each other's changes.
-        is_whole = gradient.untyped_storage().nbytes() == gradient.nbytes
-        counts = is_whole and not gradient.is_inference()
-        return gradient.data_ptr(), gradient._version if counts else None
+        return gradient.data_ptr(), gradient._version if _counts_writes(gradient) else None
+
+    def is_known(self) -> bool:
+        """Whether the gradient is the tensor that the last reduction took."""
+        gradient = self.parameter.grad
+        return gradient is not None and self._known is not None and self._known() is gradient
+
+    def is_as_reduced(self) -> bool:
+        """Whether, besides, torch counts the writes to it and has counted none since."""
+        return self.is_known() and _counts_writes(self.parameter.grad) and self.is_untouched()
+
+    def is_pending(self) -> bool:
+        return super().is_pending() and not self.is_as_reduced()
 
     def is_shared(self) -> bool:
         gradient = self.parameter.grad
         if gradient is None or gradient.layout != self._torch.strided:
             return False
         # One that is left from an earlier step is no part of this backward pass.
-        return not (self._known and self._known() is gradient) and has_other_users(gradient)
+        return not self.is_known() and has_other_users(gradient)
 
 
 class PaddleGradient(Gradient):

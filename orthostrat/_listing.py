@@ -9,7 +9,7 @@ import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from orthostrat._core import _require_order
+from orthostrat._core import Group, _require_order
 from orthostrat._gradients import (
     TENSOR,
     Gradient,
@@ -250,6 +250,37 @@ def weights(grads: Sequence[Source], params: Sequence[_Weights] | None, frozen: 
         elif frozen or source.is_trained:
             found.append((params[index] if params else source).weights())
     return found
+
+
+def _properties(source: Source, weights: Source) -> dict[str, str]:
+    _, tensor, order = weights.describe()
+    if tensor is None:
+        return {}
+    shape = tuple((tensor if hasattr(tensor, "shape") else memoryview(tensor)).shape or ())
+    layout = "channels_last" if tuple(order) == (0, 2, 3, 1) else f"in the order {tuple(order)}"
+    is_frozen = isinstance(source, Gradient) and not source.is_trained
+    return {
+        "shape": str(tuple(shape[order.index(i)] for i in range(len(order))) or shape),
+        "type": str(getattr(tensor, "dtype", "unknown")).rpartition(".")[2],
+        "memory layout": layout if order else "C-contiguous",
+        "state": "frozen" if is_frozen else "trained",
+    }
+
+
+def first_difference(grads: Sequence[Source], params: Sequence[Source] | None, group: Group) -> str:
+    """What differs between the members' lists, if it is a tensor's own property. All call it."""
+    own = [(a.name, _properties(a, b)) for a, b in zip(grads, params or grads, strict=True)]
+    first, *others = group.all_gather_object(own)
+    for rank, other in zip(group.ranks[1:], others, strict=True):
+        where = f"{{}} on rank {group.ranks[0]} and {{}} on rank {rank}"
+        if len(first) != len(other):
+            return "their number is " + where.format(len(first), len(other))
+        for index, ((name, ours), (_, theirs)) in enumerate(zip(first, other, strict=True)):
+            for key, value in ours.items():
+                if theirs.get(key, value) != value:
+                    label = ascii(name) if name else f"entry {index}"
+                    return f"the {key} of {label} is " + where.format(value, theirs[key])
+    return ""
 
 
 def statistics(grads: Sequence[Source]) -> list[Any]:

@@ -383,6 +383,7 @@ def test_persistent_buffers_become_the_first_members(tmp_path):
     orthostrat.save_sharded(tmp_path, state, orthostrat.Layout({"dp": 2}))
 
     model.rebound = torch.zeros(1 + world.rank)
+    model.linear(batch(0)).sum().backward()
     with pytest.raises(MismatchError, match="the buffers"):
         sync.finish(force=True)
 

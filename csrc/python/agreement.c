@@ -80,6 +80,13 @@ static ost_status compare(const comparison *self, ost_error *error)
     if (error->culprit_count == 0)
         return OST_OK;
     ost_error_append_culprits(error);
+    PyObject *detail = self->agreement->detail;
+    if (self->compared == LAYOUT && detail && PyUnicode_GET_LENGTH(detail) > 0) {
+        ost_error_append(
+            error, " the tensors differ: %s; build and convert the model alike on every member",
+            PyUnicode_AsUTF8(detail));
+        return OST_ERR_MISMATCH;
+    }
     ost_error_append(error, " %s ",
                      self->compared == LAYOUT    ? self->agreement->subject
                      : self->compared == WEIGHTS ? "the weights"
@@ -125,8 +132,18 @@ bool ost_py_agreement_has_equal_weights(const ost_py_agreement *self)
     return true;
 }
 
+bool ost_py_agreement_can_explain(const ost_py_agreement *self)
+{
+    const size_t members = (size_t)PyByteArray_GET_SIZE(self->all) / sizeof self->own;
+    for (size_t member = 0; member < members; member++)
+        if (!digest_of(self, member).explains)
+            return false;
+    return true;
+}
+
 void ost_py_agreement_clear(ost_py_agreement *self)
 {
+    Py_CLEAR(self->detail);
     Py_CLEAR(self->all);
     Py_CLEAR(self->asking);
     self->is_reached = false;

@@ -21,6 +21,7 @@ typedef struct {
     uint64_t layout; /* of all that must be equal */
     /* These may differ, but not in their order alone. */
     ost_list_hash names, weights;
+    uint64_t explains; /* whether the member's next call after a mismatch is to find its cause */
 } ost_py_digest;
 
 typedef struct {
@@ -29,6 +30,7 @@ typedef struct {
     bool needs_equal_weights;
     PyObject *all;    /* every member's digest, once asked for */
     PyObject *asking; /* the Task that fills them */
+    PyObject *detail; /* a str that tells what differs in the layout; NULL or empty if unknown */
     bool is_reached;
 } ost_py_agreement;
 
@@ -43,6 +45,8 @@ static inline bool ost_py_agreement_has_failed(const ost_py_agreement *self)
 }
 /* For one that is reached. */
 bool ost_py_agreement_has_equal_weights(const ost_py_agreement *self);
+/* For one that has failed: whether every member `explains`. */
+bool ost_py_agreement_can_explain(const ost_py_agreement *self);
 /* Forgets the exchange, so that `own` is sent again. */
 void ost_py_agreement_clear(ost_py_agreement *self);
 

@@ -16,9 +16,9 @@ static PyObject *source_of(const ost_py_entries *self, size_t index)
 
 static PyObject *call(const ost_py_entries *self, size_t index, unsigned method)
 {
-    static const char *const NAMES[METHODS] = {"is_frozen",    "is_shared", "is_missing",
-                                               "is_untouched", "current",   "sample",
-                                               "zeros",        "describe"};
+    static const char *const NAMES[METHODS] = {"is_frozen",  "is_shared",    "is_missing",
+                                               "is_pending", "is_untouched", "current",
+                                               "sample",     "zeros",        "describe"};
     static PyObject *interned[METHODS];
     if (!interned[method] && !(interned[method] = PyUnicode_InternFromString(NAMES[method])))
         return NULL;
@@ -232,7 +232,7 @@ int ost_py_entries_borrow(ost_py_entries *self, size_t index, bool as_output)
     ost_py_entry *item = &self->items[index];
     if (item->is_held || item->kind == OST_ENTRY_NONE || item->kind == OST_ENTRY_FROZEN)
         return 0;
-    PyObject *object = call(self, index, CURRENT);
+    PyObject *object = self->count_as_missing ? Py_NewRef(Py_None) : call(self, index, CURRENT);
     item->is_missing = object == Py_None;
     if (item->is_missing && as_output)
         Py_SETREF(object, call(self, index, ZEROS));

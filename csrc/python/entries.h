@@ -18,6 +18,7 @@ typedef enum {
     OST_SOURCE_IS_FROZEN,
     OST_SOURCE_IS_SHARED,
     OST_SOURCE_IS_MISSING, /* only of a parameter */
+    OST_SOURCE_IS_PENDING,
     OST_SOURCE_IS_UNTOUCHED,
 } ost_py_question;
 
@@ -36,6 +37,7 @@ typedef struct {
     int32_t device; /* OST_ANY_DEVICE if all are empty */
     ost_slot *slots;
     ost_py_entry *items;
+    bool count_as_missing; /* all of them, whatever gradients the parameters have */
 } ost_py_entries;
 
 /* Both refuse tensors that are strided, on several devices, or share memory. Free `self` even after

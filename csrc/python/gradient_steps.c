@@ -19,6 +19,7 @@ void ost_py_gradient_sync_begin_step(ost_py_gradient_sync *self)
     }
     self->launched = self->landed = 0;
     self->has_refused_twice = self->base.usage.is_posted = false;
+    self->may_be_empty = self->base.grads.count_as_missing = false;
 }
 
 /* The framework's current stream, on which the bucket's buffer is then used. */
@@ -347,13 +348,25 @@ static int copy_statistics(ost_py_gradient_sync *self)
 
 static int reduce_the_rest(ost_py_gradient_sync *self)
 {
-    if (check_launched(self) < 0 || post_the_rest(self) < 0 ||
-        ost_py_reducer_agree(&self->base, true) < 0 || await_last_on_host(self) < 0)
+    if ((!self->base.grads.count_as_missing && check_launched(self) < 0) ||
+        post_the_rest(self) < 0 || ost_py_reducer_agree(&self->base, true) < 0 ||
+        await_last_on_host(self) < 0)
         return -1;
     for (; self->landed < self->bucket_count; self->landed++)
         if (land(self, &self->buckets[self->landed]) < 0)
             return -1;
     return settle_missing(self) < 0 ? -1 : copy_statistics(self);
+}
+
+static int look_for_pending(ost_py_gradient_sync *self)
+{
+    self->may_be_empty = true;
+    for (size_t i = 0; i < self->base.grads.count; i++)
+        if (self->gradients[i].is_ready)
+            return 0;
+    const int has_pending = ost_py_reducer_has_pending(&self->base);
+    self->base.grads.count_as_missing = has_pending == 0;
+    return has_pending < 0 ? -1 : 0;
 }
 
 /* These come after the step has ended, so that the members stay in step. */
@@ -377,17 +390,21 @@ PyObject *ost_py_gradient_sync_finish(PyObject *object, PyObject *const *args, P
     static ost_py_signature signature = {.function = "finish", .names = {"force"}};
     ost_py_gradient_sync *self = (ost_py_gradient_sync *)object;
     ost_py_reducer *base = &self->base;
-    const int reduces = ost_py_reducer_will_reduce(base, &signature, args, nargs, kwnames);
-    if (reduces < 0 || refuse_forked_child(self, "finish") < 0 ||
+    const int force = ost_py_reducer_read_force(&signature, args, nargs, kwnames);
+    if (force < 0 || refuse_forked_child(self, "finish") < 0 ||
         ost_py_reducer_enter(base, "finish") < 0)
         return NULL;
+    const bool reduces = force || ost_py_reducer_is_due(base);
+    int result = force && base->steps == 0 ? look_for_pending(self) : 0;
     /* A forced step that is interrupted stays due. */
     base->steps = reduces ? base->accumulation - 1 : base->steps + 1;
-    const int result = reduces ? reduce_the_rest(self) : 0;
+    if (reduces && result == 0)
+        result = reduce_the_rest(self);
     base->busy = false;
     if (result < 0)
         return NULL;
     base->steps = reduces ? 0 : base->steps;
+    const bool was_empty = self->may_be_empty && ost_py_reducer_is_all_unused(base);
     ost_py_gradient_sync_begin_step(self);
-    return reduces && refuse_result(self) < 0 ? NULL : PyBool_FromLong(reduces);
+    return reduces && refuse_result(self) < 0 ? NULL : PyBool_FromLong(reduces && !was_empty);
 }

@@ -147,7 +147,8 @@ static PyMethodDef methods[] = {
     {"finish", OST_PY_METHOD(ost_py_gradient_sync_finish), METH_FASTCALL | METH_KEYWORDS,
      "finish($self, /, *, force=False)\n--\n\n"
      "End a backward pass. Returns whether the gradients are now reduced, as opposed to left\n"
-     "to accumulate. force reduces them now, and restarts the count of accumulation steps."},
+     "to accumulate. force reduces what is pending now, and restarts the count of steps."},
+    {"_checksum", ost_py_reducer_checksum, METH_O | METH_STATIC, NULL},
     {"_copy_buffers", copy_buffers, METH_VARARGS, NULL},
     {"close", close_sync, METH_NOARGS,
      "close($self, /)\n--\n\nFree its channel and its buffers. Members call it at the same point."},
@@ -155,6 +156,8 @@ static PyMethodDef methods[] = {
 };
 
 static PyGetSetDef attributes[] = {
+    {"_factor", ost_py_reducer_get_factor, NULL, NULL, NULL},
+    {"_peers", ost_py_reducer_get_peers, NULL, NULL, NULL},
     {"buckets", get_buckets, NULL, "The indices in each bucket. The last bucket leaves first.",
      NULL},
     {0},

@@ -42,6 +42,7 @@ typedef struct {
 
     /* How many buckets have started in this step, and how many of those are back. */
     size_t launched, landed;
+    bool may_be_empty;      /* the step was forced right after a reduction */
     bool has_refused_twice; /* a gradient that was ready already, in this step */
     PyObject *spoilt;       /* the label of a gradient that changed after its bucket started */
 } ost_py_gradient_sync;

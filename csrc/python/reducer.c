@@ -264,17 +264,38 @@ int ost_py_reducer_compare_weights(ost_py_reducer *self, const ost_py_entries *p
     return result;
 }
 
+/* Has the pending MismatchError name the first tensor that differs, if every member is here. */
+static int find_difference(ost_py_reducer *self, const ost_py_entries *params)
+{
+    ost_py_agreement *agreement = &self->agreement;
+    if (!ost_py_agreement_can_explain(agreement))
+        return 0;
+    PyErr_Clear();
+    agreement->detail =
+        ost_py_call_helper("orthostrat._listing", "first_difference", "(OOO)", self->grads.sources,
+                           params ? params->sources : Py_None, self->group);
+    if (!agreement->detail)
+        return -1;
+    (void)ost_py_reducer_agree(self, true);
+    return 0;
+}
+
 /* Unless the copy was asked for, members that do not match hear of it at their first step. */
-static int copy_weights(ost_py_reducer *self, PyObject *weights, bool was_asked_for)
+static int copy_weights(ost_py_reducer *self, const ost_py_entries *params, PyObject *weights,
+                        bool was_asked_for)
 {
     ost_py_agreement *agreement = &self->agreement;
     if (ost_py_replicas_hash(weights, &agreement->own.weights) < 0)
         return -1;
-    if (ost_py_reducer_agree(self, true) == 0)
+    agreement->own.explains = true;
+    const int result = ost_py_reducer_agree(self, true);
+    agreement->own.explains = false;
+    if (result == 0)
         return ost_py_agreement_has_equal_weights(agreement)
                    ? 0
                    : ost_py_replicas_broadcast(weights, self->group);
-    if (was_asked_for || !ost_py_agreement_has_failed(agreement))
+    if (!ost_py_agreement_has_failed(agreement) || find_difference(self, params) < 0 ||
+        was_asked_for)
         return -1;
     PyErr_Clear();
     return 0;
@@ -295,7 +316,7 @@ int ost_py_reducer_open(ost_py_reducer *self, PyObject *given_group, const ost_p
     const uint64_t count = (uint64_t)PyList_GET_SIZE(weights);
     ost_py_reducer_add_digest(self, count ? 2 * count + self->copies_weights : 0);
     const int result = self->copies_weights && count > 0 && ost_py_reducer_has_peers(self)
-                           ? copy_weights(self, weights, is_set)
+                           ? copy_weights(self, params, weights, is_set)
                            : 0;
     Py_DECREF(weights);
     return result;
@@ -339,14 +360,63 @@ int ost_py_reducer_enter(ost_py_reducer *self, const char *method)
     return 0;
 }
 
-int ost_py_reducer_will_reduce(const ost_py_reducer *self, ost_py_signature *signature,
-                               PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames)
+int ost_py_reducer_read_force(ost_py_signature *signature, PyObject *const *args, Py_ssize_t nargs,
+                              PyObject *kwnames)
 {
     PyObject *given[OST_PY_MAX_PARAMETERS];
-    const int force = ost_py_parse(signature, args, nargs, kwnames, given) < 0
-                          ? -1
-                          : ost_py_flag(given[0], false);
-    return force ? force : ost_py_reducer_is_due(self);
+    return ost_py_parse(signature, args, nargs, kwnames, given) < 0 ? -1
+                                                                    : ost_py_flag(given[0], false);
+}
+
+int ost_py_reducer_has_pending(const ost_py_reducer *self)
+{
+    int answer = 0;
+    for (size_t i = 0; answer == 0 && i < self->grads.count; i++)
+        answer = ost_py_entries_ask(&self->grads, i, OST_SOURCE_IS_PENDING);
+    return answer;
+}
+
+bool ost_py_reducer_is_all_unused(const ost_py_reducer *self)
+{
+    for (size_t i = 0; i < self->usage.count; i++)
+        if (self->usage.anywhere[i] && self->grads.items[i].kind != OST_ENTRY_FROZEN)
+            return false;
+    return self->usage.count > 0 && self->usage.is_known;
+}
+
+static const ost_py_reducer *open_reducer_of(PyObject *object)
+{
+    typedef struct {
+        PyObject_HEAD
+        ost_py_reducer base;
+    } holder;
+    const ost_py_reducer *self = &((holder *)object)->base;
+    return ost_py_reducer_require_open(self, "an attribute") < 0 ? NULL : self;
+}
+
+PyObject *ost_py_reducer_get_factor(PyObject *object, void *Py_UNUSED(closure))
+{
+    const ost_py_reducer *self = open_reducer_of(object);
+    if (!self)
+        return NULL;
+    const bool sums = PyUnicode_CompareWithASCIIString(self->op, ost_redop_name(OST_SUM)) == 0;
+    return PyFloat_FromDouble((sums ? self->group->comm->members.size : 1) / (double)self->divisor);
+}
+
+PyObject *ost_py_reducer_get_peers(PyObject *object, void *Py_UNUSED(closure))
+{
+    const ost_py_reducer *self = open_reducer_of(object);
+    return self ? Py_NewRef(ost_py_reducer_has_peers(self) ? (PyObject *)self->group : Py_None)
+                : NULL;
+}
+
+PyObject *ost_py_reducer_checksum(PyObject *Py_UNUSED(object), PyObject *tensor)
+{
+    ost_list_hash hash;
+    PyObject *list = Py_BuildValue("[O]", tensor);
+    const int result = list ? ost_py_replicas_hash(list, &hash) : -1;
+    Py_XDECREF(list);
+    return result < 0 ? NULL : PyLong_FromUnsignedLongLong(hash.ordered);
 }
 
 int ost_py_reducer_agree(ost_py_reducer *self, bool wait)

@@ -73,9 +73,24 @@ static inline bool ost_py_reducer_is_due(const ost_py_reducer *self)
     return self->steps + 1 >= self->accumulation;
 }
 
-/* Reads the arguments of `finish` or `reduce`: 1 if the call reduces, and 0 if it accumulates. */
-int ost_py_reducer_will_reduce(const ost_py_reducer *self, ost_py_signature *signature,
-                               PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames);
+/* Reads the argument of `finish` or `reduce`: 1 if it is forced. */
+int ost_py_reducer_read_force(ost_py_signature *signature, PyObject *const *args, Py_ssize_t nargs,
+                              PyObject *kwnames);
+
+/* A forced call that follows a reduction may end a backward pass, or may have nothing to do. A
+ * member with nothing pending says that it has no gradients, so the usage flags decide for all. */
+
+/* 1 if a gradient here may have changed since it was last reduced. */
+int ost_py_reducer_has_pending(const ost_py_reducer *self);
+/* Whether the usage flags have shown that no member has a gradient. */
+bool ost_py_reducer_is_all_unused(const ost_py_reducer *self);
+
+/* Getters for both classes, whose reducer follows the object's head. The first gives what a
+ * reduction multiplies equal gradients by, and the second the channel, or None without peers. */
+PyObject *ost_py_reducer_get_factor(PyObject *object, void *closure);
+PyObject *ost_py_reducer_get_peers(PyObject *object, void *closure);
+/* A static method for both: the checksum of a contiguous tensor. */
+PyObject *ost_py_reducer_checksum(PyObject *object, PyObject *tensor);
 
 /* Call before each collective. Only the first sends the digests; with `wait` it raises
  * MismatchError unless they are equal. */

@@ -312,6 +312,8 @@ static PyGetSetDef attributes[] = {
     {"unused", get_unused, NULL,
      "The indices of the parameters that had no gradient on any member in the last reduction.",
      NULL},
+    {"_factor", ost_py_reducer_get_factor, NULL, NULL, NULL},
+    {"_peers", ost_py_reducer_get_peers, NULL, NULL, NULL},
     {"_channel", get_field, NULL, NULL, (void *)offsetof(ost_py_sharded, base.group)},
     {0},
 };
@@ -320,14 +322,16 @@ static PyMethodDef methods[] = {
     {"reduce", OST_PY_METHOD(ost_py_sharded_reduce), METH_FASTCALL | METH_KEYWORDS,
      "reduce($self, /, *, force=False)\n--\n\n"
      "End a backward pass. Returns whether grad_shard now holds the reduced gradients, as\n"
-     "opposed to their being left to accumulate. force reduces them now, and restarts the count\n"
-     "of accumulation steps."},
+     "opposed to their being left to accumulate. force reduces what is pending now, and restarts\n"
+     "the count of accumulation steps."},
     {"gather", ost_py_sharded_gather, METH_NOARGS,
      "gather($self, /)\n--\n\n"
      "Overwrite the parameters with every member's param_shard. Weights that the program has\n"
      "changed since the last gather are copied into the shards first."},
     {"refresh", ost_py_sharded_refresh, METH_NOARGS,
      "refresh($self, /)\n--\n\nCopy param_shard from the parameters now. It sends nothing."},
+    {"_checksum", ost_py_reducer_checksum, METH_O | METH_STATIC, NULL},
+    {"_reduce_now", ost_py_sharded_reduce_now, METH_NOARGS, NULL},
     {"_gather_update", ost_py_sharded_gather_update, METH_NOARGS, NULL},
     {"_prefer_weights", ost_py_sharded_prefer_weights, METH_NOARGS, NULL},
     {"part", OST_PY_METHOD(part), METH_FASTCALL | METH_KEYWORDS,

@@ -45,6 +45,7 @@ int ost_py_sharded_start(ost_py_sharded *self);
 int ost_py_sharded_update_piece(ost_py_sharded *self, size_t index);
 PyObject *ost_py_sharded_reduce(PyObject *object, PyObject *const *args, Py_ssize_t nargs,
                                 PyObject *kwnames);
+PyObject *ost_py_sharded_reduce_now(PyObject *self, PyObject *none);
 PyObject *ost_py_sharded_gather(PyObject *self, PyObject *none);
 PyObject *ost_py_sharded_gather_update(PyObject *self, PyObject *none);
 PyObject *ost_py_sharded_refresh(PyObject *self, PyObject *none);

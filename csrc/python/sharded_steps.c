@@ -215,20 +215,52 @@ static int refuse_no_gradients(const ost_py_reducer *base)
 }
 
 /* The shards would mix weights that differ, so the first step compares them. */
-static int reduce(ost_py_sharded *self)
+static int exchange_usage(ost_py_sharded *self)
 {
     ost_py_reducer *base = &self->base;
-    if (borrow_gradients(base) < 0 || ost_py_reducer_compare_weights(base, &self->params) < 0 ||
+    if (ost_py_reducer_compare_weights(base, &self->params) < 0 ||
         ost_py_reducer_agree(base, true) < 0 || take_changes(self, true) < 0 ||
         ost_py_usage_post(&base->usage, base->group, self->staging->stream) < 0 ||
         ost_py_usage_await(&base->usage) < 0)
         return -1;
     base->usage.is_posted = false;
-    if (refuse_no_gradients(base) < 0 || in_rounds(self, reduce_round) < 0)
+    return refuse_no_gradients(base);
+}
+
+/* Returns 1, for having reduced. */
+static int reduce_borrowed(ost_py_sharded *self)
+{
+    if (in_rounds(self, reduce_round) < 0)
         return -1;
     self->in_a_step = true;
     self->grad_shard->was_taken = ost_py_buffer_is_lent(self->grad_shard);
-    return 0;
+    return 1;
+}
+
+static int reduce(ost_py_sharded *self)
+{
+    return borrow_gradients(&self->base) < 0 || exchange_usage(self) < 0 ? -1
+                                                                         : reduce_borrowed(self);
+}
+
+/* Returns 0, with grad_shard and `unused` as they were, if no member has anything pending. */
+static int reduce_if_pending(ost_py_sharded *self)
+{
+    ost_py_usage *usage = &self->base.usage;
+    const int has_pending = ost_py_reducer_has_pending(&self->base);
+    if (has_pending < 0 || borrow_gradients(&self->base) < 0)
+        return -1;
+    if (!has_pending)
+        memset(usage->here, 0, usage->count);
+    PyObject *last =
+        PyBytes_FromStringAndSize((const char *)usage->anywhere, (Py_ssize_t)usage->count);
+    const int result = !last || exchange_usage(self) < 0           ? -1
+                       : ost_py_reducer_is_all_unused(&self->base) ? 0
+                                                                   : reduce_borrowed(self);
+    if (result == 0)
+        memcpy(usage->anywhere, PyBytes_AS_STRING(last), usage->count);
+    Py_XDECREF(last);
+    return result;
 }
 
 static int require_update(const ost_py_sharded *self)
@@ -287,14 +319,24 @@ PyObject *ost_py_sharded_reduce(PyObject *object, PyObject *const *args, Py_ssiz
 {
     static ost_py_signature signature = {.function = "reduce", .names = {"force"}};
     ost_py_sharded *self = (ost_py_sharded *)object;
-    const int reduces = ost_py_reducer_will_reduce(&self->base, &signature, args, nargs, kwnames);
-    if (reduces < 0)
+    const int force = ost_py_reducer_read_force(&signature, args, nargs, kwnames);
+    if (force < 0)
         return NULL;
-    if ((reduces ? perform(self, "reduce", reduce)
-                 : ost_py_reducer_require_open(&self->base, "reduce")) < 0)
+    const bool is_due = force || ost_py_reducer_is_due(&self->base);
+    const int reduced =
+        is_due
+            ? perform(self, "reduce", force && self->base.steps == 0 ? reduce_if_pending : reduce)
+            : ost_py_reducer_require_open(&self->base, "reduce");
+    if (reduced < 0)
         return NULL;
-    self->base.steps = reduces ? 0 : self->base.steps + 1;
-    return PyBool_FromLong(reduces);
+    self->base.steps = is_due ? 0 : self->base.steps + 1;
+    return PyBool_FromLong(reduced);
+}
+
+/* For an optimizer, each of whose steps uses the gradients as they are. */
+PyObject *ost_py_sharded_reduce_now(PyObject *self, PyObject *Py_UNUSED(none))
+{
+    return perform((ost_py_sharded *)self, "reduce", reduce) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 PyObject *ost_py_sharded_gather(PyObject *self, PyObject *Py_UNUSED(none))

@@ -5,16 +5,24 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from orthostrat import GradientSync, Group, ParallelContext, auto_parallel_context
 from orthostrat._gradients import TorchGradient, has_other_users, is_plain
+from orthostrat.torch._weight_checks import FirstForward
+
+_OTHER_MODULE = (
+    "Keep a pass that trains another module, such as a GAN's generator, away from this one with "
+    "backward(inputs=list(other.parameters()))"
+)
 
 
 def _unshared(gradient: Tensor | None) -> Tensor | None:
@@ -41,6 +49,12 @@ class _HookedGradient(TorchGradient):
         self.name = name
         self.backward_pass = -1
         """torch's number for the one that last finished the gradient."""
+        self.earlier: Tensor | None = None
+        """A copy of the reduced gradient that a backward pass is about to add to."""
+
+    def is_pending(self) -> bool:
+        # The hooks report backward passes, so a write in place is clipping or clearing.
+        return super().is_pending() and not self.is_known()
 
     def is_shared(self) -> bool:
         return False  # _unshared has copied it.
@@ -57,8 +71,8 @@ class _HookedGradient(TorchGradient):
         if _is_in_nested_backward():
             return f"{start}: unless backward ran twice with no finish() between, {shared}"
         return (
-            f"{start}; call finish() after every backward pass, and to add up several, set "
-            "grad_accumulation_step"
+            f"{start}; call finish() after every backward pass that reaches it. {_OTHER_MODULE}. "
+            "If the passes are to add up to one optimizer step, set grad_accumulation_step"
         )
 
 
@@ -72,6 +86,28 @@ class AttachedSync(GradientSync):
     _device: torch.device
     _listed: set[int]
     _hooks: list[RemovableHandle]
+    _sources: list[_HookedGradient]
+    _unreduced: dict[int, _HookedGradient]
+    """Those that a backward pass has reached since the last reduction, by the parameter's id."""
+    _first_forward: FirstForward | None = None
+
+    def _divide_reduced(self, added_to: _HookedGradient, earlier: Tensor) -> None:
+        """Every member holds the reduced gradients, and the next sum must count them once."""
+        with torch.no_grad():
+            added_to.parameter.grad.sub_(earlier, alpha=1 - 1 / self._factor)
+            for source in self._sources:
+                if id(source.parameter) not in self._unreduced and source.is_as_reduced():
+                    source.parameter.grad.div_(self._factor)
+
+    def _refuse_unreduced(self, optimizer: Optimizer) -> None:
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            source = self._unreduced.get(id(parameter))
+            if source and parameter.grad is not None and parameter.grad.any():
+                raise RuntimeError(
+                    f"step: the gradient of {source.name!r} has not been reduced, so the members' "
+                    "weights would differ. Step only after a finish() that returns True; "
+                    f"finish(force=True) ends an accumulation early. {_OTHER_MODULE}"
+                )
 
     def _buffers(self, with_non_persistent: bool) -> Iterator[Tensor]:
         for module in self._module.modules():
@@ -115,7 +151,12 @@ class AttachedSync(GradientSync):
     def finish(self, *, force: bool = False) -> bool:
         reduced = super().finish(force=force)
         if reduced:
+            self._unreduced.clear()
             self._broadcast_buffers()
+            first_forward, self._first_forward = self._first_forward, None
+            if first_forward and self._peers:
+                first_forward.compare(self._peers)
+        if reduced or force:
             self._refuse_new_parameters()
         return reduced
 
@@ -123,7 +164,33 @@ class AttachedSync(GradientSync):
         super().close()
         for hook in self._hooks:
             hook.remove()
-        self._module = nn.Module()
+        self._module, self._sources, self._first_forward = nn.Module(), [], None
+        self._unreduced.clear()
+        attached.discard(self)
+
+
+attached: weakref.WeakSet[AttachedSync] = weakref.WeakSet()
+"""Those that are open and have peers."""
+
+
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling() or hasattr(optimizer, "_reduces_gradients"):
+        return
+    for sync in attached:
+        if sync._unreduced:
+            sync._refuse_unreduced(optimizer)
+
+
+@cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_adding(source: weakref.ref[_HookedGradient], _: Tensor) -> None:
+    """It changes nothing yet, because `autograd.grad` calls it too."""
+    if gradient := source():
+        is_left = gradient.is_as_reduced()
+        gradient.earlier = gradient.parameter.grad.detach().clone() if is_left else None
 
 
 # Python's collector cannot see through torch's hooks, so a strong reference would leak the module.
@@ -139,6 +206,12 @@ def _on_gradient(
             "the result of sync_gradients was dropped; keep it and call its finish() after every "
             "backward pass, or close() it to detach it from the module"
         )
+    if sync._first_forward:
+        sync._first_forward.stop()
+    earlier, gradient.earlier = gradient.earlier, None
+    if earlier is not None and id(gradient.parameter) not in sync._unreduced:
+        sync._divide_reduced(gradient, earlier)
+    sync._unreduced[id(gradient.parameter)] = gradient
     sync.ready(index)
     gradient.backward_pass = torch._C._current_graph_task_id()
 
@@ -154,6 +227,8 @@ def _hook(sync: AttachedSync, source: _HookedGradient, index: int) -> list[Remov
         parameter.register_hook(_unshared),
         parameter.register_post_accumulate_grad_hook(on_gradient),
     ]
+    if sync._peers and sync._factor != 1:
+        hooks.append(parameter.register_hook(partial(_before_adding, weakref.ref(source))))
     parameter.requires_grad = requires_grad
     return hooks
 
@@ -177,8 +252,13 @@ def sync_gradients(
     filled = (source.parameter.device for source in sources if source.parameter.numel())
     sync._module, sync._device = module, next(filled, torch.device("cpu"))
     sync._listed = {id(source.parameter) for source in sources}
+    sync._sources, sync._unreduced = sources, {}
     context = auto_parallel_context() if context is None else context
     if context.parameter_broadcast or not context.is_set("parameter_broadcast"):
         sync._broadcast_buffers(with_non_persistent=context.parameter_broadcast)
+        sync._first_forward = FirstForward(module, sync._checksum) if sync._peers else None
+    if sync._peers:
+        attached.add(sync)
+        _watch_optimizers()
     sync._hooks = [hook for index, each in enumerate(sources) for hook in _hook(sync, each, index)]
     return sync

@@ -17,6 +17,7 @@ from orthostrat._listing import listed
 from orthostrat.torch._elementwise import refuse_by_name, refuse_by_trial
 from orthostrat.torch._grad_scaler import ScaledStep, scaled_step
 from orthostrat.torch._gradient_snapshot import GradientSnapshot
+from orthostrat.torch._step_checks import StepChecks
 
 
 class _Gradient(TorchGradient):
@@ -84,6 +85,8 @@ class ShardedOptimizer(Optimizer):
 
     # Makes a GradScaler call step() even after an overflow, which the other members must hear of.
     _step_supports_amp_scaling = True
+    # Tells sync_gradients that a step on this rank's own gradients is right.
+    _reduces_gradients = True
 
     def __init__(
         self,
@@ -106,6 +109,7 @@ class ShardedOptimizer(Optimizer):
         context = auto_parallel_context() if context is None else context
         self._context = copy.copy(context)
         self._shards: list[_Shard] = []
+        self._checks = StepChecks()
         self._inner: Optimizer | None = None
         self._reduced: GradientSnapshot | None = None
         """Of the gradients that clipping reduced, until a step uses them."""
@@ -195,7 +199,7 @@ class ShardedOptimizer(Optimizer):
         held = {parameter for shard in self._shards for parameter in shard.trained}
         self._add_shard([p for p in self._parameters() if p not in held and _is_trained(p)])
         for shard in self._shards:
-            shard.sharded.reduce(force=True)
+            shard.sharded._reduce_now()
             unused = set(shard.sharded.unused)
             for piece in shard.pieces:
                 piece.master.grad = None if piece.position in unused else piece.gradient
@@ -245,6 +249,9 @@ class ShardedOptimizer(Optimizer):
         with torch.no_grad():
             is_fresh = self._reduce()
             self._reduced = None
+            trained = [parameter for shard in self._shards for parameter in shard.trained]
+            if self._shards:
+                self._checks.before(self, trained, self._shards[0].sharded, self._group)
             gradients = [shard.gradients for shard in self._shards]
             if scaled and gradients and scaled.unscale(gradients, self._channel()):
                 return
@@ -256,6 +263,7 @@ class ShardedOptimizer(Optimizer):
                 shard.sharded._gather_update()
             else:
                 shard.sharded.gather()  # The program has run since, and may have changed weights.
+        self._checks.after(self, trained)
 
     def _place(self) -> dict[str, int]:
         group = self._group
