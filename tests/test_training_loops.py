@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 from test_torch_gradients import batch, gradients, layers
@@ -72,14 +73,14 @@ def check_sums_that_are_not_cleared(world):
 
 
 def check_early_steps(world):
-    for accumulation in (1, 2):
+    for make, accumulation in [(sync_gradients, 1), (sync_gradients, 2), (on_parameters, 2)]:
         context = ParallelContext(gradients_mean=True, grad_accumulation_step=accumulation)
-        sync = sync_gradients(model := layers(), world, context)
+        sync = make(model := layers(), world, context)
         optimizer, other = SGD(model.parameters(), 0.1), layers()
         backward(model, world.rank), backward(other, 0)
         assert accumulation == 1 or not sync.finish()
         SGD(other.parameters(), 0.1).step()
-        with pytest.raises(RuntimeError, match=r"'0\.weight' has not been reduced"):
+        with pytest.raises(RuntimeError, match=r"('0\.weight'|grads\[0\]) has not been reduced"):
             optimizer.step()
         assert_equal(model.state_dict(), layers().state_dict())
         assert sync.finish(force=True)
@@ -109,9 +110,13 @@ def check_gan(world):
 
 
 def check_late_loads(world):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        scripted = torch.jit.script(layers(count=1))
     for looks_first, seeds in [(False, (0, 1)), (False, (1, 1)), (True, (1, 1))]:
         sync = sync_gradients(model := layers(), world, op="avg")
         pickle.dumps(model)
+        scripted(batch(0))
         if looks_first and world.rank == 0:
             model(batch(0))
         model[2].load_state_dict(layers(seeds[world.rank])[2].state_dict())

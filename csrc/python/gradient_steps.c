@@ -369,6 +369,17 @@ static int look_for_pending(ost_py_gradient_sync *self)
     return has_pending < 0 ? -1 : 0;
 }
 
+static int guard_optimizers(ost_py_gradient_sync *self, bool has_reduced)
+{
+    if (has_reduced)
+        Py_CLEAR(self->unreduced);
+    if (has_reduced || self->unreduced || !ost_py_reducer_has_peers(&self->base))
+        return 0;
+    self->unreduced = ost_py_call_helper("orthostrat._unreduced", "accumulating", "(O)",
+                                         self->base.grads.sources);
+    return self->unreduced ? 0 : -1;
+}
+
 /* These come after the step has ended, so that the members stay in step. */
 static int refuse_result(ost_py_gradient_sync *self)
 {
@@ -400,6 +411,8 @@ PyObject *ost_py_gradient_sync_finish(PyObject *object, PyObject *const *args, P
     base->steps = reduces ? base->accumulation - 1 : base->steps + 1;
     if (reduces && result == 0)
         result = reduce_the_rest(self);
+    if (result == 0)
+        result = guard_optimizers(self, reduces);
     base->busy = false;
     if (result < 0)
         return NULL;

@@ -61,6 +61,7 @@ static int clear(PyObject *object)
     Py_CLEAR(self->fusion);
     Py_CLEAR(self->statistics);
     Py_CLEAR(self->spoilt);
+    Py_CLEAR(self->unreduced);
     ost_py_replicas_clear(&self->replicas);
     ost_py_reducer_clear(&self->base);
     return 0;

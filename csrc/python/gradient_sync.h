@@ -39,6 +39,7 @@ typedef struct {
     ost_move *moves;      /* room for one for each gradient */
     PyObject *statistics; /* a list of the parameters that the forward pass updates */
     ost_py_replicas replicas;
+    PyObject *unreduced; /* in mid-accumulation, what refuses an optimizer's step */
 
     /* How many buckets have started in this step, and how many of those are back. */
     size_t launched, landed;

@@ -5,24 +5,18 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from orthostrat import GradientSync, Group, ParallelContext, auto_parallel_context
 from orthostrat._gradients import TorchGradient, has_other_users, is_plain
+from orthostrat._unreduced import OTHER_MODULE, Unreduced
 from orthostrat.torch._weight_checks import FirstForward
-
-_OTHER_MODULE = (
-    "Keep a pass that trains another module, such as a GAN's generator, away from this one with "
-    "backward(inputs=list(other.parameters()))"
-)
 
 
 def _unshared(gradient: Tensor | None) -> Tensor | None:
@@ -71,7 +65,7 @@ class _HookedGradient(TorchGradient):
         if _is_in_nested_backward():
             return f"{start}: unless backward ran twice with no finish() between, {shared}"
         return (
-            f"{start}; call finish() after every backward pass that reaches it. {_OTHER_MODULE}. "
+            f"{start}; call finish() after every backward pass that reaches it. {OTHER_MODULE}. "
             "If the passes are to add up to one optimizer step, set grad_accumulation_step"
         )
 
@@ -87,8 +81,8 @@ class AttachedSync(GradientSync):
     _listed: set[int]
     _hooks: list[RemovableHandle]
     _sources: list[_HookedGradient]
-    _unreduced: dict[int, _HookedGradient]
-    """Those that a backward pass has reached since the last reduction, by the parameter's id."""
+    _unreduced: Unreduced
+    """Those that a backward pass has reached since the last reduction."""
     _first_forward: FirstForward | None = None
 
     def _divide_reduced(self, added_to: _HookedGradient, earlier: Tensor) -> None:
@@ -96,18 +90,8 @@ class AttachedSync(GradientSync):
         with torch.no_grad():
             added_to.parameter.grad.sub_(earlier, alpha=1 - 1 / self._factor)
             for source in self._sources:
-                if id(source.parameter) not in self._unreduced and source.is_as_reduced():
+                if id(source.parameter) not in self._unreduced.labels and source.is_as_reduced():
                     source.parameter.grad.div_(self._factor)
-
-    def _refuse_unreduced(self, optimizer: Optimizer) -> None:
-        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-            source = self._unreduced.get(id(parameter))
-            if source and parameter.grad is not None and parameter.grad.any():
-                raise RuntimeError(
-                    f"step: the gradient of {source.name!r} has not been reduced, so the members' "
-                    "weights would differ. Step only after a finish() that returns True; "
-                    f"finish(force=True) ends an accumulation early. {_OTHER_MODULE}"
-                )
 
     def _buffers(self, with_non_persistent: bool) -> Iterator[Tensor]:
         for module in self._module.modules():
@@ -151,7 +135,7 @@ class AttachedSync(GradientSync):
     def finish(self, *, force: bool = False) -> bool:
         reduced = super().finish(force=force)
         if reduced:
-            self._unreduced.clear()
+            self._unreduced.labels.clear()
             self._broadcast_buffers()
             first_forward, self._first_forward = self._first_forward, None
             if first_forward and self._peers:
@@ -165,25 +149,12 @@ class AttachedSync(GradientSync):
         for hook in self._hooks:
             hook.remove()
         self._module, self._sources, self._first_forward = nn.Module(), [], None
-        self._unreduced.clear()
+        self._unreduced.labels.clear()
         attached.discard(self)
 
 
 attached: weakref.WeakSet[AttachedSync] = weakref.WeakSet()
 """Those that are open and have peers."""
-
-
-def _before_step(optimizer: Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling() or hasattr(optimizer, "_reduces_gradients"):
-        return
-    for sync in attached:
-        if sync._unreduced:
-            sync._refuse_unreduced(optimizer)
-
-
-@cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
 
 
 def _before_adding(source: weakref.ref[_HookedGradient], _: Tensor) -> None:
@@ -209,9 +180,10 @@ def _on_gradient(
     if sync._first_forward:
         sync._first_forward.stop()
     earlier, gradient.earlier = gradient.earlier, None
-    if earlier is not None and id(gradient.parameter) not in sync._unreduced:
+    if earlier is not None and id(gradient.parameter) not in sync._unreduced.labels:
         sync._divide_reduced(gradient, earlier)
-    sync._unreduced[id(gradient.parameter)] = gradient
+    if sync in attached:
+        sync._unreduced.labels[id(gradient.parameter)] = repr(gradient.name)
     sync.ready(index)
     gradient.backward_pass = torch._C._current_graph_task_id()
 
@@ -252,13 +224,12 @@ def sync_gradients(
     filled = (source.parameter.device for source in sources if source.parameter.numel())
     sync._module, sync._device = module, next(filled, torch.device("cpu"))
     sync._listed = {id(source.parameter) for source in sources}
-    sync._sources, sync._unreduced = sources, {}
+    sync._sources, sync._unreduced = sources, Unreduced()
     context = auto_parallel_context() if context is None else context
     if context.parameter_broadcast or not context.is_set("parameter_broadcast"):
         sync._broadcast_buffers(with_non_persistent=context.parameter_broadcast)
         sync._first_forward = FirstForward(module, sync._checksum) if sync._peers else None
     if sync._peers:
         attached.add(sync)
-        _watch_optimizers()
     sync._hooks = [hook for index, each in enumerate(sources) for hook in _hook(sync, each, index)]
     return sync

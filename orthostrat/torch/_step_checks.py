@@ -23,10 +23,10 @@ _replaced = WeakIdKeyDictionary()
 
 
 def _on_registration(module: nn.Module, name: str, parameter: Tensor | None) -> None:
-    if (old := module._parameters.get(name)) is not None:
+    if name in module._parameters and (old := module._parameters[name]) is not None:
         _replaced[old] = True
-    if parameter is not None:
-        _replaced.pop(parameter, None)
+    if parameter is not None and parameter in _replaced:
+        del _replaced[parameter]
 
 
 @cache

@@ -73,11 +73,15 @@ class FirstForward:
         self.stop = weakref.finalize(self, handle.remove)
 
     def _look(self, called: nn.Module) -> None:
-        if self._modules.isdisjoint((id(called), id(called._modules.get("_orig_mod")))):
+        if self._modules.isdisjoint((id(called), id(getattr(called, "_orig_mod", None)))):
             return
         self.stop()
         is_traced = torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state()
-        if not (is_traced or is_capturing(self._weights.values())):
+        if not (
+            is_traced
+            or torch._C._len_torch_dispatch_stack()
+            or is_capturing(self._weights.values())
+        ):
             self._found = tuple(checksums(self._weights, self._checksum))
 
     def compare(self, group: Group) -> None:
