@@ -31,7 +31,6 @@ static int log_work(const ost_py_work *work)
     return result ? 0 : -1;
 }
 
-/* The common case: one blocking call on host memory. */
 static ost_status run_alone(ost_request *request, ost_waiter *waiter, ost_error *error)
 {
     const ost_op *op = &request->op;
@@ -122,32 +121,58 @@ static bool is_safe_to_free(const ost_py_work *work)
     return !work->on_named_stream;
 }
 
-static int dispatch(ost_py_work *const *works, size_t count, bool sync)
+static inline int before_posting(const ost_py_work *work)
 {
-    for (size_t i = 0; ost_py_job_log && i < count; i++)
-        if (log_work(works[i]) < 0)
-            return -1;
-    for (size_t i = 0; ost_py_newest_in_flight && i < count; i++)
-        if (!is_on_device(&works[i]->request) && ost_py_in_flight_check(works[i]) < 0)
+    if (ost_py_job_log && log_work(work) < 0)
+        return -1;
+    return ost_py_newest_in_flight && !is_on_device(&work->request) ? ost_py_in_flight_check(work)
+                                                                    : 0;
+}
+
+static inline int check_placement(const ost_py_work *work)
+{
+    return work->request.comm->wants_one_host ? ost_py_check_placement(work->group) : 0;
+}
+
+/* The common case: one blocking call on host memory. */
+static int dispatch_one(ost_py_work *work)
+{
+    if (before_posting(work) < 0)
+        return -1;
+    ost_py_waiter waiter = ost_py_waiter_begin();
+    ost_error error;
+    const ost_status status = run_alone(&work->request, &waiter.base, &error);
+    ost_py_waiter_end(&waiter);
+    if (ost_py_check(status, &error) < 0)
+        return -1;
+    ost_py_work_drop_tensors(work);
+    return check_placement(work);
+}
+
+/* Not inlined, as its frame would slow the common case. */
+__attribute__((noinline)) static int dispatch_any(ost_py_work *const *works, size_t count,
+                                                  bool sync)
+{
+    for (size_t i = 0; i < count; i++)
+        if (before_posting(works[i]) < 0)
             return -1;
     if (sync && works[0]->staging)
         return ost_py_run_staged(works[0]);
     ost_py_waiter waiter = ost_py_waiter_begin();
     ost_error error;
-    const ost_status status = count == 1 && sync && !is_on_device(&works[0]->request)
-                                  ? run_alone(&works[0]->request, &waiter.base, &error)
-                                  : run_many(works, count, sync, &waiter.base, &error);
+    const ost_status status = run_many(works, count, sync, &waiter.base, &error);
     ost_py_waiter_end(&waiter);
     if (ost_py_check(status, &error) < 0)
         return -1;
-    for (size_t i = 0; !sync && i < count; i++)
-        if (!is_on_device(&works[i]->request))
-            ost_py_in_flight_add(works[i]);
-    for (size_t i = 0; sync && i < count; i++)
-        if (!is_on_device(&works[i]->request) || is_safe_to_free(works[i]))
+    for (size_t i = 0; i < count; i++) {
+        const bool on_host = !is_on_device(&works[i]->request);
+        if (sync && (on_host || is_safe_to_free(works[i])))
             ost_py_work_drop_tensors(works[i]);
+        else if (on_host)
+            ost_py_in_flight_add(works[i]);
+    }
     for (size_t i = 0; i < count; i++)
-        if (works[i]->request.comm->wants_one_host && ost_py_check_placement(works[i]->group) < 0)
+        if (check_placement(works[i]) < 0)
             return -1;
     return 0;
 }
@@ -161,7 +186,9 @@ int ost_py_dispatch(ost_py_work *const *works, size_t count, bool sync)
     if (sync && ost_py_blocking_begin(works[0]->group, first->comm, first->op.method,
                                       is_on_device(first), &entered) < 0)
         return -1;
-    const int result = dispatch(works, count, sync);
+    const int result = count == 1 && sync && !is_on_device(first)
+                           ? dispatch_one(works[0])
+                           : dispatch_any(works, count, sync);
     ost_py_blocking_end(entered);
     return result;
 }
