@@ -83,7 +83,7 @@ format: $(VENV)/has-lint
 sanitize: sanitized-extension $(TEST_TOOLS)
 	rm -rf $(SANITIZED) && cp -r $(SANITIZED)-extension $(SANITIZED)
 	tar -c --exclude='*.so' --exclude=__pycache__ benchmarks csrc docs examples orthostrat tests \
-	    LICENSE MANIFEST.in README.md pyproject.toml setup.py | tar -xC $(SANITIZED)
+	    CHANGELOG.md LICENSE MANIFEST.in README.md pyproject.toml setup.py | tar -xC $(SANITIZED)
 	cd $(SANITIZED) && CFLAGS="$(SANITIZED_CFLAGS)" \
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 	ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:quarantine_size_mb=32 \
