@@ -1,8 +1,10 @@
 """Slips in a training loop give one process's result or an error, and right loops give no error."""
 
 import copy
+import os
 import pickle
 import warnings
+from types import SimpleNamespace
 
 import pytest
 from test_torch_gradients import batch, gradients, layers
@@ -199,3 +201,23 @@ def test_slips_in_a_loop():
     check_sharded(world)
     check_differences(world)
     check_gan(world)
+
+
+@pytest.mark.ranks(2)
+def test_options_cross_a_store_only_now_and_then(monkeypatch, tmp_path):
+    """Only GPUs could train here, so the checks run by themselves."""
+    from orthostrat.torch._step_checks import StepChecks
+
+    monkeypatch.setenv("ORTHOSTRAT_HOST_ID", os.environ["RANK"])
+    orthostrat.init(store=tmp_path)
+    world, checks = orthostrat.get_group(), StepChecks()
+    optimizer, sharded = (
+        SGD(layers().parameters(), lr=0.1),
+        SimpleNamespace(_peers=world, _factor=1),
+    )
+    for step in range(1, 128):
+        checks.before(optimizer, [], sharded, None)
+        optimizer.param_groups[0]["lr"] += world.rank * (step == 2)
+    assert world.stats().calls == 4
+    with pytest.raises(MismatchError, match="lr of parameter group 0"):
+        checks.before(optimizer, [], sharded, None)

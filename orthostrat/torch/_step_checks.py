@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from orthostrat import Group, ShardedParameters
+from orthostrat import BackendError, Group, ShardedParameters
 from orthostrat.torch._gradient_sync import attached
 from orthostrat.torch._weight_checks import is_capturing, refuse_difference, require_equal
 
 Options = dict[tuple[int, str], Any]
+
+_STORE_INTERVAL = 128
 
 _replaced = WeakIdKeyDictionary()
 """The parameters in whose place a module has been given another."""
@@ -82,11 +84,21 @@ def _refuse_second_sum(trained: Sequence[Tensor], group: Group) -> None:
             )
 
 
+def _has_only_a_store(group: Group) -> bool:
+    """Then its objects go through that, and it refuses host tensors."""
+    try:
+        group.backend_for(b"")
+    except BackendError:
+        return True
+    return False
+
+
 class StepChecks:
     """Members compare a few bytes on the host in each step, and more only if those differ."""
 
     def __init__(self) -> None:
         _watch_modules()
+        self._steps = 0
         self._versions: list[int] = []
         self._options: Options = {}
         self._counters: set[tuple[int, str]] = set()
@@ -103,6 +115,10 @@ class StepChecks:
         if group is None or group is given:
             return
         self._options = _options(optimizer)
+        self._steps += 1
+        # An exchange through a store can take longer than a step on GPUs.
+        if self._steps > 2 and self._steps % _STORE_INTERVAL and _has_only_a_store(group):
+            return
         options = {key: each for key, each in self._options.items() if key not in self._counters}
         written = [a != b for a, b in zip(_versions(trained), self._versions, strict=False)]
         own = zlib.crc32(repr(options).encode()), zlib.crc32(bytes(written))
