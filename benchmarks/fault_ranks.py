@@ -117,6 +117,7 @@ def forked(trial: Trial, folder: str, backend: str) -> Iterator[Ranks]:
 @contextmanager
 def under_mpiexec(trial: Trial, folder: str, backend: str) -> Iterator[Ranks]:
     from mpis import Mpi
+    from processes import private_disk
 
     size = trial.program.layout.size
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener, ExitStack() as stack:
@@ -124,7 +125,9 @@ def under_mpiexec(trial: Trial, folder: str, backend: str) -> Iterator[Ranks]:
         listener.listen(size)
         listener.settimeout(DEADLINE)
         arguments = (__file__, trial.seed, trial.fault, folder, backend)
-        stack.enter_context(Mpi(backend).start(size, *arguments))
+        # MPICH leaves files there when it is killed.
+        prefix = private_disk("/dev/shm", "1g")
+        stack.enter_context(Mpi(backend).start(size, *arguments, prefix=prefix))
         lines = [stack.enter_context(listener.accept()[0]) for _ in range(size)]
         by_rank = sorted((json.loads(line.recv(64)), line) for line in lines)
         yield [(pid, line) for (_, pid), line in by_rank]

@@ -57,9 +57,9 @@ class Mpi:
         return environ
 
     @contextlib.contextmanager
-    def start(self, ranks, *python_args, env=None):
+    def start(self, ranks, *python_args, env=None, prefix=()):
         """Start Python under this MPI's mpiexec, as `started` does."""
-        command = [*loopback_only(), self.mpiexec, "-n", ranks, self.python, *python_args]
+        command = [*prefix, *loopback_only(), self.mpiexec, "-n", ranks, self.python, *python_args]
         # A killed job leaves its files behind.
         with tempfile.TemporaryDirectory() as scratch:
             files = {"TMPDIR": scratch, "OMPI_MCA_btl_sm_backing_directory": scratch}
