@@ -39,15 +39,15 @@ else
 QUICK := --quick
 SANITIZED_TESTS := $(patsubst %,tests/test_%.py,conformance failures flight_records fuzzing gradient_sync \
         checkpoint_format context layout protocols refusals regrouping strategy tasks differing_strategies \
-        copying shared_tensors planner_costs planner_inputs planner_search show) \
+        copying shared_tensors nccl_comparing planner_costs planner_inputs planner_search show) \
     -k "(not test_conformance or shm-3 or standin-2) and (not test_fuzzing or interfaces)"
 endif
 TEST_TOOLS := $(VENV)/has-test $(VENV)/has-references $(VENV)-mpich/has-mpi $(VENV)-openmpi/has-mpi \
     $(if $(filter 1,$(FRAMEWORKS)),$(VENV)/has-frameworks)
 MPIS := --mpich $(VENV)-mpich --openmpi $(VENV)-openmpi
-OTHER_BENCHMARKS := $(patsubst %,"%.py $(MPIS)",memory startup mpi) \
-    $(patsubst %,"faults.py --trials 20 --backend %",gloo standin standin-on-two-hosts) \
-    $(patsubst %,"faults.py --trials 10 --side-by-side 2 --backend %",mpich openmpi) \
+OTHER_BENCHMARKS := $(patsubst %,"%.py $(MPIS)",memory startup mpi) "faults.py --backend gloo --trials 20" \
+    $(patsubst %,"faults.py --trials 10 --backend %",standin standin-on-two-hosts) \
+    $(patsubst %,"faults.py --trials 5 --side-by-side 3 --backend %",mpich openmpi) \
     $(patsubst %,%.py,two_hosts torch_backend gradients checkpoint strategy listing host_time \
         overhead endurance faults planner)
 

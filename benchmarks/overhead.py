@@ -32,7 +32,8 @@ def build(folder: Path, source: Path, flags: str = "") -> None:
     )
     places = ["--build-lib", str(folder), "--build-temp", str(folder / "objects")]
     command = [sys.executable, "setup.py", "--quiet", "build_ext", *places]
-    subprocess.run(command, cwd=source, env=os.environ | {"CFLAGS": flags}, check=True)
+    # CFLAGS would replace Python's own flags, with which users build.
+    subprocess.run(command, cwd=source, env=os.environ | {"CPPFLAGS": flags}, check=True)
 
 
 def load(folder: Path) -> list[Any]:
