@@ -88,17 +88,19 @@ static void name_call(const ost_shown_call *shown, uint64_t number, ost_error *e
 
 ost_status ost_excerpts_compare(const ost_excerpt *excerpts, int32_t size, ost_error *error)
 {
+    if (size < 2)
+        return OST_OK;
     uint64_t first = 1, last = UINT64_MAX;
     for (int32_t member = 0; member < size; member++) {
         const uint64_t its_first = excerpts[member].last - excerpts[member].count + 1;
         first = its_first > first ? its_first : first;
         last = excerpts[member].last < last ? excerpts[member].last : last;
     }
-    ost_shown_call *shown = calloc((uint32_t)size, sizeof *shown);
+    ost_shown_call *shown = calloc((size_t)size, sizeof *shown);
     if (!shown)
         return ost_fail_memory(error);
     ost_status status = OST_OK;
-    for (uint64_t number = first; status == OST_OK && first <= number && number <= last; number++) {
+    for (uint64_t number = first; status == OST_OK && number <= last && number >= first; number++) {
         uint64_t total;
         if ((status = compare_call(excerpts, size, number, shown, &total, error)) != OST_OK)
             name_call(shown, number, error);

@@ -266,11 +266,10 @@ static bool has_uneven_parts(const ost_span *span, const ost_op *op)
     return false;
 }
 
-/* The tensor that is this rank's own part of a side, or NULL if it lies in a buffer of all parts.
- */
-static const ost_tensor *own_tensor(const ost_buffer *buffer, bool parted, int32_t position)
+/* The tensor that is, or holds, this rank's own part of a side. */
+static const ost_tensor *own_tensor(const ost_buffer *buffer, int32_t position)
 {
-    return buffer->is_list ? &buffer->tensors[position] : parted ? NULL : buffer->tensors;
+    return &buffer->tensors[buffer->is_list ? position : 0];
 }
 
 static bool has_mixed_shapes(const ost_buffer *buffer)
@@ -285,19 +284,19 @@ static bool has_mixed_shapes(const ost_buffer *buffer)
 static ost_status take_shapes(const ost_args *args, ost_op *op, ost_error *error)
 {
     const ost_rule *rule = &ost_rules[op->kind];
-    const ost_tensor *sent = own_tensor(&args->send, rule->send.parted, op->position);
-    const ost_tensor *received = own_tensor(&args->recv, rule->recv.parted, op->position);
-    if (sent && received && sent->count == received->count &&
-        ost_shape_codes_conflict(ost_shape_code(sent), ost_shape_code(received)))
+    const ost_tensor *sent = own_tensor(&args->send, op->position);
+    const ost_tensor *received = own_tensor(&args->recv, op->position);
+    const bool sends_joined = rule->send.parted && !args->send.is_list;
+    const bool receives_joined = rule->recv.parted && !args->recv.is_list;
+    /* A buffer of all parts counts only where there is nothing else. Its rows are those of a part.
+     */
+    const uint32_t sent_code = sends_joined && !receives_joined ? 0 : ost_shape_code(sent);
+    const uint32_t received_code = receives_joined ? 0 : ost_shape_code(received);
+    if (sent->count == received->count && ost_shape_codes_conflict(sent_code, received_code))
         return refuse(error, "%s has shape %s, but %s has shape %s",
                       ost_buffer_name(&args->recv, (size_t)op->position).text, SHAPE_OF(received),
                       ost_buffer_name(&args->send, (size_t)op->position).text, SHAPE_OF(sent));
-    op->shape = sent ? ost_shape_code(sent) : 0;
-    if (!op->shape && received)
-        op->shape = ost_shape_code(received);
-    /* In an all-to-all, the rows of a part are those of the whole. */
-    if (!sent && !received)
-        op->shape = ost_shape_code(args->send.tensors);
+    op->shape = sent_code ? sent_code : received_code;
     op->mixed_shapes = has_mixed_shapes(&args->send) || has_mixed_shapes(&args->recv);
     return OST_OK;
 }
