@@ -191,7 +191,10 @@ bool ost_lane_drive(ost_lane *lane, int64_t now)
         return false;
     request->stalled_since = 0;
     if (step == OST_STEP_FAILED) {
-        ost_failure_declare(link->comm, request, &cause);
+        /* A member that named the call first has closed its history, but has sent its verdict. */
+        if (request->agreement == OST_CALLS_AGREE ||
+            !ost_failure_adopt_any(link->comm, link, request))
+            ost_failure_declare(link->comm, request, &cause);
         return true;
     }
     if (lane->roll_call.attendance)
