@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 import standin
-from devices import full, meet, on_standin, only_value, sum_of_ones
+from devices import INTERNAL_ERROR, full, meet, on_standin, only_value, sum_of_ones
 from processes import wait_until
 
 import orthostrat
@@ -309,6 +309,7 @@ def test_a_joined_member_hears_of_an_abort_though_the_kernels_end(backend, join)
     standin.synchronize(backend.device)
     meet()
     if group.rank == 0:
+        standin.plant_error("ncclCommAbort", INTERNAL_ERROR)  # So that its kernels go on sending.
         with stream, stream.held():
             group.all_reduce(tensor)
             group._abort()
