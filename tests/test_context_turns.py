@@ -189,6 +189,7 @@ def test_a_call_goes_on_when_the_one_before_it_times_out(backend):
 @on_backends(3, only=["shm", "standin"])
 def test_a_call_goes_on_when_the_group_before_it_is_closed(backend):
     (_, finish_first), (_, finish_second) = queue_behind_a_late_rank(backend)
+    meet()
     if get_rank() == 2:
         new_group([0, 2]).close()
     else:
