@@ -49,12 +49,12 @@ _LAZY = {
     ),
     "GroupStats": "_watch",
     "RNGStatesTracker": "_rng",
-    "get_hosts": "_hosts",
+    "get_hosts": "_job.hosts",
     "load_sharded": "_checkpoint",
     "nccl": "nccl",
     "regroup": "_watch",
     "save_sharded": "_checkpoint",
-    "verify": "_verify",
+    "verify": "_job.verify",
     "write_record": "_watch",
 }
 
@@ -62,10 +62,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from orthostrat import nccl
     from orthostrat._checkpoint import load_sharded, save_sharded
-    from orthostrat._hosts import get_hosts
+    from orthostrat._job.hosts import get_hosts
+    from orthostrat._job.verify import verify
     from orthostrat._planner import Cluster, Constants, Device, Model, Plan, estimate, plan
     from orthostrat._rng import RNGStatesTracker
-    from orthostrat._verify import verify
     from orthostrat._watch import GroupStats, regroup, write_record
 else:
 

@@ -15,7 +15,7 @@ from typing import (
 
 from typing_extensions import Buffer, Self, disjoint_base
 
-from orthostrat._context_files import SavedStrategy
+from orthostrat._context.files import SavedStrategy
 from orthostrat._planner import Cluster, Model, Plan
 from orthostrat._rng import RNGStatesTracker
 from orthostrat._watch import GroupStats

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pytest
 
 if TYPE_CHECKING:
-    from orthostrat._pytest_client import ForkServers
-    from orthostrat._pytest_verdict import Verdict
+    from orthostrat._testing.client import ForkServers
+    from orthostrat._testing.outcome import Verdict
 
 IN_SERVER = "orthostrat-fork-server"
 """The name of the plugin that takes this one's place in a fork server."""
@@ -71,7 +71,7 @@ def _marks(item: pytest.Item) -> list[pytest.Mark]:
 
 
 def _read_mark(mark: pytest.Mark, default_timeout: float) -> _Wanted:
-    from orthostrat._supervisor import MAX_RANKS
+    from orthostrat._launch.supervisor import MAX_RANKS
 
     def ranks(n: Any, *, may_die: Any = (), timeout: Any = None) -> _Wanted:
         if type(n) is not int or not 1 <= n <= MAX_RANKS:
@@ -127,7 +127,7 @@ class _RankTests:
 
     def _run(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
-        from orthostrat._pytest_client import ForkServers
+        from orthostrat._testing.client import ForkServers
 
         marks = _marks(item)
         size, may_die, timeout = _read_mark(marks[0], self._timeout)

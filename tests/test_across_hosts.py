@@ -222,7 +222,7 @@ def test_hosts_with_no_store_are_told_to_set_one(pose, monkeypatch):
 
 
 # As on another host, whose sockets are out of reach.
-OWN_SOCKETS = "orthostrat._discovery.socket_prefix = lambda _: f'test/{{os.getppid()}}/{}'"
+OWN_SOCKETS = "orthostrat._job.discovery.socket_prefix = lambda _: f'test/{{os.getppid()}}/{}'"
 
 
 @pytest.fixture

@@ -22,8 +22,8 @@ from processes import clean_environ, little_address_space, loopback_only, run_to
 
 import orthostrat
 from orthostrat import _cli, _core, _documents
-from orthostrat._bench import arguments, patterns, trial
-from orthostrat._bench.collectives import COLLECTIVES
+from orthostrat._cli.bench import arguments, patterns, trial
+from orthostrat._cli.bench.collectives import COLLECTIVES
 
 # Never made again: it is what users have stored. Two hosts of two ranks, under MPICH.
 VERSION_1 = Path(__file__).parent / "stored" / "bench-1.json"
@@ -376,7 +376,7 @@ def test_ranks_refuse_together_and_before_measuring(tmp_path, capsys):
     ],
 )
 def test_bad_arguments_are_refused_before_any_rank_starts(line, text, monkeypatch, capsys):
-    monkeypatch.setattr("orthostrat._run.launch", lambda *_: pytest.fail("ranks were started"))
+    monkeypatch.setattr("orthostrat._cli.run.launch", lambda *_: pytest.fail("ranks were started"))
     assert bench(line) == 2
     assert text in capsys.readouterr().err
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from orthostrat import BackendError
-from orthostrat._discovery import (
+from orthostrat._job.discovery import (
     Place,
     discover,
     ended_address,

@@ -17,7 +17,9 @@ from devices import needs_standin
 from mpis import MPICH, OPENMPI, each_mpi
 from processes import DEADLINE, all_ended, clean_environ, loopback_only, wait_until
 
-from orthostrat import _cli, _doctor_checks, _doctor_probes, _libraries
+from orthostrat import _cli
+from orthostrat._cli.doctor import checks, probes
+from orthostrat._interop import libraries
 
 # Without site-packages, so that it finds only what a test puts in its way.
 BARE = [sys.executable, "-S", "-m", "orthostrat", "doctor"]
@@ -96,10 +98,10 @@ def test_what_is_installed_here_is_found(environ):
     assert found["numpy"]["version"] == np.__version__
     assert found["numpy"]["path"] == os.path.dirname(np.__file__)
     assert "failed" not in statuses(found)
-    if wheel := os.fsdecode(_libraries.nccl_paths()[1]):
+    if wheel := os.fsdecode(libraries.nccl_paths()[1]):
         assert found["nccl"]["path"] == os.path.realpath(wheel)
         assert found["nccl"]["details"] == {"source": "wheel"}
-    if wheel := os.fsdecode(_libraries.nvrtc_path()):
+    if wheel := os.fsdecode(libraries.nvrtc_path()):
         assert found["nvrtc"]["path"] == os.path.realpath(wheel)
         assert found["nvrtc"]["details"] == {"source": "wheel"}
 
@@ -125,7 +127,7 @@ def test_nccl_is_tried_on_two_gpus_or_on_the_only_one(environ, devices, version)
 @pytest.mark.ranks(2)
 def test_the_nccl_trial_breaks_none_of_the_drivers_rules():
     standin.load()
-    _doctor_probes._PROBES["try_nccl"]()
+    probes._PROBES["try_nccl"]()
     assert standin.counters()["ncclAllReduce"] == 2  # The second compares the calls.
     assert standin.violations() == []
 
@@ -139,8 +141,8 @@ def test_a_driver_that_sees_no_gpu_is_no_failure(environ):
 
 
 def test_an_exclusive_gpu_is_not_shared():
-    gpus = _doctor_checks.Finding("ok", details={"devices": [{"exclusive": True}]})
-    assert "exclusive" in _doctor_checks.TRIALS["nccl"](lambda name: gpus)
+    gpus = checks.Finding("ok", details={"devices": [{"exclusive": True}]})
+    assert "exclusive" in checks.TRIALS["nccl"](lambda name: gpus)
 
 
 @needs_standin
@@ -294,8 +296,8 @@ def test_mpi_is_tried_under_its_own_mpiexec_and_anothers_is_diagnosed(environ, t
 
 
 def test_an_unknown_mpiexec_is_not_given_a_job():
-    anything = _doctor_checks.Finding("ok", details={"family": None})
-    assert "can be kept to this host" in _doctor_checks.TRIALS["mpi"](lambda name: anything)
+    anything = checks.Finding("ok", details={"family": None})
+    assert "can be kept to this host" in checks.TRIALS["mpi"](lambda name: anything)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -321,10 +323,10 @@ def test_a_probe_that_cannot_start_is_a_finding(step, monkeypatch):
     def refuse(*arguments, **options):
         raise OSError(errno.EMFILE, "Too many open files")
 
-    monkeypatch.setattr(_doctor_checks, "COMPONENTS", {"numpy": _doctor_checks.COMPONENTS["numpy"]})
-    monkeypatch.setattr(_doctor_checks, "TRIALS", {"shm": _doctor_checks.TRIALS["shm"]})
+    monkeypatch.setattr(checks, "COMPONENTS", {"numpy": checks.COMPONENTS["numpy"]})
+    monkeypatch.setattr(checks, "TRIALS", {"shm": checks.TRIALS["shm"]})
     monkeypatch.setattr(step, refuse)
-    found, tried = _doctor_checks.examine(DEADLINE)
+    found, tried = checks.examine(DEADLINE)
     assert found["numpy"].status == ("ok" if step == "socket.socket" else "failed")
     assert tried["shm"].status == "failed"
     assert tried["shm"].error == "the probe could not start: [Errno 24] Too many open files"

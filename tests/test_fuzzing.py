@@ -17,9 +17,10 @@ import numpy as np
 import pytest
 
 import orthostrat
-from orthostrat import BackendError, CheckpointError, StrategyError, _cli, _discovery, nccl
+from orthostrat import BackendError, CheckpointError, StrategyError, _cli, nccl
 from orthostrat._checkpoint import index
-from orthostrat._context_files import read_groups, read_strategy
+from orthostrat._context.files import read_groups, read_strategy
+from orthostrat._job import discovery
 
 STORED = Path(__file__).parent / "stored"
 # For a longer run: EFFORT=100 make test TESTS=tests/test_fuzzing.py
@@ -143,13 +144,13 @@ def test_launchers_variables(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)  # Some launchers leave the size to MPI.
     names = [
         [*each[:2], *each.local_rank, each.local_size, *each.identity]
-        for each in _discovery.LAUNCHERS
+        for each in discovery.LAUNCHERS
     ]
     texts = [*map(str, NUMBERS), "", " 1", "1.0", "٢", "\udcff", "9" * 5000]
 
     def attempt(rng):
         chosen = [name for group in rng.sample(names, 2) for name in group if rng.random() < 0.9]
-        place = _discovery.discover(
+        place = discovery.discover(
             {name: rng.choice(texts[: rng.choice([4, 99])]) for name in chosen}
         )
         assert 0 <= place.rank < place.world_size

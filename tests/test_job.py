@@ -48,9 +48,9 @@ def test_a_rank_reaches_its_first_collective_without_slow_imports(tmp_path):
         print(*(name for name in sys.modules if name.startswith("orthostrat")))""")
     assert result.returncode == 0, result.stderr
     loaded = set(result.stdout.split())
-    assert {"orthostrat._rendezvous", "orthostrat._run"} <= loaded
+    assert {"orthostrat._job.rendezvous", "orthostrat._cli.run"} <= loaded
     assert not loaded & {"typing", "re", "hashlib", "threading", "json"}
-    assert not loaded & {"orthostrat._rng", "orthostrat._bench", "orthostrat._doctor"}
+    assert not loaded & {"orthostrat._rng", "orthostrat._cli.bench", "orthostrat._cli.doctor"}
 
 
 def test_names_that_load_at_first_use_are_like_the_others():

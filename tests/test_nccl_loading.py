@@ -13,7 +13,7 @@ import standin
 from devices import needs_standin
 from processes import DEADLINE, clean_environ
 
-from orthostrat._libraries import nccl_paths
+from orthostrat._interop.libraries import nccl_paths
 
 TESTS = Path(__file__).resolve().parent
 SOURCES = TESTS.parent / "csrc"

@@ -14,7 +14,7 @@ from test_nccl_loading import run
 
 import orthostrat
 from orthostrat import _core
-from orthostrat._libraries import nvrtc_path
+from orthostrat._interop.libraries import nvrtc_path
 
 WHEEL = os.fsdecode(nvrtc_path())
 PATH = "print(orthostrat._core._nvrtc()[2].decode())"

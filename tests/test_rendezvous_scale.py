@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from orthostrat._mailboxes import KeyValueMailbox
+from orthostrat._job.store_transport import KeyValueMailbox
 
 TESTS = Path(__file__).parent
 CSRC = TESTS.parent / "csrc"

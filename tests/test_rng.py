@@ -10,7 +10,8 @@ import sys
 import numpy as np
 import pytest
 
-from orthostrat import RNGStatesTracker, StrategyError, _generators, _rng
+from orthostrat import RNGStatesTracker, StrategyError, _rng
+from orthostrat._rng import generators
 
 
 @pytest.fixture(params=["random", "numpy", "torch", "paddle"])
@@ -142,7 +143,7 @@ def test_every_cuda_generator_of_torch_follows(tracker, monkeypatch):
 def test_a_resumed_stream_goes_on_on_another_device(name, monkeypatch):
     """Each stand-in for a device's generator holds a state that the CPU's draws from."""
     module = pytest.importorskip(name, reason=f"{name} is not installed")
-    cpu = dict(_generators.generators())[f"{name}.cpu"]
+    cpu = dict(generators.generators())[f"{name}.cpu"]
 
     class Device:
         def __init__(self):

@@ -320,4 +320,4 @@ def test_a_closed_stdout_ends_a_job_that_keeps_printing(start):
     assert process.wait(DEADLINE) != 0
     errors = process.stderr.read()
     assert b"BrokenPipeError" in errors
-    assert b"_relay.py" not in errors
+    assert b"output.py" not in errors

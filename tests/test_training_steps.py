@@ -12,7 +12,7 @@ from test_sharded_parameters import copy, read
 
 import orthostrat
 from orthostrat import GradientSync, MismatchError, ParallelContext, ShardedParameters, _core
-from orthostrat._gradients import Gradient
+from orthostrat._interop.gradients import Gradient
 
 SHAPES = [(3,), (2, 2), (20_000,), (1,)]
 WITHOUT_GPUS = {"only": ["shm", "standin"], "timeout": 120}

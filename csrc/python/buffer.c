@@ -111,7 +111,7 @@ int ost_py_prepare_moves(int32_t device)
 {
     if (device == OST_HOST)
         return 0;
-    PyObject *path = ost_py_call_helper("orthostrat._libraries", "nvrtc_path", "()");
+    PyObject *path = ost_py_call_helper("orthostrat._interop.libraries", "nvrtc_path", "()");
     const char *bundled = path ? PyBytes_AsString(path) : NULL;
     ost_error error;
     const int result =

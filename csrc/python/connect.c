@@ -9,7 +9,8 @@ int ost_py_read_device(PyObject *device, int32_t *index)
     *index = OST_HOST;
     if (!ost_py_given(device))
         return 0;
-    PyObject *value = ost_py_call_helper("orthostrat._tensors", "device_index", "(O)", device);
+    PyObject *value =
+        ost_py_call_helper("orthostrat._interop.tensors", "device_index", "(O)", device);
     const int parsed = value ? PyArg_Parse(value, "i", index) : 0;
     Py_XDECREF(value);
     return parsed ? 0 : -1;

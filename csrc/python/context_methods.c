@@ -202,11 +202,11 @@ static PyObject *forward(const char *module, const char *name, PyObject *self, P
 
 FORWARD(_context, broadcast_parameters)
 FORWARD(_context, batch_rows)
-FORWARD(_context_strategy, build_strategy)
-FORWARD(_context_strategy, plan)
-FORWARD(_context_strategy, save_strategy)
-FORWARD(_context_strategy, load_strategy)
-FORWARD(_context_strategy, load_groups)
+FORWARD(_context.strategy, build_strategy)
+FORWARD(_context.strategy, plan)
+FORWARD(_context.strategy, save_strategy)
+FORWARD(_context.strategy, load_strategy)
+FORWARD(_context.strategy, load_groups)
 
 #define WITH_KEYWORDS(function) OST_PY_METHOD(function), METH_VARARGS | METH_KEYWORDS
 

@@ -21,7 +21,7 @@ int ost_py_load_nccl(void)
 {
     if (ost_nccl_version())
         return 0;
-    PyObject *paths = ost_py_call_helper("orthostrat._libraries", "nccl_paths", "()");
+    PyObject *paths = ost_py_call_helper("orthostrat._interop.libraries", "nccl_paths", "()");
     const char *named, *bundled;
     int result = paths && PyArg_ParseTuple(paths, "yy", &named, &bundled) ? 0 : -1;
     ost_error error;

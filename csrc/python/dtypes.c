@@ -113,7 +113,7 @@ int ost_py_dtype_from_numpy(PyObject *descriptor, ost_dtype *dtype)
         }
     }
     PyObject *described =
-        ost_py_call_helper("orthostrat._tensors", "describe_dtype", "(O)", descriptor);
+        ost_py_call_helper("orthostrat._interop.tensors", "describe_dtype", "(O)", descriptor);
     const char *name;
     int size;
     const bool parsed = described && PyArg_ParseTuple(described, "si", &name, &size);

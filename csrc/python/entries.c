@@ -4,7 +4,7 @@
 #include "core/overlap.h"
 #include "python/errors.h"
 
-static const char ADAPTER[] = "orthostrat._listing";
+static const char ADAPTER[] = "orthostrat._interop.parameters";
 
 /* A Source's methods without arguments. The first ones are numbered as the questions are. */
 enum { CURRENT = OST_SOURCE_IS_UNTOUCHED + 1, SAMPLE, ZEROS, DESCRIBE, METHODS };

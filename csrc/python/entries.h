@@ -5,7 +5,7 @@
 #include "python/view.h"
 #include "training/slot.h"
 
-/* As orthostrat._gradients numbers them. */
+/* As orthostrat._interop.gradients numbers them. */
 typedef enum {
     OST_ENTRY_TENSOR,
     OST_ENTRY_PARAMETER, /* it stands for its gradient */
@@ -32,7 +32,7 @@ typedef struct {
 
 typedef struct {
     const char *name;  /* of the argument */
-    PyObject *sources; /* a tuple, with a Source of orthostrat._gradients for each entry */
+    PyObject *sources; /* a tuple, with a Source of orthostrat._interop.gradients for each entry */
     size_t count;
     int32_t device; /* OST_ANY_DEVICE if all are empty */
     ost_slot *slots;

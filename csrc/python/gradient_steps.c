@@ -339,8 +339,8 @@ static int copy_statistics(ost_py_gradient_sync *self)
 {
     const ost_py_reducer *base = &self->base;
     if (!self->statistics &&
-        !(self->statistics =
-              ost_py_call_helper("orthostrat._listing", "statistics", "(O)", base->grads.sources)))
+        !(self->statistics = ost_py_call_helper("orthostrat._interop.parameters", "statistics",
+                                                "(O)", base->grads.sources)))
         return -1;
     return ost_py_replicas_copy(&self->replicas, self->statistics, base->group, base->device,
                                 base->name);
@@ -375,7 +375,7 @@ static int guard_optimizers(ost_py_gradient_sync *self, bool has_reduced)
         Py_CLEAR(self->unreduced);
     if (has_reduced || self->unreduced || !ost_py_reducer_has_peers(&self->base))
         return 0;
-    self->unreduced = ost_py_call_helper("orthostrat._unreduced", "accumulating", "(O)",
+    self->unreduced = ost_py_call_helper("orthostrat._interop.step_guard", "accumulating", "(O)",
                                          self->base.grads.sources);
     return self->unreduced ? 0 : -1;
 }

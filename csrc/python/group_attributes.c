@@ -54,7 +54,8 @@ static PyObject *get_process_group(PyObject *self, void *Py_UNUSED(closure))
 {
     if (COMM_OF(self)->position < 0)
         Py_RETURN_NONE;
-    return ost_py_call_helper("orthostrat._process_group", "ProcessGroup", "(O)", self);
+    return ost_py_call_helper("orthostrat._interop.paddle_process_group", "ProcessGroup", "(O)",
+                              self);
 }
 
 PyGetSetDef ost_py_group_attributes[] = {

@@ -11,7 +11,7 @@
 
 static int load_nvrtc(void)
 {
-    PyObject *path = ost_py_call_helper("orthostrat._libraries", "nvrtc_path", "()");
+    PyObject *path = ost_py_call_helper("orthostrat._interop.libraries", "nvrtc_path", "()");
     const char *bundled = path ? PyBytes_AsString(path) : NULL;
     ost_error error;
     const int result = bundled ? ost_py_check(ost_nvrtc_load(bundled, &error), &error) : -1;

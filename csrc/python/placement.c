@@ -57,8 +57,8 @@ int ost_py_check_placement(const ost_py_group *group)
     for (int32_t rank = 0; rank < job->settings.size; rank++)
         neighbours += job->hosts ? job->hosts[rank] == job->peering.host
                                  : ost_peers_bell(job->peers, rank) != NULL;
-    PyObject *none = ost_py_call_helper("orthostrat._hosts", "warn_if_needlessly_spread", "(Oi)",
-                                        group, neighbours);
+    PyObject *none = ost_py_call_helper("orthostrat._job.hosts", "warn_if_needlessly_spread",
+                                        "(Oi)", group, neighbours);
     Py_XDECREF(none);
     return none ? 0 : -1;
 }

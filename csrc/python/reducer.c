@@ -242,8 +242,8 @@ int ost_py_reducer_settle(ost_py_reducer *self, int32_t device)
 static PyObject *list_weights(const ost_py_reducer *self, const ost_py_entries *params,
                               bool with_frozen)
 {
-    return ost_py_call_helper("orthostrat._listing", "weights", "(OOi)", self->grads.sources,
-                              params ? params->sources : Py_None, with_frozen);
+    return ost_py_call_helper("orthostrat._interop.parameters", "weights", "(OOi)",
+                              self->grads.sources, params ? params->sources : Py_None, with_frozen);
 }
 
 int ost_py_reducer_compare_weights(ost_py_reducer *self, const ost_py_entries *params)
@@ -272,8 +272,8 @@ static int find_difference(ost_py_reducer *self, const ost_py_entries *params)
         return 0;
     PyErr_Clear();
     agreement->detail =
-        ost_py_call_helper("orthostrat._listing", "first_difference", "(OOO)", self->grads.sources,
-                           params ? params->sources : Py_None, self->group);
+        ost_py_call_helper("orthostrat._interop.parameters", "first_difference", "(OOO)",
+                           self->grads.sources, params ? params->sources : Py_None, self->group);
     if (!agreement->detail)
         return -1;
     (void)ost_py_reducer_agree(self, true);

@@ -8,7 +8,7 @@
 
 _Static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "orthostrat needs a 64-bit platform");
 
-static const char ADAPTER[] = "orthostrat._tensors";
+static const char ADAPTER[] = "orthostrat._interop.tensors";
 
 typedef enum { BY_ADAPTER, BY_OWN, BY_NUMPY, BY_BUFFER, BY_EXCHANGE } protocol;
 

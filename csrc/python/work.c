@@ -304,7 +304,8 @@ ost_py_work *ost_py_work_new(ost_py_group *group, const ost_py_call *call)
     ost_py_work_reclaim();
     PyObject *stream = NULL;
     if (ost_py_given(call->stream) &&
-        !(stream = ost_py_call_helper("orthostrat._tensors", "stream_handle", "(O)", call->stream)))
+        !(stream = ost_py_call_helper("orthostrat._interop.tensors", "stream_handle", "(O)",
+                                      call->stream)))
         return NULL;
     ost_comm *comm = ost_py_group_comm(group, call->method);
     ost_py_work *work = comm ? allocate(group, comm) : NULL;

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, SupportsIndex
 
-from orthostrat._command_options import fused_axes
+from orthostrat._cli.options import fused_axes
 from orthostrat._core import Layout
 from orthostrat._errors import StrategyError
 from orthostrat._plurals import counted

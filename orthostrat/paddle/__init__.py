@@ -1,6 +1,6 @@
 """Paddle's strategy classes on our layouts, with groups that Paddle itself makes."""
 
-from orthostrat._frameworks import require as _require
+from orthostrat._interop.frameworks import require as _require
 
 _require("paddle", "paddlepaddle", (3, 0))
 

@@ -15,7 +15,7 @@ import paddle.distributed as dist
 from paddle.base import core
 from paddle.distributed import collective
 
-from orthostrat._stores import send_without_delay
+from orthostrat._job.stores import send_without_delay
 
 _groups_made = itertools.count()
 

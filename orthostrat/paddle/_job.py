@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import paddle.distributed as dist
 
 import orthostrat
-from orthostrat import BackendError, StrategyError, _discovery
+from orthostrat import BackendError, StrategyError
+from orthostrat._job import discovery
 
 
 def place() -> tuple[int, int]:
@@ -20,8 +21,8 @@ def place() -> tuple[int, int]:
             "paddle.distributed.init_parallel_env() or fleet.init() first"
         )
     # Otherwise each rank would quietly train alone.
-    launcher = None if "PADDLE_TRAINERS_NUM" in os.environ else _discovery.find_launcher(os.environ)
-    if launcher and (launched := _discovery.discover(os.environ).world_size) > 1:
+    launcher = None if "PADDLE_TRAINERS_NUM" in os.environ else discovery.find_launcher(os.environ)
+    if launcher and (launched := discovery.discover(os.environ).world_size) > 1:
         source = launcher.size if launcher.size in os.environ else "the launcher's number of ranks"
         raise BackendError(
             f"{source} is {launched}, but Paddle sees a job of one rank; "

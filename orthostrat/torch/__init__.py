@@ -1,6 +1,6 @@
 """A `torch.distributed` back end, a `DeviceMesh` bridge, autograd collectives and training."""
 
-from orthostrat._frameworks import require as _require
+from orthostrat._interop.frameworks import require as _require
 
 _require("torch", "torch", (2, 7))
 

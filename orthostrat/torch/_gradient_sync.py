@@ -14,8 +14,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
 from orthostrat import GradientSync, Group, ParallelContext, auto_parallel_context
-from orthostrat._gradients import TorchGradient, has_other_users, is_plain
-from orthostrat._unreduced import OTHER_MODULE, Unreduced
+from orthostrat._interop.gradients import TorchGradient, has_other_users, is_plain
+from orthostrat._interop.step_guard import OTHER_MODULE, Unreduced
 from orthostrat.torch._weight_checks import FirstForward
 
 

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from torch.utils.dlpack import from_dlpack
 
 from orthostrat import Group, ParallelContext, ShardedParameters, auto_parallel_context
-from orthostrat._gradients import TorchGradient, memory_order
-from orthostrat._listing import listed
+from orthostrat._interop.gradients import TorchGradient, memory_order
+from orthostrat._interop.parameters import listed
 from orthostrat.torch._elementwise import refuse_by_name, refuse_by_trial
 from orthostrat.torch._grad_scaler import ScaledStep, scaled_step
 from orthostrat.torch._gradient_snapshot import GradientSnapshot

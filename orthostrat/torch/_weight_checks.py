@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from orthostrat import Group, MismatchError, _core
-from orthostrat._gradients import is_plain
+from orthostrat._interop.gradients import is_plain
 
 Checksum = Callable[[Tensor], int]
 

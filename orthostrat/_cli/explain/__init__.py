@@ -1,0 +1,49 @@
+"""`orthostrat explain`: what a job's flight records say went wrong."""
+
+import argparse
+import sys
+from typing import Any
+
+from orthostrat._paths import user_path
+
+
+def add_parser(commands: Any) -> None:
+    """Add the `explain` subcommand."""
+    parser = commands.add_parser(
+        "explain",
+        help="say what went wrong in a job, from its flight records",
+        description="Read the flight records that a job wrote under ORTHOSTRAT_RECORD_DIR, and "
+        "say what went wrong first, and which rank holds the others up. Exits with 1 if there are "
+        "no records.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("folder", type=user_path, help="where the records are")
+    parser.add_argument("--job", metavar="ID", help="one of several jobs; by default the newest")
+    parser.add_argument(
+        "--trace", type=user_path, metavar="FILE", help="also write a timeline that Perfetto opens"
+    )
+    parser.set_defaults(handler=_run)
+
+
+def _as_text(line: str) -> str:
+    """Names come from files and programs, and must not steer the terminal or start a line."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
+
+
+def _run(options: argparse.Namespace) -> int:
+    from orthostrat._cli.explain import findings, records, timeline
+
+    def say(line: str) -> None:
+        print(_as_text(line))
+
+    try:
+        job = records.read_job(options.folder, options.job, say)
+        for line in findings.explain(job):
+            say(line)
+        if options.trace is not None:
+            timeline.write(job, options.trace)
+            say(f"Wrote the timeline to {options.trace}.")
+    except (OSError, records.NoRecordsError) as error:
+        print(f"orthostrat explain: {_as_text(str(error))}", file=sys.stderr)
+        return 1
+    return 0

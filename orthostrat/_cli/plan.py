@@ -1,0 +1,211 @@
+"""`orthostrat plan`: the best layouts for a model on a cluster."""
+
+import argparse
+import sys
+import warnings
+from dataclasses import fields, replace
+from typing import Any
+
+from orthostrat._cli.options import UsageError
+from orthostrat._errors import NothingFitsError
+from orthostrat._paths import user_path
+from orthostrat._planner import Cluster, Constants, Device, Model, plan, report
+from orthostrat._planner.cluster import DEVICES, find_device
+from orthostrat._planner.model import FAMILIES
+from orthostrat._planner.plans import SEARCHES
+
+_SIZES = {
+    "layers": "transformer blocks",
+    "hidden": "the width between them",
+    "heads": "attention heads",
+    "seq_len": "tokens in a training sequence (default: the config's longest)",
+    "vocab": "the size of the vocabulary",
+}
+_OTHER_SIZES = {
+    "kv_heads": "key and value heads, for grouped-query attention (default: --heads)",
+    "head_dim": "the width of a head (default: --hidden / --heads)",
+    "ffn_hidden": "the feed-forward width (default: 4 x --hidden, unless it is gated)",
+    "window": "the most keys that a query sees (default: all)",
+}
+_FEATURES = {
+    "gated": "a gated feed-forward layer, such as SwiGLU",
+    "flash_attention": "attention that stores no scores",
+    "tied_embeddings": "one table for the embedding and the head",
+    "dropout": "dropout",
+    "biases": "biases",
+}
+_FIGURES = {
+    "tflops": "peak dense TFLOP/s in 16 bits",
+    "memory_gib": "its memory",
+    "memory_gb_per_s": "its memory's bandwidth",
+    "link_gb_per_s": "its bandwidth inside a host, each way",
+}
+_FIXED_NUMBERS = {
+    "dp": "the data-parallel degree",
+    "mp": "the tensor-parallel degree",
+    "pp": "the number of pipeline stages",
+    "micro_batch": "sequences in a micro-batch",
+    "interleave": "chunks of layers in each stage",
+    "sharding": "how many along dp share one copy of the state; 1 is none and -1 all",
+    "sharding_stage": "1 shards the optimizer, 2 the gradients too, and 3 the weights too",
+}
+_OTHER_CHOICES = (
+    *("global_batch", "search", "recompute", "sequence_parallel", "order", "even_stages"),
+    *("overlap_gradients", "gradient_fp32_sync"),
+)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _add_each(group: Any, helps: dict[str, str], **options: Any) -> None:
+    for name, text in helps.items():
+        group.add_argument(_flag(name), help=text, **options)
+
+
+def _constant(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    if name not in (names := [each.name for each in fields(Constants)]):
+        raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(names)}")
+    try:
+        return name, float(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} has no number after '='") from None
+
+
+def _add_hardware(group: Any) -> None:
+    group.add_argument("--device", metavar="NAME", help=f"one of {', '.join(DEVICES)}")
+    group.add_argument("--per-host", type=int, default=8, metavar="N", help="default: 8")
+    group.add_argument("--network-gbps", type=float, metavar="X", help="gigabits a second per host")
+    _add_each(group, _FIGURES, type=float, metavar="X")
+    group.add_argument(
+        "--measurements",
+        type=user_path,
+        metavar="FILE",
+        help="take the links from `orthostrat bench --json FILE`",
+    )
+    group.add_argument(
+        "--constant",
+        type=_constant,
+        action="append",
+        default=[],
+        metavar="NAME=X",
+        help="replace an efficiency or a delay, such as usable_memory=0.85; may be repeated",
+    )
+
+
+def _add_choices(group: Any) -> None:
+    either = argparse.BooleanOptionalAction
+    _add_each(group, _FIXED_NUMBERS, type=int, metavar="N")
+    group.add_argument("--recompute", choices=("none", "selective", "full"))
+    group.add_argument("--sequence-parallel", action=either)
+    group.add_argument(
+        "--order",
+        type=lambda text: text.replace(",", " ").split(),
+        metavar="AXES",
+        help="slowest first, such as pp,dp,mp",
+    )
+    group.add_argument("--even-stages", action="store_true", help="share the layers out evenly")
+    group.add_argument(
+        "--overlap-gradients", action="store_true", help="reduce during the last backward pass"
+    )
+    group.add_argument(
+        "--gradient-fp32-sync", action=either, default=True, help="reduce in 32 bits, not 16"
+    )
+
+
+def add_parser(commands: Any) -> None:
+    """Add the `plan` subcommand."""
+    parser = commands.add_parser(
+        "plan",
+        help="find the fastest layouts for a model on a cluster",
+        usage="%(prog)s [CONFIG] --device NAME --devices N --global-batch N [options]",
+        description="Find the fastest layouts that fit, for training a transformer with "
+        "mixed-precision Adam. It needs no GPU.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "config",
+        type=user_path,
+        nargs="?",
+        metavar="CONFIG",
+        help="a Hugging Face config.json, or its folder",
+    )
+    parser.add_argument("-n", "--devices", type=int, required=True, metavar="N", help="in all")
+    parser.add_argument(
+        "--global-batch", type=int, required=True, metavar="N", help="sequences in a step"
+    )
+    parser.add_argument("--search", choices=SEARCHES, default=SEARCHES[0], help="exact, or greedy")
+    parser.add_argument(
+        "--top", type=int, default=5, metavar="N", help="plans to list (default: 5)"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead")
+    model = parser.add_argument_group("the model, in place of a config or over it")
+    model.add_argument("--family", choices=FAMILIES, help="whose features it has (default: gpt)")
+    _add_each(model, _SIZES | _OTHER_SIZES, type=int, metavar="N")
+    _add_each(model, _FEATURES, action=argparse.BooleanOptionalAction)
+    _add_hardware(parser.add_argument_group("the hardware; figures replace a named device's"))
+    _add_choices(parser.add_argument_group("choices to keep, where the search would choose"))
+    parser.set_defaults(handler=_run)
+
+
+def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(options, name)) is not None}
+
+
+def _require(given: dict[str, Any], names: dict[str, str], otherwise: str) -> None:
+    if missing := [_flag(name) for name in names if name not in given]:
+        raise UsageError(f"give {otherwise}, or else {', '.join(missing)}")
+
+
+def _read_model(options: argparse.Namespace) -> Model:
+    given = _given(options, "family", *_SIZES, *_OTHER_SIZES, *_FEATURES)
+    if options.config is None:
+        _require(given, _SIZES, "a config.json")
+        return Model(**given)
+    model = Model.from_config(options.config, **given)
+    if options.seq_len is None:
+        print(
+            f"orthostrat plan: {model.seq_len:,} tokens is the config's longest sequence; "
+            "pass --seq-len if you train on shorter ones",
+            file=sys.stderr,
+        )
+    return model
+
+
+def _read_cluster(options: argparse.Namespace) -> Cluster:
+    figures = _given(options, *_FIGURES)
+    if options.device is None:
+        _require(figures, _FIGURES, f"--device ({', '.join(DEVICES)})")
+        device = Device(**figures)
+    else:
+        device = replace(find_device(options.device), **figures)
+    given = _given(options, "devices", "per_host", "network_gbps", "measurements")
+    with warnings.catch_warnings(record=True) as doubts:
+        warnings.simplefilter("always")
+        cluster = Cluster(device=device, constants=Constants(**dict(options.constant)), **given)
+    for doubt in doubts:
+        print(f"orthostrat plan: {doubt.message}", file=sys.stderr)
+    return cluster
+
+
+def _run(options: argparse.Namespace) -> int:
+    try:
+        if options.top < 1:
+            raise UsageError(f"--top must be at least 1, not {options.top}")
+        model, cluster = _read_model(options), _read_cluster(options)
+        plans = plan(model, cluster, **_given(options, *_FIXED_NUMBERS, *_OTHER_CHOICES))
+    except NothingFitsError as error:
+        closest = error.closest
+        text = report.as_json([], closest) if options.json else report.describe_problem(closest)
+        print(text, end="", flush=True)
+        print(f"orthostrat plan: {error}", file=sys.stderr)
+        return 1
+    except (UsageError, ValueError, OSError) as error:
+        print(f"orthostrat plan: {error}", file=sys.stderr)
+        return 2
+    shown = plans[: options.top]
+    text = report.as_json(shown) if options.json else report.as_text(shown, len(plans))
+    print(text, end="", flush=True)
+    return 0

@@ -1,0 +1,196 @@
+"""`orthostrat run`: starts a script on several ranks of this host.
+
+The process that the user started only passes signals to a supervisor, which it forks into a
+session of its own. Whichever of the two is killed, the other is left to clean up.
+"""
+
+import argparse
+import math
+import os
+import re
+import signal
+import sys
+from functools import partial
+
+from orthostrat._launch import processes
+from orthostrat._launch.output import Relay
+from orthostrat._launch.supervisor import (
+    MAX_RANKS,
+    Rank,
+    Supervisor,
+    forwarded_signals,
+    rank_environments,
+)
+from orthostrat._paths import user_path
+from orthostrat._typing import Any, NoReturn
+
+# The last line of a traceback that only follows from another rank's end: ours, or Gloo's.
+_LOST_PEER = rb"\bPeerLostError\b|Connection (closed|reset) by peer"
+_GRACE_SECONDS = 10.0
+
+
+def rank_count(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= MAX_RANKS):
+        raise argparse.ArgumentTypeError(f"must be from 1 to {MAX_RANKS}, not {text!r}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number of seconds, not {text!r}")
+
+
+def add_parser(commands: Any) -> None:
+    """Add the `run` subcommand."""
+    parser = commands.add_parser(
+        "run",
+        help="run a script on several ranks of this host",
+        description="Run a Python script or module on several ranks of this host.",
+        usage="%(prog)s -n N [options] (script.py | -m module) [args ...]",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("-n", dest="size", metavar="N", type=rank_count, required=True, help="number of ranks")
+    add("--keep-going", action="store_true", help="leave the other ranks running when one fails")
+    add("--share-gpu", action="store_true", help="let ranks share a GPU under NCCL, for testing")
+    add(
+        "--record",
+        type=user_path,
+        metavar="FOLDER",
+        help="keep the ranks' flight records there, for `explain`",
+    )
+    add(
+        "--grace",
+        metavar="SECONDS",
+        type=_seconds,
+        default=_GRACE_SECONDS,
+        help="how long a rank that is told to stop has before it is killed (default: 10)",
+    )
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    add("script", nargs=argparse.REMAINDER, help="the script, then its own arguments")
+    parser.set_defaults(handler=partial(_run, parser))
+
+
+def _command(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[str]:
+    if options.module:
+        # argparse ends -m's share at a "--", which belongs to the module.
+        return [sys.executable, "-m", *options.module, *options.script]
+    script = options.script[1:] if options.script[:1] == ["--"] else options.script
+    if not script:
+        parser.error("give a script, or -m and a module")
+    if not os.path.exists(script[0]):
+        parser.error(f"there is no file {script[0]!r}")
+    return [sys.executable, "--", *script]
+
+
+class _ScriptSupervisor(Supervisor):
+    def __init__(self, command: list[str], options: argparse.Namespace, relay: Relay) -> None:
+        super().__init__(relay, options.grace)
+        self._command = command
+        self._keep_going = options.keep_going
+
+    def become(self, rank: Rank) -> NoReturn:
+        if rank.number > 0:
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.execve(self._command[0], self._command, rank.environ)
+
+    def exited(self, rank: Rank) -> None:
+        if rank.code == 0 or (self.stopping and not self.interrupted and _was_stopped(rank)):
+            return
+        last_traceback = rank.stderr.tail.rpartition(b"Traceback (most recent call last)")[2]
+        lost_peer = re.search(_LOST_PEER, last_traceback) is not None
+        # A rank that was killed did not end by that exception, whatever it had printed.
+        lost_peer = lost_peer and rank.code != -signal.SIGKILL
+        self.fail(rank, lost_peer=lost_peer, stop=not self._keep_going)
+        if self._keep_going and self.running:
+            self.relay.say(f"orthostrat: rank {rank.number} {rank.fate}; the rest keep going")
+
+    def conclude(self) -> int:
+        """Say how the job ended, and return its exit code."""
+        if not self.failures:
+            return 0
+        first, *later = self.failures
+        if self.interrupted:
+            self.relay.say(f"orthostrat: stopped by {processes.signal_name(self.interrupted)}")
+        else:
+            self.relay.say(f"orthostrat: rank {first.number} failed first: it {first.fate}")
+            for rank in later:
+                self.relay.say(f"orthostrat: rank {rank.number} {rank.fate}")
+            stopped = [r.number for r in self.ranks if r.code and r not in self.failures]
+            if stopped:
+                noun = "rank" if len(stopped) == 1 else "ranks"
+                self.relay.say(f"orthostrat: stopped {noun} {', '.join(map(str, stopped))}")
+        return _shell_code(first.code or 1)
+
+
+def _was_stopped(rank: Rank) -> bool:
+    return rank.code in (-signal.SIGTERM, -signal.SIGKILL) and rank.told_to_stop
+
+
+def _shell_code(code: int) -> int:
+    return code if code >= 0 else 128 - code
+
+
+def _supervise(command: list[str], options: argparse.Namespace) -> int:
+    os.setsid()
+    # Ranks write to pipes, where Python would hold their output back for kilobytes.
+    environ = {"PYTHONUNBUFFERED": "1", **os.environ}
+    environ.setdefault("OMP_NUM_THREADS", str(max(1, processes.usable_cores() // options.size)))
+    if options.record is not None:
+        environ["ORTHOSTRAT_RECORD_DIR"] = os.path.abspath(options.record)
+    relay = Relay()
+    supervisor = _ScriptSupervisor(command, options, relay)
+    try:
+        supervisor.run(rank_environments(environ, options.size, share_gpu=options.share_gpu))
+        code = supervisor.conclude()
+    except OSError as error:
+        relay.say(f"orthostrat: cannot run {options.size} ranks: {error}")
+        code = 1
+    # Only a slow reader can keep us now, and a signal should end that wait.
+    for number in forwarded_signals():
+        signal.signal(number, signal.SIG_DFL)
+    relay.finish()
+    return code
+
+
+def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    return _launch(_command(parser, options), options)
+
+
+def launch(command: list[str], size: int) -> int:
+    """Run a command as `orthostrat run -n size` runs a script, and return the exit code."""
+    options = argparse.Namespace(
+        size=size, keep_going=False, share_gpu=False, record=None, grace=_GRACE_SECONDS
+    )
+    return _launch(command, options)
+
+
+def _launch(command: list[str], options: argparse.Namespace) -> int:
+    # A pipe must not be given the number of a standard stream that was closed.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
+
+    signals = forwarded_signals()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    with processes.adopting_orphans():
+        supervisor = processes.fork(lambda: _supervise(command, options))
+
+        def forward(number: int, _: object) -> None:
+            os.kill(supervisor, number)
+            if number == signal.SIGTSTP:
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+        for number in signals:
+            signal.signal(number, forward)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+        # Leave it unreaped until no handler can signal its process id.
+        os.waitid(os.P_PID, supervisor, os.WEXITED | os.WNOWAIT)
+        for number in signals:
+            signal.signal(number, signal.SIG_IGN)
+        return _shell_code(os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1]))

@@ -1,0 +1,1 @@
+"""Adapters for the tensors, parameters and libraries of other packages."""

@@ -1,0 +1,332 @@
+"""Finds the gradient of each framework's parameter, for GradientSync and ShardedParameters."""
+
+import sys
+import weakref
+from typing import Any
+
+from orthostrat._interop.tensors import _framework
+
+TENSOR, PARAMETER, FROZEN, NONE = range(4)
+
+
+class Source:
+    """Where one entry's tensor is found in each step. csrc/python/entries.c calls the methods."""
+
+    name = ""
+    parameter: Any = None
+
+    def describe(self) -> tuple[int, Any, bytes]:
+        """The entry's kind, a tensor of its shape and type, and the order of its dimensions."""
+        return NONE, None, b""
+
+    def current(self) -> Any:
+        """The tensor, with its dimensions in memory order, or None if there is none."""
+        return None
+
+    def sample(self) -> Any:
+        """Any tensor of the same framework and device, or None. It tells the current stream."""
+        return self.current()
+
+    def is_frozen(self) -> bool:
+        return False
+
+    def is_shared(self) -> bool:
+        """Whether the backward pass may still read the gradient's memory."""
+        return False
+
+    def is_untouched(self) -> bool:
+        """Whether the gradient is as `current` found it, as far as its framework tells."""
+        return True
+
+    def is_pending(self) -> bool:
+        """Whether the gradient may hold something that has not been reduced."""
+        return True
+
+    def explain_second_ready(self, index: int) -> str:
+        return (
+            f"ready({index}) was called twice in one step, so the gradient may have left "
+            "unfinished; call finish() after every backward pass. If one pass finishes it twice, "
+            "as for a weight that reentrant checkpoints share, leave out its ready()"
+        )
+
+
+def values_of(parameter: Any) -> Any:
+    return parameter if hasattr(parameter, "dtype") else getattr(parameter, "data", parameter)
+
+
+def memory_order(tensor: Any) -> tuple[int, ...]:
+    """The dimensions of a torch tensor, outermost first, or () if they are in C order."""
+    if _framework(tensor) != "torch" or tensor.is_contiguous():
+        return ()
+    return tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
+def permuted(tensor: Any, order: tuple[int, ...]) -> Any:
+    return tensor.detach().permute(order) if order else tensor
+
+
+def require_layout(tensor: Any, order: tuple[int, ...]) -> None:
+    if not permuted(tensor, order).is_contiguous():
+        raise ValueError(
+            "its memory layout has changed since it was listed; convert the model first"
+        )
+
+
+class Gradient(Source):
+    """The `.grad` of any object that has one."""
+
+    def __init__(self, parameter: Any) -> None:
+        self.parameter, self.order = parameter, memory_order(parameter)
+        self.is_trained = False
+        """Whether it takes part. It goes on doing so if it is frozen later."""
+        self._zeros: Any = None
+        self._stamp: object = None
+
+    def read(self) -> Any:
+        return self.parameter.grad
+
+    def write(self, gradient: Any) -> None:
+        self.parameter.grad = gradient
+
+    def make_zeros(self) -> Any:
+        values = values_of(self.parameter)
+        return sys.modules[type(values).__module__.partition(".")[0]].zeros_like(values)
+
+    def make_contiguous(self, gradient: Any) -> Any:
+        return gradient
+
+    def stamp(self, gradient: Any) -> object:
+        """What changes if the gradient is replaced or written to."""
+        return id(gradient)
+
+    def has_own_type(self) -> bool:
+        """Whether a missing gradient would have another type than the parameter."""
+        return False
+
+    def weights(self) -> Any:
+        return permuted(values_of(self.parameter), self.order)
+
+    def is_statistic(self) -> bool:
+        """Whether the forward pass updates the parameter, as it does a torch module's buffer."""
+        return False
+
+    def unfreeze(self) -> None:
+        self.is_trained = True
+
+    def describe(self) -> tuple[int, Any, bytes]:
+        sample = values_of(self.parameter)
+        self.is_trained |= not self.is_frozen()
+        if not self.is_trained:
+            return FROZEN, permuted(sample, self.order), bytes(self.order)
+        gradient = self.read()
+        if gradient is None and self.has_own_type():
+            sample = self.make_zeros()
+        elif gradient is not None and gradient.dtype != sample.dtype:
+            sample = self.make_contiguous(gradient)
+        return PARAMETER, permuted(sample, self.order), bytes(self.order)
+
+    def current(self) -> Any:
+        gradient = self.read()
+        if gradient is None:
+            self._stamp = None
+            return None
+        gradient = self.make_contiguous(gradient)
+        self._stamp = self.stamp(gradient)
+        return permuted(gradient, self.order)
+
+    def is_untouched(self) -> bool:
+        gradient = self.read()
+        return (None if gradient is None else self.stamp(gradient)) == self._stamp
+
+    def is_missing(self) -> bool:
+        return self.read() is None
+
+    def is_pending(self) -> bool:
+        return not (self.is_missing() or (self.is_frozen() and not self.is_trained))
+
+    def zeros(self) -> Any:
+        """What is reduced in place of a missing gradient. `settle` then keeps or drops it."""
+        self._zeros = self.make_zeros()
+        return permuted(self._zeros, self.order)
+
+    def settle(self, is_used: bool) -> None:
+        if is_used and self._zeros is not None:
+            self.write(self._zeros)
+            self.current()
+        self._zeros = None
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether a torch tensor's values are the elements in its memory, unlike a DTensor's."""
+    torch = sys.modules["torch"]
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or torch.nn.parameter.is_lazy(tensor) or not torch._C._has_storage(tensor):
+        return False
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+
+
+def _references(tensor: Any) -> int:
+    """To its memory and, if it is a view, to its base. torch has no public way to ask."""
+    storage, base = tensor.untyped_storage(), tensor._base
+    to_base: int = 0 if base is None else base._use_count()
+    return to_base + int(sys.modules["torch"]._C._storage_Use_Count(storage._cdata))
+
+
+_references_when_alone: dict[bool, int] = {}
+
+
+def has_other_users(tensor: Any) -> bool:
+    """Whether another torch tensor has this one's memory."""
+    is_view = tensor._base is not None
+    if is_view not in _references_when_alone:
+        alone = sys.modules["torch"].empty(1, device="cpu")
+        alone = alone.view(1) if is_view else alone
+        _references_when_alone[is_view] = _references(alone)
+    return _references(tensor) > _references_when_alone[is_view]
+
+
+def _counts_writes(gradient: Any) -> bool:
+    # The views of one buffer count each other's changes.
+    is_whole = gradient.untyped_storage().nbytes() == gradient.nbytes
+    return is_whole and not gradient.is_inference()
+
+
+class TorchGradient(Gradient):
+    def __init__(self, parameter: Any) -> None:
+        super().__init__(parameter)
+        self._torch = sys.modules["torch"]
+        self._known: weakref.ref[Any] | None = None
+
+    def _dtype(self) -> Any:
+        return getattr(self.parameter, "grad_dtype", None) or self.parameter.dtype
+
+    def sample(self) -> Any:
+        return self.parameter
+
+    def is_frozen(self) -> bool:
+        return not self.parameter.requires_grad
+
+    def has_own_type(self) -> bool:
+        return bool(self._dtype() != self.parameter.dtype)
+
+    def make_zeros(self) -> Any:
+        require_layout(self.parameter, self.order)
+        return self._torch.zeros_like(self.parameter, dtype=self._dtype())
+
+    def make_contiguous(self, gradient: Any) -> Any:
+        if gradient.layout != self._torch.strided:
+            raise ValueError("its gradient is sparse")
+        if not permuted(gradient, self.order).is_contiguous():
+            gradient = self.parameter.grad = self.make_zeros().copy_(gradient)
+        return gradient
+
+    def current(self) -> Any:
+        gradient = super().current()
+        if gradient is not None:
+            self._known = weakref.ref(self.parameter.grad)
+        elif self._known is None and getattr(self.parameter, "main_grad", None) is not None:
+            raise ValueError("its gradient is in main_grad, not in grad; list the main_grad itself")
+        return gradient
+
+    def stamp(self, gradient: Any) -> object:
+        return gradient.data_ptr(), gradient._version if _counts_writes(gradient) else None
+
+    def is_known(self) -> bool:
+        """Whether the gradient is the tensor that the last reduction took."""
+        gradient = self.parameter.grad
+        return gradient is not None and self._known is not None and self._known() is gradient
+
+    def is_as_reduced(self) -> bool:
+        """Whether, besides, torch counts the writes to it and has counted none since."""
+        return self.is_known() and _counts_writes(self.parameter.grad) and self.is_untouched()
+
+    def is_pending(self) -> bool:
+        return super().is_pending() and not self.is_as_reduced()
+
+    def is_shared(self) -> bool:
+        gradient = self.parameter.grad
+        if gradient is None or gradient.layout != self._torch.strided:
+            return False
+        # One that is left from an earlier step is no part of this backward pass.
+        return not self.is_known() and has_other_users(gradient)
+
+
+class PaddleGradient(Gradient):
+    """Paddle's mixed precision collects the gradient in a float32 `main_grad`."""
+
+    def _attribute(self) -> str:
+        return "main_grad" if hasattr(self.parameter, "main_grad") else "grad"
+
+    def read(self) -> Any:
+        gradient = getattr(self.parameter, self._attribute())
+        if gradient is None and self.parameter.grad is not None:
+            raise ValueError("it has a main_grad that is None, and a gradient in grad")
+        return gradient
+
+    def write(self, gradient: Any) -> None:
+        setattr(self.parameter, self._attribute(), gradient)
+
+    def is_frozen(self) -> bool:
+        return bool(self.parameter.stop_gradient)
+
+    def is_statistic(self) -> bool:
+        # BatchNorm's mean and variance are frozen parameters, which only their names tell apart.
+        name = self.parameter.name
+        is_of_a_norm = "batch_norm" in name or name.endswith(("_mean", "_variance"))
+        return is_of_a_norm and not self.is_trained
+
+    def has_own_type(self) -> bool:
+        return self._attribute() == "main_grad"
+
+    def make_zeros(self) -> Any:
+        dtype = "float32" if self.has_own_type() else None
+        return sys.modules["paddle"].zeros_like(self.parameter.detach(), dtype=dtype)
+
+    def make_contiguous(self, gradient: Any) -> Any:
+        # Paddle gives a weight that is used through its transpose a transposed gradient.
+        if gradient.is_dense() and not gradient.is_contiguous():
+            self.write(gradient.contiguous())
+            return self.read()
+        return gradient
+
+    def stamp(self, gradient: Any) -> object:
+        return gradient.data_ptr() if gradient.is_dense() else None
+
+
+def is_parameter(entry: Any) -> bool:
+    framework = _framework(entry)
+    if framework == "torch":
+        is_learnt = entry.requires_grad and entry.is_leaf
+        return is_learnt or isinstance(entry, sys.modules["torch"].nn.Parameter)
+    if framework == "paddle":
+        return hasattr(entry, "trainable") or (not entry.stop_gradient and entry.is_leaf)
+    return hasattr(entry, "grad")
+
+
+def gradient_of(entry: Any) -> Gradient | None:
+    """The source of an entry's gradient, if the entry is a parameter."""
+    kind = {"torch": TorchGradient, "paddle": PaddleGradient}.get(_framework(entry), Gradient)
+    return kind(entry) if is_parameter(entry) else None
+
+
+def checkpoint_entry(
+    buffer: Any,
+    piece: tuple[int, int, int],
+    source: Source,
+    integrated: bool,
+    placement: Any,
+    layout: Any,
+) -> tuple[Any, ...]:
+    from orthostrat._checkpoint.entries import FlatPart
+
+    _, parameter, order = source.describe()
+    if order:
+        raise ValueError(
+            "the parameter is not C-contiguous, as in channels_last, so a checkpoint cannot place "
+            "its piece of a shard"
+        )
+    shaped: Any = parameter if hasattr(parameter, "shape") else memoryview(parameter)
+    shape = tuple(shaped.shape)
+    part = FlatPart(buffer, *piece, shape, integrated)
+    placement = (None,) * len(shape) if placement is None else placement
+    return (part, placement) if layout is None else (part, placement, layout)

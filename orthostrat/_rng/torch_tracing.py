@@ -1,0 +1,40 @@
+"""Finds the random operations that torch's tracers record. It never imports torch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+from orthostrat._rng.generators import generators, same
+
+TYPE_CHECKING = False  # importing typing would slow `import orthostrat`
+if TYPE_CHECKING:
+    from typing import Any
+
+# An operation that is marked as random draws nothing if one of these is zero or false.
+_SWITCHES = ("train", "training", "p", "dropout", "dropout_p")
+
+
+def _draws(node: Any) -> bool:
+    if sys.modules["torch"].Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    parameters = node.target._schema.arguments
+    given = {each.name: each.default_value for each in parameters}
+    given |= dict(zip(given, node.args, strict=False)) | node.kwargs
+    return all(given.get(name) != 0 for name in _SWITCHES)
+
+
+def watch_tracer() -> Callable[[], bool] | None:
+    """If a tracer runs the caller: a function that tells whether it has recorded a draw since."""
+    torch = sys.modules.get("torch")
+    if torch is None or torch.compiler.is_dynamo_compiling():
+        return None
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if mode := proxies and proxies.get_proxy_mode():
+        nodes = mode.tracer.graph.nodes
+        count = len(nodes)
+        return lambda: any(map(_draws, list(nodes)[count:]))
+    if torch.jit.is_tracing():
+        start = [(each, each.get()) for key, each in generators() if key.startswith("torch.")]
+        return lambda: not all(same(each.get(), state) for each, state in start)
+    return None
