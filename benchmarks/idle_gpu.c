@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "python/dlpack.h"
+#include "python/tensor/dlpack.h"
 
 enum { OUT_OF_MEMORY = 2, UINT64 = 5 };
 

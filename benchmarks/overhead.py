@@ -101,7 +101,7 @@ def main() -> int:
             subprocess.run(["git", "checkout", "--quiet", options.since], cwd=earlier, check=True)
             build(other, earlier)
         else:
-            build(other, ROOT, "-DOST_IS_WATCHFUL=false")
+            build(other, ROOT, "-DOST_CHECKS_ENABLED=false")
         return int(compare(folder, options.launches) >= (1.05 if options.since else 1.10))
 
 

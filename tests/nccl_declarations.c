@@ -4,7 +4,7 @@
 #include <nvrtc.h>
 
 #include "backends/nccl/nccl_api.h"
-#include "backends/nccl/nvrtc_api.h"
+#include "device/nvrtc_api.h"
 
 #define SAME_PROTOTYPE(result, name, parameters) \
     _Static_assert(__builtin_types_compatible_p(__typeof__(name), result parameters), #name);

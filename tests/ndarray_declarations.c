@@ -1,5 +1,5 @@
-/* Compiles only if python/ndarray.h agrees with NumPy's own header. */
-#include "python/ndarray.h"
+/* Compiles only if python/tensor/ndarray.h agrees with NumPy's own header. */
+#include "python/tensor/ndarray.h"
 
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <numpy/ndarraytypes.h>

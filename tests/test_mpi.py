@@ -38,7 +38,7 @@ def test_our_declarations_are_those_of_the_real_header(mpi, tmp_path):
     source.write_text("""#include <mpi.h>
 #include <stdint.h>
 #include "backends/mpi/mpi_api.h"
-#include "core/error.h"
+#include "base/error.h"
 #define SAME(result, name, parameters) result (*same_##name) parameters = name;
 OST_MPI_FUNCTIONS(SAME)
 _Static_assert(sizeof(MPI_Status) <= 64 && MPI_MAX_ERROR_STRING < OST_MESSAGE_BYTES, "room");

@@ -17,7 +17,9 @@ from orthostrat._interop.libraries import nccl_paths
 
 TESTS = Path(__file__).resolve().parent
 SOURCES = TESTS.parent / "csrc"
-HEADERS = [SOURCES / f"backends/nccl/{name}_api.h" for name in ("driver", "nccl", "nvrtc")]
+HEADERS = [
+    SOURCES / f"{name}_api.h" for name in ("device/driver", "backends/nccl/nccl", "device/nvrtc")
+]
 WHEEL = os.fsdecode(nccl_paths()[1])
 VERSION = "print(orthostrat._core._nccl_version())"
 CUDA_TENSOR = """

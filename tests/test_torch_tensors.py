@@ -161,7 +161,7 @@ def test_our_dlpack_declarations_match_the_real_header():
             claims.append(f"offsetof({ours}, {mine}) == offsetof({real}, {theirs})")
             claims.append(f"sizeof((({ours} *)0)->{mine}) == sizeof((({real} *)0)->{theirs})")
     header = Path(torch.__file__).parent / "include/ATen/dlpack.h"
-    lines = [f'#include "{path}"' for path in (header, "python/dlpack.h", "core/dtype.h")]
+    lines = [f'#include "{path}"' for path in (header, "python/tensor/dlpack.h", "op/dtype.h")]
     lines += [f'_Static_assert({claim}, "{claim}");' for claim in claims]
     command = ["cc", "-std=c11", "-fsyntax-only", f"-I{CSRC}", "-xc", "-"]
     subprocess.run(command, input="\n".join(lines), text=True, check=True, timeout=60)

@@ -2,7 +2,7 @@
 #ifndef OST_CHECKPOINT_OVERLAP_H
 #define OST_CHECKPOINT_OVERLAP_H
 
-#include "core/tensor.h"
+#include "op/tensor.h"
 
 /* The elements [first, last), in C order, of the box at `start` of size `shape`. */
 typedef struct {

@@ -3,7 +3,7 @@
 #ifndef OST_CHECKPOINT_STRIDED_H
 #define OST_CHECKPOINT_STRIDED_H
 
-#include "core/tensor.h"
+#include "op/tensor.h"
 
 /* Bytes of the tensor's memory, counted from its first element, so `first` may be negative. */
 typedef struct {

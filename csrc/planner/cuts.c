@@ -1,6 +1,6 @@
 #include "planner/cuts.h"
 
-int32_t ost_line_most_layers(ost_line line, double limit, int32_t most)
+int32_t ost_line_most_layers(ost_order_queue line, double limit, int32_t most)
 {
     /* The division may round either way, so start above it and let the line itself decide. */
     const double above = (limit - line.base) / line.per_layer + 1;
@@ -13,10 +13,10 @@ int32_t ost_line_most_layers(ost_line line, double limit, int32_t most)
 static double cost_on_line(const void *lines, int32_t stage, int32_t before, int32_t layers)
 {
     (void)before;
-    return ost_line_at(((const ost_line *)lines)[stage], layers);
+    return ost_line_at(((const ost_order_queue *)lines)[stage], layers);
 }
 
-ost_stage_cost ost_stage_cost_by_lines(const ost_line *lines)
+ost_stage_cost ost_stage_cost_by_lines(const ost_order_queue *lines)
 {
     return (ost_stage_cost){cost_on_line, lines};
 }

@@ -7,15 +7,15 @@
 /* Seconds or bytes that grow with a stage's layers. */
 typedef struct {
     double base, per_layer;
-} ost_line;
+} ost_order_queue;
 
-static inline double ost_line_at(ost_line line, int32_t layers)
+static inline double ost_line_at(ost_order_queue line, int32_t layers)
 {
     return line.base + layers * line.per_layer;
 }
 
 /* The most layers, up to `most`, at which the line does not pass `limit`. */
-int32_t ost_line_most_layers(ost_line line, double limit, int32_t most);
+int32_t ost_line_most_layers(ost_order_queue line, double limit, int32_t most);
 
 typedef struct {
     int32_t stages;
@@ -30,7 +30,7 @@ typedef struct {
 } ost_stage_cost;
 
 /* `lines` has one for each stage. */
-ost_stage_cost ost_stage_cost_by_lines(const ost_line *lines);
+ost_stage_cost ost_stage_cost_by_lines(const ost_order_queue *lines);
 
 /* Layers left over go to the stages before the last, which has the head to compute. */
 void ost_cut_evenly(ost_cut *cut, int32_t layers, int32_t stages);

@@ -30,7 +30,7 @@ ost_status ost_estimate_of(const ost_problem *problem, const ost_choice *choice,
     const ost_work work = ost_work_of(problem, choice);
     const ost_wires wires = ost_wires_of(problem, choice);
     const ost_timing timing = ost_timing_of(problem, choice, &work, &wires);
-    ost_line bytes[OST_PLAN_MAX_LAYERS];
+    ost_order_queue bytes[OST_PLAN_MAX_LAYERS];
     for (int32_t stage = 0; stage < cut->stages; stage++)
         bytes[stage] = ost_footprint_line(problem, choice, &work, stage);
     int32_t slowest = 0, fullest = 0;

@@ -51,9 +51,10 @@ static double total(ost_memory memory)
     return sum;
 }
 
-ost_line ost_footprint_line(const ost_problem *problem, const ost_choice *choice,
-                            const ost_work *work, int32_t stage)
+ost_order_queue ost_footprint_line(const ost_problem *problem, const ost_choice *choice,
+                                   const ost_work *work, int32_t stage)
 {
     const double base = total(ost_footprint_uses(problem, choice, work, stage, 0));
-    return (ost_line){base, total(ost_footprint_uses(problem, choice, work, stage, 1)) - base};
+    return (ost_order_queue){base,
+                             total(ost_footprint_uses(problem, choice, work, stage, 1)) - base};
 }

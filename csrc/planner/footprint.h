@@ -15,7 +15,7 @@ typedef struct {
 ost_memory ost_footprint_uses(const ost_problem *problem, const ost_choice *choice,
                               const ost_work *work, int32_t stage, int32_t layers);
 /* Their sum, for any number of layers. No stage needs less for a layer than the last. */
-ost_line ost_footprint_line(const ost_problem *problem, const ost_choice *choice,
-                            const ost_work *work, int32_t stage);
+ost_order_queue ost_footprint_line(const ost_problem *problem, const ost_choice *choice,
+                                   const ost_work *work, int32_t stage);
 
 #endif

@@ -8,7 +8,7 @@
 
 #include <stdbool.h>
 
-#include "core/error.h"
+#include "base/error.h"
 
 enum {
     OST_PLAN_MAX_LAYERS = 1024,

@@ -131,8 +131,8 @@ ost_timing ost_timing_of(const ost_problem *problem, const ost_choice *choice, c
         timing.embedding.once.pp = timing.head.once.pp =
             ost_wire_send(&wires->pp, gradient_bytes(problem, table));
     }
-    timing.each = (ost_line){timing.transfers, total(&timing.layer.each)};
-    timing.once = (ost_line){0, total(&timing.layer.once)};
+    timing.each = (ost_order_queue){timing.transfers, total(&timing.layer.each)};
+    timing.once = (ost_order_queue){0, total(&timing.layer.once)};
     timing.way_through = total(&timing.embedding.each) + model->layers * timing.each.per_layer +
                          total(&timing.head.each) + choice->pp * timing.transfers;
     return timing;
@@ -185,17 +185,18 @@ static double least_repeats(int32_t micro_batches, int32_t chunks, int32_t later
     return micro_batches - 1.0 / chunks - hidden;
 }
 
-static ost_line floor_line(const ost_timing *timing, int32_t later_stages, double each, double once)
+static ost_order_queue floor_line(const ost_timing *timing, int32_t later_stages, double each,
+                                  double once)
 {
     const double repeats =
         least_repeats(timing->micro_batches, timing->chunks, later_stages, timing->forward_share);
-    return (ost_line){
+    return (ost_order_queue){
         .base = timing->way_through / timing->chunks + repeats * (timing->transfers + each) + once,
         .per_layer = repeats * timing->each.per_layer + timing->once.per_layer,
     };
 }
 
-ost_line ost_timing_stage_floor(const ost_timing *timing, int32_t stage)
+ost_order_queue ost_timing_stage_floor(const ost_timing *timing, int32_t stage)
 {
     return floor_line(timing, timing->stages - 1 - stage, at_ends(timing, stage, false),
                       at_ends(timing, stage, true));
@@ -206,7 +207,7 @@ double ost_timing_floor(const ost_timing *timing, int32_t layers)
     const int32_t stages = timing->stages, fullest = (layers + stages - 1) / stages;
     const double each = total(&timing->embedding.each) + total(&timing->head.each);
     const double once = total(&timing->embedding.once) + total(&timing->head.once);
-    const ost_line mean = floor_line(timing, stages - 1, each / stages, once / stages);
+    const ost_order_queue mean = floor_line(timing, stages - 1, each / stages, once / stages);
     const double by_mean = mean.base + mean.per_layer * layers / stages;
     const double by_fullest = ost_line_at(floor_line(timing, stages - 1, 0, 0), fullest);
     return by_mean > by_fullest ? by_mean : by_fullest;

@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     ost_part_time embedding, layer, head;
     /* The sums of those: per micro-batch and per step, in a stage at neither end. */
-    ost_line each, once;
+    ost_order_queue each, once;
     double transfers;     /* of any stage, per micro-batch */
     double way_through;   /* one micro-batch's, all stages forward and back */
     double forward_share; /* of a stage's time for a micro-batch */
@@ -38,7 +38,7 @@ ost_timing ost_timing_of(const ost_problem *problem, const ost_choice *choice, c
 /* A stage's path. It borrows `timing`. */
 ost_stage_cost ost_timing_cost(const ost_timing *timing);
 /* That path is no shorter than this, whatever the other stages hold. */
-ost_line ost_timing_stage_floor(const ost_timing *timing, int32_t stage);
+ost_order_queue ost_timing_stage_floor(const ost_timing *timing, int32_t stage);
 /* No cut of the layers gives a shorter step. */
 double ost_timing_floor(const ost_timing *timing, int32_t layers);
 /* The same before any wires are known, as if communication and the model's ends were free. */

@@ -18,7 +18,7 @@ typedef struct {
     ost_choice choice;
     ost_work work;
     ost_cut even, uneven;
-    ost_line bytes[OST_PLAN_MAX_LAYERS];
+    ost_order_queue bytes[OST_PLAN_MAX_LAYERS];
     bool even_fits;
     ost_cutter cutter;
 } tuning;
@@ -159,7 +159,8 @@ static void try_orders(tuning *state, const ost_wires wires[OST_PLAN_ORDERS])
 {
     ost_choice *choice = &state->choice;
     bool is_weighed = false;
-    const ost_line last = ost_footprint_line(state->problem, choice, &state->work, choice->pp - 1);
+    const ost_order_queue last =
+        ost_footprint_line(state->problem, choice, &state->work, choice->pp - 1);
     if (is_too_large(state, last.per_layer))
         return;
     for (choice->order = 0; choice->order < OST_PLAN_ORDERS; choice->order++) {

@@ -4,7 +4,7 @@
 
 #include "python/module.h"
 
-#include "core/ranks.h"
+#include "layout/ranks.h"
 
 enum { OST_PY_MAX_PARAMETERS = 8 };
 

@@ -1,7 +1,7 @@
 #include "python/errors.h"
 
-#include "core/unhandled.h"
-#include "core/watch/recorder.h"
+#include "comm/recorder.h"
+#include "comm/unhandled.h"
 
 PyObject *ost_py_StrategyError;
 PyObject *ost_py_BackendError;

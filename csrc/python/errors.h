@@ -4,7 +4,7 @@
 
 #include "python/module.h"
 
-#include "core/error.h"
+#include "base/error.h"
 
 extern PyObject *ost_py_StrategyError;
 extern PyObject *ost_py_BackendError;

@@ -1,6 +1,6 @@
 #include "python/gil.h"
 
-static void step_aside(ost_waiter *base)
+static void on_slow_call(ost_waiter *base)
 {
     ost_py_waiter *waiter = (ost_py_waiter *)base;
     if (!waiter->saved)
@@ -23,13 +23,14 @@ static bool is_interrupted(ost_waiter *base)
 {
     ost_py_waiter_end((ost_py_waiter *)base);
     const bool raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
-    if (base->census)
-        *base->census = count_threads();
-    step_aside(base);
+    if (base->thread_count)
+        *base->thread_count = count_threads();
+    on_slow_call(base);
     return raised;
 }
 
 ost_py_waiter ost_py_waiter_begin(void)
 {
-    return (ost_py_waiter){.base = {.step_aside = step_aside, .is_interrupted = is_interrupted}};
+    return (ost_py_waiter){
+        .base = {.on_slow_call = on_slow_call, .is_interrupted = is_interrupted}};
 }

@@ -4,7 +4,7 @@
 
 #include "python/module.h"
 
-#include "core/waiter.h"
+#include "base/waiter.h"
 
 typedef struct {
     ost_waiter base;

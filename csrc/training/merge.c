@@ -17,8 +17,9 @@ static ost_merge block_at(const ost_merge *merge, size_t at)
 
 static void round_master(const ost_merge *block, char *rounded)
 {
-    ost_move_all(&(ost_move){rounded, block->master, block->count, block->type, block->master_type},
-                 1, 1);
+    ost_convert_all(
+        &(ost_conversion){rounded, block->master, block->count, block->type, block->master_type}, 1,
+        1);
 }
 
 static void merge_block(const ost_merge *block)
@@ -27,8 +28,9 @@ static void merge_block(const ost_merge *block)
     const size_t wide = ost_dtype_of(block->master_type).size;
     char rounded[BLOCK * WIDEST], widened[BLOCK * WIDEST];
     round_master(block, rounded);
-    ost_move_all(
-        &(ost_move){widened, block->weights, block->count, block->master_type, block->type}, 1, 1);
+    ost_convert_all(
+        &(ost_conversion){widened, block->weights, block->count, block->master_type, block->type},
+        1, 1);
     for (size_t i = 0; i < block->count; i++) {
         const char *weight = block->weights + i * size;
         if (memcmp(weight, block->known + i * size, size) != 0 &&

@@ -2,7 +2,7 @@
 #ifndef OST_TRAINING_MERGE_H
 #define OST_TRAINING_MERGE_H
 
-#include "core/move.h"
+#include "op/convert.h"
 
 /* Where a weight's bits differ from `known`, the master takes the weight, unless it rounds to that
  * already and so keeps its low bits. `known` then holds the weights.

@@ -1,7 +1,7 @@
 /* A merge on a device. It rounds as moves do. */
 #include "training/merge.h"
 
-#include "backends/nccl/workspace.h"
+#include "device/memory.h"
 
 #define TEXT(...) #__VA_ARGS__
 #define EXPANDED_TEXT(...) TEXT(__VA_ARGS__)

@@ -2,7 +2,7 @@
 #ifndef OST_TRAINING_SLOT_H
 #define OST_TRAINING_SLOT_H
 
-#include "core/dtype.h"
+#include "op/dtype.h"
 
 typedef struct {
     size_t count; /* elements */

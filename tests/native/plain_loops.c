@@ -1,6 +1,6 @@
 /* Stands in for the reduction loops, which take a sanitizer half a minute to compile. It reads and
  * writes the same bytes, but knows only copies and sums of int32. */
-#include "core/reduce.h"
+#include "op/reduce.h"
 
 void ost_reduce_portable(const ost_reduction *reduction)
 {

@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 #include "backends/shm/shm.h"
-#include "core/clock.h"
-#include "core/hash.h"
-#include "core/submit.h"
+#include "base/clock.h"
+#include "base/hash.h"
+#include "comm/submit.h"
 
 #define REQUIRE(condition, why)                                                  \
     do {                                                                         \
@@ -31,12 +31,12 @@ static inline void stay(ost_waiter *waiter)
 
 static inline bool is_never_interrupted(ost_waiter *waiter)
 {
-    if (waiter->census)
-        *waiter->census = 1;
+    if (waiter->thread_count)
+        *waiter->thread_count = 1;
     return false;
 }
 
-#define WAITER (&(ost_waiter){.step_aside = stay, .is_interrupted = is_never_interrupted})
+#define WAITER (&(ost_waiter){.on_slow_call = stay, .is_interrupted = is_never_interrupted})
 
 static inline bool settle_nothing(ost_waiter *waiter)
 {
@@ -45,7 +45,7 @@ static inline bool settle_nothing(ost_waiter *waiter)
 }
 
 /* Returns the communicator of all ranks. The peering's prefix and limitation are filled in. */
-static inline ost_comm *join(int32_t rank, int32_t size, ost_peering peering)
+static inline ost_comm *join(int32_t rank, int32_t size, ost_bootstrap_params peering)
 {
     static const ost_backend no_device = {.settle = settle_nothing};
     const ost_job_settings settings = {

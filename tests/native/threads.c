@@ -5,9 +5,9 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include "core/host/arena.h"
-#include "core/watch/record_file.h"
+#include "bootstrap/arena.h"
 #include "ranks.h"
+#include "record/record_file.h"
 
 enum { MOST_RANKS = 8, MOST_SEGMENTS = 256, IN_FLIGHT = 4 };
 
@@ -195,7 +195,7 @@ static void run_failures(ost_comm *const comms[2], int32_t rank)
 static void *play(void *argument)
 {
     const int32_t rank = *(const int32_t *)argument;
-    ost_comm *comms[2] = {join(rank, size, (ost_peering){0})};
+    ost_comm *comms[2] = {join(rank, size, (ost_bootstrap_params){0})};
     ost_job *job = comms[0]->job;
     ost_error error;
     REQUIRE(!ost_comm_acquire(job, 1, &comms[0]->members, &comms[1], &error) &&

@@ -1,6 +1,6 @@
 /* An ost_mpi_binding for one kind of handle. Define HANDLE and BINDING, and include this once. */
 #include "backends/mpi/library.h"
-#include "core/symbols.h"
+#include "base/symbols.h"
 
 typedef HANDLE MPI_Comm, MPI_Group, MPI_Datatype, MPI_Op, MPI_Request, MPI_Errhandler;
 /* At least as large as any ABI's. */

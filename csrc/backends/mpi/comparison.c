@@ -2,14 +2,14 @@
 #include <stdlib.h>
 
 #include "backends/mpi/algorithms.h"
-#include "core/call.h"
+#include "op/call.h"
 
 static ost_status compare_transfer(ost_mpi_flight *flight, const ost_op *op, ost_mpi_cursor *cursor,
                                    ost_error *error)
 {
-    const ost_venue *venue = flight->venue;
+    const ost_transport_params *params = flight->params;
     const bool sends = op->kind == OST_SEND;
-    const int32_t partner = 1 - venue->position;
+    const int32_t partner = 1 - params->position;
     OST_TRY(ost_mpi_flight_reserve(flight, 2 * sizeof(ost_call), error));
     ost_call *calls = (ost_call *)flight->scratch; /* the receive, then the send */
     if (cursor->steps == 0) {
@@ -20,10 +20,10 @@ static ost_status compare_transfer(ost_mpi_flight *flight, const ost_op *op, ost
                                    sends ? OST_MPI_TAG_SEND : OST_MPI_TAG_RECV, error);
     }
     cursor->finished = true;
-    const int32_t sender = sends ? venue->position : partner;
+    const int32_t sender = sends ? params->position : partner;
     return ost_transfer_compare(
-        (ost_shown_call){.rank = venue->members[sender].rank, .call = &calls[1]},
-        (ost_shown_call){.rank = venue->members[1 - sender].rank, .call = &calls[0]}, error);
+        (ost_shown_call){.rank = params->members[sender].rank, .call = &calls[1]},
+        (ost_shown_call){.rank = params->members[1 - sender].rank, .call = &calls[0]}, error);
 }
 
 /* Scratch holds all members' calls and then, if any is uneven, their flows. */
@@ -37,18 +37,18 @@ static ost_status share(ost_mpi_flight *flight, size_t start, size_t bytes, ost_
 
 static ost_status judge(const ost_mpi_flight *flight, bool with_flows, ost_error *error)
 {
-    const size_t size = (size_t)flight->venue->size;
+    const size_t size = (size_t)flight->params->size;
     const ost_call *calls = (const ost_call *)flight->scratch;
     const ost_flow *flows = (const ost_flow *)(calls + size);
     ost_shown_call *shown = calloc(size, sizeof *shown);
     if (!shown)
         return ost_fail_memory(error);
     for (size_t member = 0; member < size; member++)
-        shown[member] = (ost_shown_call){.rank = flight->venue->members[member].rank,
+        shown[member] = (ost_shown_call){.rank = flight->params->members[member].rank,
                                          .call = &calls[member],
                                          .flows = with_flows ? flows + member * size : NULL};
     uint64_t longest;
-    const ost_status status = ost_calls_compare(shown, flight->venue->size, &longest, error);
+    const ost_status status = ost_calls_compare(shown, flight->params->size, &longest, error);
     free(shown);
     return status;
 }
@@ -56,7 +56,7 @@ static ost_status judge(const ost_mpi_flight *flight, bool with_flows, ost_error
 ost_status ost_mpi_compare(ost_mpi_flight *flight, const ost_op *op, ost_mpi_cursor *cursor,
                            ost_error *error)
 {
-    if (flight->venue->pairwise)
+    if (flight->params->pairwise)
         return compare_transfer(flight, op, cursor, error);
     const size_t size = (size_t)op->size, calls = size * sizeof(ost_call);
     if (cursor->steps == 0) {

@@ -55,11 +55,11 @@ ost_status ost_mpi_flight_receive(ost_mpi_flight *flight, void *data, size_t byt
     return ost_mpi_flight_add(flight, &call, error);
 }
 
-static void fail_on_size(const ost_venue *venue, const ost_mpi_pending *receive, int received,
-                         ost_error *error)
+static void fail_on_size(const ost_transport_params *params, const ost_mpi_pending *receive,
+                         int received, ost_error *error)
 {
-    const int32_t sender = venue->members[receive->sender].rank;
-    const int32_t receiver = venue->members[venue->position].rank;
+    const int32_t sender = params->members[receive->sender].rank;
+    const int32_t receiver = params->members[params->position].rank;
     ost_error_set(error, OST_ERR_MISMATCH,
                   "the members made different calls, and without check=False they would say how: "
                   "rank %d sent %d bytes where rank %d expected %d",
@@ -83,7 +83,7 @@ ost_step ost_mpi_flight_test(ost_mpi_flight *flight, ost_error *error)
         if (ost_mpi_check(code, "during the operation", error) != OST_OK)
             return OST_STEP_FAILED;
         if (received != oldest->expected) {
-            fail_on_size(flight->venue, oldest, received, error);
+            fail_on_size(flight->params, oldest, received, error);
             return OST_STEP_FAILED;
         }
     }

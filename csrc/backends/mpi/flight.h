@@ -3,7 +3,7 @@
 #define OST_BACKENDS_MPI_FLIGHT_H
 
 #include "backends/mpi/library.h"
-#include "core/backend.h"
+#include "comm/backend.h"
 
 typedef struct {
     ost_mpi_handle request;
@@ -12,7 +12,7 @@ typedef struct {
 
 /* Set the first block of fields and zero the rest. */
 typedef struct {
-    const ost_venue *venue;
+    const ost_transport_params *params;
     ost_mpi_handle comm;
 
     /* If not NULL, sends and receives name their peers by an index into these positions. */

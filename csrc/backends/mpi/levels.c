@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "core/copying.h"
-#include "core/reduce.h"
+#include "op/copying.h"
+#include "op/reduce.h"
 
 /* Smaller windows stay in cache, but lose more than that in waiting for each other. */
 static const size_t WINDOW = (size_t)2 << 20U;
@@ -13,7 +13,7 @@ static const size_t LEAST_MESSAGE = (size_t)32 << 10U;
  * to this many hosts that is never much more, so a tensor of any size gains. */
 enum { FEW_HOSTS = 8 };
 /* Beyond this, a host's members would stand waiting for too few carriers. */
-enum { MOST_SEATS_PER_CARRIER = 8 };
+enum { MOST_SEATS_PER_TRANSPORT = 8 };
 /* Two cache lines, as processors fetch them in pairs. It is a multiple of every element's size. */
 enum { ALIGNMENT = 128 };
 enum { DEPTH = 2 };
@@ -30,18 +30,18 @@ enum { RESULTS = -1 }; /* in place of a seat */
 
 static notice *notice_of(const ost_mpi_levels *levels, int32_t seat)
 {
-    return (notice *)levels->neighbours.meeting.area + seat;
+    return (notice *)levels->node_local.shm_rendezvous.area + seat;
 }
 
 static char *room_for(const ost_mpi_levels *levels, int32_t seat, uint64_t window)
 {
     const size_t index = (size_t)(seat - RESULTS) * DEPTH + window % DEPTH;
-    return (char *)notice_of(levels, levels->neighbours.meeting.size) + index * WINDOW;
+    return (char *)notice_of(levels, levels->node_local.shm_rendezvous.size) + index * WINDOW;
 }
 
 static size_t shared_bytes(const ost_mpi_levels *levels)
 {
-    const size_t seats = (size_t)levels->neighbours.meeting.size;
+    const size_t seats = (size_t)levels->node_local.shm_rendezvous.size;
     return seats * sizeof(notice) + (seats + 1) * DEPTH * WINDOW;
 }
 
@@ -51,30 +51,31 @@ static size_t smaller(size_t a, size_t b)
 }
 
 /* 0 if not even one is worth its messages. */
-static int32_t count_carriers(const ost_neighbours *neighbours, size_t bytes)
+static int32_t count_carriers(const ost_node_local *node_local, size_t bytes)
 {
     const size_t worthwhile =
-        smaller(bytes, WINDOW) / (size_t)neighbours->host_count / LEAST_MESSAGE;
-    return worthwhile ? (int32_t)smaller(worthwhile, (size_t)neighbours->fewest)
-                      : neighbours->host_count <= FEW_HOSTS;
+        smaller(bytes, WINDOW) / (size_t)node_local->host_count / LEAST_MESSAGE;
+    return worthwhile ? (int32_t)smaller(worthwhile, (size_t)node_local->fewest)
+                      : node_local->host_count <= FEW_HOSTS;
 }
 
-ost_status ost_mpi_levels_init(ost_mpi_levels *levels, const ost_venue *venue, ost_error *error)
+ost_status ost_mpi_levels_init(ost_mpi_levels *levels, const ost_transport_params *params,
+                               ost_error *error)
 {
-    if (!venue->hosts || venue->pairwise)
+    if (!params->hosts || params->pairwise)
         return OST_OK;
-    const ost_neighbours *neighbours = &levels->neighbours;
-    OST_TRY(ost_neighbours_find(&levels->neighbours, venue->meeting, venue->hosts, error));
+    const ost_node_local *node_local = &levels->node_local;
+    OST_TRY(ost_node_local_find(&levels->node_local, params->shm_rendezvous, params->hosts, error));
     levels->are_worthwhile =
-        neighbours->host_count > 1 && neighbours->most > 1 &&
-        neighbours->most <= MOST_SEATS_PER_CARRIER * count_carriers(neighbours, WINDOW);
-    levels->inputs = calloc((size_t)neighbours->meeting.size, sizeof *levels->inputs);
+        node_local->host_count > 1 && node_local->most > 1 &&
+        node_local->most <= MOST_SEATS_PER_TRANSPORT * count_carriers(node_local, WINDOW);
+    levels->inputs = calloc((size_t)node_local->shm_rendezvous.size, sizeof *levels->inputs);
     return levels->inputs ? OST_OK : ost_fail_memory(error);
 }
 
 void ost_mpi_levels_free(ost_mpi_levels *levels)
 {
-    ost_neighbours_free(&levels->neighbours);
+    ost_node_local_free(&levels->node_local);
     free(levels->inputs);
 }
 
@@ -86,7 +87,7 @@ static size_t bytes_of(const ost_op *op)
 bool ost_mpi_levels_suit(const ost_mpi_levels *levels, const ost_op *op)
 {
     if (!levels->are_worthwhile || op->kind != OST_ALL_REDUCE || bytes_of(op) == 0 ||
-        count_carriers(&levels->neighbours, bytes_of(op)) == 0)
+        count_carriers(&levels->node_local, bytes_of(op)) == 0)
         return false;
     /* A host's share is kept in the tensor's own type, which would round a 16-bit float twice, and
      * overflow where an average of integers does not. */
@@ -98,7 +99,7 @@ bool ost_mpi_levels_suit(const ost_mpi_levels *levels, const ost_op *op)
 
 static void begin(ost_mpi_levels *levels, const ost_op *op)
 {
-    levels->carriers = count_carriers(&levels->neighbours, bytes_of(op));
+    levels->carriers = count_carriers(&levels->node_local, bytes_of(op));
     levels->first = levels->offered = levels->carried = levels->collected;
     levels->end = levels->first + (bytes_of(op) + WINDOW - 1) / WINDOW;
 }
@@ -109,13 +110,13 @@ typedef struct {
 } slice;
 
 static slice slice_of(const ost_mpi_levels *levels, const ost_op *op, uint64_t window,
-                      int32_t carrier)
+                      int32_t transport)
 {
     const size_t start = (window - levels->first) * WINDOW;
     const size_t length = smaller(bytes_of(op) - start, WINDOW);
     const size_t row = (size_t)levels->carriers * ALIGNMENT;
     const size_t each = (length + row - 1) / row * ALIGNMENT;
-    const size_t offset = smaller((size_t)carrier * each, length);
+    const size_t offset = smaller((size_t)transport * each, length);
     return (slice){start + offset, offset, smaller(length - offset, each)};
 }
 
@@ -131,26 +132,26 @@ static void copy_out(const ost_mpi_levels *levels, const ost_op *op, char *to, c
                      size_t bytes)
 {
     enum { BEYOND_CACHES = 16 << 20 };
-    const size_t total = bytes_of(op) * (size_t)levels->neighbours.meeting.size;
+    const size_t total = bytes_of(op) * (size_t)levels->node_local.shm_rendezvous.size;
     (total < BEYOND_CACHES ? ost_copy : ost_copy_past_caches)(to, from, bytes);
 }
 
 static void ring_seats(const ost_mpi_levels *levels, int32_t count)
 {
-    const ost_meeting *meeting = &levels->neighbours.meeting;
+    const ost_shm_rendezvous *shm_rendezvous = &levels->node_local.shm_rendezvous;
     for (int32_t seat = 0; seat < count; seat++)
-        if (seat != meeting->position)
-            ost_bell_ring(meeting->members[seat].bell);
+        if (seat != shm_rendezvous->position)
+            ost_bell_ring(shm_rendezvous->members[seat].bell);
 }
 
 /* The room is free: this rank has collected the window that had it, so its carriers are done. */
 static void offer(ost_mpi_levels *levels, const ost_op *op)
 {
-    const int32_t own = levels->neighbours.meeting.position;
+    const int32_t own = levels->node_local.shm_rendezvous.position;
     const uint64_t window = levels->offered++;
-    for (int32_t carrier = 0; carrier < levels->carriers; carrier++) {
-        const slice part = slice_of(levels, op, window, carrier);
-        if (carrier != own)
+    for (int32_t transport = 0; transport < levels->carriers; transport++) {
+        const slice part = slice_of(levels, op, window, transport);
+        if (transport != own)
             copy_in(op, room_for(levels, own, window) + part.in_window,
                     op->send.data + part.in_tensor, part.bytes);
     }
@@ -161,11 +162,11 @@ static void offer(ost_mpi_levels *levels, const ost_op *op)
 
 static bool can_carry(const ost_mpi_levels *levels)
 {
-    const ost_meeting *meeting = &levels->neighbours.meeting;
-    if (levels->is_crossing || meeting->position >= levels->carriers ||
+    const ost_shm_rendezvous *shm_rendezvous = &levels->node_local.shm_rendezvous;
+    if (levels->is_crossing || shm_rendezvous->position >= levels->carriers ||
         levels->carried == levels->offered)
         return false;
-    for (int32_t seat = 0; seat < meeting->size; seat++)
+    for (int32_t seat = 0; seat < shm_rendezvous->size; seat++)
         if (notice_of(levels, seat)->offered <= levels->carried)
             return false;
     return true;
@@ -174,17 +175,17 @@ static bool can_carry(const ost_mpi_levels *levels)
 /* With check=False nothing else would notice: an offer has no length, as a message has. */
 static ost_status compare_offers(const ost_mpi_levels *levels, const ost_op *op, ost_error *error)
 {
-    const ost_meeting *meeting = &levels->neighbours.meeting;
+    const ost_shm_rendezvous *shm_rendezvous = &levels->node_local.shm_rendezvous;
     const ost_call call = ost_call_of(op);
-    for (int32_t seat = 0; seat < meeting->size; seat++) {
+    for (int32_t seat = 0; seat < shm_rendezvous->size; seat++) {
         const ost_call *theirs = &notice_of(levels, seat)->calls[levels->carried % DEPTH];
         if (ost_call_equal(theirs, &call))
             continue;
         ost_error_set(
             error, OST_ERR_MISMATCH,
             "the members made different calls, and without check=False they would say how: ");
-        ost_error_blame(error, meeting->members[meeting->position].rank);
-        ost_error_blame(error, meeting->members[seat].rank);
+        ost_error_blame(error, shm_rendezvous->members[shm_rendezvous->position].rank);
+        ost_error_blame(error, shm_rendezvous->members[seat].rank);
         ost_error_sort_culprits(error);
         ost_error_append_culprits(error);
         ost_error_append(error, " disagree");
@@ -196,10 +197,10 @@ static ost_status compare_offers(const ost_mpi_levels *levels, const ost_op *op,
 /* Reduces this host's share of the slice into the output, where it then crosses in place. */
 static void start_crossing(ost_mpi_levels *levels, const ost_op *op)
 {
-    const ost_neighbours *neighbours = &levels->neighbours;
-    const int32_t own = neighbours->meeting.position;
+    const ost_node_local *node_local = &levels->node_local;
+    const int32_t own = node_local->shm_rendezvous.position;
     const slice part = slice_of(levels, op, levels->carried, own);
-    for (int32_t seat = 0; seat < neighbours->meeting.size; seat++)
+    for (int32_t seat = 0; seat < node_local->shm_rendezvous.size; seat++)
         levels->inputs[seat] = seat == own
                                    ? op->send.data + part.in_tensor
                                    : room_for(levels, seat, levels->carried) + part.in_window;
@@ -207,13 +208,13 @@ static void start_crossing(ost_mpi_levels *levels, const ost_op *op)
     levels->crossing = (ost_op){.kind = OST_ALL_REDUCE,
                                 .redop = op->redop == OST_AVG ? OST_SUM : op->redop,
                                 .dtype = op->dtype,
-                                .size = neighbours->host_count,
-                                .position = neighbours->host,
+                                .size = node_local->host_count,
+                                .position = node_local->host,
                                 .send = share,
                                 .recv = share};
     ost_reduce(&(ost_reduction){.scalar = ost_dtype_scalar(op->dtype).type,
                                 .redop = levels->crossing.redop,
-                                .input_count = neighbours->meeting.size,
+                                .input_count = node_local->shm_rendezvous.size,
                                 .inputs = levels->inputs,
                                 .output = share.data,
                                 .bytes = part.bytes});
@@ -224,17 +225,17 @@ static void start_crossing(ost_mpi_levels *levels, const ost_op *op)
 /* The room is free: a member offers this window only after collecting the one that had it. */
 static void show_result(ost_mpi_levels *levels, const ost_op *op)
 {
-    const ost_meeting *meeting = &levels->neighbours.meeting;
-    const slice part = slice_of(levels, op, levels->carried, meeting->position);
+    const ost_shm_rendezvous *shm_rendezvous = &levels->node_local.shm_rendezvous;
+    const slice part = slice_of(levels, op, levels->carried, shm_rendezvous->position);
     char *result = op->recv.data + part.in_tensor;
     if (op->redop == OST_AVG)
         ost_mpi_divide(result, part.bytes, ost_dtype_scalar(op->dtype).type, op->size);
-    if (meeting->size > 1)
+    if (shm_rendezvous->size > 1)
         copy_in(op, room_for(levels, RESULTS, levels->carried) + part.in_window, result,
                 part.bytes);
     levels->is_crossing = false;
-    notice_of(levels, meeting->position)->carried = ++levels->carried;
-    ring_seats(levels, meeting->size);
+    notice_of(levels, shm_rendezvous->position)->carried = ++levels->carried;
+    ring_seats(levels, shm_rendezvous->size);
 }
 
 static ost_step cross(ost_mpi_levels *levels, ost_mpi_flight *flight, const ost_op *op,
@@ -242,7 +243,7 @@ static ost_step cross(ost_mpi_levels *levels, ost_mpi_flight *flight, const ost_
 {
     const ost_mpi_algorithm algorithm =
         levels->crossing.size == 2 ? ost_mpi_reduce_by_swapping : ost_mpi_reduce_in_slices;
-    flight->team = levels->neighbours.counterparts;
+    flight->team = levels->node_local.cross_ranks;
     const ost_step step = ost_mpi_run(algorithm, flight, &levels->crossing, &levels->cursor, error);
     flight->team = NULL;
     if (step != OST_STEP_FINISHED)
@@ -253,8 +254,8 @@ static ost_step cross(ost_mpi_levels *levels, ost_mpi_flight *flight, const ost_
 
 static bool can_collect(const ost_mpi_levels *levels)
 {
-    for (int32_t carrier = 0; carrier < levels->carriers; carrier++)
-        if (notice_of(levels, carrier)->carried <= levels->collected)
+    for (int32_t transport = 0; transport < levels->carriers; transport++)
+        if (notice_of(levels, transport)->carried <= levels->collected)
             return false;
     return true;
 }
@@ -262,9 +263,9 @@ static bool can_collect(const ost_mpi_levels *levels)
 static void collect(ost_mpi_levels *levels, const ost_op *op)
 {
     const uint64_t window = levels->collected++;
-    for (int32_t carrier = 0; carrier < levels->carriers; carrier++) {
-        const slice part = slice_of(levels, op, window, carrier);
-        if (carrier != levels->neighbours.meeting.position)
+    for (int32_t transport = 0; transport < levels->carriers; transport++) {
+        const slice part = slice_of(levels, op, window, transport);
+        if (transport != levels->node_local.shm_rendezvous.position)
             copy_out(levels, op, op->recv.data + part.in_tensor,
                      room_for(levels, RESULTS, window) + part.in_window, part.bytes);
     }
@@ -273,10 +274,10 @@ static void collect(ost_mpi_levels *levels, const ost_op *op)
 static ost_step take_step(ost_mpi_levels *levels, ost_mpi_flight *flight, const ost_op *op,
                           ost_error *error)
 {
-    if (!levels->neighbours.have_met) {
-        if (ost_neighbours_meet(&levels->neighbours, shared_bytes(levels), error) != OST_OK)
+    if (!levels->node_local.is_connected) {
+        if (ost_node_local_connect(&levels->node_local, shared_bytes(levels), error) != OST_OK)
             return OST_STEP_FAILED;
-        return levels->neighbours.have_met ? OST_STEP_ADVANCED : OST_STEP_BLOCKED;
+        return levels->node_local.is_connected ? OST_STEP_ADVANCED : OST_STEP_BLOCKED;
     }
     if (levels->collected == levels->end)
         begin(levels, op);

@@ -14,11 +14,11 @@
 #define OST_BACKENDS_MPI_LEVELS_H
 
 #include "backends/mpi/algorithms.h"
-#include "core/host/neighbours.h"
+#include "bootstrap/node_local.h"
 
 /* Zeroed, it suits no operation. */
 typedef struct {
-    ost_neighbours neighbours;
+    ost_node_local node_local;
     bool are_worthwhile; /* for members that lie so on their hosts */
     const char **inputs; /* scratch, one per seat */
 
@@ -36,8 +36,8 @@ typedef struct {
 
 /* Sends nothing, and takes no shared memory until the first operation. Even after a failure,
  * ost_mpi_levels_free is due. */
-OST_CHECKED ost_status ost_mpi_levels_init(ost_mpi_levels *levels, const ost_venue *venue,
-                                           ost_error *error);
+OST_CHECKED ost_status ost_mpi_levels_init(ost_mpi_levels *levels,
+                                           const ost_transport_params *params, ost_error *error);
 void ost_mpi_levels_free(ost_mpi_levels *levels);
 
 /* All members of an agreed call get the same answer, if they find the levels worthwhile. */

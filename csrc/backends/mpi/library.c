@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "core/symbols.h"
+#include "base/symbols.h"
 
 ost_mpi_constants ost_mpi_constant;
 const ost_mpi_binding *ost_mpi;

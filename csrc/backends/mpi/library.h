@@ -2,7 +2,7 @@
 #ifndef OST_BACKENDS_MPI_LIBRARY_H
 #define OST_BACKENDS_MPI_LIBRARY_H
 
-#include "core/dtype.h"
+#include "op/dtype.h"
 
 /* Wide enough for any ABI's. */
 typedef uintptr_t ost_mpi_handle;

@@ -1,6 +1,6 @@
 /* The operations that reduce nothing. */
 #include "backends/mpi/algorithms.h"
-#include "core/reduce.h"
+#include "op/reduce.h"
 
 static const size_t PIECE = (size_t)16 << 20U;
 /* Up to here, fewer messages are worth a copy. */
@@ -67,7 +67,7 @@ static ost_status transfer(ost_mpi_flight *flight, const ost_op *op, ost_mpi_cur
 {
     cursor->finished = true;
     OST_TRY(
-        move_piece(flight, op, op->kind == OST_SEND, 1 - flight->venue->position, cursor, error));
+        move_piece(flight, op, op->kind == OST_SEND, 1 - flight->params->position, cursor, error));
     cursor->offset += PIECE;
     return OST_OK;
 }

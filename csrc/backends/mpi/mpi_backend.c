@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "backends/mpi/levels.h"
-#include "core/thread.h"
+#include "base/thread.h"
 
 typedef enum { SUMMARISING, COMPARING, WORKING } phase;
 
@@ -16,7 +16,7 @@ typedef struct {
 } run;
 
 struct ost_transport {
-    ost_venue venue;
+    ost_transport_params params;
     run runs[2];
     ost_mpi_levels levels;
     ost_digest summary;
@@ -51,21 +51,22 @@ static void *make_comm(void *argument)
     return NULL;
 }
 
-static ost_status open_transport(const ost_venue *venue, ost_transport **opened, ost_error *error)
+static ost_status open_transport(const ost_transport_params *params, ost_transport **opened,
+                                 ost_error *error)
 {
-    ost_transport *transport = calloc(1, sizeof *transport + (size_t)venue->size * sizeof(int));
+    ost_transport *transport = calloc(1, sizeof *transport + (size_t)params->size * sizeof(int));
     if (!transport)
         return ost_fail_memory(error);
-    transport->venue = *venue;
+    transport->params = *params;
     transport->holders = 2;
     transport->world = ost_mpi_constant.world;
-    transport->size = venue->size;
+    transport->size = params->size;
     /* Communicators that are made at the same time must differ in it. Tag 0 is for letters. */
-    transport->tag = 1 + (int)((venue->token >> 1U) % (uint64_t)ost_mpi_constant.highest_tag);
-    for (int32_t member = 0; member < venue->size; member++)
-        transport->ranks[member] = venue->members[member].rank;
+    transport->tag = 1 + (int)((params->session_id >> 1U) % (uint64_t)ost_mpi_constant.highest_tag);
+    for (int32_t member = 0; member < params->size; member++)
+        transport->ranks[member] = params->members[member].rank;
     unfinished++;
-    ost_status status = ost_mpi_levels_init(&transport->levels, venue, error);
+    ost_status status = ost_mpi_levels_init(&transport->levels, params, error);
     transport->wants_levels = transport->levels.are_worthwhile;
     if (status == OST_OK)
         status = ost_thread_start(NULL, "ost-mpi-init", make_comm, transport, error);
@@ -88,9 +89,9 @@ static phase begin(ost_transport *transport, const ost_request *request)
 {
     /* A pair always compares. That costs it one small message, and if its other half never comes,
      * nothing is left in flight. */
-    if (transport->venue.pairwise)
+    if (transport->params.pairwise)
         return COMPARING;
-    if (!transport->venue.check)
+    if (!transport->params.check)
         return WORKING;
     transport->summarising = ost_mpi_summarise(request, &transport->summary);
     return SUMMARISING;
@@ -120,14 +121,14 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
     if (!lane->request) {
         lane->request = request;
         lane->phase = begin(transport, request);
-        lane->flight.venue = &transport->venue;
+        lane->flight.params = &transport->params;
         lane->flight.comm = transport->comm;
     }
     const ost_step step = advance_phase(transport, lane, error);
     if (step != OST_STEP_FINISHED)
         return step;
     lane->cursor = (ost_mpi_cursor){0};
-    if (lane->phase == SUMMARISING && ost_digest_judge(transport->summary) != OST_CALLS_AGREE) {
+    if (lane->phase == SUMMARISING && ost_digest_agreement(transport->summary) != OST_CALLS_AGREE) {
         lane->phase = COMPARING;
         return OST_STEP_ADVANCED;
     }
@@ -159,7 +160,7 @@ static void close_transport(ost_transport *transport, bool abort)
 
 const ost_backend ost_mpi_backend = {
     .name = "mpi",
-    .always_apart = true,
+    .needs_oob = true,
     .needs_polling = true,
     .open = open_transport,
     .advance = advance,

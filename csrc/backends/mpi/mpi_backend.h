@@ -2,7 +2,7 @@
 #ifndef OST_BACKENDS_MPI_MPI_BACKEND_H
 #define OST_BACKENDS_MPI_MPI_BACKEND_H
 
-#include "core/backend.h"
+#include "comm/backend.h"
 
 extern const ost_backend ost_mpi_backend;
 

@@ -2,7 +2,7 @@
 #include <fenv.h>
 
 #include "backends/mpi/algorithms.h"
-#include "core/reduce.h"
+#include "op/reduce.h"
 
 /* What a member handles in one step. */
 static const size_t WINDOW = (size_t)4 << 20U;

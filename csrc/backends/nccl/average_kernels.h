@@ -4,8 +4,8 @@
 #ifndef OST_BACKENDS_NCCL_AVERAGE_KERNELS_H
 #define OST_BACKENDS_NCCL_AVERAGE_KERNELS_H
 
-#include "backends/nccl/driver.h"
-#include "core/op.h"
+#include "device/driver.h"
+#include "op/op.h"
 
 /* What one element becomes: unsigned words, whose sums over the members cannot wrap. */
 typedef struct {

@@ -1,7 +1,7 @@
 #include "backends/nccl/comparison.h"
 
-#include "core/hash.h"
-#include "core/history.h"
+#include "base/hash.h"
+#include "op/history.h"
 
 /* A cache line each, so that the host and a device never write to the same one. */
 typedef union cell {
@@ -116,7 +116,7 @@ ost_agreement ost_nccl_comparison_read(ost_nccl_ticket *ticket)
 {
     const ost_digest sum = ((const cell *)ticket->comparison.recv)->digest;
     ost_nccl_comparison_drop(ticket);
-    return ost_digest_judge(sum);
+    return ost_digest_agreement(sum);
 }
 
 void ost_nccl_comparison_drop(ost_nccl_ticket *ticket)

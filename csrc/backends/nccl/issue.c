@@ -7,8 +7,8 @@
 #include <string.h>
 
 #include "backends/nccl/streams.h"
-#include "core/clock.h"
-#include "core/thread.h"
+#include "base/clock.h"
+#include "base/thread.h"
 
 /* The watchdog holds a transport's lock for far less. Whoever holds it longer is connecting. */
 static const int64_t LOCK_PATIENCE = 200 * OST_MICROSECOND;
@@ -37,7 +37,7 @@ static ost_nccl_ticket *chain(ost_request *const *requests, size_t count)
 {
     ost_nccl_ticket *all = NULL;
     while (count-- > 0) {
-        ost_nccl_ticket *ticket = requests[count]->ticket, **place = &all;
+        ost_nccl_ticket *ticket = requests[count]->backend_data, **place = &all;
         while (*place && precedes((*place)->transport, ticket->transport))
             place = &(*place)->companion;
         ticket->companion = *place;
@@ -201,9 +201,9 @@ static void *run_errand(void *argument)
     return NULL;
 }
 
-static bool is_over(void *subject)
+static bool is_over(void *tag)
 {
-    const errand *task = subject;
+    const errand *task = tag;
     for (const ost_nccl_ticket *ticket = task->all; ticket; ticket = ticket->companion)
         if (ost_request_has_failed(ticket->request))
             return true;
@@ -265,7 +265,7 @@ ost_status ost_nccl_launch(ost_request *const *requests, size_t count, ost_waite
                            ost_error *error)
 {
     /* Even a warm call blocks when the device's queue is full. */
-    waiter->step_aside(waiter);
+    waiter->on_slow_call(waiter);
     ost_nccl_ticket *all = chain(requests, count);
     CUcontext context = all->transport->context, previous = ost_cuda_enter(context);
     const ost_status status = launch_all(all, waiter, error);

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 
 #include "backends/nccl/nccl_api.h"
-#include "core/symbols.h"
+#include "base/symbols.h"
 
 typedef struct {
     OST_NCCL_FUNCTIONS(OST_SYMBOL_FIELD)

@@ -4,7 +4,7 @@
 
 #include <limits.h>
 
-#include "backends/nccl/driver_api.h"
+#include "device/driver_api.h"
 
 /* ncclConfig_t as of the version below. A library reads as much of it as both sides know. */
 typedef struct {

@@ -12,17 +12,17 @@ static size_t shared_bytes(int32_t size, bool pairwise)
     return sizeof(ost_nccl_shared) + (size_t)size * sizeof(ost_nccl_tally);
 }
 
-ost_status ost_nccl_make_id(char id[OST_INTRODUCTION_BYTES], ost_error *error)
+ost_status ost_nccl_make_id(char id[OST_UNIQUE_ID_BYTES], ost_error *error)
 {
     return ost_nccl_check(ost_nccl.ncclGetUniqueId((ncclUniqueId *)id), "to make a unique id",
                           error);
 }
 
-static ost_status prepare(const ost_venue *venue, ost_error *error)
+static ost_status prepare(const ost_transport_params *params, ost_error *error)
 {
-    if (venue->size == 1)
+    if (params->size == 1)
         return OST_OK;
-    ost_nccl_shared *shared = venue->area;
+    ost_nccl_shared *shared = params->area;
     return ost_nccl_make_id(shared->id.internal, error);
 }
 
@@ -46,7 +46,7 @@ static ost_status accept(ost_transport *transport, ost_request *request, ost_err
     atomic_store_explicit(&ticket->state, OST_TICKET_ACCEPTED, memory_order_relaxed);
     *(transport->oldest ? &transport->newest->next : &transport->oldest) = ticket;
     transport->newest = ticket;
-    request->ticket = ticket;
+    request->backend_data = ticket;
     request->state |= OST_HELD_BY_DEVICE;
     atomic_store_explicit(&own_tally(transport)->accepted[request->op.kind == OST_RECV],
                           request->number, memory_order_relaxed);
@@ -140,7 +140,7 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
         own_tally(transport)->connected = true;
         return OST_STEP_FINISHED;
     }
-    ost_nccl_ticket *ticket = request->ticket;
+    ost_nccl_ticket *ticket = request->backend_data;
     const ost_ticket_state state = ticket->state;
     bool finished = state == OST_TICKET_CAPTURED;
     const ost_status status = state == OST_TICKET_RUNNING && !transport->faulted
@@ -190,6 +190,7 @@ static bool awaits(const ost_transport *transport, const ost_request *request, i
 }
 
 const ost_backend ost_nccl_backend = {
+    .on_device = true,
     .name = "nccl",
     .shared_bytes = shared_bytes,
     .prepare = prepare,

@@ -2,7 +2,7 @@
 #ifndef OST_BACKENDS_NCCL_NCCL_BACKEND_H
 #define OST_BACKENDS_NCCL_NCCL_BACKEND_H
 
-#include "core/backend.h"
+#include "comm/backend.h"
 
 /* Before a request reaches it, its device must be settled and, unless it involves this rank
  * alone, NCCL must be loaded. */
@@ -14,21 +14,6 @@ OST_CHECKED ost_status ost_nccl_load(const char *named, const char *bundled, ost
 /* NCCL's version code, such as 22809, or 0 while it is not loaded. */
 int ost_nccl_version(void);
 /* A new unique id. NCCL must be loaded; it listens in this process until the id has been used. */
-OST_CHECKED ost_status ost_nccl_make_id(char id[OST_INTRODUCTION_BYTES], ost_error *error);
-
-/* These two load the driver if need be, which is not thread-safe. */
-
-/* The device that owns an address. */
-OST_CHECKED ost_status ost_cuda_locate(const void *address, int32_t *device, ost_error *error);
-/* Checks a device index. OST_ANY_DEVICE becomes this thread's current device or, if it has none,
- * the one that is conventionally `local_rank`'s. */
-OST_CHECKED ost_status ost_cuda_settle_device(int32_t *device, int32_t local_rank,
-                                              ost_error *error);
-
-/* The legacy default stream has two handles, 0 and 1. */
-static inline bool ost_cuda_is_same_stream(const void *a, const void *b)
-{
-    return a == b || ((uintptr_t)a <= 1 && (uintptr_t)b <= 1);
-}
+OST_CHECKED ost_status ost_nccl_make_id(char id[OST_UNIQUE_ID_BYTES], ost_error *error);
 
 #endif

@@ -3,7 +3,7 @@
 #define OST_BACKENDS_NCCL_OPTIONS_H
 
 #include "backends/nccl/nccl_api.h"
-#include "core/error.h"
+#include "base/error.h"
 
 /* Holds no pointers, so equal options have equal bytes. */
 typedef struct {

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "backends/nccl/driver.h"
+#include "device/driver.h"
 
 static const ncclDataType_t TYPES[OST_TYPE_COUNT] = {
     [OST_INT8] = OST_NCCL_INT8,       [OST_UINT8] = OST_NCCL_UINT8,

@@ -20,7 +20,7 @@
 
 #include "backends/nccl/average.h"
 #include "backends/nccl/library.h"
-#include "core/op.h"
+#include "op/op.h"
 
 typedef struct {
     ost_kind kind; /* one that NCCL has a function for */

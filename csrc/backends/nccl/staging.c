@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "backends/nccl/driver.h"
+#include "device/driver.h"
 
 struct ost_nccl_staging {
     ost_op on_host, on_device;

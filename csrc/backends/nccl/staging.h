@@ -2,7 +2,7 @@
 #ifndef OST_BACKENDS_NCCL_STAGING_H
 #define OST_BACKENDS_NCCL_STAGING_H
 
-#include "core/request.h"
+#include "comm/request.h"
 
 typedef struct ost_nccl_staging ost_nccl_staging;
 

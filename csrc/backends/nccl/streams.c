@@ -1,8 +1,8 @@
 #include "backends/nccl/streams.h"
 
 #include "backends/nccl/comparison.h"
-#include "core/call.h"
-#include "core/comm.h"
+#include "comm/comm.h"
+#include "op/call.h"
 
 /* Runs one step for each ticket, in its device's context. */
 typedef ost_status (*ticket_step)(ost_nccl_ticket *ticket, const ost_nccl_ticket *all,
@@ -168,7 +168,7 @@ static ost_status follow_ticket(const ost_nccl_ticket *ticket, CUstream stream, 
 
 ost_step ost_nccl_follow(const ost_request *request, const ost_request *earlier, ost_error *error)
 {
-    const ost_nccl_ticket *ticket = request->ticket, *before = earlier->ticket;
+    const ost_nccl_ticket *ticket = request->backend_data, *before = earlier->backend_data;
     if (before->state != OST_TICKET_RUNNING)
         return OST_STEP_BLOCKED;
     /* A request that runs beside the caller's stream must not hold that stream up. */
@@ -184,7 +184,7 @@ ost_step ost_nccl_follow(const ost_request *request, const ost_request *earlier,
 
 ost_status ost_nccl_order(const ost_request *request, void *stream, ost_error *error)
 {
-    const ost_nccl_ticket *ticket = request->ticket;
+    const ost_nccl_ticket *ticket = request->backend_data;
     if (!request->captured && ticket->state != OST_TICKET_RUNNING)
         return OST_OK;
     CUcontext context;

@@ -7,7 +7,7 @@
 #include "backends/nccl/average_kernels.h"
 #include "backends/nccl/comparison.h"
 #include "backends/nccl/nccl_backend.h"
-#include "core/thread.h"
+#include "base/thread.h"
 
 /* A teardown can wait for peers, or for a live CUDA graph, for ever. */
 static const int64_t SETTLE_LIMIT = 3 * OST_SECOND;
@@ -19,14 +19,14 @@ static const int64_t POLL = 200 * OST_MICROSECOND;
  * not: they belong to an earlier round, and the high half counts the rounds. */
 static _Atomic uint64_t teardowns;
 
-_Static_assert(sizeof(ncclUniqueId) == OST_INTRODUCTION_BYTES, "an introduction is a unique id");
+_Static_assert(sizeof(ncclUniqueId) == OST_UNIQUE_ID_BYTES, "an introduction is a unique id");
 
 ost_status ost_nccl_check_on(const ost_transport *transport, ncclResult_t result,
                              const char *action, ost_error *error)
 {
     const ost_status status = transport->unmet ? ost_nccl_check(result, action, error)
                                                : ost_nccl_check_remote(result, action, error);
-    if (transport->apart && result == OST_NCCL_REMOTE_ERROR) {
+    if (transport->no_shared_memory && result == OST_NCCL_REMOTE_ERROR) {
         error->status = OST_ERR_PEER_LOST;
         ost_error_prepend(error, "a member has gone or cannot be reached: ");
     }
@@ -98,36 +98,38 @@ static void *connect(void *argument)
     return --transport->holders == 0 ? tear_down(transport) : NULL;
 }
 
-static ost_status set_up(ost_transport *transport, const ost_venue *venue, ost_error *error)
+static ost_status set_up(ost_transport *transport, const ost_transport_params *params,
+                         ost_error *error)
 {
-    transport->size = venue->size;
-    transport->position = venue->position;
-    transport->pairwise = venue->pairwise;
-    transport->apart = venue->apart;
-    transport->checks = venue->check && venue->size > 1 && !venue->pairwise;
-    transport->shared = venue->area;
-    transport->unmet = venue->apart && !venue->office;
-    transport->notice = venue->office ? 2 * ost_office_latency(venue->office) : 0;
+    transport->size = params->size;
+    transport->position = params->position;
+    transport->pairwise = params->pairwise;
+    transport->no_shared_memory = params->no_shared_memory;
+    transport->checks = params->check && params->size > 1 && !params->pairwise;
+    transport->shared = params->area;
+    transport->unmet = params->no_shared_memory && !params->oob;
+    transport->notice = params->oob ? 2 * ost_oob_latency(params->oob) : 0;
     transport->id = transport->shared->id;
     transport->holders = 2;
     pthread_mutex_init(&transport->calls, NULL);
-    if (venue->options && venue->size > 1)
-        memcpy(&transport->options, venue->options, sizeof transport->options);
+    if (params->options && params->size > 1)
+        memcpy(&transport->options, params->options, sizeof transport->options);
     else
         ost_nccl_options_init(&transport->options);
     OST_TRY(
         ost_nccl_options_apply(&transport->options, ost_nccl_version(), &transport->config, error));
-    OST_TRY(ost_cuda_context(venue->device, &transport->context, error));
+    OST_TRY(ost_cuda_context(params->device, &transport->context, error));
     return ost_thread_start(NULL, "ost-nccl-init", connect, transport, error);
 }
 
-ost_status ost_nccl_open(const ost_venue *venue, ost_transport **opened, ost_error *error)
+ost_status ost_nccl_open(const ost_transport_params *params, ost_transport **opened,
+                         ost_error *error)
 {
     ost_transport *transport =
-        calloc(1, sizeof *transport + (size_t)venue->size * sizeof *transport->peers);
+        calloc(1, sizeof *transport + (size_t)params->size * sizeof *transport->peers);
     if (!transport)
         return ost_fail_memory(error);
-    const ost_status status = set_up(transport, venue, error);
+    const ost_status status = set_up(transport, params, error);
     if (status == OST_OK)
         *opened = transport;
     else

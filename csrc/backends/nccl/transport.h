@@ -7,11 +7,11 @@
 
 #include <pthread.h>
 
-#include "backends/nccl/driver.h"
 #include "backends/nccl/options.h"
 #include "backends/nccl/plan.h"
-#include "core/backend.h"
-#include "core/clock.h"
+#include "base/clock.h"
+#include "comm/backend.h"
+#include "device/driver.h"
 
 /* How long an error that a peer may have caused is held back, so that the core can name the peer.
  */
@@ -65,7 +65,7 @@ typedef enum { OST_NCCL_CONNECTING, OST_NCCL_READY, OST_NCCL_BROKEN } ost_nccl_s
 struct ost_transport {
     /* Constant. */
     int32_t size, position;
-    bool pairwise, apart, checks;
+    bool pairwise, no_shared_memory, checks;
     bool unmet;     /* the members are apart and have no office */
     int64_t notice; /* how long word of a failure takes to reach them */
     CUcontext context;
@@ -105,7 +105,7 @@ struct ost_transport {
 };
 
 /* Starts connecting. */
-OST_CHECKED ost_status ost_nccl_open(const ost_venue *venue, ost_transport **opened,
+OST_CHECKED ost_status ost_nccl_open(const ost_transport_params *params, ost_transport **opened,
                                      ost_error *error);
 /* Starts the teardown, which frees the transport. */
 void ost_nccl_close(ost_transport *transport, bool abort);

@@ -1,6 +1,6 @@
 #include "backends/shm/copier.h"
 
-#include "core/watch/ticks.h"
+#include "base/ticks.h"
 
 enum { MOST_VOTES = 2, COPIES_WHEN_SURE = 64 };
 

@@ -7,8 +7,8 @@
 #ifndef OST_BACKENDS_SHM_COPIER_H
 #define OST_BACKENDS_SHM_COPIER_H
 
-#include "core/copying.h"
-#include "core/reduce.h"
+#include "op/copying.h"
+#include "op/reduce.h"
 
 /* Zeroed, it is ready. */
 typedef struct {

@@ -54,14 +54,14 @@ static ost_arena_address address_from(const ost_shm_rounds *rounds, int32_t memb
 void ost_shm_show_lending(const ost_shm_rounds *rounds, bool lends)
 {
     const ost_arena_address address = lends ? rounds->own_address : (ost_arena_address){0};
-    memcpy(ost_shm_rounds_slot(rounds, rounds->venue.position, 0)->tiny, &address, sizeof address);
+    memcpy(ost_shm_rounds_slot(rounds, rounds->params.position, 0)->tiny, &address, sizeof address);
 }
 
 int32_t ost_shm_count_other_lenders(const ost_shm_rounds *rounds)
 {
     int32_t count = 0;
-    for (int32_t member = 0; member < rounds->venue.size; member++)
-        count += member != rounds->venue.position && address_from(rounds, member).pid != 0;
+    for (int32_t member = 0; member < rounds->params.size; member++)
+        count += member != rounds->params.position && address_from(rounds, member).pid != 0;
     return count;
 }
 
@@ -158,7 +158,7 @@ void ost_shm_end_lending(ost_shm_rounds *rounds)
 {
     if (rounds->lent.data)
         ost_arena_withdraw(rounds->lent.data, rounds->lent.count);
-    for (int32_t member = 0; rounds->windows && member < rounds->venue.size; member++)
+    for (int32_t member = 0; rounds->windows && member < rounds->params.size; member++)
         ost_shm_windows_close(&rounds->windows[member]);
     free(rounds->windows);
 }

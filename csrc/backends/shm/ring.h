@@ -6,7 +6,7 @@
 #define OST_BACKENDS_SHM_RING_H
 
 #include "backends/shm/copier.h"
-#include "core/backend.h"
+#include "comm/backend.h"
 
 /* One rank's end of a ring. Set the first three fields and zero the rest. */
 typedef struct {

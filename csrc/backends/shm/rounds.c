@@ -36,16 +36,17 @@ size_t ost_shm_rounds_bytes(int32_t size)
     return all_slots_bytes(size) + (size_t)size * (size_t)(size - 1) * part_bytes_for(size);
 }
 
-ost_status ost_shm_rounds_init(ost_shm_rounds *rounds, const ost_venue *venue, ost_error *error)
+ost_status ost_shm_rounds_init(ost_shm_rounds *rounds, const ost_transport_params *params,
+                               ost_error *error)
 {
-    const size_t members = (size_t)venue->size, part_bytes = part_bytes_for(venue->size);
+    const size_t members = (size_t)params->size, part_bytes = part_bytes_for(params->size);
     *rounds =
-        (ost_shm_rounds){.venue = *venue,
+        (ost_shm_rounds){.params = *params,
                          .slot_bytes = members * part_bytes,
                          .part_bytes = part_bytes,
-                         .slot_stride = slot_stride_for(venue->size),
+                         .slot_stride = slot_stride_for(params->size),
                          .tiny_part_bytes = OST_SHM_TINY_BYTES / (members > 1 ? members - 1 : 1),
-                         .cells = (char *)venue->area + all_slots_bytes(venue->size),
+                         .cells = (char *)params->area + all_slots_bytes(params->size),
                          .inputs = calloc(members, sizeof *rounds->inputs),
                          .calls = calloc(members, sizeof *rounds->calls)};
     return rounds->inputs && rounds->calls ? OST_OK : ost_fail_memory(error);
@@ -66,15 +67,15 @@ static ost_flow *flows_of(const ost_shm_rounds *rounds, ost_shm_slot *slot)
 /* A rank's own flag is not read back: a reader may have taken the line away with it. */
 bool ost_shm_rounds_await(const ost_shm_rounds *rounds, int32_t member)
 {
-    return member != rounds->venue.position &&
+    return member != rounds->params.position &&
            ost_shm_rounds_slot(rounds, member, 0)->sequence != rounds->sequence;
 }
 
 static bool have_all_arrived(ost_shm_rounds *rounds)
 {
-    while (rounds->arrived < rounds->venue.size && !ost_shm_rounds_await(rounds, rounds->arrived))
+    while (rounds->arrived < rounds->params.size && !ost_shm_rounds_await(rounds, rounds->arrived))
         rounds->arrived++;
-    return rounds->arrived == rounds->venue.size;
+    return rounds->arrived == rounds->params.size;
 }
 
 static void publish(ost_shm_rounds *rounds, const ost_request *request)
@@ -86,7 +87,7 @@ static void publish(ost_shm_rounds *rounds, const ost_request *request)
     if (rounds->round == 0) {
         if (op->uneven)
             ost_call_list_flows(op, flows_of(rounds, slot));
-        if (OST_IS_WATCHFUL)
+        if (OST_CHECKS_ENABLED)
             slot->call = request->call;
     }
     atomic_store_explicit(&slot->sequence, rounds->sequence, memory_order_release);
@@ -105,8 +106,8 @@ static bool is_last_to_arrive(ost_shm_rounds *rounds)
     atomic_thread_fence(memory_order_seq_cst);
     if (!have_all_arrived(rounds))
         return false;
-    for (int32_t member = 0; member < rounds->venue.size; member++)
-        ost_bell_ring(rounds->venue.members[member].bell);
+    for (int32_t member = 0; member < rounds->params.size; member++)
+        ost_bell_ring(rounds->params.members[member].bell);
     return true;
 }
 
@@ -115,15 +116,15 @@ static ost_status compare_calls(ost_shm_rounds *rounds, const ost_request *reque
 {
     const ost_op *op = &request->op;
     bool same = !op->uneven;
-    for (int32_t member = 0; OST_IS_WATCHFUL && same && member < op->size; member++)
+    for (int32_t member = 0; OST_CHECKS_ENABLED && same && member < op->size; member++)
         same = member == op->position ||
                ost_call_equal(&ost_shm_rounds_slot(rounds, member, 0)->call, &request->call);
-    *longest = OST_IS_WATCHFUL ? request->call.count : ost_op_count(op);
+    *longest = OST_CHECKS_ENABLED ? request->call.count : ost_op_count(op);
     if (same)
         return OST_OK;
     for (int32_t member = 0; member < op->size; member++) {
         ost_shm_slot *slot = ost_shm_rounds_slot(rounds, member, 0);
-        rounds->calls[member] = (ost_shown_call){rounds->venue.members[member].rank, &slot->call,
+        rounds->calls[member] = (ost_shown_call){rounds->params.members[member].rank, &slot->call,
                                                  flows_of(rounds, slot)};
     }
     return ost_calls_compare(rounds->calls, op->size, longest, error);
@@ -138,7 +139,7 @@ ost_step ost_shm_rounds_advance(ost_shm_rounds *rounds, const ost_request *reque
         rounds->round = 0;
         publish(rounds, request);
         /* The caller has other work to do while the flags travel. */
-        if (request->is_rushed || !is_last_to_arrive(rounds))
+        if (request->on_fast_path || !is_last_to_arrive(rounds))
             return OST_STEP_ADVANCED;
     } else if (!(rounds->has_looked ? have_all_arrived(rounds) : is_last_to_arrive(rounds))) {
         return OST_STEP_BLOCKED;

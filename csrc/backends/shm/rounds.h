@@ -10,12 +10,12 @@
 #include "backends/shm/copier.h"
 #include "backends/shm/slot.h"
 #include "backends/shm/windows.h"
-#include "core/backend.h"
+#include "comm/backend.h"
 
 typedef struct ost_shm_algorithm ost_shm_algorithm;
 
 typedef struct {
-    ost_venue venue;
+    ost_transport_params params;
     size_t slot_bytes;      /* of a slot's body */
     size_t part_bytes;      /* of each member's share of that body */
     size_t slot_stride;     /* header, body and flows */
@@ -48,7 +48,7 @@ static inline ost_shm_slot *ost_shm_rounds_slot(const ost_shm_rounds *rounds, in
                                                 unsigned ahead)
 {
     const size_t index = 2 * (size_t)member + ((rounds->sequence + ahead) & 1U);
-    return (ost_shm_slot *)((char *)rounds->venue.area + index * rounds->slot_stride);
+    return (ost_shm_slot *)((char *)rounds->params.area + index * rounds->slot_stride);
 }
 
 /* `part_bytes` for what one member now sends to another. At the next swap it is for the way back.
@@ -56,13 +56,13 @@ static inline ost_shm_slot *ost_shm_rounds_slot(const ost_shm_rounds *rounds, in
 static inline char *ost_shm_rounds_cell(const ost_shm_rounds *rounds, int32_t from, int32_t to)
 {
     const size_t row = (size_t)(rounds->swaps % 2 ? from : to), column = (size_t)(from + to) - row;
-    const size_t index = row * (size_t)(rounds->venue.size - 1) + column - (column > row);
+    const size_t index = row * (size_t)(rounds->params.size - 1) + column - (column > row);
     return rounds->cells + index * rounds->part_bytes;
 }
 
 size_t ost_shm_rounds_bytes(int32_t size);
-OST_CHECKED ost_status ost_shm_rounds_init(ost_shm_rounds *rounds, const ost_venue *venue,
-                                           ost_error *error);
+OST_CHECKED ost_status ost_shm_rounds_init(ost_shm_rounds *rounds,
+                                           const ost_transport_params *params, ost_error *error);
 void ost_shm_rounds_free(ost_shm_rounds *rounds);
 ost_step ost_shm_rounds_advance(ost_shm_rounds *rounds, const ost_request *request,
                                 ost_error *error);

@@ -18,11 +18,12 @@ static size_t shared_bytes(int32_t size, bool pairwise)
 }
 
 /* Each member writes into the ring at its own position. */
-static ost_shm_ring_end ring_end(const ost_venue *venue, int32_t writer, int32_t partner)
+static ost_shm_ring_end ring_end(const ost_transport_params *params, int32_t writer,
+                                 int32_t partner)
 {
-    return (ost_shm_ring_end){.ring = (char *)venue->area + (size_t)writer * ost_shm_ring_bytes(),
-                              .own_rank = venue->members[venue->position].rank,
-                              .peer = venue->members[partner]};
+    return (ost_shm_ring_end){.ring = (char *)params->area + (size_t)writer * ost_shm_ring_bytes(),
+                              .own_rank = params->members[params->position].rank,
+                              .peer = params->members[partner]};
 }
 
 static void close_transport(ost_transport *transport, bool abort)
@@ -32,16 +33,17 @@ static void close_transport(ost_transport *transport, bool abort)
     free(transport);
 }
 
-static ost_status open_transport(const ost_venue *venue, ost_transport **opened, ost_error *error)
+static ost_status open_transport(const ost_transport_params *params, ost_transport **opened,
+                                 ost_error *error)
 {
     ost_transport *transport = calloc(1, sizeof *transport);
     if (!transport)
         return ost_fail_memory(error);
-    transport->partner = venue->pairwise ? venue->size - 1 - venue->position : -1;
-    if (venue->pairwise) {
-        transport->outgoing = ring_end(venue, venue->position, transport->partner);
-        transport->incoming = ring_end(venue, transport->partner, transport->partner);
-    } else if (ost_shm_rounds_init(&transport->rounds, venue, error) != OST_OK) {
+    transport->partner = params->pairwise ? params->size - 1 - params->position : -1;
+    if (params->pairwise) {
+        transport->outgoing = ring_end(params, params->position, transport->partner);
+        transport->incoming = ring_end(params, transport->partner, transport->partner);
+    } else if (ost_shm_rounds_init(&transport->rounds, params, error) != OST_OK) {
         close_transport(transport, true);
         return error->status;
     }
@@ -72,7 +74,7 @@ static bool awaits(const ost_transport *transport, const ost_request *request, i
 
 const ost_backend ost_shm_backend = {
     .name = "shm",
-    .is_brisk = true,
+    .has_fast_path = true,
     .shared_bytes = shared_bytes,
     .open = open_transport,
     .advance = advance,

@@ -2,7 +2,7 @@
 #ifndef OST_BACKENDS_SHM_SHM_H
 #define OST_BACKENDS_SHM_SHM_H
 
-#include "core/backend.h"
+#include "comm/backend.h"
 
 extern const ost_backend ost_shm_backend;
 

@@ -4,7 +4,7 @@
 
 #include <stdatomic.h>
 
-#include "core/call.h"
+#include "op/call.h"
 
 /* Two cache lines: processors fetch lines in such pairs, so a single one would still be shared. */
 enum { OST_SHM_ALIGNMENT = 128 };

@@ -2,7 +2,7 @@
 #ifndef OST_BACKENDS_SHM_WINDOWS_H
 #define OST_BACKENDS_SHM_WINDOWS_H
 
-#include "core/host/arena.h"
+#include "bootstrap/arena.h"
 
 /* Onto one member. Zeroed, it is empty. */
 typedef struct {

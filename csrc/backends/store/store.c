@@ -1,0 +1,237 @@
+#include "backends/store/store.h"
+
+#include <stdlib.h>
+
+#include "comm/route.h"
+#include "op/call.h"
+#include "op/reduce.h"
+
+/* A member's letter holds its call, its flows if that is uneven, and what it sends. The answer
+ * holds all that the members sent, in their order. A pair just shows each other its calls. */
+enum { SHOWN, ANSWER, SHOWN_SEND, SHOWN_RECV };
+
+struct ost_transport {
+    ost_transport_params params;
+    bool written[2]; /* for the oldest request of each lane */
+    int32_t arrivals;
+    ost_oob_message *messages[]; /* on the first member: each member's */
+};
+
+static ost_status open_transport(const ost_transport_params *params, ost_transport **opened,
+                                 ost_error *error)
+{
+    if (!(*opened = calloc(1, sizeof **opened + (size_t)params->size * sizeof(ost_oob_message *))))
+        return ost_fail_memory(error);
+    (*opened)->params = *params;
+    return OST_OK;
+}
+
+static void drop_messages(ost_transport *transport)
+{
+    for (int32_t member = 0; member < transport->params.size; member++) {
+        free(transport->messages[member]);
+        transport->messages[member] = NULL;
+    }
+    transport->arrivals = 0;
+}
+
+static void close_transport(ost_transport *transport, bool abort)
+{
+    (void)abort;
+    drop_messages(transport);
+    free(transport);
+}
+
+static size_t head_bytes(const ost_call *call, int32_t size)
+{
+    return sizeof *call + (call->flags & OST_CALL_UNEVEN ? (size_t)size * sizeof(ost_flow) : 0);
+}
+
+static ost_oob_message *write_call(const ost_transport_params *params, const ost_request *request,
+                                   int32_t to, unsigned kind)
+{
+    const ost_op *op = &request->op;
+    ost_call call = ost_call_of(op);
+    /* The members have just told each other these sizes, and their flows would be most of the mail.
+     */
+    if (op->method == OST_ALL_GATHER_OBJECT) {
+        call.flags = 0;
+        call.count = 0;
+    }
+    const size_t head = head_bytes(&call, params->size);
+    const size_t sent = request->compare_only ? 0 : op->send.count * op->dtype.size;
+    const ost_oob_header header = {.tag = ost_session_tag(params->session_id, kind),
+                                   .values = {(uint64_t)params->position}};
+    ost_oob_message *message = ost_oob_message_new(params->members[to].rank, header, head + sent);
+    if (!message)
+        return NULL;
+    memcpy(message->body, &call, sizeof call);
+    if (head > sizeof call)
+        ost_call_list_flows(op, (ost_flow *)(message->body + sizeof call));
+    ost_copy(message->body + head, op->send.data, sent);
+    return message;
+}
+
+static bool shows_a_call(const ost_oob_message *message, int32_t size)
+{
+    const ost_call *call = (const ost_call *)message->body;
+    return message->body_bytes >= sizeof *call && ost_call_is_sound(call) &&
+           message->body_bytes >= head_bytes(call, size);
+}
+
+static ost_status fail_as_damaged(int32_t sender, ost_error *error)
+{
+    return ost_fail(error, OST_ERR_BACKEND, "the store has damaged or repeated a letter of rank %d",
+                    sender);
+}
+
+static ost_shown_call read_call(const ost_oob_message *message, int32_t rank)
+{
+    return (ost_shown_call){.rank = rank,
+                            .call = (const ost_call *)message->body,
+                            .flows = (const ost_flow *)(message->body + sizeof(ost_call))};
+}
+
+static ost_status compare_calls(const ost_transport *transport, ost_error *error)
+{
+    const ost_transport_params *params = &transport->params;
+    ost_shown_call *calls = calloc((size_t)params->size, sizeof *calls);
+    if (!calls)
+        return ost_fail_memory(error);
+    for (int32_t member = 0; member < params->size; member++)
+        calls[member] = read_call(transport->messages[member], params->members[member].rank);
+    uint64_t longest;
+    const ost_status status = ost_calls_compare(calls, params->size, &longest, error);
+    free(calls);
+    return status;
+}
+
+/* Returns the answer's length, and writes it to `to` unless that is NULL. */
+static size_t join_sent(const ost_transport *transport, char *to)
+{
+    size_t length = 0;
+    for (int32_t member = 0; member < transport->params.size; member++) {
+        const ost_oob_message *message = transport->messages[member];
+        const size_t head = head_bytes((const ost_call *)message->body, transport->params.size);
+        if (to)
+            ost_copy(to + length, message->body + head, message->body_bytes - head);
+        length += message->body_bytes - head;
+    }
+    return length;
+}
+
+static ost_status deliver(const ost_request *request, const ost_oob_message *answer,
+                          ost_error *error)
+{
+    const ost_op *op = &request->op;
+    if (request->compare_only || !ost_op_receives(op, op->position))
+        return OST_OK;
+    size_t offset = 0;
+    for (int32_t member = 0; member < op->size; member++) {
+        const ost_part part = ost_op_received(op, member);
+        const size_t bytes = ost_op_sends(op, member) ? part.count * op->dtype.size : 0;
+        if (bytes > answer->body_bytes - offset)
+            return ost_fail(error, OST_ERR_MISMATCH, "the members disagree on the size");
+        ost_copy(part.data, answer->body + offset, bytes);
+        offset += bytes;
+    }
+    return OST_OK;
+}
+
+static ost_status answer_all(const ost_transport *transport, const ost_request *request,
+                             ost_error *error)
+{
+    const ost_transport_params *params = &transport->params;
+    OST_TRY(compare_calls(transport, error));
+    const ost_oob_header header = {.tag = ost_session_tag(params->session_id, ANSWER)};
+    ost_oob_message *answer = ost_oob_message_new(0, header, join_sent(transport, NULL));
+    if (!answer)
+        return ost_fail_memory(error);
+    join_sent(transport, answer->body);
+    for (int32_t member = 1; member < params->size; member++)
+        ost_oob_send(params->oob, params->members[member].rank, header, answer->body,
+                     answer->body_bytes);
+    const ost_status status = deliver(request, answer, error);
+    free(answer);
+    return status;
+}
+
+static ost_step lead(ost_transport *transport, const ost_request *request, ost_error *error)
+{
+    const ost_transport_params *params = &transport->params;
+    const uint64_t tag = ost_session_tag(params->session_id, SHOWN);
+    /* No member can be a call ahead, as it needs the answer first. */
+    for (ost_oob_message *message; (message = ost_oob_take(params->oob, tag));) {
+        const uint64_t member = message->header.values[0];
+        if (member == 0 || member >= (uint64_t)params->size || transport->messages[member] ||
+            !shows_a_call(message, params->size)) {
+            fail_as_damaged(message->header.sender, error);
+            free(message);
+            return OST_STEP_FAILED;
+        }
+        transport->messages[member] = message;
+        transport->arrivals++;
+    }
+    if (transport->arrivals < params->size - 1)
+        return OST_STEP_BLOCKED;
+    if (!(transport->messages[0] = write_call(params, request, 0, SHOWN))) {
+        ost_error_set(error, OST_ERR_MEMORY, "out of memory");
+        return OST_STEP_FAILED;
+    }
+    const ost_status status = answer_all(transport, request, error);
+    drop_messages(transport);
+    return status == OST_OK ? OST_STEP_FINISHED : OST_STEP_FAILED;
+}
+
+static ost_status compare_transfer(const ost_transport_params *params, const ost_request *request,
+                                   const ost_oob_message *message, ost_error *error)
+{
+    if (!shows_a_call(message, params->size))
+        return fail_as_damaged(message->header.sender, error);
+    const ost_call call = ost_call_of(&request->op);
+    const ost_shown_call own = {.rank = params->members[params->position].rank, .call = &call};
+    const ost_shown_call other = read_call(message, message->header.sender);
+    return request->op.kind == OST_SEND ? ost_transfer_compare(own, other, error)
+                                        : ost_transfer_compare(other, own, error);
+}
+
+/* Writes one letter and reads one. */
+static ost_step correspond(ost_transport *transport, const ost_request *request, ost_error *error)
+{
+    const ost_transport_params *params = &transport->params;
+    const bool receives = request->op.kind == OST_RECV;
+    const unsigned written = !params->pairwise ? SHOWN : receives ? SHOWN_RECV : SHOWN_SEND;
+    const unsigned read = !params->pairwise ? ANSWER : receives ? SHOWN_SEND : SHOWN_RECV;
+    if (!transport->written[receives])
+        ost_oob_post(params->oob, write_call(params, request, params->position == 0, written));
+    ost_oob_message *message = ost_oob_take(params->oob, ost_session_tag(params->session_id, read));
+    transport->written[receives] = !message;
+    if (!message)
+        return OST_STEP_BLOCKED;
+    const ost_status status = params->pairwise ? compare_transfer(params, request, message, error)
+                                               : deliver(request, message, error);
+    free(message);
+    return status == OST_OK ? OST_STEP_FINISHED : OST_STEP_FAILED;
+}
+
+static ost_step advance(ost_transport *transport, ost_request *request, ost_error *error)
+{
+    if (request->op.kind == OST_CONNECT)
+        return OST_STEP_FINISHED;
+    if (ost_op_has_tensors(&request->op) && !request->compare_only) {
+        ost_route_refuse_tensors(request->comm->job, error);
+        return OST_STEP_FAILED;
+    }
+    return transport->params.pairwise || transport->params.position > 0
+               ? correspond(transport, request, error)
+               : lead(transport, request, error);
+}
+
+const ost_backend ost_store_backend = {
+    .name = "store",
+    .needs_oob = true,
+    .objects_only = true,
+    .open = open_transport,
+    .advance = advance,
+    .close = close_transport,
+};

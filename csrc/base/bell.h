@@ -1,0 +1,34 @@
+/* A rank's doorbell: the one futex on which all its threads sleep, whatever they wait for.
+ *
+ * A sleeper arms the bell, looks once more for what it awaits, and then sleeps. Whoever makes
+ * something visible does so with a sequentially consistent store, or a store and such a fence, and
+ * then rings. Ringing a bell that is not armed costs one load. */
+#ifndef OST_BASE_BELL_H
+#define OST_BASE_BELL_H
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+typedef struct {
+    _Atomic uint32_t word; /* bit 0: armed; the rest counts rings */
+} ost_bell;
+
+/* Returns the ticket to sleep with. */
+static inline uint32_t ost_bell_arm(ost_bell *bell)
+{
+    return atomic_fetch_or(&bell->word, 1U) | 1U;
+}
+
+/* Returns at a ring since `ticket` was taken, at a signal, or after `duration` nanoseconds. */
+void ost_bell_sleep(ost_bell *bell, uint32_t ticket, int64_t duration);
+
+void ost_bell_wake(ost_bell *bell, uint32_t armed);
+
+static inline void ost_bell_ring(ost_bell *bell)
+{
+    const uint32_t word = atomic_load(&bell->word);
+    if (word & 1U)
+        ost_bell_wake(bell, word);
+}
+
+#endif

@@ -1,0 +1,205 @@
+#include "bootstrap/arena.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+typedef struct block {
+    struct block *next;
+    char *data;
+    size_t bytes, start;
+    bool is_shared, is_inherited;
+} block;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static block *blocks;
+static _Atomic bool is_in_use; /* spares most programs the lock */
+static int file = -1;
+static struct stat file_identity;
+static pid_t own_pid;
+static size_t file_end;
+
+static size_t page_bytes(void)
+{
+    return (size_t)sysconf(_SC_PAGESIZE);
+}
+
+static void take_lock(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+static void drop_lock(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+/* It splits a mapping at worst. Going on without it could let a peer change a later result. */
+static void cover(char *data, size_t bytes, int protection)
+{
+    if (mmap(data, bytes, protection, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED)
+        return;
+    perror("orthostrat: cannot take a shared tensor back");
+    abort();
+}
+
+static void disown_in_child(void)
+{
+    for (block *each = blocks; each; each = each->next) {
+        cover(each->data, each->bytes, PROT_NONE);
+        each->is_shared = false;
+        each->is_inherited = true;
+    }
+    if (file >= 0)
+        close(file);
+    file = -1;
+    drop_lock();
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(take_lock, drop_lock, disown_in_child);
+}
+
+static void give_back(size_t start, size_t bytes)
+{
+    fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)start, (off_t)bytes);
+}
+
+static ost_status claim(block *made, ost_error *error)
+{
+    if (file < 0) {
+        if ((file = memfd_create("orthostrat tensors", MFD_CLOEXEC)) < 0)
+            return ost_segment_fail(made->bytes, "memfd_create", error);
+        fstat(file, &file_identity);
+        own_pid = getpid();
+    }
+    made->start = file_end;
+    made->data =
+        mmap(NULL, made->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, (off_t)made->start);
+    if (made->data == MAP_FAILED)
+        return ost_segment_fail(made->bytes, "mmap", error);
+    file_end += made->bytes;
+    return OST_OK;
+}
+
+ost_status ost_arena_allocate(size_t bytes, char **data, ost_error *error)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    const size_t page = page_bytes(), pages = bytes / page + (bytes % page || bytes == 0);
+    /* Reserving would not fail, but go on until the kernel killed something. */
+    if (pages > (size_t)sysconf(_SC_PHYS_PAGES) || pages > UINT32_MAX)
+        return ost_fail(error, OST_ERR_BACKEND,
+                        "cannot get %zu bytes of shared memory: the host has less", bytes);
+    block *made = malloc(sizeof *made);
+    if (!made)
+        return ost_fail_memory(error);
+    *made = (block){.bytes = pages * page, .is_shared = true};
+    take_lock();
+    ost_status status = claim(made, error);
+    if (status == OST_OK) {
+        made->next = blocks;
+        blocks = made;
+        is_in_use = true;
+    }
+    drop_lock();
+    if (status != OST_OK) {
+        free(made);
+        return status;
+    }
+    *data = made->data;
+    if ((status = ost_segment_reserve(file, made->start, made->bytes, error)) != OST_OK)
+        ost_arena_free(made->data);
+    return status;
+}
+
+static block *find(const char *data, size_t bytes, block **before)
+{
+    *before = NULL;
+    for (block *each = blocks; each; *before = each, each = each->next) {
+        const size_t offset = (uintptr_t)data - (uintptr_t)each->data;
+        if (offset < each->bytes && bytes <= each->bytes - offset)
+            return each;
+    }
+    return NULL;
+}
+
+void ost_arena_free(char *data)
+{
+    block *before;
+    take_lock();
+    block *found = find(data, 0, &before);
+    if (before)
+        before->next = found->next;
+    else
+        blocks = found->next;
+    drop_lock();
+    munmap(found->data, found->bytes);
+    /* Peers may keep it mapped for long. */
+    if (!found->is_inherited)
+        give_back(found->start, found->bytes);
+    free(found);
+}
+
+bool ost_arena_locate(const char *data, size_t bytes, ost_arena_address *address)
+{
+    if (!is_in_use)
+        return false;
+    block *before;
+    take_lock();
+    const block *found = find(data, bytes, &before);
+    const bool is_shared = found && found->is_shared;
+    if (is_shared)
+        *address = (ost_arena_address){.pid = own_pid,
+                                       .descriptor = file,
+                                       .inode = (uint32_t)file_identity.st_ino,
+                                       .block_pages = (uint32_t)(found->bytes / page_bytes()),
+                                       .block_start = found->start,
+                                       .start = found->start + (size_t)(data - found->data)};
+    drop_lock();
+    return is_shared;
+}
+
+void ost_arena_withdraw(char *data, size_t bytes)
+{
+    const size_t page = page_bytes(), lead = (uintptr_t)data % page;
+    const size_t covered = (lead + bytes + page - 1) / page * page;
+    block *before;
+    take_lock();
+    block *found = find(data, bytes, &before);
+    if (found && !found->is_inherited) {
+        found->is_shared = false;
+        cover(data - lead, covered, PROT_READ | PROT_WRITE);
+        give_back(found->start + (size_t)(data - found->data) - lead, covered);
+    }
+    drop_lock();
+}
+
+bool ost_arena_map(const ost_arena_address *address, ost_segment *window)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", address->pid, address->descriptor);
+    /* In another namespace the pid is another process's, whose file must not even be opened. */
+    const int handle = open(path, O_PATH | O_CLOEXEC);
+    if (handle < 0)
+        return false;
+    struct stat found;
+    const bool is_arena = fstat(handle, &found) == 0 && found.st_dev == file_identity.st_dev &&
+                          (uint32_t)found.st_ino == address->inode;
+    snprintf(path, sizeof path, "/proc/self/fd/%d", handle);
+    const int opened = is_arena ? open(path, O_RDWR | O_CLOEXEC) : -1;
+    close(handle);
+    if (opened < 0)
+        return false;
+    ost_error ignored;
+    const ost_status status = ost_segment_map_part(
+        window, address->block_start, address->block_pages * page_bytes(), opened, &ignored);
+    close(opened);
+    return status == OST_OK;
+}

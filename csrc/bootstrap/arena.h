@@ -1,0 +1,33 @@
+/* Memory for tensors that the other ranks of a host can map, and so reach without a copy.
+ *
+ * A process has one nameless file, of which each block is a stretch that is never used twice. So a
+ * peer that maps or writes late can harm no later block. A forked child has none of the blocks:
+ * touching one there is a segmentation fault, where sharing it would be a silent race.
+ * Any thread may call. */
+#ifndef OST_BOOTSTRAP_ARENA_H
+#define OST_BOOTSTRAP_ARENA_H
+
+#include "base/segment.h"
+
+/* How another process finds an address. */
+typedef struct {
+    int32_t pid, descriptor; /* of the file; the pid is never 0 */
+    uint32_t inode, block_pages;
+    uint64_t block_start, start; /* in the file */
+} ost_arena_address;
+
+/* Zeroed, page-aligned and reserved now. */
+OST_CHECKED ost_status ost_arena_allocate(size_t bytes, char **data, ost_error *error);
+void ost_arena_free(char *data);
+
+/* False unless all of those bytes lie in one block that is still shared. */
+bool ost_arena_locate(const char *data, size_t bytes, ost_arena_address *address);
+
+/* Puts private, zeroed pages in the place of all that those bytes touch, so that no peer can write
+ * to them any more. Their block is not shared from then on. */
+void ost_arena_withdraw(char *data, size_t bytes);
+
+/* Maps the whole block of a peer's address. False if this process may not look into that one. */
+bool ost_arena_map(const ost_arena_address *address, ost_segment *window);
+
+#endif

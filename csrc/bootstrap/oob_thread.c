@@ -1,0 +1,322 @@
+#include "bootstrap/oob_thread.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "bootstrap/oob_state.h"
+#include "diagnose/root_cause.h"
+
+static const int64_t SHORTEST_PAUSE = 200 * OST_MICROSECOND;
+enum { ROUNDS_PER_CLAIM_CHECK = 10 };
+
+_Static_assert(offsetof(ost_oob_message, body) ==
+                   offsetof(ost_oob_message, header) + sizeof(ost_oob_header),
+               "a letter is sent from where it lies");
+
+/* A small share of the time that has passed to no purpose. */
+static int64_t pause_after(const ost_oob *oob, int64_t idle)
+{
+    const int64_t pause = SHORTEST_PAUSE + idle / 4, most = ost_oob_latency(oob);
+    return pause < most ? pause : most;
+}
+
+static ost_status fail_as_claimed_twice(int32_t rank, ost_error *error)
+{
+    return ost_fail(error, OST_ERR_BACKEND,
+                    "two processes claim rank %d of this job; give each process its own rank, and "
+                    "each job its own ORTHOSTRAT_STORE",
+                    rank);
+}
+
+static void redirect(ost_oob_peer *contact, uint64_t address)
+{
+    if (address == contact->address)
+        return;
+    contact->address = address;
+    contact->unsent = contact->held.first;
+}
+
+static ost_status fail_as_unreadable(ost_error *error)
+{
+    return ost_fail(error, OST_ERR_BACKEND,
+                    "a peer runs a version of orthostrat that this one cannot talk to");
+}
+
+static ost_status check_header(ost_oob *oob, const ost_oob_header *header, ost_error *error)
+{
+    const ost_oob_settings *own = &oob->settings;
+    if (header->protocol != OST_OOB_PROTOCOL)
+        return fail_as_unreadable(error);
+    if (header->job_size == own->size && header->sender >= 0 && header->sender < own->size)
+        return OST_OK;
+    oob->misfit = *header;
+    return ost_fail(error, OST_ERR_BACKEND,
+                    "rank %d was told that the job has %d ranks, and rank %d that it has %d",
+                    header->sender, header->job_size, own->rank, own->size);
+}
+
+/* Any letter shows it the same disagreement, where it would otherwise wait for an answer. */
+static void answer_misfit(const ost_oob *oob, ost_store_transport *transport)
+{
+    ost_oob_header hello = {.type = OST_OOB_HELLO};
+    ost_oob_fill_header(oob, &hello);
+    if (oob->misfit.address)
+        transport->post(transport, oob->misfit.sender, oob->misfit.address, &hello, sizeof hello,
+                        &(ost_error){0});
+}
+
+static void send_lead(ost_oob *oob, int32_t recipient, bool queries_remote)
+{
+    const ost_chain_query tracker = {.peers = oob->settings.peers,
+                                     .oob = oob,
+                                     .own = oob->settings.rank,
+                                     .queries_remote = queries_remote};
+    ost_root_cause lead;
+    ost_root_cause_of_self(&tracker, &lead);
+    ost_oob_send(oob, recipient, (ost_oob_header){.type = OST_OOB_ROOT_CAUSE}, &lead, sizeof lead);
+}
+
+static void answer(ost_oob *oob, const ost_oob_header *question)
+{
+    const uint64_t number = question->values[1] / 2, lane = question->values[1] % 2;
+    ost_oob_header reply = {.tag = question->values[0], .values[1] = question->values[2]};
+    ost_excerpt excerpt;
+    size_t body_bytes = 0;
+    pthread_mutex_lock(&oob->lock);
+    for (ost_progress_counters *each = oob->counters; each; each = each->next) {
+        if (each->tag == question->tag) {
+            const uint64_t awaiting_order = each->awaiting_order;
+            reply.values[0] = awaiting_order ? awaiting_order : 1 + each->calls[lane];
+            each->asked_at = ost_now();
+            const ost_history *history = each->histories[lane];
+            body_bytes = history ? sizeof excerpt : 0;
+            if (history)
+                ost_history_read(history, number, oob->settings.rank, lane, &excerpt);
+        }
+    }
+    pthread_mutex_unlock(&oob->lock);
+    if (reply.values[0] <= number)
+        send_lead(oob, question->sender, false);
+    ost_oob_send(oob, question->sender, reply, &excerpt, body_bytes);
+}
+
+static bool has_sound_culprits(const int32_t *ranks, int32_t count, int32_t most, int32_t job_size)
+{
+    bool is_sound = count >= 0 && count <= most;
+    for (int32_t i = 0; is_sound && i < count; i++)
+        is_sound = ranks[i] >= 0 && ranks[i] < job_size;
+    return is_sound;
+}
+
+/* A store may hand back anything, and these bodies are used as they are. */
+static bool has_sound_body(const ost_oob_message *message, int32_t job_size)
+{
+    const char *body = message->body;
+    if (message->header.type == OST_OOB_ROOT_CAUSE) {
+        const ost_root_cause *lead = (const ost_root_cause *)body;
+        return message->body_bytes == sizeof *lead &&
+               has_sound_culprits(lead->culprits, lead->culprit_count, OST_LISTED_RANKS,
+                                  job_size) &&
+               memchr(lead->description, 0, sizeof lead->description) &&
+               memchr(lead->strategy_text, 0, sizeof lead->strategy_text);
+    }
+    const ost_error *cause = (const ost_error *)body;
+    return message->header.type != OST_OOB_FAILURE ||
+           (message->body_bytes == sizeof *cause && cause->status > OST_OK &&
+            cause->status <= OST_ERR_INTERRUPTED &&
+            has_sound_culprits(cause->culprits, cause->culprit_count, OST_MAX_CULPRITS, job_size) &&
+            memchr(cause->message, 0, sizeof cause->message));
+}
+
+/* Needs the lock. A lead is only a help, so one that finds no memory is dropped. */
+static void keep_lead(ost_oob_peer *contact, const ost_oob_message *message)
+{
+    if (!contact->lead && !(contact->lead = malloc(sizeof *contact->lead)))
+        return;
+    memcpy(contact->lead, message->body, sizeof *contact->lead);
+    contact->lead_at = ost_now();
+}
+
+/* Needs the lock. Takes over `message`. */
+static ost_status sort(ost_oob *oob, ost_oob_message *message, ost_error *error)
+{
+    const ost_oob_header header = message->header;
+    ost_oob_peer *contact = ost_oob_find_or_add_peer(oob, header.sender);
+    const bool is_double = contact && contact->heard && contact->address != header.address;
+    if (header.type == OST_OOB_ROOT_CAUSE && contact && !is_double)
+        keep_lead(contact, message);
+    if (header.type == OST_OOB_DATA && !is_double)
+        ost_oob_queue_push(&oob->inbox[header.tag % OST_OOB_BUCKETS], message);
+    else
+        free(message);
+    if (!contact)
+        return ost_fail_memory(error);
+    if (is_double)
+        return fail_as_claimed_twice(header.sender, error);
+    const bool is_new = !contact->heard;
+    redirect(contact, header.address);
+    contact->heard = true;
+    contact->host = header.host;
+    contact->left |= header.type == OST_OOB_DISCONNECT;
+    if (is_new && !contact->busy && header.type != OST_OOB_PROBE)
+        ost_oob_enqueue(
+            oob, ost_oob_message_new(contact->rank, (ost_oob_header){.type = OST_OOB_HELLO}, 0));
+    return OST_OK;
+}
+
+/* A rank that has left may be in its next job already. It keeps these letters until this rank's
+ * successor answers. */
+static bool is_for_next_job(ost_oob *oob, const ost_oob_header *header)
+{
+    pthread_mutex_lock(&oob->lock);
+    const ost_oob_peer *contact = ost_oob_find_or_add_peer(oob, header->sender);
+    const bool has_left = contact && contact->left;
+    pthread_mutex_unlock(&oob->lock);
+    return has_left && contact->address != header->address;
+}
+
+ost_status ost_oob_receive(ost_oob *oob, const void *bytes, size_t length, ost_error *error)
+{
+    ost_oob_header header = {0};
+    if (length >= sizeof header)
+        memcpy(&header, bytes, sizeof header);
+    if (header.protocol == OST_OOB_PROTOCOL && is_for_next_job(oob, &header))
+        return OST_OK;
+    const size_t body_bytes = length - sizeof header;
+    OST_TRY(check_header(oob, &header, error));
+    ost_oob_message *message = ost_oob_message_new(oob->settings.rank, header, body_bytes);
+    if (!message)
+        return ost_fail_memory(error);
+    memcpy(message->body, (const char *)bytes + sizeof header, body_bytes);
+    if (!has_sound_body(message, oob->settings.size)) {
+        free(message);
+        return fail_as_unreadable(error);
+    }
+    if (header.type == OST_OOB_FAILURE && oob->settings.peers)
+        ost_peers_take_report(oob->settings.peers, header.tag, header.values[0], header.sender,
+                              (const ost_error *)message->body);
+    oob->messages_moved++;
+    pthread_mutex_lock(&oob->lock);
+    const ost_status status = sort(oob, message, error);
+    pthread_mutex_unlock(&oob->lock);
+    if (status == OST_OK && header.type == OST_OOB_PROBE)
+        answer(oob, &header);
+    if (status == OST_OK && header.type == OST_OOB_QUERY)
+        send_lead(oob, header.sender, true);
+    return status;
+}
+
+/* Needs the lock. */
+static void hand_to_contact(ost_oob *oob, ost_oob_message *message, int64_t now)
+{
+    ost_oob_peer *contact = ost_oob_find_or_add_peer(oob, message->recipient);
+    if (!contact || contact->left) {
+        free(message);
+        return;
+    }
+    ost_oob_queue_push(&contact->held, message);
+    contact->unsent = contact->unsent ? contact->unsent : message;
+    contact->sought_since = contact->next_look = now;
+    if (!contact->busy) {
+        contact->next_busy = oob->busy;
+        oob->busy = contact;
+    }
+    contact->busy = true;
+}
+
+static ost_status serve_contact(ost_oob *oob, ost_store_transport *transport, ost_oob_peer *contact,
+                                int64_t now, ost_error *error)
+{
+    if (!contact->heard && now >= contact->next_look) {
+        uint64_t address;
+        OST_TRY(transport->find(transport, contact->rank, &address, error));
+        if (address)
+            redirect(contact, address);
+        /* One that has an address and is silent has most likely just not looked yet. */
+        contact->next_look = now + (address ? 2 * ost_oob_latency(oob)
+                                            : pause_after(oob, now - contact->sought_since));
+    }
+    for (const ost_oob_message *message; contact->address && (message = contact->unsent);) {
+        OST_TRY(transport->post(transport, contact->rank, contact->address, &message->header,
+                                sizeof message->header + message->body_bytes, error));
+        contact->unsent = message->next;
+        oob->messages_moved++;
+    }
+    if (contact->heard) {
+        ost_oob_queue_clear(&contact->held);
+        contact->busy = false;
+    }
+    return OST_OK;
+}
+
+static ost_status check_claim(ost_oob *oob, ost_store_transport *transport, int64_t now,
+                              ost_error *error)
+{
+    if (now < oob->next_claim_check)
+        return OST_OK;
+    oob->next_claim_check = now + ROUNDS_PER_CLAIM_CHECK * ost_oob_latency(oob);
+    uint64_t address;
+    OST_TRY(transport->find(transport, oob->settings.rank, &address, error));
+    if (!address)
+        return ost_fail(
+            error, OST_ERR_BACKEND,
+            "rank %d has vanished from the store: it was emptied, or two processes claim that rank",
+            oob->settings.rank);
+    return address == oob->settings.address ? OST_OK
+                                            : fail_as_claimed_twice(oob->settings.rank, error);
+}
+
+ost_status ost_oob_progress(ost_oob *oob, ost_store_transport *transport, int64_t now,
+                            ost_error *error)
+{
+    OST_TRY(transport->collect(transport, oob, error));
+    pthread_mutex_lock(&oob->lock);
+    for (ost_oob_message *message; (message = oob->outbox.first);) {
+        oob->outbox.first = message->next;
+        hand_to_contact(oob, message, now);
+    }
+    pthread_mutex_unlock(&oob->lock);
+    for (ost_oob_peer **place = &oob->busy, *contact; (contact = *place);) {
+        OST_TRY(serve_contact(oob, transport, contact, now, error));
+        if (contact->busy)
+            place = &contact->next_busy;
+        else
+            *place = contact->next_busy;
+    }
+    return check_claim(oob, transport, now, error);
+}
+
+/* Returns whether the office is closing. */
+static bool rest(ost_oob *oob, int64_t until)
+{
+    const struct timespec deadline = ost_timespec(until);
+    pthread_mutex_lock(&oob->lock);
+    if (!oob->outbox.first && !oob->closing)
+        pthread_cond_timedwait(&oob->wake, &oob->lock, &deadline);
+    const bool closing = oob->closing;
+    pthread_mutex_unlock(&oob->lock);
+    return closing;
+}
+
+void ost_oob_thread_run(ost_oob *oob, ost_store_transport *transport)
+{
+    ost_peers *peers = oob->settings.peers;
+    ost_error error;
+    ost_status status = OST_OK;
+    for (int64_t active_at = ost_now(), closing = false; status == OST_OK && !closing;) {
+        closing = rest(oob, ost_now() + pause_after(oob, ost_now() - active_at));
+        const uint64_t moved = oob->messages_moved;
+        if ((status = ost_oob_progress(oob, transport, ost_now(), &error)) != OST_OK) {
+            pthread_mutex_lock(&oob->lock);
+            oob->fault = error;
+            pthread_mutex_unlock(&oob->lock);
+        }
+        if (oob->messages_moved == moved && status == OST_OK)
+            continue;
+        active_at = ost_now();
+        if (peers)
+            ost_bell_ring(ost_peers_bell(peers, oob->settings.rank));
+    }
+    answer_misfit(oob, transport);
+}

@@ -1,0 +1,34 @@
+/* Finds out by letters which members an overdue call is waiting for. Their offices answer, so it
+ * does not matter what the members themselves are doing. */
+#ifndef OST_BOOTSTRAP_PROBE_H
+#define OST_BOOTSTRAP_PROBE_H
+
+#include "bootstrap/store_rendezvous.h"
+
+typedef enum { OST_REPLY_NONE, OST_REPLY_BEHIND, OST_REPLY_POSTED } ost_probe_reply;
+
+/* Zeroed, none is under way. Not thread-safe. */
+typedef struct {
+    int64_t ends_at;
+    uint64_t tag;
+    int32_t answers;
+    bool is_urgent;
+    uint8_t *replies;      /* of each member; NULL until the questions have gone */
+    ost_excerpt *excerpts; /* likewise, empty for those who sent none; NULL if none did */
+} ost_probe;
+
+typedef struct {
+    const ost_store_rendezvous *among;
+    const ost_progress_counters *counters;
+    bool lane; /* the members' lane in which call `number` is awaited */
+    uint64_t number;
+    int64_t due_at;
+    bool is_urgent; /* this member asks at once, whatever the others do */
+} ost_overdue_call;
+
+/* Call it until it returns true; `replies` is then final, or NULL if memory was short. */
+bool ost_probe_advance(ost_probe *roll, const ost_overdue_call *call, int64_t now);
+
+void ost_probe_free(ost_probe *roll);
+
+#endif

@@ -1,0 +1,92 @@
+/* What the core asks of a back end.
+ *
+ * A transport joins either all members of a group, for its collectives, or one pair of them, for
+ * their sends and receives. Where a pair cannot meet by itself, its sends and receives go on the
+ * transport of all members. The core brings the members together first, and afterwards orders
+ * requests, keeps their deadlines and watches for lost peers. Unless a function says otherwise,
+ * it is called with the communicator's lock held and must not wait for a peer. */
+#ifndef OST_COMM_BACKEND_H
+#define OST_COMM_BACKEND_H
+
+#include "base/waiter.h"
+#include "bootstrap/store_rendezvous.h"
+#include "comm/request.h"
+
+typedef struct ost_transport ost_transport;
+
+typedef enum {
+    OST_STEP_BLOCKED,
+    OST_STEP_ADVANCED,
+    OST_STEP_FINISHED,
+    OST_STEP_FAILED, /* the error is set */
+} ost_step;
+
+/* Everything here stays valid until the transport is closed, and no longer. */
+typedef struct {
+    int32_t size, position; /* within the transport; a rank paired with itself has size 1 */
+    bool pairwise;
+    /* The members share no memory: `area` is this rank's alone, and of what `prepare` wrote it has
+     * only the first OST_UNIQUE_ID_BYTES. */
+    bool no_shared_memory;
+    /* If they are apart, how they can write to each other. Without it the core has not seen them
+     * come either, so connecting may never end. */
+    ost_oob *oob;
+    uint64_t session_id; /* for ost_session_tag */
+    bool check;          /* the job wants calls compared */
+    const ost_member *members;
+    /* For ost_node_local_find. `hosts` is NULL if they are unknown, or if the job wants nothing to
+     * go through shared memory. */
+    const ost_shm_rendezvous *shm_rendezvous;
+    const uint64_t *hosts;
+    void *area; /* shared_bytes of memory that the members share; zero but for what prepare wrote */
+    int32_t device;
+    const void *options; /* what the user gave for this group, or NULL */
+} ost_transport_params;
+
+struct ost_backend {
+    const char *name;
+    bool on_device;     /* it runs on a device's streams, and has the second set of functions */
+    bool needs_oob;     /* it needs an office and a token, even within a host */
+    bool objects_only;  /* it carries barriers, objects and comparisons, by letters alone */
+    bool needs_polling; /* nothing moves, and no bell rings, unless `advance` is called */
+    bool has_fast_path; /* a step with a few KiB takes about a microsecond, and calls no library */
+    /* Optional if it is always apart. */
+    size_t (*shared_bytes)(int32_t size, bool pairwise);
+    /* Optional. Runs on the first member before the others see the area. */
+    ost_status (*prepare)(const ost_transport_params *params, ost_error *error);
+    /* Runs once every member has come, or at once if there is no telling. */
+    ost_status (*open)(const ost_transport_params *params, ost_transport **opened,
+                       ost_error *error);
+    /* Takes a bounded step with the oldest collective, the oldest send or the oldest receive.
+     * OST_CONNECT finishes once the transport is ready for use. */
+    ost_step (*advance)(ost_transport *transport, ost_request *request, ost_error *error);
+    /* Whether a blocked request is waiting for that member. Not asked if the members are apart,
+     * and optional if they always are. */
+    bool (*awaits)(const ost_transport *transport, const ost_request *request, int32_t member);
+    /* After it, the back end touches no request unless it has set OST_HELD_BY_DEVICE. */
+    void (*close)(ost_transport *transport, bool abort);
+
+    /* The rest is for back ends that run on a device's streams, and NULL for the others. There
+     * `advance` only finds out whether a launched request has finished. If the members' digests do
+     * not add up, it sets the request's `agreement`, and stays blocked until the core clears that.
+     */
+
+    /* Readies a request on a connected transport. `launch` always follows, even after a close. */
+    ost_status (*accept)(ost_transport *transport, ost_request *request, ost_error *error);
+    /* No lock is held. Puts the requests on their streams as one unit, and may wait for peers to
+     * do so. It gives up when one of their transports is closed. */
+    ost_status (*launch)(ost_request *const *requests, size_t count, ost_waiter *waiter,
+                         ost_error *error);
+    /* Makes `stream` wait for a launched request that is unfinished or captured. */
+    ost_status (*order)(const ost_request *request, void *stream, ost_error *error);
+    /* Makes an accepted request, unless it is being captured, start after `earlier` has finished.
+     * Only the lock of `earlier` is held. OST_STEP_BLOCKED while that is yet to be launched. */
+    ost_step (*follow)(const ost_request *request, const ost_request *earlier, ost_error *error);
+    /* OST_STEP_FAILED if a transport with no request has broken, else OST_STEP_BLOCKED. */
+    ost_step (*examine)(ost_transport *transport, ost_error *error);
+    /* No lock is held. Waits a bounded time for closed transports to be torn down. False if the
+     * waiter is interrupted. */
+    bool (*settle)(ost_waiter *waiter);
+};
+
+#endif

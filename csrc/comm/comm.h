@@ -1,0 +1,113 @@
+/* A communicator: what all handles on one group share, and its life from first use to close. */
+#ifndef OST_COMM_COMM_H
+#define OST_COMM_COMM_H
+
+#include <sched.h>
+
+#include "comm/job.h"
+#include "layout/ranks.h"
+
+typedef struct ost_link ost_link;
+
+enum { OST_OPTIONS_BYTES = 192 };
+
+typedef enum { OST_LOCALITY_UNKNOWN, OST_NODE_LOCAL, OST_INTER_NODE } ost_locality;
+
+/* The links of one back end. */
+typedef struct {
+    ost_link *whole;
+    ost_link **pairs; /* by position; allocated at the first send or receive */
+} ost_routes;
+
+/* Of the calls that have finished. Times are in ticks. */
+typedef struct {
+    uint64_t calls, bytes;
+    int64_t time;        /* from their posting to their end */
+    int64_t *waited_for; /* by position: how much later that member posted; NULL while all are 0 */
+} ost_totals;
+
+struct ost_comm {
+    /* Constant. */
+    ost_job *job;
+    uint64_t id;
+    ost_ranks members;
+    int32_t position; /* of this rank, or -1 */
+    ost_peers *peers; /* NULL if this rank has no other member to hear from */
+    uint64_t number;  /* counts the group's communicators, from 1 */
+
+    _Atomic ost_locality locality; /* of the members; set once, by route.c */
+    bool wants_one_host;           /* the runtime's: it is yet to warn if the members span hosts */
+    /* The runtime's too: its thread that is in a blocking collective, on the host and on a device.
+     */
+    const void *blocked_threads[2];
+
+    /* Under the job's lock. */
+    ost_comm *next_in_bucket;
+    _Atomic size_t references;
+
+    /* Written under `lock`. */
+    pthread_mutex_t lock;
+    _Atomic int contenders;
+    _Atomic bool failed; /* `failure` is constant from then on */
+    _Atomic bool closed;
+    _Atomic size_t pending;
+    _Atomic int32_t device; /* OST_ANY_DEVICE until a device is used */
+    bool connected;         /* it then holds a reference to itself: only close() may end it */
+    bool adopted;           /* by the progress thread */
+    uint64_t reports_seen;  /* ost_peers_count_reports, when none was about this one */
+    ost_comm *next_adopted;
+    ost_link *links;
+    ost_routes host_routes, device_routes;
+    bool has_options;
+    _Alignas(8) char options[OST_OPTIONS_BYTES];
+    ost_totals totals;
+    ost_error failure;
+    int64_t failed_at;
+    char failed_as[OST_LABEL_BYTES]; /* the group's name in that call */
+};
+
+/* A group's id: 63 bits, equal on every rank, and 0 for the world on the default channel. */
+uint64_t ost_comm_id(const ost_job *job, const ost_ranks *members, const char *channel,
+                     size_t channel_length);
+
+/* A reference to the working communicator with that id, which is made if there is none or the
+ * last one has failed. Nothing is sent. */
+OST_CHECKED ost_status ost_comm_acquire(ost_job *job, uint64_t id, const ost_ranks *members,
+                                        ost_comm **acquired, ost_error *error);
+void ost_comm_retain(ost_comm *comm);
+void ost_comm_release(ost_comm *comm);
+
+/* Gives the device back end's options. False if the communicator already has or uses others. */
+bool ost_comm_configure(ost_comm *comm, const char options[OST_OPTIONS_BYTES]);
+
+/* Waits for this rank's pending operations, though for no peer's close, and ends the communicator.
+ * False if the waiter was interrupted first. */
+bool ost_comm_close(ost_comm *comm, ost_waiter *waiter);
+
+/* Calls `visit` for each of the job's communicators, with its lock held. False if memory is short.
+ */
+bool ost_comms_visit(ost_job *job, void (*visit)(ost_comm *comm, void *context), void *context);
+size_t ost_comms_count_pending(ost_job *job);
+/* Fails, on the other members too, every working communicator of the job that this rank is in. */
+void ost_comms_fail(ost_job *job, const ost_error *cause);
+/* Ends all of a job's communicators at once. Their pending operations fail. */
+void ost_comms_close(ost_job *job);
+
+/* A thread that polls gives way to one that is blocked, which a bare mutex would starve. */
+static inline void ost_comm_lock(ost_comm *comm)
+{
+    if (comm->contenders == 0 && pthread_mutex_trylock(&comm->lock) == 0)
+        return;
+    while (comm->contenders > 0)
+        sched_yield();
+    comm->contenders++;
+    pthread_mutex_lock(&comm->lock);
+    comm->contenders--;
+}
+
+static inline void ost_comm_unlock(ost_comm *comm)
+{
+    pthread_mutex_unlock(&comm->lock);
+}
+
+#endif

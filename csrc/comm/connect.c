@@ -1,0 +1,142 @@
+#include "comm/connect.h"
+
+#include <string.h>
+
+#include "comm/comparison.h"
+#include "comm/route.h"
+
+void ost_connect_begin(ost_link *link)
+{
+    const ost_job *job = link->comm->job;
+    const ost_shm_rendezvous *shm_rendezvous = &link->shm_rendezvous;
+    link->kind = shm_rendezvous->size == 1 ? OST_LINK_SHM
+                 : job->settings.unique_id ? OST_LINK_UNIQUE_ID
+                 : job->oob                ? OST_LINK_UNDECIDED
+                                           : OST_LINK_SHM;
+    if (link->kind != OST_LINK_UNDECIDED)
+        return;
+    link->store_rendezvous = (ost_store_rendezvous){.oob = job->oob,
+                                                    .tag = link->tag,
+                                                    .number = shm_rendezvous->number,
+                                                    .size = shm_rendezvous->size,
+                                                    .position = shm_rendezvous->position,
+                                                    .members = link->members};
+    link->counters.tag = link->tag;
+    ost_oob_register_counters(job->oob, &link->counters);
+}
+
+static ost_status place(ost_link *link, const ost_op *op, ost_error *error)
+{
+    const ost_locality locality = ost_route_locality(link->comm, op);
+    if (locality == OST_LOCALITY_UNKNOWN)
+        return OST_OK;
+    if (!link->backend->on_device)
+        link->backend = ost_route_on_host(link->comm, op);
+    if (locality == OST_INTER_NODE || link->backend->needs_oob)
+        link->kind = OST_LINK_OOB;
+    else if (link->shm_rendezvous.size <= OST_MAX_HOST_RANKS)
+        link->kind = OST_LINK_SHM;
+    else
+        return ost_fail(error, OST_ERR_BACKEND, "one host can hold at most %d ranks",
+                        OST_MAX_HOST_RANKS);
+    return OST_OK;
+}
+
+static ost_transport_params params_of(const ost_link *link)
+{
+    const ost_job *job = link->comm->job;
+    return (ost_transport_params){.size = link->shm_rendezvous.size,
+                                  .position = link->shm_rendezvous.position,
+                                  .pairwise = link->pairwise,
+                                  .no_shared_memory = link->kind != OST_LINK_SHM,
+                                  .oob = link->kind == OST_LINK_OOB ? link->store_rendezvous.oob
+                                                                    : NULL,
+                                  .session_id = link->store_rendezvous.session_id,
+                                  .check = job->settings.check,
+                                  .members = link->members,
+                                  .shm_rendezvous = &link->shm_rendezvous,
+                                  .hosts = job->peering.never_shm ? NULL : job->hosts,
+                                  .area = link->shm_rendezvous.area,
+                                  .device = link->comm->device,
+                                  .options = link->comm->has_options ? link->comm->options : NULL};
+}
+
+/* Of the link's area. The histories follow. */
+static size_t backends_bytes(const ost_link *link)
+{
+    const ost_backend *backend = link->backend;
+    const size_t bytes = backend->shared_bytes
+                             ? backend->shared_bytes(link->shm_rendezvous.size, link->pairwise)
+                             : 0;
+    return bytes - bytes % OST_UNIQUE_ID_BYTES + OST_UNIQUE_ID_BYTES;
+}
+
+static void attach_histories(ost_link *link)
+{
+    ost_comparison_attach(link, (char *)link->shm_rendezvous.area + backends_bytes(link));
+}
+
+static ost_status prepare(const ost_link *link, ost_error *error)
+{
+    const ost_transport_params params = params_of(link);
+    return params.area && link->backend->prepare ? link->backend->prepare(&params, error) : OST_OK;
+}
+
+static ost_status meet(ost_link *link, bool *complete, ost_error *error)
+{
+    if (link->shm_rendezvous.position == 0 && !link->shm_rendezvous.area) {
+        OST_TRY(ost_shm_rendezvous_create(&link->shm_rendezvous, error));
+        if (link->shm_rendezvous.area)
+            attach_histories(link);
+        OST_TRY(prepare(link, error));
+    }
+    return ost_shm_rendezvous_advance(&link->shm_rendezvous, complete, error);
+}
+
+static ost_status come_together_apart(ost_link *link, bool *complete, ost_error *error)
+{
+    ost_shm_rendezvous *shm_rendezvous = &link->shm_rendezvous;
+    if (!shm_rendezvous->area)
+        OST_TRY(ost_shm_rendezvous_create_private(shm_rendezvous, error));
+    if (link->kind == OST_LINK_UNIQUE_ID) {
+        memcpy(shm_rendezvous->area, link->comm->job->unique_id, OST_UNIQUE_ID_BYTES);
+        *complete = true;
+        return OST_OK;
+    }
+    link->store_rendezvous.last_failed =
+        ost_peers_last_failed_epoch(shm_rendezvous->peers, shm_rendezvous->group);
+    *complete = ost_store_rendezvous_advance(&link->store_rendezvous, shm_rendezvous->area);
+    if (*complete && shm_rendezvous->position == 0) {
+        OST_TRY(prepare(link, error));
+        ost_store_rendezvous_complete(&link->store_rendezvous, shm_rendezvous->area);
+    }
+    return OST_OK;
+}
+
+ost_status ost_connect_advance(ost_link *link, const ost_op *op, ost_error *error)
+{
+    if (link->kind == OST_LINK_UNDECIDED)
+        OST_TRY(place(link, op, error));
+    if (link->kind == OST_LINK_UNDECIDED)
+        return OST_OK;
+    link->shm_rendezvous.area_bytes = backends_bytes(link) + ost_comparison_bytes(link);
+    bool complete;
+    OST_TRY(link->kind == OST_LINK_SHM ? meet(link, &complete, error)
+                                       : come_together_apart(link, &complete, error));
+    if (!complete)
+        return OST_OK;
+    attach_histories(link);
+    const ost_transport_params params = params_of(link);
+    return link->backend->open(&params, &link->transport, error);
+}
+
+void ost_disconnect(ost_link *link, const ost_error *cause)
+{
+    ost_shm_rendezvous_leave(&link->shm_rendezvous, cause);
+    if (!link->store_rendezvous.oob)
+        return;
+    ost_oob_unregister_counters(link->store_rendezvous.oob, &link->counters);
+    const uint64_t calls[] = {link->counters.calls[0], link->counters.calls[1]};
+    if (!cause && link->transport)
+        ost_store_rendezvous_leave(&link->store_rendezvous, calls);
+}

@@ -1,0 +1,236 @@
+#include "comm/failure.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "comm/comparison.h"
+#include "comm/liveness.h"
+#include "comm/record_hooks.h"
+#include "comm/remote_query.h"
+#include "comm/unhandled.h"
+
+static void take_over(const ost_comm *comm, const ost_error *posted, int32_t reporter,
+                      ost_error *cause)
+{
+    *cause = *posted;
+    if (posted->status == OST_ERR_MISMATCH || posted->status == OST_ERR_TIMEOUT ||
+        posted->status == OST_ERR_PEER_LOST)
+        return;
+    /* The trouble is the reporter's own; to this rank it is a member that left. */
+    ost_error_set(cause, OST_ERR_PEER_LOST, "rank %d left the group: %s", reporter,
+                  posted->message);
+    ost_error_blame(cause, reporter);
+    ost_remote_query_explain_loss(comm, cause);
+}
+
+static bool read_control_block(const ost_link *link, ost_error *cause)
+{
+    int32_t reporter;
+    const ost_error *posted = ost_shm_rendezvous_failure(&link->shm_rendezvous, &reporter);
+    if (posted)
+        take_over(link->comm, posted, reporter, cause);
+    return posted != NULL;
+}
+
+static bool read_report(ost_comm *comm, ost_error *cause)
+{
+    const uint64_t reports = comm->peers ? ost_peers_count_reports(comm->peers) : 0;
+    if (reports == comm->reports_seen)
+        return false;
+    ost_report report;
+    const bool found = ost_peers_find_report(comm->peers, comm->id, comm->number, &report);
+    if (found)
+        take_over(comm, &report.cause, report.reporter, cause);
+    else
+        comm->reports_seen = reports;
+    return found;
+}
+
+/* Sets `where` to the link on whose board the failure stands, if it does on one. */
+static bool read_any(ost_comm *comm, const ost_link **where, ost_error *cause)
+{
+    /* Asked first, as a peer writes its boards before it reports. */
+    const bool reported = read_report(comm, cause);
+    if (*where && read_control_block(*where, cause))
+        return true;
+    for (*where = comm->links; *where; *where = (*where)->next)
+        if (read_control_block(*where, cause))
+            return true;
+    return reported;
+}
+
+ost_status ost_failure_inspect(ost_link *link, ost_request *request, int64_t now, ost_error *cause)
+{
+    const ost_link *where = link;
+    if (read_any(link->comm, &where, cause))
+        return cause->status;
+    if (!request->stalled_since)
+        request->stalled_since = now;
+    else if (link->histories && link->kind == OST_LINK_SHM)
+        OST_TRY(ost_comparison_inspect(request->lane, request->number, cause));
+    return ost_liveness_inspect(link, request, now, cause);
+}
+
+void ost_failure_locate(const ost_comm *comm, const char *group_name, const char *call,
+                        ost_error *error)
+{
+    char members[128] = "";
+    ost_ranks_describe(&comm->members, members, sizeof members);
+    ost_error_prepend(error, "%s%sgroup %s%s%s, rank %d: ", call, *call ? " on " : "", group_name,
+                      *group_name ? " " : "", members, comm->job->settings.rank);
+}
+
+/* What a failure takes with it. */
+typedef struct {
+    bool has_returned; /* a call that had returned */
+    bool is_dropped;   /* one that nobody can wait for */
+    bool is_needed;    /* one other than a receive whose task was never waited for */
+    bool spoils_device;
+} loss;
+
+static void add_request(loss *lost, const ost_request *request)
+{
+    const ost_op *op = &request->op;
+    const bool is_launched = request->backend->on_device && ost_op_has_tensors(op);
+    const bool is_unused = request->overlaps && !request->was_awaited;
+    const bool is_dropped = !(request->state & OST_HELD_BY_CALLER);
+    lost->is_dropped |= is_dropped;
+    lost->has_returned |= request->overlaps || is_launched;
+    lost->is_needed |= op->kind != OST_RECV || !is_unused;
+    lost->spoils_device |= is_launched && ost_op_receives(op, op->position) &&
+                           (request->overlaps ? request->was_awaited : is_dropped);
+}
+
+static loss assess(const ost_comm *comm, const ost_error *cause)
+{
+    /* Replays, and calls that finished before they were compared, are in no lane. */
+    const bool is_late = cause->is_late && comm->device >= 0;
+    loss lost = {is_late, is_late && comm->pending == 0, is_late, is_late};
+    for (const ost_link *link = comm->links; link; link = link->next) {
+        if (link->replay_timeout)
+            lost.has_returned = lost.is_dropped = lost.spoils_device = true;
+        for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
+            for (const ost_request *each = link->lanes[i].head; each; each = each->next)
+                add_request(&lost, each);
+    }
+    return lost;
+}
+
+static void note_if_unhandled(ost_comm *comm, const ost_error *cause)
+{
+    const loss lost = assess(comm, cause);
+    if (lost.is_dropped)
+        comm->job->settings.report(&comm->failure);
+    /* Programs post a receive for a message that may never come, and leave it at their end. And one
+     * member may outlive the others without replaying its graphs. */
+    const bool is_left_over =
+        !lost.is_needed && (cause->status == OST_ERR_PEER_LOST || comm->job->stopped);
+    if (lost.has_returned)
+        comm->failure.unhandled = ost_unhandled_add(
+            &comm->failure, (ost_unhandled_kind){.group = comm->id,
+                                                 .fails_exit = !is_left_over,
+                                                 .refuses_saves = lost.is_dropped || !is_left_over,
+                                                 .spoils_device = lost.spoils_device,
+                                                 .was_printed = lost.is_dropped});
+}
+
+static void write_to_the_unlinked(const ost_comm *comm, const ost_error *cause)
+{
+    const ost_oob_header report = {
+        .type = OST_OOB_FAILURE, .tag = comm->id, .values = {comm->number}};
+    for (int32_t i = 0; comm->job->oob && i < comm->members.size; i++) {
+        const int32_t rank = ost_ranks_at(&comm->members, i);
+        if (!ost_peers_bell(comm->peers, rank))
+            ost_oob_send(comm->job->oob, rank, report, cause, sizeof *cause);
+    }
+}
+
+/* A peer that learns of the failure elsewhere than on the request's link is in another call, which
+ * is not the one at fault. */
+static void tell_peers(ost_comm *comm, const ost_request *request, const char *call,
+                       const ost_error *cause)
+{
+    static const char ORIGIN[] = "; that was in ";
+    ost_error passed_on = *cause;
+    if (request && !strstr(cause->message, ORIGIN))
+        ost_error_append(&passed_on, "%s%s of rank %d", ORIGIN, call, comm->job->settings.rank);
+    const ost_link *own = request && request->lane ? request->lane->link : NULL;
+    for (ost_link *link = comm->links; link; link = link->next)
+        ost_shm_rendezvous_leave(&link->shm_rendezvous, link == own ? cause : &passed_on);
+    if (comm->peers &&
+        ost_peers_end_epoch(comm->peers, comm->id, comm->number, &comm->members, &passed_on))
+        write_to_the_unlinked(comm, &passed_on);
+}
+
+void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_error *cause)
+{
+    if (comm->failed)
+        return;
+    /* Whatever ends the wait of a rank that is turning the others away, it knows the real cause. */
+    if (request && request->lane && request->lane->link->shm_rendezvous.next_turned_away)
+        cause = &request->lane->link->shm_rendezvous.shortage;
+    ost_error mismatch;
+    if (request && request->lane && cause->status != OST_ERR_MISMATCH &&
+        ost_comparison_explain(request, &mismatch) != OST_OK)
+        cause = &mismatch;
+    char call[192] = "";
+    if (request) {
+        ost_op_describe(&request->op, call, sizeof call);
+        if (request->number)
+            ost_text_append(call, sizeof call, ", call %" PRIu64, request->number);
+    }
+    comm->failure = *cause;
+    comm->failure.unhandled = 0;
+    ost_failure_locate(comm, request ? request->group_name : "", call, &comm->failure);
+    ost_record_comm_failed(comm, request);
+    note_if_unhandled(comm, cause);
+    comm->failed = true;
+    tell_peers(comm, request, call, cause);
+    ost_links_close(comm, cause);
+}
+
+ost_status ost_failure_report(const ost_comm *comm, ost_error *error)
+{
+    ost_record_failure_raised(comm);
+    *error = comm->failure;
+    return error->status;
+}
+
+bool ost_failure_has_remote_report(const ost_link *link)
+{
+    const ost_comm *comm = link->comm;
+    int32_t reporter;
+    return ost_shm_rendezvous_failure(&link->shm_rendezvous, &reporter) ||
+           (comm->peers && ost_peers_count_reports(comm->peers) != comm->reports_seen);
+}
+
+bool ost_failure_propagate(ost_link *link, const ost_request *request)
+{
+    ost_error cause;
+    return (read_control_block(link, &cause) || read_report(link->comm, &cause)) &&
+           ost_failure_propagate_any(link->comm, link, request);
+}
+
+bool ost_failure_propagate_any(ost_comm *comm, const ost_link *link, const ost_request *request)
+{
+    ost_error cause;
+    const ost_link *where = link;
+    if (!read_any(comm, &where, &cause))
+        return false;
+    /* The call to name is the one on the link that failed, not one that waited beside it. */
+    const ost_request *there = where ? where->lanes[!where->lanes[0].head].head : NULL;
+    ost_failure_declare(comm, there && where != link ? there : request, &cause);
+    return true;
+}
+
+void ost_failure_guard_replays(ost_link *link, int64_t now)
+{
+    ost_error cause;
+    if (ost_failure_propagate_any(link->comm, link, NULL) ||
+        (ost_liveness_check_graphs(link, now, &cause) == OST_OK &&
+         link->backend->examine(link->transport, &cause) != OST_STEP_FAILED))
+        return;
+    ost_error_prepend(&cause, "its CUDA graphs cannot be replayed: ");
+    ost_failure_declare(link->comm, NULL, &cause);
+}

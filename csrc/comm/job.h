@@ -1,0 +1,113 @@
+/* This process's part in a job: its place, its peers, its communicators and its threads. */
+#ifndef OST_COMM_JOB_H
+#define OST_COMM_JOB_H
+
+#include <pthread.h>
+
+#include "comm/backend.h"
+#include "comm/progress.h"
+
+typedef struct {
+    int32_t rank, size, local_rank;
+    int64_t timeout;
+    bool check;               /* compare calls on the back ends that do not always do so */
+    bool check_before_launch; /* on a device, also on the host before each is launched */
+    /* If not NULL, the ranks have nothing in common but these OST_UNIQUE_ID_BYTES, which are
+     * good for one transport of the device back end among all of them. There is no host back end.
+     */
+    const void *unique_id;
+    const ost_backend *host_backend, *device_backend;
+    /* Called from any thread, with a lock held, for a failure that no caller is waiting to hear. */
+    void (*report)(const ost_error *failure);
+} ost_job_settings;
+
+/* How a rank reaches the others. */
+typedef struct {
+    /* How the job's sockets are named, or NULL if this process has no peers to talk to. */
+    const char *socket_prefix;
+    int32_t generation; /* how many jobs with that prefix this process has run before */
+    uint64_t host;
+    /* The message for what cannot be done: anything with a peer if there is none, and else host
+     * tensors on the far back end. */
+    const char *limitation;
+
+    /* The rest is for a job that may span hosts. */
+    uint64_t address;  /* of this rank's mailbox; 0 if there is none */
+    const void *hosts; /* a uint64_t for each rank, or NULL if they are not known yet */
+    const ost_backend *inter_node_backend; /* for host memory among ranks on several hosts */
+    bool never_shm;                        /* and among those on one */
+} ost_bootstrap_params;
+
+/* Requests that take turns; see ordering.h. */
+typedef struct {
+    pthread_mutex_t lock; /* no other is taken while it is held */
+    ost_request *first, *last;
+} ost_order_queue;
+
+enum { OST_COMM_BUCKETS = 512 };
+
+typedef struct ost_closed_lane ost_closed_lane;
+
+typedef struct ost_job {
+    ost_job_settings settings;
+    char unique_id[OST_UNIQUE_ID_BYTES];
+
+    /* Set by ost_job_join. */
+    bool joined;
+    ost_bootstrap_params peering; /* without what it points to */
+    char limitation[512];
+    uint64_t *hosts;
+    ost_peers *peers; /* NULL if there are none */
+    ost_oob *oob;     /* NULL if all ranks are on this host */
+
+    ost_record *record; /* NULL until it has joined, unless it has an introduction */
+    ost_segment lone_record;
+    ost_bell *bell;
+    bool crowded; /* ranks outnumber cores */
+    uint64_t world_hash;
+    unsigned forks_before;
+    _Atomic bool stopped;
+    _Atomic size_t references;
+    ost_progress progress;
+    ost_order_queue lines[2]; /* on the host; on devices */
+
+    pthread_mutex_t lock; /* guards these two; never take a communicator's lock while holding it */
+    ost_comm *comms[OST_COMM_BUCKETS];
+    ost_closed_lane *closed_lanes; /* see verify.h */
+    ost_bell lone_bell;
+} ost_job;
+
+/* Nobody else learns of it yet. The caller gets one reference. */
+OST_CHECKED ost_status ost_job_start(ost_job **started, const ost_job_settings *settings,
+                                     ost_error *error);
+
+/* Claims this rank's place among its peers, and waits for none of them. It comes before the first
+ * communicator, and is not thread-safe. If it makes an office, the caller provides the clerk. */
+OST_CHECKED ost_status ost_job_join(ost_job *job, const ost_bootstrap_params *peering,
+                                    ost_error *error);
+
+/* Refuses new operations, lets pending ones go on while they keep finishing, and then ends every
+ * communicator. It takes a bounded time whatever the peers do. Stop each job once only; those that
+ * are stopped together share that time. */
+void ost_jobs_stop(ost_job *const *jobs, size_t count, ost_waiter *waiter);
+
+void ost_job_retain(ost_job *job);
+void ost_job_release(ost_job *job);
+
+extern unsigned ost_forks;
+
+/* True in a child forked since the job started. Its locks and threads are then unusable. */
+static inline bool ost_job_is_inherited(const ost_job *job)
+{
+    return job->forks_before != ost_forks;
+}
+
+/* The OST_ERR_BACKEND for a job that is stopped or inherited. */
+ost_status ost_job_fail_as_over(const ost_job *job, ost_error *error);
+
+static inline OST_CHECKED ost_status ost_job_check(const ost_job *job, ost_error *error)
+{
+    return job->stopped || ost_job_is_inherited(job) ? ost_job_fail_as_over(job, error) : OST_OK;
+}
+
+#endif

@@ -1,0 +1,95 @@
+/* A communicator's connection through one back end, among all members or one pair, and the queues
+ * of requests on it. Everything here needs the communicator's lock. */
+#ifndef OST_COMM_LINK_H
+#define OST_COMM_LINK_H
+
+#include "bootstrap/probe.h"
+#include "comm/comm.h"
+
+typedef struct ost_histories ost_histories;
+
+/* Requests that finish in the order in which they were posted. */
+struct ost_lane {
+    ost_link *link;
+    ost_request *head, *tail;
+    ost_probe probe;
+    ost_stall_slot *stall; /* where its oldest request is shown while that stands still, or NULL */
+    int64_t stall_renewal;
+    _Atomic int waiters; /* threads that drive it themselves; changed without the lock */
+    /* On a device; see comparison.h. */
+    ost_digest total;       /* of all its calls */
+    uint64_t last_blocking; /* the number of the last call that returned no task */
+    uint64_t matched;       /* the last call that the members' histories have been compared to */
+};
+
+/* How the members come together. */
+typedef enum {
+    OST_LINK_UNDECIDED, /* their hosts are not known yet */
+    OST_LINK_SHM,       /* round shared memory */
+    OST_LINK_OOB,       /* by letters */
+    /* By the job's introduction. They cannot be observed: nothing tells whether one has come, has
+     * failed or has gone, and none is ever blamed. */
+    OST_LINK_UNIQUE_ID,
+} ost_link_kind;
+
+/* It lives as long as its communicator, though its transport ends at a close or a failure. */
+struct ost_link {
+    ost_link *next;
+    ost_comm *comm;
+    const ost_backend *backend; /* for host memory, a guess until `kind` is known */
+    bool pairwise;
+    ost_link_kind kind;
+    bool ready; /* a request has finished on it, so its transport is connected */
+    /* The timeout of the last request that went into a graph, or 0. Replays bypass the lanes. */
+    int64_t replay_timeout;
+    int64_t peer_lost_at; /* when a member was first seen to have left a link that has graphs */
+    uint64_t tag;         /* equal on its members, and on no other link that a rank has open */
+    ost_record *record;   /* the job's */
+    ost_listing *listing; /* in the rank's record; NULL once it is closed */
+    uint32_t serial;      /* of that listing */
+    ost_shm_rendezvous shm_rendezvous;
+    ost_store_rendezvous store_rendezvous;
+    ost_progress_counters counters;
+    ost_histories
+        *histories;   /* NULL unless calls on a device are compared, and once it is closed */
+    pthread_t caller; /* with them: the thread that made the last call */
+    ost_transport *transport; /* NULL until all members have come, and once it is closed */
+    ost_lane lanes[2];        /* collectives or sends; receives */
+    ost_member members[];
+};
+
+static inline bool ost_link_uses_oob(const ost_link *link)
+{
+    return link->kind == OST_LINK_UNDECIDED || link->kind == OST_LINK_OOB;
+}
+
+/* The link that `request` belongs on, which is made, though not connected, if there is none. */
+OST_CHECKED ost_status ost_link_find(const ost_request *request, ost_link **found,
+                                     ost_error *error);
+
+void ost_link_append(ost_link *link, ost_request *request);
+
+/* Takes one step with the lane's oldest request, connecting first if need be. Given the time, it
+ * also looks into why a blocked request is blocked. A failure ends the communicator.
+ * Returns whether anything changed. */
+bool ost_lane_drive(ost_lane *lane, int64_t now);
+
+/* In place of ost_link_append and the first drives, for a small request that has its communicator
+ * to itself. It stays queued if it is still blocked after `polls` looks. False if it is no such
+ * request, and nothing was done. */
+bool ost_link_fast_path(ost_link *link, ost_request *request, int polls);
+
+/* Whether the blocked `request` is known to be waiting for the link's member `member`. */
+bool ost_link_awaits(const ost_link *link, const ost_request *request, int32_t member);
+
+/* Drives every lane until it is blocked or empty. */
+void ost_links_drive(ost_comm *comm);
+
+/* Some pending request, or NULL. */
+const ost_request *ost_links_find_request(const ost_comm *comm);
+
+/* Closes every link, passing `cause`, which may be NULL, on to the peers. Pending requests fail.
+ * The caller must hold a reference to `comm`. */
+void ost_links_close(ost_comm *comm, const ost_error *cause);
+
+#endif

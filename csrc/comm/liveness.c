@@ -1,0 +1,202 @@
+#include "comm/liveness.h"
+
+#include "base/clock.h"
+#include "comm/remote_query.h"
+#include "comm/stalls.h"
+#include "record/fingerprint.h"
+
+/* Without shared memory nothing shows whether a dead member had done its part. By now it would. */
+static const int64_t BENEFIT_OF_DOUBT = 200 * OST_MILLISECOND;
+static const int64_t SLOWEST_STORE = 3 * OST_SECOND;
+
+static ost_peer_state state_of(const ost_link *link, int32_t member)
+{
+    const int32_t rank = link->members[member].rank;
+    if (member == link->shm_rendezvous.position)
+        return OST_PEER_ALIVE;
+    /* Asking after a rank that is not linked takes a system call, and here most are not. */
+    if (link->kind != OST_LINK_SHM && !ost_peers_bell(link->shm_rendezvous.peers, rank))
+        return OST_PEER_UNSEEN;
+    return ost_peers_state(link->shm_rendezvous.peers, rank);
+}
+
+/* These two say how an awaited member went, or give NULL if it may still come. */
+
+static const char *fate_nearby(const ost_link *link, const ost_request *request, int32_t member)
+{
+    /* A death dooms a group's meeting, even that of a member who has come. */
+    const bool awaited = ost_link_awaits(link, request, member);
+    if (!awaited && link->shm_rendezvous.control && (link->transport || link->pairwise))
+        return NULL;
+    const ost_peer_state state = state_of(link, member);
+    if (state == OST_PEER_DIED)
+        return "died";
+    if (state == OST_PEER_ENDED)
+        return "exited";
+    if (awaited && state == OST_PEER_LEFT)
+        return "exited or shut down";
+    /* A member may finish meeting, and close, before this rank has read its greeting. */
+    if (!awaited || !link->transport ||
+        !ost_shm_rendezvous_was_left_by(&link->shm_rendezvous, member))
+        return NULL;
+    return "closed the group, or shut down,";
+}
+
+static const char *fate_afar(ost_link *link, int32_t member, int64_t waited)
+{
+    const ost_peer_state state = state_of(link, member);
+    if (state == OST_PEER_DIED && waited >= BENEFIT_OF_DOUBT)
+        return "died";
+    if (link->transport || member == link->shm_rendezvous.position)
+        return NULL;
+    ost_store_rendezvous *store_rendezvous = &link->store_rendezvous;
+    const int32_t rank = link->members[member].rank;
+    /* A rank says goodbye only to those that it has heard from. */
+    if (store_rendezvous->position == 0 && state == OST_PEER_UNSEEN && waited >= BENEFIT_OF_DOUBT)
+        ost_oob_find_host(store_rendezvous->oob, rank, &(uint64_t){0});
+    const bool said_goodbye = ost_oob_peer_has_left(store_rendezvous->oob, rank);
+    if (!said_goodbye && state != OST_PEER_LEFT)
+        return NULL;
+    /* It may have been introduced, and have left, while this rank's introduction is in the mail.
+     * None can be before the first member, whose goodbye follows its other letters. */
+    if (!store_rendezvous->peer_left_at)
+        store_rendezvous->peer_left_at = ost_now();
+    const int64_t longest_mail = SLOWEST_STORE + 2 * ost_oob_latency(store_rendezvous->oob) +
+                                 10 * OST_MILLISECOND * store_rendezvous->size;
+    const bool doomed = store_rendezvous->position == 0 || (member == 0 && said_goodbye) ||
+                        ost_now() - store_rendezvous->peer_left_at > longest_mail;
+    return doomed ? "exited or shut down" : NULL;
+}
+
+static ost_status find_lost_members(ost_link *link, const ost_request *request, int64_t waited,
+                                    ost_error *cause)
+{
+    const int32_t departed = ost_store_rendezvous_find_departed(
+        &link->store_rendezvous, ost_request_peer_lane(request), request->number);
+    ost_status status = OST_OK;
+    for (int32_t member = 0; member < link->shm_rendezvous.size; member++) {
+        const char *fate = member == departed           ? "closed the group, or shut down,"
+                           : link->kind == OST_LINK_SHM ? fate_nearby(link, request, member)
+                                                        : fate_afar(link, member, waited);
+        if (!fate)
+            continue;
+        const int32_t rank = link->members[member].rank;
+        if (status == OST_OK)
+            status = ost_fail(cause, OST_ERR_PEER_LOST, "rank %d %s", rank, fate);
+        else
+            ost_error_append(cause, " and rank %d %s", rank, fate);
+        ost_error_blame(cause, rank);
+    }
+    if (status == OST_OK)
+        return OST_OK;
+    ost_error_append(cause, " while rank %d was waiting", link->comm->job->settings.rank);
+    ost_strategies_hint(link, request, cause);
+    ost_remote_query_explain_loss(link->comm, cause);
+    return status;
+}
+
+static void explain_silence(const ost_link *link, const ost_request *request, ost_error *cause)
+{
+    const uint8_t *replies = request->lane->probe.replies;
+    for (int32_t member = 0; member < link->shm_rendezvous.size; member++) {
+        const int32_t rank = link->members[member].rank;
+        if (replies && replies[member] == OST_REPLY_NONE) {
+            ost_error_append(cause,
+                             "; rank %d does not answer: it has not joined the job, is gone, or "
+                             "is cut off",
+                             rank);
+            return;
+        }
+        if (link->kind == OST_LINK_SHM && ost_link_awaits(link, request, member) &&
+            state_of(link, member) == OST_PEER_UNSEEN) {
+            ost_error_append(cause, "; rank %d has not joined the job on this host%s", rank,
+                             link->store_rendezvous.oob ? ""
+                                                        : " (across hosts, set ORTHOSTRAT_STORE)");
+            return;
+        }
+    }
+}
+
+void ost_link_blame_awaited(const ost_link *link, const ost_request *request, ost_error *cause)
+{
+    for (int32_t member = 0; member < link->shm_rendezvous.size; member++)
+        if (ost_link_awaits(link, request, member))
+            ost_error_blame(cause, link->members[member].rank);
+}
+
+void ost_liveness_describe_timeout(const ost_link *link, const ost_request *request, int64_t waited,
+                                   ost_error *cause)
+{
+    ost_error_set(cause, OST_ERR_TIMEOUT, "timed out: rank %d waited %g s for ",
+                  link->comm->job->settings.rank, (double)waited / (double)OST_SECOND);
+    ost_link_blame_awaited(link, request, cause);
+    if (cause->culprit_count > 0)
+        ost_error_append_culprits(cause);
+    else if (link->kind == OST_LINK_SHM || request->lane->probe.replies)
+        ost_error_append(cause, "%s, though no member is missing", link->backend->name);
+    else if (link->kind == OST_LINK_UNIQUE_ID)
+        ost_error_append(cause,
+                         "%s, which cannot tell whether a member is late, gone or in another call",
+                         link->backend->name);
+    else
+        ost_error_append(cause, "the other members");
+    if (link->pairwise)
+        ost_error_append(cause, request->op.kind == OST_RECV ? " to send" : " to receive");
+    explain_silence(link, request, cause);
+    if (request->is_ordered)
+        ost_error_append(cause, "; under this communi_parallel_mode, ranks must call their groups "
+                                "in the same order");
+    ost_strategies_hint(link, request, cause);
+    ost_remote_query_explain_timeout(request, cause);
+}
+
+bool ost_liveness_is_overdue(const ost_request *request, int64_t due_at, int64_t now)
+{
+    return now >= due_at && ost_remote_query_probe(request, due_at, false, now);
+}
+
+ost_status ost_liveness_inspect(ost_link *link, const ost_request *request, int64_t now,
+                                ost_error *cause)
+{
+    const int64_t due_at = request->stalled_since + request->timeout;
+    if (link->kind != OST_LINK_UNIQUE_ID) {
+        if (link->shm_rendezvous.size > 1 && !link->transport)
+            OST_TRY(ost_peers_check(link->shm_rendezvous.peers, cause));
+        /* A transport that needs no more letters outlives the store. */
+        if (ost_link_uses_oob(link) && (!link->transport || link->backend->objects_only))
+            OST_TRY(ost_oob_check(link->store_rendezvous.oob, cause));
+        OST_TRY(ost_stall_check(request->lane, cause));
+        const bool is_lost =
+            find_lost_members(link, request, now - request->stalled_since, cause) != OST_OK;
+        if (ost_remote_query_show_stall(request, due_at, now) || is_lost || now >= due_at)
+            OST_TRY(ost_strategies_compare(link, request, cause));
+        if (is_lost)
+            return OST_ERR_PEER_LOST;
+    }
+    if (!ost_liveness_is_overdue(request, due_at, now) ||
+        ost_remote_query_is_pending(request, due_at, now))
+        return OST_OK;
+    ost_liveness_describe_timeout(link, request, request->timeout, cause);
+    return OST_ERR_TIMEOUT;
+}
+
+/* A member that left in good order may have done its part of a replay that is still running. */
+ost_status ost_liveness_check_graphs(ost_link *link, int64_t now, ost_error *cause)
+{
+    for (int32_t member = 0; link->kind != OST_LINK_UNIQUE_ID && member < link->shm_rendezvous.size;
+         member++) {
+        const ost_peer_state state = state_of(link, member);
+        if (state <= OST_PEER_ALIVE &&
+            !ost_shm_rendezvous_was_left_by(&link->shm_rendezvous, member))
+            continue;
+        link->peer_lost_at = link->peer_lost_at ? link->peer_lost_at : now;
+        if (state != OST_PEER_DIED && now - link->peer_lost_at < link->replay_timeout)
+            continue;
+        const int32_t rank = link->members[member].rank;
+        ost_error_set(cause, OST_ERR_PEER_LOST, "rank %d %s", rank,
+                      state == OST_PEER_DIED ? "died" : "closed the group, or exited");
+        ost_error_blame(cause, rank);
+        return OST_ERR_PEER_LOST;
+    }
+    return OST_OK;
+}

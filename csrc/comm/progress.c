@@ -1,0 +1,160 @@
+#include "comm/progress.h"
+
+#include "base/clock.h"
+#include "base/thread.h"
+#include "comm/failure.h"
+
+static const int64_t DEVICE_WATCH_INTERVAL = 10 * OST_MILLISECOND;
+/* Brief, and with no yielding: this thread takes its time from one that computes, and a sleeper
+ * that is woken gets a core sooner than one that has yielded. */
+static const int64_t SPIN = 20 * OST_MICROSECOND;
+
+typedef struct {
+    int64_t armed_at;
+    int64_t watch_at; /* the time, if devices are due a look, else 0 */
+    bool advanced;
+    bool has_host_work, needs_polling;
+} sweep;
+
+static void drive_lane(ost_lane *lane, sweep *pass)
+{
+    if (!lane->head || lane->waiters > 0)
+        return;
+    if (!lane->link->backend->on_device) {
+        pass->advanced |= ost_lane_drive(lane, pass->armed_at);
+        pass->has_host_work |= lane->head != NULL;
+        pass->needs_polling |= lane->link->backend->needs_polling;
+    } else if (pass->watch_at) {
+        while (ost_lane_drive(lane, pass->watch_at))
+            continue;
+    }
+}
+
+/* Returns whether `comm` still has requests or graphs. If not, another thread may adopt it anew at
+ * once. */
+static bool drive_comm(ost_comm *comm, sweep *pass)
+{
+    ost_comm_lock(comm);
+    bool has_graphs = false;
+    for (ost_link *link = comm->links; link; link = link->next) {
+        for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
+            drive_lane(&link->lanes[i], pass);
+        if (link->replay_timeout && pass->watch_at && !link->lanes[0].head && !link->lanes[1].head)
+            ost_failure_guard_replays(link, pass->watch_at);
+        has_graphs |= link->replay_timeout != 0;
+    }
+    const bool busy = comm->adopted = comm->pending > 0 || has_graphs;
+    ost_comm_unlock(comm);
+    return busy;
+}
+
+static void drive_all(ost_comm **list, sweep *pass)
+{
+    while (*list) {
+        ost_comm *comm = *list, *next = comm->next_adopted;
+        if (drive_comm(comm, pass)) {
+            list = &comm->next_adopted;
+        } else {
+            *list = next;
+            ost_comm_release(comm);
+        }
+    }
+}
+
+/* Adds new arrivals to `list`, after sleeping until `until` if that is not 0. False at the end. */
+static bool take_arrivals(ost_progress *progress, ost_comm **list, int64_t until)
+{
+    pthread_mutex_lock(&progress->lock);
+    if (until && !progress->woken && !progress->stopping) {
+        const struct timespec deadline = ost_timespec(until);
+        pthread_cond_timedwait(&progress->wake, &progress->lock, &deadline);
+    }
+    progress->woken = false;
+    while (progress->arrivals) {
+        ost_comm *comm = progress->arrivals;
+        progress->arrivals = comm->next_adopted;
+        comm->next_adopted = *list;
+        *list = comm;
+    }
+    const bool goes_on = *list || !progress->stopping;
+    pthread_mutex_unlock(&progress->lock);
+    return goes_on;
+}
+
+static void *run(void *argument)
+{
+    ost_progress *progress = argument;
+    const ost_backoff fresh = {.bell = progress->bell, .spin = SPIN};
+    ost_backoff backoff = fresh;
+    ost_comm *list = NULL;
+    int64_t next_watch = 0, rest_until = 0;
+    while (take_arrivals(progress, &list, rest_until)) {
+        const int64_t now = ost_now();
+        sweep pass = {.armed_at = backoff.armed_at, .watch_at = now >= next_watch ? now : 0};
+        if (pass.watch_at)
+            next_watch = now + DEVICE_WATCH_INTERVAL;
+        drive_all(&list, &pass);
+        if (pass.has_host_work) {
+            backoff.wakeup = pass.needs_polling ? OST_WAKEUP_POLL : OST_WAKEUP_BELL;
+            ost_backoff_step(&backoff, pass.advanced);
+            rest_until = 0;
+        } else {
+            backoff = fresh;
+            rest_until = list ? next_watch : OST_FOREVER;
+        }
+    }
+    return NULL;
+}
+
+void ost_progress_init(ost_progress *progress, ost_bell *bell)
+{
+    progress->bell = bell;
+    pthread_mutex_init(&progress->lock, NULL);
+    ost_condition_init(&progress->wake);
+}
+
+ost_status ost_progress_start(ost_progress *progress, ost_error *error)
+{
+    if (progress->running)
+        return OST_OK;
+    ost_status status = OST_OK;
+    pthread_mutex_lock(&progress->lock);
+    if (!progress->running && !progress->stopping) {
+        status = ost_thread_start(&progress->thread, "ost-progress", run, progress, error);
+        progress->running = status == OST_OK;
+    }
+    pthread_mutex_unlock(&progress->lock);
+    return status;
+}
+
+/* Releases the lock. */
+static void wake(ost_progress *progress)
+{
+    progress->woken = true;
+    pthread_mutex_unlock(&progress->lock);
+    pthread_cond_signal(&progress->wake);
+    ost_bell_ring(progress->bell);
+}
+
+void ost_progress_adopt(ost_progress *progress, ost_comm *comm, bool urgent)
+{
+    if (comm->adopted && !urgent)
+        return;
+    pthread_mutex_lock(&progress->lock);
+    if (!comm->adopted) {
+        comm->adopted = true;
+        ost_comm_retain(comm);
+        comm->next_adopted = progress->arrivals;
+        progress->arrivals = comm;
+    }
+    wake(progress);
+}
+
+void ost_progress_stop(ost_progress *progress)
+{
+    pthread_mutex_lock(&progress->lock);
+    progress->stopping = true;
+    wake(progress);
+    if (progress->running)
+        pthread_join(progress->thread, NULL);
+}

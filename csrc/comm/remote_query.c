@@ -1,0 +1,127 @@
+#include "comm/remote_query.h"
+
+#include "base/clock.h"
+#include "comm/liveness.h"
+#include "comm/record_hooks.h"
+#include "comm/stalls.h"
+#include "diagnose/root_cause.h"
+
+static const int64_t LONGEST_PURSUIT = 2 * OST_SECOND, INTEREST = OST_SECOND;
+enum { MESSAGES_IN_A_PURSUIT = 8 };
+
+static ost_chain_query tracker_of(const ost_comm *comm, bool queries_remote)
+{
+    const ost_job *job = comm->job;
+    return (ost_chain_query){.peers = job->peers,
+                             .oob = job->oob,
+                             .own = job->settings.rank,
+                             .queries_remote = queries_remote};
+}
+
+static void pursue(const ost_request *request, ost_root_cause *lead)
+{
+    const ost_chain_query tracker = tracker_of(request->comm, true);
+    ost_error missing = {0};
+    ost_link_blame_awaited(request->lane->link, request, &missing);
+    ost_root_cause_find(&tracker, &missing, lead);
+}
+
+bool ost_remote_query_probe(const ost_request *request, int64_t due_at, bool is_urgent, int64_t now)
+{
+    const ost_link *link = request->lane->link;
+    const ost_overdue_call call = {.among = &link->store_rendezvous,
+                                   .counters = &link->counters,
+                                   .lane = ost_request_peer_lane(request),
+                                   .number = request->number,
+                                   .due_at = due_at,
+                                   .is_urgent = is_urgent};
+    return !ost_link_uses_oob(link) || ost_probe_advance(&request->lane->probe, &call, now);
+}
+
+bool ost_remote_query_show_stall(const ost_request *request, int64_t due_at, int64_t now)
+{
+    ost_lane *lane = request->lane;
+    const ost_job *job = request->comm->job;
+    if (!ost_link_uses_oob(lane->link))
+        return ost_stall_publish(lane, NULL, now);
+    if (now - job->record->asked_at > INTEREST + 4 * ost_oob_latency(job->oob)) {
+        /* The answers would be stale by the time this call is overdue itself. */
+        if (now < due_at && lane->probe.is_urgent)
+            ost_probe_free(&lane->probe);
+        return ost_stall_publish(lane, NULL, now);
+    }
+    if (!ost_remote_query_probe(request, due_at, true, now))
+        return ost_stall_publish(lane, NULL, now);
+    ost_root_cause lead;
+    pursue(request, &lead);
+    if (lead.culprit_count == 0)
+        ost_text_append(lead.description, sizeof lead.description, "nobody that it knows of");
+    return ost_stall_publish(lane, &lead, now);
+}
+
+bool ost_remote_query_is_pending(const ost_request *request, int64_t due_at, int64_t now)
+{
+    const ost_oob *oob = request->comm->job->oob;
+    if (!oob || !request->comm->peers ||
+        now > due_at + LONGEST_PURSUIT + MESSAGES_IN_A_PURSUIT * ost_oob_latency(oob))
+        return false;
+    ost_root_cause lead;
+    pursue(request, &lead);
+    return lead.is_unfinished;
+}
+
+/* A bare "rank 3" would only repeat the message. */
+static bool has_news(const ost_root_cause *lead)
+{
+    return strpbrk(lead->description, ",(") != NULL;
+}
+
+static bool blames(const ost_error *error, int32_t rank)
+{
+    for (int32_t i = 0; i < error->culprit_count; i++)
+        if (error->culprits[i] == rank)
+            return true;
+    return false;
+}
+
+/* A trail that ends at this rank, or at all the missing ones and more, has gone round a cycle that
+ * is too young to show, or that crosses hosts. */
+static bool has_looped(const ost_error *missing, const ost_error *ends, int32_t own)
+{
+    bool has_all = true;
+    for (int32_t i = 0; has_all && i < missing->culprit_count; i++)
+        has_all = blames(ends, missing->culprits[i]);
+    return has_all || blames(ends, own);
+}
+
+void ost_remote_query_explain_timeout(const ost_request *request, ost_error *error)
+{
+    const ost_comm *comm = request->comm;
+    if (!comm->peers || error->culprit_count == 0)
+        return;
+    const ost_chain_query tracker = tracker_of(comm, false);
+    const ost_error before = *error;
+    ost_root_cause lead;
+    ost_root_cause_find(&tracker, error, &lead);
+    char group[OST_LABEL_BYTES];
+    ost_name_group(comm, request, group);
+    if (has_news(&lead))
+        ost_error_append(error, "; rank %d waits on %s for %s", tracker.own, group,
+                         lead.description);
+    if (!lead.is_cycle && has_looped(&before, error, tracker.own)) {
+        error->culprit_count = before.culprit_count;
+        memcpy(error->culprits, before.culprits, sizeof error->culprits);
+    }
+}
+
+void ost_remote_query_explain_loss(const ost_comm *comm, ost_error *error)
+{
+    if (!comm->peers)
+        return;
+    ost_chain_query tracker = tracker_of(comm, false);
+    tracker.are_gone = true;
+    ost_root_cause lead;
+    ost_root_cause_find(&tracker, error, &lead);
+    if (has_news(&lead))
+        ost_error_append(error, "; that is %s", lead.description);
+}

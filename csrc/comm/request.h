@@ -1,0 +1,102 @@
+/* One operation on its way through a communicator. */
+#ifndef OST_COMM_REQUEST_H
+#define OST_COMM_REQUEST_H
+
+#include <stdatomic.h>
+
+#include "op/digest.h"
+
+typedef struct ost_backend ost_backend;
+typedef struct ost_comm ost_comm;
+typedef struct ost_lane ost_lane;
+
+/* A request and the memory that its operation points to must live while anyone holds it. */
+enum {
+    OST_HELD_BY_CALLER = 1,
+    OST_HELD_BY_QUEUE = 2,  /* from posting until it finishes or fails */
+    OST_HELD_BY_DEVICE = 4, /* until the device has let go, which after a failure is later */
+    OST_REQUEST_FAILED = 8,
+};
+
+/* When a collective waits for those of other groups that were called before it; see ordering.h. */
+typedef enum { OST_ORDER_NEVER, OST_ORDER_INTER_NODE, OST_ORDER_ALWAYS } ost_ordering;
+
+typedef struct ost_request {
+    /* Set by the caller after ost_request_init. */
+    ost_op op;
+    ost_comm *comm;
+    const ost_backend *backend;
+    const char *group_name;
+    int64_t timeout;   /* nanoseconds without any progress */
+    void *stream;      /* on a device: the stream that the tensors are ready on */
+    bool overlaps;     /* the call returns a task; on a device, it runs beside that stream */
+    bool compare_only; /* check that the members agree on `op`, but move nothing */
+    ost_ordering ordering;
+    uint64_t strategy; /* that its group was made by, or 0; see watch/declarations.h */
+
+    _Atomic unsigned state;
+    struct ost_request *next;
+    ost_lane *lane;
+    ost_call call;     /* of `op`, as it was posted */
+    uint64_t number;   /* counts the calls in its lane, from 1 */
+    uint64_t ordinal;  /* and those of its rank */
+    int64_t posted_at; /* in ticks */
+    bool begun;
+    bool on_fast_path;     /* its first step is sure to be followed by another at once */
+    bool finished_at_once; /* it finished within a fraction of a microsecond */
+    bool captured;         /* it went into a device's graph, and runs only when that is replayed */
+    int64_t stalled_since;
+    void *backend_data; /* the back end's */
+    /* On a device; see comparison.h. */
+    ost_digest digest;
+    ost_agreement agreement;
+    bool compares_on_host; /* once it has run, as if the digests had left a doubt */
+    int64_t doubted_at;
+    bool was_awaited; /* a stream has been ordered after it */
+    bool is_ordered, awaits_order;
+    struct ost_request *earlier, *later; /* in the line, and under its lock */
+} ost_request;
+
+static inline void ost_request_init(ost_request *request)
+{
+    request->stream = NULL;
+    request->overlaps = request->compare_only = request->captured = false;
+    request->ordering = OST_ORDER_NEVER;
+    request->strategy = 0;
+    request->on_fast_path = request->finished_at_once = false;
+    request->is_ordered = request->awaits_order = request->was_awaited = false;
+    request->agreement = OST_CALLS_AGREE;
+    request->compares_on_host = false;
+    request->doubted_at = 0;
+    request->earlier = NULL;
+    request->lane = NULL;
+    atomic_init(&request->state, OST_HELD_BY_CALLER);
+}
+
+static inline bool ost_request_is_queued(const ost_request *request)
+{
+    return request->state & OST_HELD_BY_QUEUE;
+}
+
+static inline bool ost_request_has_failed(const ost_request *request)
+{
+    return request->state & OST_REQUEST_FAILED;
+}
+
+/* A send meets the peer's lane of receives; all else meets its first lane. */
+static inline bool ost_request_peer_lane(const ost_request *request)
+{
+    return request->op.kind == OST_SEND;
+}
+
+/* Drops the caller's hold. True if that was the last, so that the request can be freed now;
+ * otherwise ost_requests_reclaim returns it once the others have let go. */
+bool ost_request_abandon(ost_request *request);
+
+/* Drops the queue's or the device's hold. The request may be gone as soon as this returns. */
+void ost_request_release(ost_request *request, unsigned holder);
+
+/* The abandoned requests that nobody holds any more, chained through `next`. */
+ost_request *ost_requests_reclaim(void);
+
+#endif

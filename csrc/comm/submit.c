@@ -1,0 +1,267 @@
+#include "comm/submit.h"
+
+#include "base/clock.h"
+#include "comm/failure.h"
+#include "comm/link.h"
+#include "comm/liveness.h"
+#include "comm/ordering.h"
+#include "comm/route.h"
+#include "comm/stalls.h"
+#include "comm/unhandled.h"
+
+/* A peer on another core usually answers within the spin. Yielding costs little on a free core and
+ * is the fastest hand-over on a shared one. After that, a wake-up's delay no longer matters. */
+static const int64_t SPIN = 5 * OST_MICROSECOND;
+static const int64_t YIELD = 2 * OST_MILLISECOND;
+/* Long enough for a piece of a large message, which stands still whenever this rank sleeps. */
+static const int64_t POLLED_YIELD = 50 * OST_MILLISECOND;
+
+static ost_status refuse(const ost_request *request, ost_error *error)
+{
+    ost_failure_locate(request->comm, request->group_name, ost_rules[request->op.method].name,
+                       error);
+    return error->status;
+}
+
+ost_status ost_admit(const ost_request *request, ost_error *error)
+{
+    const ost_comm *comm = request->comm;
+    if (ost_job_check(comm->job, error) != OST_OK)
+        return refuse(request, error);
+    if (comm->failed)
+        return ost_failure_report(comm, error);
+    if (comm->closed) {
+        ost_error_set(error, OST_ERR_BACKEND, "the group was closed in the meantime");
+        return refuse(request, error);
+    }
+    const int32_t device = request->op.device, bound = comm->device;
+    if (device >= 0 && bound >= 0 && device != bound) {
+        ost_error_set(error, OST_ERR_VALUE,
+                      "the tensors are on CUDA device %d, but this rank uses the group on device "
+                      "%d; move them there, or use another channel or joined group for this device",
+                      device, bound);
+        return refuse(request, error);
+    }
+    const ost_backend *far = comm->job->peering.inter_node_backend;
+    if (far && far->objects_only && device == OST_HOST && ost_op_has_tensors(&request->op) &&
+        ost_route_on_host(request->comm, &request->op) == far) {
+        ost_route_refuse_tensors(comm->job, error);
+        return refuse(request, error);
+    }
+    return OST_OK;
+}
+
+ost_status ost_enter(const ost_request *request, ost_link **link, ost_error *error)
+{
+    ost_comm *comm = request->comm;
+    if (ost_job_is_inherited(comm->job)) {
+        ost_job_fail_as_over(comm->job, error);
+        refuse(request, error);
+        return OST_ERR_BACKEND;
+    }
+    ost_comm_lock(comm);
+    ost_status status = ost_admit(request, error);
+    if (status == OST_OK && (status = ost_link_find(request, link, error)) != OST_OK)
+        refuse(request, error);
+    if (status != OST_OK)
+        ost_comm_unlock(comm);
+    else if (request->op.device >= 0)
+        comm->device = request->op.device;
+    return status;
+}
+
+static ost_status post(ost_request *request, int polls, ost_error *error)
+{
+    ost_link *link;
+    OST_TRY(ost_enter(request, &link, error));
+    if (!ost_link_fast_path(link, request, polls)) {
+        ost_link_append(link, request);
+        if (request->lane->head == request)
+            ost_lane_drive(request->lane, 0);
+    }
+    ost_comm_unlock(request->comm);
+    return OST_OK;
+}
+
+ost_status ost_post(ost_request *request, ost_error *error)
+{
+    return post(request, 0, error);
+}
+
+void ost_leave_running(ost_request *request)
+{
+    if (!ost_request_is_queued(request))
+        return;
+    ost_comm *comm = request->comm;
+    ost_comm_lock(comm);
+    /* Whoever drives an earlier request goes on to this one, or hands it over. */
+    if (comm->pending > 0)
+        ost_progress_adopt(&comm->job->progress, comm, request->lane->head == request);
+    ost_comm_unlock(comm);
+}
+
+ost_status ost_outcome(const ost_request *request, ost_error *error)
+{
+    return ost_request_has_failed(request) ? ost_failure_report(request->comm, error) : OST_OK;
+}
+
+static void give_up(ost_comm *comm, const ost_request *request, const char *why)
+{
+    ost_error cause;
+    ost_error_set(&cause, OST_ERR_INTERRUPTED, "rank %d %s", comm->job->settings.rank, why);
+    ost_error_blame(&cause, comm->job->settings.rank);
+    ost_failure_declare(comm, request, &cause);
+    /* The program knows: it has asked for this, or is about to get an exception. */
+    ost_unhandled_note_raised(comm->failure.unhandled);
+}
+
+void ost_cancel(ost_request *request, const char *why)
+{
+    ost_comm_lock(request->comm);
+    if (ost_request_is_queued(request))
+        give_up(request->comm, request, why);
+    ost_comm_unlock(request->comm);
+}
+
+void ost_abort(ost_comm *comm)
+{
+    if (ost_job_is_inherited(comm->job))
+        return;
+    ost_comm_lock(comm);
+    if (!comm->closed)
+        give_up(comm, NULL, "aborted the group");
+    ost_comm_unlock(comm);
+}
+
+typedef struct {
+    ost_request *const *requests;
+    size_t count;
+    int64_t limit;
+    bool expired;
+    bool advanced;
+    bool over;
+    bool needs_polling;
+    ost_blocked_thread sleeper;
+} wait_state;
+
+static void time_out(const ost_lane *lane, int64_t waited)
+{
+    ost_error cause;
+    if (!lane->head->awaits_order || !lane->link->transport)
+        ost_liveness_describe_timeout(lane->link, lane->head, waited, &cause);
+    else if (!ost_ordering_describe_timeout(lane->head, waited, &cause))
+        return;
+    ost_failure_declare(lane->link->comm, lane->head, &cause);
+}
+
+/* Also once the request has finished: nobody else drives what was posted behind it meanwhile. */
+static void drive(wait_state *wait, ost_request *request, int64_t armed_at)
+{
+    ost_comm_lock(request->comm);
+    ost_lane *lane = request->lane;
+    const bool advanced = ost_lane_drive(lane, armed_at);
+    wait->advanced |= advanced;
+    wait->needs_polling |= lane->link->backend->needs_polling;
+    if (wait->expired && !advanced && ost_request_is_queued(request))
+        time_out(lane, wait->limit);
+    ost_comm_unlock(request->comm);
+}
+
+static ost_status drive_all(wait_state *wait, int64_t armed_at, ost_error *error)
+{
+    wait->advanced = false;
+    wait->over = true;
+    for (size_t i = 0; i < wait->count; i++) {
+        ost_request *request = wait->requests[i];
+        if (request->comm->pending > 0)
+            drive(wait, request, armed_at);
+        if (ost_request_is_queued(request))
+            wait->over = false;
+        else
+            OST_TRY(ost_outcome(request, error));
+    }
+    return OST_OK;
+}
+
+static ost_status keep_wait_state(wait_state *wait, ost_waiter *waiter, ost_error *error)
+{
+    const ost_job *job = wait->requests[0]->comm->job;
+    ost_backoff backoff = {.bell = job->bell, .spin = job->crowded ? 0 : SPIN, .yield = YIELD};
+    for (size_t i = 0; i < wait->count; i++)
+        if (wait->requests[i]->backend->on_device)
+            backoff.wakeup = OST_WAKEUP_TIMER;
+    waiter->thread_count = job->peers ? &job->record->threads : NULL;
+    int64_t start = 0;
+    for (;;) {
+        OST_TRY(drive_all(wait, backoff.armed_at, error));
+        if (wait->over)
+            return OST_OK;
+        if (wait->needs_polling) {
+            backoff.wakeup = OST_WAKEUP_POLL;
+            /* Even if the job looks crowded, as it does to a rank that mpiexec has bound to one
+             * core. Where it really is, the library's own poll may yield already. */
+            backoff.spin = SPIN;
+            backoff.yield = POLLED_YIELD;
+        }
+        ost_backoff_step(&backoff, wait->advanced);
+        if (!backoff.now)
+            continue;
+        start = start ? start : backoff.now;
+        wait->expired = backoff.now - start >= wait->limit;
+        if (!ost_waiter_tick(waiter, backoff.now))
+            return ost_fail(error, OST_ERR_INTERRUPTED, "the wait was interrupted");
+        if (waiter->asked == backoff.now && waiter->started != backoff.now)
+            ost_blocked_thread_publish(&wait->sleeper, wait->requests, wait->count);
+    }
+}
+
+/* Requests that were posted behind the awaited one go back to the progress thread. */
+static void stop_driving(ost_request *request)
+{
+    request->lane->waiters--;
+    ost_comm *comm = request->comm;
+    if (comm->pending == 0)
+        return;
+    ost_comm_lock(comm);
+    if (comm->adopted && request->lane->head)
+        ost_progress_adopt(&comm->job->progress, comm, !request->backend->on_device);
+    ost_comm_unlock(comm);
+}
+
+ost_status ost_wait(ost_request *const *requests, size_t count, int64_t limit, ost_waiter *waiter,
+                    ost_error *error)
+{
+    bool any_queued = false;
+    for (size_t i = 0; i < count; i++) {
+        if (!ost_request_is_queued(requests[i]))
+            OST_TRY(ost_outcome(requests[i], error));
+        else if (ost_job_is_inherited(requests[i]->comm->job))
+            return ost_admit(requests[i], error);
+        else
+            any_queued = true;
+    }
+    if (!any_queued)
+        return OST_OK;
+    for (size_t i = 0; i < count; i++)
+        requests[i]->lane->waiters++;
+    wait_state wait = {.requests = requests, .count = count, .limit = limit};
+    const ost_status status = keep_wait_state(&wait, waiter, error);
+    waiter->thread_count = NULL;
+    if (wait.sleeper.shown)
+        ost_blocked_thread_clear(&wait.sleeper);
+    for (size_t i = 0; i < count; i++)
+        stop_driving(requests[i]);
+    return status;
+}
+
+ost_status ost_run(ost_request *request, ost_waiter *waiter, ost_error *error)
+{
+    enum { POLLS = 64 }; /* about two microseconds */
+    OST_TRY(post(request, request->comm->job->crowded ? 0 : POLLS, error));
+    if (!ost_request_is_queued(request))
+        return ost_outcome(request, error);
+    const ost_status status = ost_wait(&request, 1, OST_FOREVER, waiter, error);
+    if (status == OST_ERR_INTERRUPTED)
+        ost_cancel(request, "was interrupted");
+    return status;
+}

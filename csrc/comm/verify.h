@@ -1,0 +1,55 @@
+/* Making sure that the calls which a rank has issued went right.
+ *
+ * The latest calls on a device are not compared yet. The ranks that verify together show each other
+ * a summary of every lane on the host, so that nothing is launched, and closed groups count too. A
+ * mismatch fails its group and becomes an unhandled failure. */
+#ifndef OST_COMM_VERIFY_H
+#define OST_COMM_VERIFY_H
+
+#include "comm/link.h"
+
+/* One member's calls in one lane. It holds no pointers, so it can be sent. */
+typedef struct {
+    uint64_t key; /* see ost_comparison_key */
+    uint64_t count;
+    uint64_t due; /* those that every member must have made by now */
+    ost_digest total;
+    int32_t size, rank;
+    uint32_t is_closed;
+    uint32_t is_idle; /* no other thread is likely to add a call */
+} ost_lane_summary;
+
+/* A lane that only the members' excerpts can judge, with this rank's. */
+typedef struct {
+    uint64_t key;
+    ost_excerpt excerpt;
+} ost_lane_excerpt;
+
+/* Keeps the summaries of a link that closes. Unless it does so in good order, its members may
+ * have come to different calls. It needs the communicator's lock. */
+void ost_verify_keep(const ost_link *link, bool is_orderly);
+
+/* Frees them all, when the job ends. */
+void ost_verify_forget(ost_job *job);
+
+/* The rest needs no lock. Arrays are returned to be freed, and are NULL if memory is short. */
+
+/* With `only_blocking`, calls that returned a task need not have been matched yet. */
+ost_lane_summary *ost_verify_summarise(ost_job *job, bool only_blocking, size_t *count);
+
+/* Takes all ranks' summaries, and sorts them. Returns whether some lane is in doubt: the ranks
+ * must then exchange ost_verify_excerpts. */
+bool ost_verify_has_doubts(ost_lane_summary *all, size_t count);
+ost_lane_excerpt *ost_verify_excerpts(ost_job *job, const ost_lane_summary *all, size_t count,
+                                      size_t *excerpt_count);
+
+/* Judges this rank's lanes whose members all take part, from all ranks' summaries and excerpts. */
+OST_CHECKED ost_status ost_verify_compare(ost_job *job, const ost_lane_summary *all, size_t count,
+                                          const ost_lane_excerpt *excerpts, size_t excerpt_count,
+                                          ost_error *error);
+
+/* Looks for failures that have not been noticed yet. With a waiter, it goes on until the requests
+ * that are pending now have ended. */
+OST_CHECKED ost_status ost_verify_pending(ost_job *job, ost_waiter *waiter, ost_error *error);
+
+#endif

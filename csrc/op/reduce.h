@@ -1,0 +1,49 @@
+/* Element-wise reduction and copying of host memory. */
+#ifndef OST_OP_REDUCE_H
+#define OST_OP_REDUCE_H
+
+#include <string.h>
+
+#include "op/dtype.h"
+
+/* The outputs may be inputs too, but may not overlap them otherwise. Nothing need be aligned. */
+typedef struct {
+    ost_type scalar; /* from ost_dtype_scalar */
+    ost_redop redop;
+    int32_t input_count;
+    const char *const *inputs;
+    char *output;
+    char *second_output; /* gets the same bytes; may be NULL */
+    size_t bytes;
+} ost_reduction;
+
+/* Combines the inputs in their order, in the default floating-point mode, so the result is the
+ * same on every processor. 16-bit floats are accumulated in float32 and rounded once. An integer
+ * average is exact, truncated toward zero; integer sums and products wrap. A float max or min
+ * is a NaN if any input is, and takes -0 to be below +0; its bits depend on no order or grouping.
+ */
+void ost_reduce(const ost_reduction *reduction);
+
+/* For buffers that do not overlap, or are the same. Where glibc's memcpy uses `rep movsb`, AMD's
+ * Zen 3 runs it five times slower if the two addresses lie close modulo the page size. */
+static inline void ost_copy(char *to, const char *from, size_t bytes)
+{
+    enum { BELOW_REP_MOVSB = 2048 };
+    if (bytes == 0 || to == from)
+        return;
+    if (bytes <= BELOW_REP_MOVSB)
+        memcpy(to, from, bytes);
+    else
+        ost_reduce(&(ost_reduction){
+            .scalar = OST_UINT8, .input_count = 1, .inputs = &from, .output = to, .bytes = bytes});
+}
+
+/* Chooses the fastest loops that this processor has, or the portable ones, and names them.
+ * Until it is called the portable ones are used. */
+const char *ost_reduce_choose(bool portable);
+
+/* The loops that ost_reduce chooses among. They lack integer averages. */
+void ost_reduce_portable(const ost_reduction *reduction);
+void ost_reduce_avx2(const ost_reduction *reduction);
+
+#endif

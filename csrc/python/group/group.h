@@ -1,0 +1,64 @@
+/* Group: a handle on the communicator of some ranks. */
+#ifndef OST_PYTHON_GROUP_GROUP_H
+#define OST_PYTHON_GROUP_GROUP_H
+
+#include "python/module.h"
+
+#include "comm/comm.h"
+
+typedef struct ost_py_group {
+    PyObject_HEAD
+    ost_comm *comm; /* never NULL; replaced when another handle has closed it */
+    int64_t timeout;
+    bool closed;
+    PyObject *name;                 /* a str, or NULL */
+    char label[80];                 /* how messages name the group; may be empty */
+    char *options;                  /* OST_OPTIONS_BYTES for the device back end, or NULL */
+    struct ost_py_context *context; /* whose communi_parallel_mode its collectives follow */
+    uint64_t strategy;              /* that it was made by, or 0; see record/fingerprint.h */
+    PyObject *weak_references;
+    struct ost_py_group *older, *newer;
+} ost_py_group;
+
+/* The strategy that this thread's new handles belong to, or 0. */
+extern _Thread_local uint64_t ost_py_declaring;
+
+bool ost_py_is_group(PyObject *object);
+
+/* A new handle, in O(axes) for a strided set; nothing is sent. `members` is copied, in the order
+ * given, and refused with StrategyError if it repeats a rank or leaves the job. `channel` and
+ * `name` are str, or NULL for none. The name only labels the group in messages. */
+PyObject *ost_py_group_new(const ost_ranks *members, PyObject *channel, PyObject *name);
+
+/* The same in a given job, with any bytes as the channel. The timeout is the job's. */
+ost_py_group *ost_py_group_in(ost_job *job, const ost_ranks *members, const char *channel,
+                              size_t channel_length);
+/* Gives a new handle the caller's `timeout` and `nccl_config`, each of which may be NULL or None.
+ */
+int ost_py_group_configure(ost_py_group *group, PyObject *timeout, PyObject *nccl_config);
+
+/* The handle's later collectives follow that context's communi_parallel_mode, as it then is. */
+void ost_py_group_govern(ost_py_group *group, struct ost_py_context *context);
+
+/* The communicator to call `method` on. Borrowed until Python code runs. Raises for a closed
+ * handle and for a rank that is no member. */
+ost_comm *ost_py_group_comm(ost_py_group *group, ost_kind method);
+
+/* Ends the communicator and the handle. Other handles on it get a new communicator. A joined
+ * group takes its job with it. */
+int ost_py_group_close(ost_py_group *group);
+
+/* Puts the call, the group and the rank in front of the message of the pending exception, if that
+ * is a refusal of an argument. `argument` names the tensor that was being borrowed, or is NULL. */
+void ost_py_group_explain(const ost_py_group *group, ost_kind method, const char *argument);
+
+/* Drops the job's own reference to the world's handle. */
+void ost_py_forget_world(void);
+
+/* The type's methods and attributes, each from a file of its own. */
+extern PyMethodDef ost_py_group_methods[];
+extern PyGetSetDef ost_py_group_attributes[];
+PyObject *ost_py_group_repr(PyObject *self);
+PyObject *ost_py_group_stats(PyObject *self, PyObject *none);
+
+#endif

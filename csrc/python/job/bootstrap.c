@@ -1,0 +1,146 @@
+/* Joining the job's other ranks, and the clerk that moves its letters through a Python mailbox. */
+#include "python/job/job.h"
+
+#include "backends/mpi/mpi_backend.h"
+#include "backends/store/store.h"
+#include "bootstrap/oob_thread.h"
+#include "python/errors.h"
+#include "python/gil.h"
+
+static const char TICKET[] = "orthostrat.job";
+
+/* The clerk's thread holds the GIL only inside these calls. */
+typedef struct {
+    ost_store_transport base;
+    PyObject *mailbox;
+    PyThreadState *saved;
+} python_transport;
+
+static PyObject *enter(ost_store_transport *base)
+{
+    python_transport *transport = (python_transport *)base;
+    PyEval_RestoreThread(transport->saved);
+    return transport->mailbox;
+}
+
+/* Takes over `result`, and turns a pending exception into the status. */
+static ost_status leave(ost_store_transport *base, PyObject *result, ost_status status,
+                        ost_error *error)
+{
+    python_transport *transport = (python_transport *)base;
+    Py_XDECREF(result);
+    PyObject *exception = ost_py_take_exception();
+    if (exception) {
+        PyObject *text = PyObject_CallMethod(transport->mailbox, "explain", "O", exception);
+        const char *message = text ? PyUnicode_AsUTF8(text) : NULL;
+        status = ost_fail(error, OST_ERR_BACKEND, "%s", message ? message : "the store failed");
+        PyErr_Clear();
+        Py_XDECREF(text);
+        Py_DECREF(exception);
+    }
+    transport->saved = PyEval_SaveThread();
+    return status;
+}
+
+static ost_status find(ost_store_transport *transport, int32_t rank, uint64_t *address,
+                       ost_error *error)
+{
+    PyObject *found = PyObject_CallMethod(enter(transport), "find", "i", rank);
+    *address = found ? PyLong_AsUnsignedLongLong(found) : 0;
+    return leave(transport, found, OST_OK, error);
+}
+
+static ost_status post(ost_store_transport *transport, int32_t rank, uint64_t address,
+                       const void *bytes, size_t length, ost_error *error)
+{
+    PyObject *none = PyObject_CallMethod(enter(transport), "post", "iKy#", rank,
+                                         (unsigned long long)address, bytes, (Py_ssize_t)length);
+    return leave(transport, none, OST_OK, error);
+}
+
+static ost_status collect(ost_store_transport *transport, ost_oob *oob, ost_error *error)
+{
+    PyObject *messages = PyObject_CallMethod(enter(transport), "collect", NULL);
+    ost_status status = OST_OK;
+    for (Py_ssize_t i = 0; messages && status == OST_OK && i < PyList_Size(messages); i++) {
+        char *bytes;
+        Py_ssize_t length;
+        if (PyBytes_AsStringAndSize(PyList_GET_ITEM(messages, i), &bytes, &length) < 0)
+            break;
+        status = ost_oob_receive(oob, bytes, (size_t)length, error);
+    }
+    return leave(transport, messages, status, error);
+}
+
+static PyObject *serve_messages(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *ticket;
+    python_transport transport = {.base = {.find = find, .post = post, .collect = collect}};
+    if (!PyArg_ParseTuple(args, "OO", &ticket, &transport.mailbox))
+        return NULL;
+    const ost_job *job = PyCapsule_GetPointer(ticket, TICKET);
+    if (!job)
+        return NULL;
+    ost_py_own_threads++;
+    transport.saved = PyEval_SaveThread();
+    ost_oob_thread_run(job->oob, &transport.base);
+    PyEval_RestoreThread(transport.saved);
+    ost_py_own_threads--;
+    Py_RETURN_NONE;
+}
+
+static void release_ticket(PyObject *ticket)
+{
+    ost_job_release(PyCapsule_GetPointer(ticket, TICKET));
+}
+
+/* Returns the ticket for _serve_messages, if the job has an office. */
+static PyObject *join_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs)
+{
+    static char *keywords[] = {"socket_prefix", "generation", "host",       "limitation", "address",
+                               "hosts",         "with_mpi",   "always_far", "local_rank", NULL};
+    ost_bootstrap_params peering = {0};
+    unsigned long long host, address = 0;
+    const char *hosts = NULL;
+    Py_ssize_t hosts_bytes = 0;
+    int with_mpi = false, never_shm = false;
+    ost_job *job = ost_py_job();
+    if (!job || !PyArg_ParseTupleAndKeywords(args, kwargs, "ziKs|Kz#ppi", keywords,
+                                             &peering.socket_prefix, &peering.generation, &host,
+                                             &peering.limitation, &address, &hosts, &hosts_bytes,
+                                             &with_mpi, &never_shm, &job->settings.local_rank))
+        return NULL;
+    if (job->joined || (hosts && (size_t)hosts_bytes != sizeof host * (size_t)job->settings.size))
+        return PyErr_Format(ost_py_BackendError, "cannot join twice, or with too few hosts");
+    peering.host = host;
+    peering.address = address;
+    peering.hosts = hosts;
+    peering.never_shm = never_shm;
+    peering.inter_node_backend = with_mpi ? &ost_mpi_backend : address ? &ost_store_backend : NULL;
+    ost_error error;
+    if (ost_py_check(ost_job_join(job, &peering, &error), &error) < 0)
+        return NULL;
+    if (!job->oob)
+        Py_RETURN_NONE;
+    PyObject *ticket = PyCapsule_New(job, TICKET, release_ticket);
+    if (ticket)
+        ost_job_retain(job);
+    return ticket;
+}
+
+static PyMethodDef functions[] = {
+    {"_join_job", OST_PY_METHOD(join_job), METH_VARARGS | METH_KEYWORDS, NULL},
+    {"_serve_letters", serve_messages, METH_VARARGS, NULL},
+    {0},
+};
+
+static void forget_threads(void)
+{
+    ost_py_own_threads = 0;
+}
+
+int ost_py_add_peering(PyObject *module)
+{
+    pthread_atfork(NULL, NULL, forget_threads);
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,35 @@
+/* OrthogonalStrategy: a layout, and this rank's groups along its axes. */
+#ifndef OST_PYTHON_STRATEGY_STRATEGY_H
+#define OST_PYTHON_STRATEGY_STRATEGY_H
+
+#include "python/context/context.h"
+#include "python/layout/layout.h"
+
+#include "comm/job.h"
+
+/* All NULL before __init__, which builds a whole new one and then swaps it in, so that a failure
+ * changes nothing. */
+typedef struct {
+    ost_job *job; /* the one that it was made in, which may have ended */
+    ost_py_layout *layout;
+    uint64_t hash;          /* its groups' `strategy` */
+    PyObject *axis_groups;  /* a list of what each axis's factory returned */
+    PyObject *fused_groups; /* a dict */
+} ost_py_strategy_state;
+
+/* If `object` is a strategy, the groups that its `group` method makes follow `context` from now on.
+ * Returns whether it is one. */
+bool ost_py_strategy_govern(PyObject *object, ost_py_context *context);
+
+/* strategy_build.c */
+
+/* Fills `state` from the arguments of __init__. The caller releases it, even on failure. */
+int ost_py_strategy_build(ost_py_strategy_state *state, PyObject *args, PyObject *kwargs);
+PyObject *ost_py_strategy_from_layout(PyObject *type, PyObject *args, PyObject *kwargs);
+
+/* strategy_connect.c */
+
+/* Connects the groups of every axis and fusion, and the links of every pipeline, together. */
+int ost_py_strategy_connect(const ost_py_strategy_state *state, PyObject *device);
+
+#endif

@@ -1,0 +1,30 @@
+/* Borrows any framework's tensor without copying it. */
+#ifndef OST_PYTHON_TENSOR_VIEW_H
+#define OST_PYTHON_TENSOR_VIEW_H
+
+#include "python/module.h"
+
+#include "op/tensor.h"
+#include "python/tensor/dlpack.h"
+
+/* What keeps a borrowed tensor's memory alive. It must not move. */
+typedef struct {
+    PyObject *object;
+    PyObject *keeper; /* what else owns the memory, or NULL */
+    ost_dl_managed *managed;
+    const ost_dl_exchange *exchange;
+    Py_buffer buffer; /* its `obj` is NULL if unused */
+} ost_py_hold;
+
+/* Raises TypeError for what is no tensor, and ValueError for one that cannot be borrowed. `stream`
+ * is the CUDA stream that the caller named, as an int, or NULL. On failure nothing is held. */
+int ost_py_view_borrow(PyObject *object, PyObject *stream, ost_tensor *tensor, ost_py_hold *hold);
+void ost_py_view_release(ost_py_hold *hold);
+
+/* Call once on a hold that outlives the call, so that the program cannot swap the memory away. */
+int ost_py_view_pin(ost_py_hold *hold);
+
+/* The stream on which the tensor's framework now works. 1 if it names one, 0 if it does not. */
+int ost_py_view_stream(const ost_py_hold *hold, int32_t device, void **stream);
+
+#endif

@@ -1,0 +1,38 @@
+/* The planner's structs as dicts. Reading checks each value's type and range, and names it. */
+#ifndef OST_PYTHON_TOOLS_PLANNER_FIELDS_H
+#define OST_PYTHON_TOOLS_PLANNER_FIELDS_H
+
+#include "python/module.h"
+
+#include "planner/choice.h"
+#include "planner/cuts.h"
+
+typedef struct {
+    const char *name;
+    size_t offset;
+    enum {
+        OST_PY_COUNT,
+        OST_PY_SHARD_COUNT,
+        OST_PY_NUMBER,
+        OST_PY_FLAG,
+        OST_PY_FLAG_AS_COUNT,
+        OST_PY_RECOMPUTE,
+        OST_PY_ORDER,
+    } kind;
+    bool is_optional;
+    double least, most;
+} ost_py_field;
+
+/* Each describes one struct. A dict may have other keys too, and so hold a whole problem. */
+extern const ost_py_field ost_py_model_fields[], ost_py_device_fields[], ost_py_constants_fields[],
+    ost_py_cluster_fields[], ost_py_job_fields[], ost_py_choice_fields[];
+
+/* None leaves an optional field as it is, or with `all_optional` any field. */
+int ost_py_read_fields(PyObject *dict, const ost_py_field *fields, bool all_optional, void *record);
+PyObject *ost_py_write_fields(const ost_py_field *fields, const void *record);
+
+/* None is a cut of no stages. */
+int ost_py_read_cut(PyObject *stage_layers, ost_cut *cut);
+PyObject *ost_py_write_cut(const ost_cut *cut);
+
+#endif

@@ -1,0 +1,240 @@
+/* How a GradientSync lays out its buckets. */
+#include "python/training/gradient_sync.h"
+
+#include "python/errors.h"
+#include "training/buckets.h"
+
+/* From these sizes on, a gradient's own call costs less than copying it into a buffer and back. */
+enum { ALONE_ON_HOST = 64 << 10, ALONE_ON_DEVICE = 16 << 20 };
+
+static int read_lists(PyObject *indices, PyObject *percentages, int64_t *numbers, double *shares)
+{
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(indices); i++)
+        numbers[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(indices, i));
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(percentages); i++)
+        shares[i] = PyFloat_AsDouble(PyTuple_GET_ITEM(percentages, i));
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+int ost_py_gradient_sync_read_fusion(ost_py_gradient_sync *self, PyObject *group)
+{
+    PyObject *indices, *percentages;
+    Py_ssize_t cap;
+    int64_t enabled;
+    bool is_set;
+    if (!(self->fusion = PyObject_CallMethod(self->base.context, "_fusion", "O", group)) ||
+        !PyArg_ParseTuple(self->fusion, "O!O!n", &PyTuple_Type, &indices, &PyTuple_Type,
+                          &percentages, &cap) ||
+        ost_py_reducer_setting(&self->base, "enable_all_reduce_fusion", &enabled, &is_set) < 0)
+        return -1;
+    self->is_fused =
+        is_set ? enabled : PyTuple_GET_SIZE(indices) || PyTuple_GET_SIZE(percentages) || cap;
+    return 0;
+}
+
+/* Those that are not new take no room in it. */
+static int make_plan(const ost_py_gradient_sync *self, ost_buckets *plan)
+{
+    PyObject *indices = PyTuple_GET_ITEM(self->fusion, 0);
+    PyObject *percentages = PyTuple_GET_ITEM(self->fusion, 1);
+    const ost_py_entries *grads = &self->base.grads;
+    ost_fusion fusion = {.enabled = self->is_fused,
+                         .index_count = (size_t)PyTuple_GET_SIZE(indices),
+                         .percentage_count = (size_t)PyTuple_GET_SIZE(percentages),
+                         .cap = PyLong_AsSize_t(PyTuple_GET_ITEM(self->fusion, 2))};
+    int64_t *numbers = PyMem_New(int64_t, fusion.index_count);
+    double *shares = PyMem_New(double, fusion.percentage_count);
+    ost_slot *slots = PyMem_New(ost_slot, grads->count);
+    fusion.indices = numbers;
+    fusion.percentages = shares;
+    ost_error error;
+    int result = -1;
+    if (!numbers || !shares || !slots) {
+        PyErr_NoMemory();
+    } else if (read_lists(indices, percentages, numbers, shares) == 0) {
+        for (size_t i = 0; i < grads->count; i++) {
+            slots[i] = grads->slots[i];
+            slots[i].count *= self->gradients[i].is_new;
+        }
+        result = ost_py_check(ost_buckets_plan(plan, slots, grads->count, &fusion, &error), &error);
+    }
+    PyMem_Free(numbers);
+    PyMem_Free(shares);
+    PyMem_Free(slots);
+    return result;
+}
+
+static int check_types(const ost_py_reducer *base)
+{
+    for (size_t i = 0; i < base->grads.count; i++) {
+        const ost_slot *slot = &base->grads.slots[i];
+        if (base->grads.items[i].kind == OST_ENTRY_NONE) {
+            PyErr_Format(PyExc_TypeError,
+                         "grads[%zu] is None; list the parameter, whose .grad may be None", i);
+            return -1;
+        }
+        ost_error error;
+        ost_status status =
+            slot->count ? ost_dtype_check_reduction(slot->dtype, OST_AVG, &error) : OST_OK;
+        if (status == OST_OK && slot->count && base->divisor > 1 &&
+            !ost_type_is_float(slot->dtype.type))
+            status = ost_fail(&error, OST_ERR_VALUE, "loss_repeats cannot divide %s",
+                              ost_dtype_name(slot->dtype).text);
+        if (status != OST_OK) {
+            ost_error_prepend(&error, "grads[%zu] cannot be used: ", i);
+            return ost_py_check(status, &error);
+        }
+    }
+    return 0;
+}
+
+/* The host back ends add 16-bit floats in float32 anyway, so there only a division calls for it. */
+static ost_type type_on_the_wire(const ost_py_reducer *base, ost_type type)
+{
+    const bool gains = base->device != OST_HOST || base->divisor > 1;
+    return base->in_float32 && gains && ost_type_is_half(type) ? OST_FLOAT32 : type;
+}
+
+/* Shared memory only saves copies, so a host that grants none is no reason to fail. */
+static ost_py_buffer *make_buffer(const ost_py_reducer *base, ost_type type, size_t count)
+{
+    if (base->device == OST_HOST && base->group->comm->members.size > 1) {
+        ost_py_buffer *shared = ost_py_buffer_new_shared(type, count);
+        if (shared)
+            return shared;
+        PyErr_Clear();
+    }
+    return ost_py_buffer_new(base->device, type, count);
+}
+
+static int lay_out(ost_py_gradient_sync *self, ost_py_bucket *bucket)
+{
+    const ost_slot *slots = self->base.grads.slots;
+    const ost_type type = slots[bucket->members[0]].dtype.type;
+    const ost_type wire = type_on_the_wire(&self->base, type);
+    const size_t alone = self->base.device == OST_HOST ? ALONE_ON_HOST : ALONE_ON_DEVICE;
+    size_t small = 0, packed = 0;
+    FOR_EACH_MEMBER (index, bucket)
+        small += slots[*index].count > 0 && ost_slot_bytes(&slots[*index]) < alone;
+    FOR_EACH_MEMBER (index, bucket) {
+        const ost_slot *slot = &slots[*index];
+        ost_py_gradient *gradient = &self->gradients[*index];
+        gradient->is_packed =
+            slot->count > 0 && (wire != type || (small > 1 && ost_slot_bytes(slot) < alone));
+        gradient->offset = packed;
+        packed += gradient->is_packed ? slot->count : 0;
+    }
+    if (packed == 0 && self->base.divisor == 1)
+        return 0;
+    if (ost_py_prepare_moves(self->base.device) < 0)
+        return -1;
+    return packed && !(bucket->buffer = make_buffer(&self->base, wire, packed)) ? -1 : 0;
+}
+
+void ost_py_bucket_free(ost_py_bucket *bucket)
+{
+    PyMem_Free(bucket->members);
+    bucket->members = NULL;
+    bucket->count = 0;
+    Py_CLEAR(bucket->task);
+    Py_CLEAR(bucket->buffer);
+}
+
+/* With the new ones among the gradients of the plan's bucket `number`, which may be none. */
+static int fill(ost_py_gradient_sync *self, ost_py_bucket *bucket, const ost_buckets *plan,
+                size_t number)
+{
+    const size_t first = plan->starts[number], end = plan->starts[number + 1];
+    *bucket = (ost_py_bucket){.members = PyMem_New(size_t, end - first)};
+    if (!bucket->members) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    for (const size_t *index = plan->members + first; index < plan->members + end; index++)
+        if (self->gradients[*index].is_new)
+            bucket->members[bucket->count++] = *index;
+    return bucket->count ? lay_out(self, bucket) : 0;
+}
+
+static int append(ost_py_gradient_sync *self, const ost_buckets *plan)
+{
+    ost_py_bucket *grown =
+        PyMem_Realloc(self->buckets, (self->bucket_count + plan->count) * sizeof *grown);
+    if (!grown) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    self->buckets = grown;
+    size_t end = self->bucket_count;
+    int result = 0;
+    /* Backward passes finish the last gradients first. */
+    for (size_t number = plan->count; result == 0 && number-- > 0;) {
+        result = fill(self, &grown[end], plan, number);
+        if (grown[end].count)
+            end++;
+        else
+            ost_py_bucket_free(&grown[end]);
+    }
+    while (result < 0 && end > self->bucket_count)
+        ost_py_bucket_free(&grown[--end]);
+    for (; self->bucket_count < end; self->bucket_count++)
+        FOR_EACH_MEMBER (index, &grown[self->bucket_count]) {
+            self->gradients[*index].bucket = self->bucket_count;
+            self->gradients[*index].is_new = false;
+        }
+    return result;
+}
+
+int ost_py_gradient_sync_add_buckets(ost_py_gradient_sync *self)
+{
+    ost_buckets plan = {0};
+    const bool failed =
+        check_types(&self->base) < 0 || make_plan(self, &plan) < 0 || append(self, &plan) < 0;
+    ost_buckets_free(&plan);
+    if (failed)
+        return -1;
+    uint64_t hash = ost_py_entries_hash(&self->base.grads, 0);
+    for (size_t i = 0; i < self->base.grads.count; i++)
+        hash = ost_hash_add(hash, self->gradients[i].bucket);
+    ost_py_reducer_add_digest(&self->base, hash);
+    return 0;
+}
+
+static void leave_bucket(ost_py_gradient_sync *self, size_t leaving)
+{
+    ost_py_bucket *bucket = &self->buckets[self->gradients[leaving].bucket];
+    size_t kept = 0;
+    FOR_EACH_MEMBER (index, bucket)
+        if (*index != leaving)
+            bucket->members[kept++] = *index;
+    bucket->count = kept;
+}
+
+int ost_py_gradient_sync_follow_unfrozen(ost_py_gradient_sync *self)
+{
+    ost_py_entries *grads = &self->base.grads;
+    bool has_new = false;
+    for (size_t i = 0; i < grads->count; i++) {
+        ost_py_gradient *gradient = &self->gradients[i];
+        if (grads->items[i].kind == OST_ENTRY_FROZEN && !gradient->is_new) {
+            const int is_frozen = ost_py_entries_ask(grads, i, OST_SOURCE_IS_FROZEN);
+            if (is_frozen < 0)
+                return -1;
+            gradient->is_new = !is_frozen;
+        }
+        has_new |= gradient->is_new;
+    }
+    if (!has_new)
+        return 0;
+    if (ost_py_reducer_agree(&self->base, true) < 0)
+        return -1;
+    for (size_t i = 0; i < grads->count; i++) {
+        if (!self->gradients[i].is_new)
+            continue;
+        leave_bucket(self, i);
+        if (ost_py_entries_unfreeze(grads, i) < 0)
+            return -1;
+    }
+    Py_CLEAR(self->statistics);
+    return ost_py_gradient_sync_add_buckets(self);
+}

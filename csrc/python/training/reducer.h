@@ -1,0 +1,99 @@
+/* What GradientSync and ShardedParameters have in common: their settings, a channel of their own,
+ * and the check that all members were given the same. */
+#ifndef OST_PYTHON_TRAINING_REDUCER_H
+#define OST_PYTHON_TRAINING_REDUCER_H
+
+#include "python/args.h"
+#include "python/group/agreement.h"
+#include "python/training/entries.h"
+#include "python/training/usage.h"
+
+typedef struct {
+    const char *name; /* of the class */
+    PyObject *context;
+    ost_py_group *group; /* the channel */
+    ost_py_entries grads;
+    int32_t device; /* settled */
+
+    PyObject *op;
+    int32_t divisor; /* of the reduced gradients, for a loss that several members repeat */
+    bool in_float32;
+    int64_t accumulation, steps; /* how many make a reduction, and have passed since the last */
+
+    ost_py_agreement agreement;
+    ost_py_usage usage;
+    bool copies_weights; /* when it is made; or else the first step compares them */
+    bool busy, closed;
+} ost_py_reducer;
+
+typedef struct {
+    PyObject *grads, *group, *context, *op, *loss_repeats; /* the last three may be NULL */
+} ost_py_reducer_arguments;
+
+/* Sends nothing. `params` are the parameters that the gradients belong to, or NULL. Clear `self`
+ * even after a failure. */
+int ost_py_reducer_init(ost_py_reducer *self, const char *name,
+                        const ost_py_reducer_arguments *given, const ost_py_entries *params);
+/* Sets `device`. OST_ANY_DEVICE, that of empty tensors, becomes the host. */
+int ost_py_reducer_settle(ost_py_reducer *self, int32_t device);
+/* Ends a constructor: takes the channel for good, and copies the first member's weights unless the
+ * context forbids it. */
+int ost_py_reducer_open(ost_py_reducer *self, PyObject *given_group, const ost_py_entries *params);
+
+/* Makes the members agree on `more` as well, before the next collective. */
+void ost_py_reducer_add_digest(ost_py_reducer *self, uint64_t more);
+/* Makes the next agreement cover the trained weights as they are now. */
+int ost_py_reducer_compare_weights(ost_py_reducer *self, const ost_py_entries *params);
+
+/* False in a group of one, and in a job that only plays one rank. */
+bool ost_py_reducer_has_peers(const ost_py_reducer *self);
+/* Whether the channel is the joined group itself, on which the program may make calls too. */
+bool ost_py_reducer_shares_channel(const ost_py_reducer *self);
+
+int ost_py_reducer_traverse(const ost_py_reducer *self, visitproc visit, void *arg);
+void ost_py_reducer_clear(ost_py_reducer *self);
+
+/* A setting of the context as a number, and whether the user has set it. */
+int ost_py_reducer_setting(const ost_py_reducer *self, const char *name, int64_t *value,
+                           bool *is_set);
+
+/* A group of `count` members of the channel, at every `stride`th position from `first`. */
+PyObject *ost_py_reducer_subgroup(const ost_py_reducer *self, int32_t first, int32_t stride,
+                                  int32_t count);
+
+/* Closes the channel or a subgroup, unless it is NULL or the joined group that the user gave. */
+int ost_py_reducer_close_group(ost_py_group *group);
+
+/* Refuses a closed object, and one that another thread is inside. Then sets `busy`. */
+int ost_py_reducer_enter(ost_py_reducer *self, const char *method);
+int ost_py_reducer_require_open(const ost_py_reducer *self, const char *method);
+
+static inline bool ost_py_reducer_is_due(const ost_py_reducer *self)
+{
+    return self->steps + 1 >= self->accumulation;
+}
+
+/* Reads the argument of `finish` or `reduce`: 1 if it is forced. */
+int ost_py_reducer_read_force(ost_py_signature *signature, PyObject *const *args, Py_ssize_t nargs,
+                              PyObject *kwnames);
+
+/* A forced call that follows a reduction may end a backward pass, or may have nothing to do. A
+ * member with nothing pending says that it has no gradients, so the usage flags decide for all. */
+
+/* 1 if a gradient here may have changed since it was last reduced. */
+int ost_py_reducer_has_pending(const ost_py_reducer *self);
+/* Whether the usage flags have shown that no member has a gradient. */
+bool ost_py_reducer_is_all_unused(const ost_py_reducer *self);
+
+/* Getters for both classes, whose reducer follows the object's head. The first gives what a
+ * reduction multiplies equal gradients by, and the second the channel, or None without peers. */
+PyObject *ost_py_reducer_get_factor(PyObject *object, void *closure);
+PyObject *ost_py_reducer_get_peers(PyObject *object, void *closure);
+/* A static method for both: the checksum of a contiguous tensor. */
+PyObject *ost_py_reducer_checksum(PyObject *object, PyObject *tensor);
+
+/* Call before each collective. Only the first sends the digests; with `wait` it raises
+ * MismatchError unless they are equal. */
+int ost_py_reducer_agree(ost_py_reducer *self, bool wait);
+
+#endif

@@ -1,0 +1,197 @@
+#include "record/record_file.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "record/fingerprint.h"
+
+/* A thread that has waited so long has shown itself. */
+static const int64_t SLEEPER_SHOWN = 300 * OST_MILLISECOND;
+
+typedef struct {
+    FILE *file;
+    const ost_record *record;
+    ost_tick_scale scale;
+    int64_t epoch; /* turns ost_now's times into those of the calendar */
+} sheet;
+
+static void put_text(const sheet *out, const char *key, const char *text)
+{
+    fprintf(out->file, ", \"%s\": \"", key);
+    for (const char *at = text; *at; at++) {
+        if ((unsigned char)*at < ' ' || *at == '"' || *at == '\\')
+            fprintf(out->file, "\\u%04x", *at);
+        else
+            putc(*at, out->file);
+    }
+    putc('"', out->file);
+}
+
+static void put_number(const sheet *out, const char *key, int64_t number)
+{
+    fprintf(out->file, ", \"%s\": %" PRId64, key, number);
+}
+
+static void put_flag(const sheet *out, const char *key, bool flag)
+{
+    if (flag)
+        fprintf(out->file, ", \"%s\": true", key);
+}
+
+static void put_ranks(const sheet *out, const char *key, const int32_t *ranks, int32_t count)
+{
+    fprintf(out->file, ", \"%s\": [", key);
+    for (int32_t i = 0; i < count; i++)
+        fprintf(out->file, "%s%d", i ? ", " : "", ranks[i]);
+    putc(']', out->file);
+}
+
+static void put_header(const sheet *out, const ost_identity *identity, const char *occasion)
+{
+    fprintf(out->file,
+            "{\"format\": \"orthostrat-record\", \"version\": 1, \"job\": \"%016" PRIx64 "\"",
+            identity->job);
+    put_number(out, "rank", identity->rank);
+    put_number(out, "world_size", identity->size);
+    put_text(out, "host", identity->host);
+    put_number(out, "pid", identity->pid);
+    char coordinates[192] = "";
+    ost_fingerprint_describe_rank(out->record, identity->rank, coordinates, sizeof coordinates);
+    put_text(out, "coordinates", coordinates);
+    ost_place place;
+    put_text(out, "strategy",
+             ost_seqlock_read(&out->record->place, &place) ? place.declaration.text : "");
+    put_number(out, "joined", out->epoch + identity->joined_at.time);
+    put_number(out, "written", out->epoch + ost_now());
+    put_text(out, "occasion", occasion);
+    fputs("}\n", out->file);
+}
+
+static void put_failure(const sheet *out)
+{
+    ost_recorded_failure failure;
+    if (!ost_seqlock_read(&out->record->failure, &failure))
+        return;
+    fputs("{\"line\": \"failure\"", out->file);
+    put_number(out, "time", out->epoch + failure.at);
+    put_text(out, "message", failure.error.message);
+    put_ranks(out, "culprits", failure.error.culprits, failure.error.culprit_count);
+    put_flag(out, "recovered", !out->record->failure_stands);
+    fputs("}\n", out->file);
+}
+
+static void put_link(const sheet *out, uint32_t place)
+{
+    const ost_listing *listing = &out->record->links[place];
+    ost_link_description link;
+    if (!ost_seqlock_read(&listing->description, &link))
+        return;
+    fprintf(out->file, "{\"line\": \"link\", \"id\": \"%016" PRIx64 "/%" PRIu64 "\"", link.tag,
+            link.epoch);
+    put_number(out, "link", link.serial);
+    put_text(out, "group", link.label);
+    put_number(out, "size", link.size);
+    const int32_t listed = (int32_t)OST_LENGTH(link.ranks);
+    put_ranks(out, "ranks", link.ranks, link.size < listed ? link.size : listed);
+    put_number(out, "step", link.step);
+    put_number(out, "calls", (int64_t)listing->calls[0]);
+    put_number(out, "receives", (int64_t)listing->calls[1]);
+    put_flag(out, "pair", link.pairwise);
+    put_flag(out, "device", link.on_device);
+    fputs("}\n", out->file);
+}
+
+/* Whether the call's lane has long stood still with no thread waiting for it. Of a call on a device
+ * that cannot be told. */
+static bool is_in_background(const ost_record *record, const ost_recorded_call *call)
+{
+    ost_link_description link;
+    if (call->ended_at || !ost_record_read_link(record, call->link, &link) || link.on_device)
+        return false;
+    const bool sends = link.pairwise && !(call->flags & OST_RECORDED_RECEIVE);
+    uint32_t slept_on = 0;
+    for (size_t i = 0; i < OST_BLOCKED_THREADS; i++)
+        slept_on |= record->sleepers[i];
+    for (int32_t slot = 0; slot < OST_STALLS; slot++) {
+        const int64_t looked_at = record->stalls[slot].looked_at;
+        ost_stall stall;
+        if (looked_at && ost_seqlock_read(&record->stalls[slot].stall, &stall) &&
+            stall.tag == link.tag && stall.members_lane == sends)
+            return looked_at - stall.since > SLEEPER_SHOWN && !(slept_on >> slot & 1U) &&
+                   !(stall.is_ordered && slept_on);
+    }
+    return false;
+}
+
+static void put_call(const sheet *out, uint64_t ordinal)
+{
+    ost_recorded_call call;
+    if (!ost_record_read_call(out->record, ordinal, &call))
+        return;
+    char text[192] = "";
+    ost_call_describe(&call.call, text, sizeof text);
+    fputs("{\"line\": \"call\"", out->file);
+    put_text(out, "call", text);
+    put_number(out, "link", call.link);
+    put_number(out, "number", (int64_t)call.number);
+    put_number(out, "began", out->epoch + ost_ticks_to_time(&out->scale, call.began_at));
+    if (call.ended_at)
+        put_number(out, "ended", out->epoch + ost_ticks_to_time(&out->scale, call.ended_at));
+    put_flag(out, "receive", call.flags & OST_RECORDED_RECEIVE);
+    put_flag(out, "check", call.flags & OST_RECORDED_CHECK);
+    put_flag(out, "failed", call.flags & OST_RECORDED_FAILED);
+    put_flag(out, "background", is_in_background(out->record, &call));
+    fputs("}\n", out->file);
+}
+
+static void put_all(const sheet *out, const ost_identity *identity, const char *occasion)
+{
+    const uint64_t last = out->record->posted;
+    put_header(out, identity, occasion);
+    put_failure(out);
+    for (uint32_t place = 1; place < OST_LISTED_LINKS; place++)
+        put_link(out, place);
+    /* Newest first, so that a file that is cut short keeps what matters most. */
+    for (uint64_t ordinal = last; ordinal > 0 && last - ordinal < OST_RECORDED_CALLS; ordinal--)
+        put_call(out, ordinal);
+    fputs("{\"line\": \"end\"}\n", out->file);
+}
+
+bool ost_record_write(const ost_record *record, const char *folder, const char *occasion,
+                      char path[PATH_MAX])
+{
+    ost_identity identity = {0};
+    ost_seqlock_read(&record->identity, &identity);
+    char draft[PATH_MAX + 32];
+    if (snprintf(path, PATH_MAX, "%s/rank%d-%08" PRIx32 "-%d.jsonl", folder, identity.rank,
+                 (uint32_t)identity.job, identity.pid) >= PATH_MAX) {
+        errno = ENAMETOOLONG;
+        return false;
+    }
+    snprintf(draft, sizeof draft, "%s.%ld.draft", path, syscall(SYS_gettid));
+    struct timespec today;
+    clock_gettime(CLOCK_REALTIME, &today);
+    const int64_t epoch = today.tv_sec * OST_SECOND + today.tv_nsec - ost_now();
+    const sheet out = {.file = fopen(draft, "wxe"),
+                       .record = record,
+                       .scale = ost_record_scale(record),
+                       .epoch = epoch};
+    if (!out.file)
+        return false;
+    struct stat earlier;
+    if (stat(path, &earlier) == 0)
+        fchmod(fileno(out.file), earlier.st_mode & ALLPERMS);
+    put_all(&out, &identity, occasion);
+    const bool is_whole = !ferror(out.file);
+    if (fclose(out.file) == 0 && is_whole && rename(draft, path) == 0)
+        return true;
+    const int reason = errno;
+    unlink(draft);
+    errno = reason;
+    return false;
+}
