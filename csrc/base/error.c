@@ -25,7 +25,7 @@ void ost_error_set(ost_error *error, ost_status status, const char *format, ...)
 {
     error->status = status;
     error->unhandled = 0;
-    error->is_late = error->culprit_count = 0;
+    error->is_late = error->names_call = error->culprit_count = 0;
     va_list args;
     va_start(args, format);
     vsnprintf(error->message, sizeof error->message, format, args);

@@ -31,6 +31,7 @@ typedef struct {
     ost_status status;
     int32_t is_late;    /* it is about calls on a device that may have finished long ago */
     uint64_t unhandled; /* in a failed communicator's error: its handle in unhandled.h; else 0 */
+    int32_t names_call; /* the message says in which call the failure began */
     int32_t culprit_count;
     int32_t culprits[OST_MAX_CULPRITS]; /* global ranks */
     char message[OST_MESSAGE_BYTES];

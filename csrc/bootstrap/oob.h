@@ -63,11 +63,14 @@ static inline ost_oob_header ost_oob_probe_header(const ost_progress_counters *c
         .type = OST_OOB_PROBE, .tag = counters->tag, .values = {reply, 2 * number + lane, tag}};
 }
 
-typedef struct {
+typedef struct ost_oob_settings {
     int32_t rank, size;
     uint64_t address, host;
     bool all_started; /* every rank has a mailbox already */
     ost_peers *peers; /* gets the reports of failures, and has the bell to ring; may be NULL */
+    /* Follows the wait chain from this rank, for a peer that asks. No lock is held. */
+    void (*find_root_cause)(ost_oob *oob, const struct ost_oob_settings *own, bool queries_remote,
+                            ost_root_cause *found);
 } ost_oob_settings;
 
 OST_CHECKED ost_status ost_oob_open(ost_oob **opened, const ost_oob_settings *settings,

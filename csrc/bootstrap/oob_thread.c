@@ -5,7 +5,6 @@
 
 #include "base/clock.h"
 #include "bootstrap/oob_state.h"
-#include "diagnose/root_cause.h"
 
 static const int64_t SHORTEST_PAUSE = 200 * OST_MICROSECOND;
 enum { ROUNDS_PER_CLAIM_CHECK = 10 };
@@ -68,12 +67,8 @@ static void answer_misfit(const ost_oob *oob, ost_store_transport *transport)
 
 static void send_lead(ost_oob *oob, int32_t recipient, bool queries_remote)
 {
-    const ost_chain_query tracker = {.peers = oob->settings.peers,
-                                     .oob = oob,
-                                     .own = oob->settings.rank,
-                                     .queries_remote = queries_remote};
     ost_root_cause lead;
-    ost_root_cause_of_self(&tracker, &lead);
+    oob->settings.find_root_cause(oob, &oob->settings, queries_remote, &lead);
     ost_oob_send(oob, recipient, (ost_oob_header){.type = OST_OOB_ROOT_CAUSE}, &lead, sizeof lead);
 }
 

@@ -4,8 +4,6 @@
 #include <string.h>
 
 #include "base/hash.h"
-#include "comm/comparison.h"
-#include "comm/failure.h"
 #include "comm/link.h"
 
 uint64_t ost_comm_id(const ost_job *job, const ost_ranks *members, const char *channel,
@@ -33,7 +31,7 @@ static void unlist(ost_comm *comm)
         *place = comm->next_in_bucket;
 }
 
-static void retire(ost_comm *comm)
+void ost_comm_unregister(ost_comm *comm)
 {
     pthread_mutex_lock(&comm->job->lock);
     unlist(comm);
@@ -71,34 +69,16 @@ static ost_status find_or_make(ost_job *job, uint64_t id, const ost_ranks *membe
     return OST_OK;
 }
 
-/* A failure counts even if only another member has seen it so far: otherwise that member's next
- * handle would connect afresh while this rank's joined the old communicator. */
-static bool is_working(ost_comm *comm)
-{
-    if (comm->peers)
-        ost_peers_last_epoch(comm->peers, comm->id);
-    ost_comm_lock(comm);
-    ost_failure_propagate_any(comm, NULL, NULL);
-    const bool working = !comm->failed && !comm->closed;
-    ost_comm_unlock(comm);
-    return working;
-}
-
-ost_status ost_comm_acquire(ost_job *job, uint64_t id, const ost_ranks *members,
-                            ost_comm **acquired, ost_error *error)
+ost_status ost_comm_find_or_make(ost_job *job, uint64_t id, const ost_ranks *members,
+                                 ost_comm **found, ost_error *error)
 {
     /* A forked child gets a communicator that only answers questions, and takes no lock. */
     if (ost_job_is_inherited(job))
-        return find_or_make(job, id, members, acquired, error);
-    for (;;) {
-        pthread_mutex_lock(&job->lock);
-        const ost_status status = find_or_make(job, id, members, acquired, error);
-        pthread_mutex_unlock(&job->lock);
-        if (status != OST_OK || is_working(*acquired))
-            return status;
-        retire(*acquired);
-        ost_comm_release(*acquired);
-    }
+        return find_or_make(job, id, members, found, error);
+    pthread_mutex_lock(&job->lock);
+    const ost_status status = find_or_make(job, id, members, found, error);
+    pthread_mutex_unlock(&job->lock);
+    return status;
 }
 
 void ost_comm_retain(ost_comm *comm)
@@ -152,49 +132,6 @@ bool ost_comm_configure(ost_comm *comm, const char options[OST_OPTIONS_BYTES])
     return same;
 }
 
-static void end(ost_comm *comm, const char *how)
-{
-    ost_comm_lock(comm);
-    ost_error cause;
-    /* No later comparison would cover the last calls. */
-    if (ost_comparison_inspect_all(comm, &cause) != OST_OK)
-        ost_failure_declare(comm, NULL, &cause);
-    const ost_request *pending = ost_links_find_request(comm);
-    if (pending) {
-        ost_error_set(&cause, OST_ERR_BACKEND, "rank %d %s with an operation unfinished",
-                      comm->job->settings.rank, how);
-        ost_failure_declare(comm, pending, &cause);
-    }
-    /* So that a failure among members who have yet to close is not taken for the next one's. */
-    if (comm->peers && comm->connected)
-        ost_peers_end_epoch(comm->peers, comm->id, comm->number, &comm->members, NULL);
-    ost_links_close(comm, NULL);
-    comm->closed = true;
-    ost_comm_unlock(comm);
-    retire(comm);
-}
-
-/* It drives the lanes itself: in a signal handler, the thread that should do so is this one. */
-static bool has_drained(void *tag)
-{
-    ost_comm *comm = tag;
-    ost_comm_lock(comm);
-    ost_links_drive(comm);
-    const bool drained = comm->pending == 0;
-    ost_comm_unlock(comm);
-    return drained;
-}
-
-bool ost_comm_close(ost_comm *comm, ost_waiter *waiter)
-{
-    if (ost_job_is_inherited(comm->job))
-        return true;
-    if (!ost_waiter_poll(waiter, has_drained, comm))
-        return false;
-    end(comm, "closed the group");
-    return comm->device == OST_ANY_DEVICE || comm->job->settings.device_backend->settle(waiter);
-}
-
 /* Needs the job's lock. Returns how many there are, and retains them into `list` unless NULL. */
 static size_t list_comms(const ost_job *job, ost_comm **list)
 {
@@ -235,7 +172,7 @@ size_t ost_comms_count_pending(ost_job *job)
     return pending;
 }
 
-static ost_comm *retain_first(ost_job *job, size_t bucket)
+ost_comm *ost_comms_retain_first(ost_job *job, size_t bucket)
 {
     pthread_mutex_lock(&job->lock);
     ost_comm *comm = job->comms[bucket];
@@ -243,28 +180,4 @@ static ost_comm *retain_first(ost_job *job, size_t bucket)
         ost_comm_retain(comm);
     pthread_mutex_unlock(&job->lock);
     return comm;
-}
-
-void ost_comms_fail(ost_job *job, const ost_error *cause)
-{
-    for (size_t i = 0; i < OST_COMM_BUCKETS; i++) {
-        for (ost_comm *comm; (comm = retain_first(job, i));) {
-            ost_comm_lock(comm);
-            if (!comm->closed && comm->position >= 0)
-                ost_failure_declare(comm, ost_links_find_request(comm), cause);
-            ost_comm_unlock(comm);
-            retire(comm);
-            ost_comm_release(comm);
-        }
-    }
-}
-
-void ost_comms_close(ost_job *job)
-{
-    for (size_t i = 0; i < OST_COMM_BUCKETS; i++) {
-        for (ost_comm *comm; (comm = retain_first(job, i));) {
-            end(comm, "shut down");
-            ost_comm_release(comm);
-        }
-    }
 }

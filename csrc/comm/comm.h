@@ -74,6 +74,16 @@ uint64_t ost_comm_id(const ost_job *job, const ost_ranks *members, const char *c
  * last one has failed. Nothing is sent. */
 OST_CHECKED ost_status ost_comm_acquire(ost_job *job, uint64_t id, const ost_ranks *members,
                                         ost_comm **acquired, ost_error *error);
+/* The job's table of communicators, for lifecycle.c. */
+
+/* A reference to the communicator with that id, whether or not it works. */
+OST_CHECKED ost_status ost_comm_find_or_make(ost_job *job, uint64_t id, const ost_ranks *members,
+                                             ost_comm **found, ost_error *error);
+/* Takes it out of the table, so that the next look-up of its id makes a new one. */
+void ost_comm_unregister(ost_comm *comm);
+/* A reference to the first communicator in that bucket, or NULL. */
+ost_comm *ost_comms_retain_first(ost_job *job, size_t bucket);
+
 void ost_comm_retain(ost_comm *comm);
 void ost_comm_release(ost_comm *comm);
 

@@ -18,10 +18,10 @@ static int32_t count_lanes(const ost_link *link)
 
 size_t ost_comparison_bytes(const ost_link *link)
 {
-    if (!link->backend->on_device || !link->comm->job->settings.check ||
-        link->shm_rendezvous.size == 1 || link->kind == OST_LINK_UNIQUE_ID)
+    if (!link->backend->on_device || !link->comm->job->settings.check || link->size == 1 ||
+        link->kind == OST_LINK_UNIQUE_ID)
         return 0;
-    const int32_t sharers = link->kind == OST_LINK_SHM ? link->shm_rendezvous.size : 1;
+    const int32_t sharers = link->kind == OST_LINK_SHM ? link->size : 1;
     return sizeof(ost_histories) + (size_t)(sharers * count_lanes(link)) * sizeof(ost_history);
 }
 
@@ -37,7 +37,7 @@ void ost_comparison_attach(ost_link *link, void *area)
         return;
     link->histories = area;
     for (int32_t lane = 0; lane < count_lanes(link); lane++)
-        link->counters.histories[lane] = history_of(link, link->shm_rendezvous.position, lane);
+        link->counters.histories[lane] = history_of(link, link->position, lane);
     link->caller = pthread_self();
     if (link->kind != OST_LINK_SHM)
         link->histories->key = link->store_rendezvous.session_id;
@@ -55,14 +55,13 @@ ost_history *ost_comparison_history(const ost_lane *lane)
     const ost_link *link = lane->link;
     if (!link->histories || (is_of_receives(lane) && !link->pairwise))
         return NULL;
-    return history_of(link, link->shm_rendezvous.position, is_of_receives(lane));
+    return history_of(link, link->position, is_of_receives(lane));
 }
 
 uint64_t ost_comparison_key(const ost_lane *lane)
 {
     const ost_link *link = lane->link;
-    const bool second_sends =
-        link->pairwise && link->shm_rendezvous.position != is_of_receives(lane);
+    const bool second_sends = link->pairwise && link->position != is_of_receives(lane);
     return ost_hash_add(link->histories->key, second_sends);
 }
 
@@ -73,7 +72,7 @@ static uint64_t tag_of_excerpts(const ost_link *link)
 
 static void send_excerpt(const ost_link *link, uint64_t number)
 {
-    const int32_t own = link->shm_rendezvous.position;
+    const int32_t own = link->position;
     ost_excerpt excerpt;
     ost_history_read(history_of(link, own, false), number, link->members[own].rank, false,
                      &excerpt);
@@ -105,7 +104,7 @@ void ost_comparison_add(ost_link *link, ost_request *request)
 static ost_status read_excerpts(ost_lane *lane, uint64_t number, ost_error *cause)
 {
     const ost_link *link = lane->link;
-    const int32_t own = link->shm_rendezvous.position;
+    const int32_t own = link->position;
     for (ost_oob_message *message;
          (message =
               ost_oob_take_below(link->store_rendezvous.oob, tag_of_excerpts(link), number + 1));) {
@@ -130,11 +129,11 @@ static ost_excerpt *collect_excerpts(const ost_lane *lane, uint64_t number)
 {
     const ost_link *link = lane->link;
     const ost_excerpt *answers = lane->probe.excerpts;
-    const int32_t size = link->shm_rendezvous.size;
+    const int32_t size = link->size;
     ost_excerpt *excerpts =
         link->kind == OST_LINK_SHM || answers ? malloc((size_t)size * sizeof *excerpts) : NULL;
     for (int32_t member = 0; excerpts && member < size; member++) {
-        const bool is_own = member == link->shm_rendezvous.position;
+        const bool is_own = member == link->position;
         const bool receives = link->pairwise && is_own == is_of_receives(lane);
         if (is_own || link->kind == OST_LINK_SHM)
             ost_history_read(history_of(link, member, receives), number, link->members[member].rank,
@@ -154,7 +153,7 @@ ost_status ost_comparison_inspect(ost_lane *lane, uint64_t number, ost_error *ca
                                 : NULL;
     if (!excerpts)
         return OST_OK;
-    const int32_t size = lane->link->shm_rendezvous.size;
+    const int32_t size = lane->link->size;
     ost_error found;
     const ost_status status = ost_excerpts_compare(excerpts, size, &found);
     bool is_whole = status == OST_OK;
@@ -189,7 +188,7 @@ ost_status ost_comparison_explain(const ost_request *request, ost_error *cause)
     ost_error_set(cause, OST_ERR_MISMATCH, "the members disagree on this call%s",
                   link->histories ? " or an earlier one, and check=True would say how"
                                   : " or a send before it, or one of them has aborted it");
-    for (int32_t member = 0; link->histories && member < link->shm_rendezvous.size; member++)
+    for (int32_t member = 0; link->histories && member < link->size; member++)
         ost_error_blame(cause, link->members[member].rank);
     cause->is_late = true;
     return OST_ERR_MISMATCH;
@@ -209,8 +208,8 @@ ost_step ost_comparison_resolve(ost_request *request, ost_error *cause)
 {
     const ost_link *link = request->lane->link;
     /* A doubt may come up at every comparison of a correct program, so only one member asks. */
-    const bool asks = request->agreement == OST_CALLS_DIFFER ||
-                      (!link->pairwise && link->shm_rendezvous.position == 0);
+    const bool asks =
+        request->agreement == OST_CALLS_DIFFER || (!link->pairwise && link->position == 0);
     const int64_t now = ost_now();
     request->doubted_at = request->doubted_at ? request->doubted_at : now;
     if (asks && !ost_remote_query_probe(request, request->doubted_at, false, now))

@@ -5,26 +5,6 @@
 #include "comm/comparison.h"
 #include "comm/route.h"
 
-void ost_connect_begin(ost_link *link)
-{
-    const ost_job *job = link->comm->job;
-    const ost_shm_rendezvous *shm_rendezvous = &link->shm_rendezvous;
-    link->kind = shm_rendezvous->size == 1 ? OST_LINK_SHM
-                 : job->settings.unique_id ? OST_LINK_UNIQUE_ID
-                 : job->oob                ? OST_LINK_UNDECIDED
-                                           : OST_LINK_SHM;
-    if (link->kind != OST_LINK_UNDECIDED)
-        return;
-    link->store_rendezvous = (ost_store_rendezvous){.oob = job->oob,
-                                                    .tag = link->tag,
-                                                    .number = shm_rendezvous->number,
-                                                    .size = shm_rendezvous->size,
-                                                    .position = shm_rendezvous->position,
-                                                    .members = link->members};
-    link->counters.tag = link->tag;
-    ost_oob_register_counters(job->oob, &link->counters);
-}
-
 static ost_status place(ost_link *link, const ost_op *op, ost_error *error)
 {
     const ost_locality locality = ost_route_locality(link->comm, op);
@@ -34,7 +14,7 @@ static ost_status place(ost_link *link, const ost_op *op, ost_error *error)
         link->backend = ost_route_on_host(link->comm, op);
     if (locality == OST_INTER_NODE || link->backend->needs_oob)
         link->kind = OST_LINK_OOB;
-    else if (link->shm_rendezvous.size <= OST_MAX_HOST_RANKS)
+    else if (link->size <= OST_MAX_HOST_RANKS)
         link->kind = OST_LINK_SHM;
     else
         return ost_fail(error, OST_ERR_BACKEND, "one host can hold at most %d ranks",
@@ -45,8 +25,8 @@ static ost_status place(ost_link *link, const ost_op *op, ost_error *error)
 static ost_transport_params params_of(const ost_link *link)
 {
     const ost_job *job = link->comm->job;
-    return (ost_transport_params){.size = link->shm_rendezvous.size,
-                                  .position = link->shm_rendezvous.position,
+    return (ost_transport_params){.size = link->size,
+                                  .position = link->position,
                                   .pairwise = link->pairwise,
                                   .no_shared_memory = link->kind != OST_LINK_SHM,
                                   .oob = link->kind == OST_LINK_OOB ? link->store_rendezvous.oob
@@ -65,9 +45,8 @@ static ost_transport_params params_of(const ost_link *link)
 static size_t backends_bytes(const ost_link *link)
 {
     const ost_backend *backend = link->backend;
-    const size_t bytes = backend->shared_bytes
-                             ? backend->shared_bytes(link->shm_rendezvous.size, link->pairwise)
-                             : 0;
+    const size_t bytes =
+        backend->shared_bytes ? backend->shared_bytes(link->size, link->pairwise) : 0;
     return bytes - bytes % OST_UNIQUE_ID_BYTES + OST_UNIQUE_ID_BYTES;
 }
 
@@ -84,7 +63,7 @@ static ost_status prepare(const ost_link *link, ost_error *error)
 
 static ost_status meet(ost_link *link, bool *complete, ost_error *error)
 {
-    if (link->shm_rendezvous.position == 0 && !link->shm_rendezvous.area) {
+    if (link->position == 0 && !link->shm_rendezvous.area) {
         OST_TRY(ost_shm_rendezvous_create(&link->shm_rendezvous, error));
         if (link->shm_rendezvous.area)
             attach_histories(link);

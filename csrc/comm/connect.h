@@ -5,9 +5,6 @@
 
 #include "comm/link.h"
 
-/* For a new link, whose communicator, back end and meeting are set. */
-void ost_connect_begin(ost_link *link);
-
 /* Does what can be done now for the link's first operation, and sets its transport at the end. */
 OST_CHECKED ost_status ost_connect_advance(ost_link *link, const ost_op *op, ost_error *error);
 

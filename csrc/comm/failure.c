@@ -1,11 +1,11 @@
 #include "comm/failure.h"
 
 #include <inttypes.h>
-#include <string.h>
 
 #include "base/clock.h"
 #include "comm/comparison.h"
 #include "comm/liveness.h"
+#include "comm/queue.h"
 #include "comm/record_hooks.h"
 #include "comm/remote_query.h"
 #include "comm/unhandled.h"
@@ -20,6 +20,7 @@ static void take_over(const ost_comm *comm, const ost_error *posted, int32_t rep
     /* The trouble is the reporter's own; to this rank it is a member that left. */
     ost_error_set(cause, OST_ERR_PEER_LOST, "rank %d left the group: %s", reporter,
                   posted->message);
+    cause->names_call = posted->names_call;
     ost_error_blame(cause, reporter);
     ost_remote_query_explain_loss(comm, cause);
 }
@@ -151,10 +152,11 @@ static void write_to_the_unlinked(const ost_comm *comm, const ost_error *cause)
 static void tell_peers(ost_comm *comm, const ost_request *request, const char *call,
                        const ost_error *cause)
 {
-    static const char ORIGIN[] = "; that was in ";
     ost_error passed_on = *cause;
-    if (request && !strstr(cause->message, ORIGIN))
-        ost_error_append(&passed_on, "%s%s of rank %d", ORIGIN, call, comm->job->settings.rank);
+    if (request && !cause->names_call) {
+        ost_error_append(&passed_on, "; that was in %s of rank %d", call, comm->job->settings.rank);
+        passed_on.names_call = true;
+    }
     const ost_link *own = request && request->lane ? request->lane->link : NULL;
     for (ost_link *link = comm->links; link; link = link->next)
         ost_shm_rendezvous_leave(&link->shm_rendezvous, link == own ? cause : &passed_on);

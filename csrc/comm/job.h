@@ -94,7 +94,9 @@ void ost_jobs_stop(ost_job *const *jobs, size_t count, ost_waiter *waiter);
 void ost_job_retain(ost_job *job);
 void ost_job_release(ost_job *job);
 
+/* How many forks lie behind this process, counted from the first call of ost_count_forks. */
 extern unsigned ost_forks;
+unsigned ost_count_forks(void);
 
 /* True in a child forked since the job started. Its locks and threads are then unusable. */
 static inline bool ost_job_is_inherited(const ost_job *job)

@@ -2,10 +2,11 @@
 
 #include <stdlib.h>
 
-#include "base/clock.h"
 #include "comm/comparison.h"
+#include "comm/drive.h"
 #include "comm/failure.h"
 #include "comm/ordering.h"
+#include "comm/queue.h"
 
 typedef enum { CONNECT, COMPARE } purpose;
 
@@ -152,6 +153,34 @@ static ost_status check_one_device(const ost_request *request, ost_request *cons
     return OST_OK;
 }
 
+/* The watchdog ends a wait that lasts: whichever request it fails leaves the line. */
+static bool has_followed(void *tag)
+{
+    ost_request *request = tag;
+    const ost_request *earlier = ost_ordering_lock_earlier(request);
+    if (!earlier)
+        return true;
+    ost_comm *comm = earlier->comm;
+    ost_error error;
+    const ost_step step = request->backend->follow(request, earlier, &error);
+    ost_comm_unlock(comm);
+    ost_comm_release(comm);
+    if (step == OST_STEP_FAILED) {
+        ost_comm_lock(request->comm);
+        ost_failure_declare(request->comm, request, &error);
+        ost_comm_unlock(request->comm);
+    }
+    return step != OST_STEP_BLOCKED;
+}
+
+/* Makes the first request of a launch run on the device after the previous ordered request, once
+ * that one has been launched. If that cannot be done, the communicator fails. No lock is held. */
+static void follow_earlier(ost_request *request, ost_waiter *waiter)
+{
+    if (!ost_waiter_poll(waiter, has_followed, request))
+        ost_cancel(request, "was interrupted");
+}
+
 /* A captured request runs only when its graph does, so nothing can wait for it. */
 static void step_out_of_line(ost_request *request)
 {
@@ -196,7 +225,7 @@ ost_status ost_launch(ost_request *const *requests, size_t count, ost_waiter *wa
     }
     const bool takes_turns = requests[0]->ordering != OST_ORDER_NEVER;
     if (takes_turns)
-        ost_ordering_follow(requests[0], waiter);
+        follow_earlier(requests[0], waiter);
     if (backend->launch(requests, count, waiter, error) != OST_OK)
         return fail_all(requests, count, error);
     for (size_t i = 0; takes_turns && i < count; i++)

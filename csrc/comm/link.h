@@ -38,6 +38,7 @@ struct ost_link {
     ost_comm *comm;
     const ost_backend *backend; /* for host memory, a guess until `kind` is known */
     bool pairwise;
+    int32_t size, position; /* of `members`, and of this rank among them */
     ost_link_kind kind;
     bool ready; /* a request has finished on it, so its transport is connected */
     /* The timeout of the last request that went into a graph, or 0. Replays bypass the lanes. */
@@ -67,29 +68,16 @@ static inline bool ost_link_uses_oob(const ost_link *link)
 OST_CHECKED ost_status ost_link_find(const ost_request *request, ost_link **found,
                                      ost_error *error);
 
-void ost_link_append(ost_link *link, ost_request *request);
-
-/* Takes one step with the lane's oldest request, connecting first if need be. Given the time, it
- * also looks into why a blocked request is blocked. A failure ends the communicator.
- * Returns whether anything changed. */
-bool ost_lane_drive(ost_lane *lane, int64_t now);
-
-/* In place of ost_link_append and the first drives, for a small request that has its communicator
- * to itself. It stays queued if it is still blocked after `polls` looks. False if it is no such
- * request, and nothing was done. */
-bool ost_link_fast_path(ost_link *link, ost_request *request, int polls);
-
 /* Whether the blocked `request` is known to be waiting for the link's member `member`. */
 bool ost_link_awaits(const ost_link *link, const ost_request *request, int32_t member);
+
+/* Adds all those members to the culprits of `cause`. */
+void ost_link_blame_awaited(const ost_link *link, const ost_request *request, ost_error *cause);
 
 /* Drives every lane until it is blocked or empty. */
 void ost_links_drive(ost_comm *comm);
 
 /* Some pending request, or NULL. */
 const ost_request *ost_links_find_request(const ost_comm *comm);
-
-/* Closes every link, passing `cause`, which may be NULL, on to the peers. Pending requests fail.
- * The caller must hold a reference to `comm`. */
-void ost_links_close(ost_comm *comm, const ost_error *cause);
 
 #endif

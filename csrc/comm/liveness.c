@@ -3,7 +3,7 @@
 #include "base/clock.h"
 #include "comm/remote_query.h"
 #include "comm/stalls.h"
-#include "record/fingerprint.h"
+#include "comm/strategy_check.h"
 
 /* Without shared memory nothing shows whether a dead member had done its part. By now it would. */
 static const int64_t BENEFIT_OF_DOUBT = 200 * OST_MILLISECOND;
@@ -12,12 +12,12 @@ static const int64_t SLOWEST_STORE = 3 * OST_SECOND;
 static ost_peer_state state_of(const ost_link *link, int32_t member)
 {
     const int32_t rank = link->members[member].rank;
-    if (member == link->shm_rendezvous.position)
+    if (member == link->position)
         return OST_PEER_ALIVE;
     /* Asking after a rank that is not linked takes a system call, and here most are not. */
-    if (link->kind != OST_LINK_SHM && !ost_peers_bell(link->shm_rendezvous.peers, rank))
+    if (link->kind != OST_LINK_SHM && !ost_peers_bell(link->comm->job->peers, rank))
         return OST_PEER_UNSEEN;
-    return ost_peers_state(link->shm_rendezvous.peers, rank);
+    return ost_peers_state(link->comm->job->peers, rank);
 }
 
 /* These two say how an awaited member went, or give NULL if it may still come. */
@@ -47,7 +47,7 @@ static const char *fate_afar(ost_link *link, int32_t member, int64_t waited)
     const ost_peer_state state = state_of(link, member);
     if (state == OST_PEER_DIED && waited >= BENEFIT_OF_DOUBT)
         return "died";
-    if (link->transport || member == link->shm_rendezvous.position)
+    if (link->transport || member == link->position)
         return NULL;
     ost_store_rendezvous *store_rendezvous = &link->store_rendezvous;
     const int32_t rank = link->members[member].rank;
@@ -74,7 +74,7 @@ static ost_status find_lost_members(ost_link *link, const ost_request *request, 
     const int32_t departed = ost_store_rendezvous_find_departed(
         &link->store_rendezvous, ost_request_peer_lane(request), request->number);
     ost_status status = OST_OK;
-    for (int32_t member = 0; member < link->shm_rendezvous.size; member++) {
+    for (int32_t member = 0; member < link->size; member++) {
         const char *fate = member == departed           ? "closed the group, or shut down,"
                            : link->kind == OST_LINK_SHM ? fate_nearby(link, request, member)
                                                         : fate_afar(link, member, waited);
@@ -98,7 +98,7 @@ static ost_status find_lost_members(ost_link *link, const ost_request *request, 
 static void explain_silence(const ost_link *link, const ost_request *request, ost_error *cause)
 {
     const uint8_t *replies = request->lane->probe.replies;
-    for (int32_t member = 0; member < link->shm_rendezvous.size; member++) {
+    for (int32_t member = 0; member < link->size; member++) {
         const int32_t rank = link->members[member].rank;
         if (replies && replies[member] == OST_REPLY_NONE) {
             ost_error_append(cause,
@@ -115,13 +115,6 @@ static void explain_silence(const ost_link *link, const ost_request *request, os
             return;
         }
     }
-}
-
-void ost_link_blame_awaited(const ost_link *link, const ost_request *request, ost_error *cause)
-{
-    for (int32_t member = 0; member < link->shm_rendezvous.size; member++)
-        if (ost_link_awaits(link, request, member))
-            ost_error_blame(cause, link->members[member].rank);
 }
 
 void ost_liveness_describe_timeout(const ost_link *link, const ost_request *request, int64_t waited,
@@ -160,8 +153,8 @@ ost_status ost_liveness_inspect(ost_link *link, const ost_request *request, int6
 {
     const int64_t due_at = request->stalled_since + request->timeout;
     if (link->kind != OST_LINK_UNIQUE_ID) {
-        if (link->shm_rendezvous.size > 1 && !link->transport)
-            OST_TRY(ost_peers_check(link->shm_rendezvous.peers, cause));
+        if (link->size > 1 && !link->transport)
+            OST_TRY(ost_peers_check(link->comm->job->peers, cause));
         /* A transport that needs no more letters outlives the store. */
         if (ost_link_uses_oob(link) && (!link->transport || link->backend->objects_only))
             OST_TRY(ost_oob_check(link->store_rendezvous.oob, cause));
@@ -183,8 +176,7 @@ ost_status ost_liveness_inspect(ost_link *link, const ost_request *request, int6
 /* A member that left in good order may have done its part of a replay that is still running. */
 ost_status ost_liveness_check_graphs(ost_link *link, int64_t now, ost_error *cause)
 {
-    for (int32_t member = 0; link->kind != OST_LINK_UNIQUE_ID && member < link->shm_rendezvous.size;
-         member++) {
+    for (int32_t member = 0; link->kind != OST_LINK_UNIQUE_ID && member < link->size; member++) {
         const ost_peer_state state = state_of(link, member);
         if (state <= OST_PEER_ALIVE &&
             !ost_shm_rendezvous_was_left_by(&link->shm_rendezvous, member))

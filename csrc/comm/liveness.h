@@ -12,9 +12,6 @@ OST_CHECKED ost_status ost_liveness_inspect(ost_link *link, const ost_request *r
 /* Whether `due_at` has passed and it is known, as far as it can be, whom `request` waits for. */
 bool ost_liveness_is_overdue(const ost_request *request, int64_t due_at, int64_t now);
 
-/* Adds the members that the blocked `request` is known to wait for to the culprits. */
-void ost_link_blame_awaited(const ost_link *link, const ost_request *request, ost_error *cause);
-
 /* Words the timeout of the blocked `request`, blaming the ranks at the root of it. */
 void ost_liveness_describe_timeout(const ost_link *link, const ost_request *request, int64_t waited,
                                    ost_error *cause);

@@ -1,11 +1,6 @@
 #include "comm/ordering.h"
 
-#include "base/clock.h"
-#include "comm/failure.h"
-#include "comm/liveness.h"
-#include "comm/remote_query.h"
 #include "comm/route.h"
-#include "comm/submit.h"
 
 static ost_order_queue *line_of(const ost_request *request)
 {
@@ -36,10 +31,9 @@ void ost_ordering_enqueue(ost_request *request)
     pthread_mutex_unlock(&line->lock);
 }
 
-/* Members on other hosts must blame this rank for a call that it has made but holds back. */
-static void hold_back(const ost_request *request, bool held)
+void ost_ordering_show_waiting(const ost_request *request, bool is_waiting)
 {
-    request->lane->link->counters.awaiting_order = held ? request->number : 0;
+    request->lane->link->counters.awaiting_order = is_waiting ? request->number : 0;
 }
 
 void ost_ordering_dequeue(ost_request *request)
@@ -53,14 +47,12 @@ void ost_ordering_dequeue(ost_request *request)
     pthread_mutex_unlock(&line->lock);
     request->is_ordered = request->awaits_order = false;
     if (request->lane->head == request)
-        hold_back(request, false);
+        ost_ordering_show_waiting(request, false);
     if (is_awaited)
         ost_bell_ring(request->comm->job->bell);
 }
 
-/* The lane of the request at the front, with a reference to its communicator; NULL if `request`
- * need not wait. */
-static ost_lane *find_front(const ost_request *request)
+ost_lane *ost_ordering_find_front(const ost_request *request)
 {
     ost_order_queue *line = line_of(request);
     pthread_mutex_lock(&line->lock);
@@ -74,85 +66,7 @@ static ost_lane *find_front(const ost_request *request)
     return lane;
 }
 
-/* Waiting for a second communicator's lock could deadlock, and whoever has it drives the lane. */
-static bool try_to_lock(ost_comm *comm)
-{
-    return comm->contenders == 0 && pthread_mutex_trylock(&comm->lock) == 0;
-}
-
-static void describe(const ost_request *front, int64_t waited, ost_error *cause)
-{
-    const ost_comm *comm = front->comm;
-    char call[192] = "", members[128] = "";
-    ost_op_describe(&front->op, call, sizeof call);
-    ost_ranks_describe(&comm->members, members, sizeof members);
-    ost_error_set(cause, OST_ERR_TIMEOUT,
-                  "timed out: under communi_parallel_mode, rank %d waited %g s for its turn behind "
-                  "%s on group %s%s%s",
-                  comm->job->settings.rank, (double)waited / (double)OST_SECOND, call,
-                  front->group_name, *front->group_name ? " " : "", members);
-    ost_link_blame_awaited(front->lane->link, front, cause);
-    if (cause->culprit_count > 0) {
-        ost_error_append(cause, ", which waits for ");
-        ost_error_append_culprits(cause);
-        ost_remote_query_explain_timeout(front, cause);
-    }
-}
-
-/* Needs the front's lock too. */
-static ost_step inspect(ost_request *request, ost_lane *front, int64_t now, ost_error *cause)
-{
-    if (!request->stalled_since)
-        request->stalled_since = now;
-    if (front->head->stalled_since > request->stalled_since)
-        request->stalled_since = front->head->stalled_since;
-    if (!ost_liveness_is_overdue(front->head, request->stalled_since + request->timeout, now))
-        return OST_STEP_BLOCKED;
-    describe(front->head, request->timeout, cause);
-    /* The answers would be stale by the time the front is overdue itself. */
-    ost_probe_free(&front->probe);
-    return OST_STEP_FAILED;
-}
-
-ost_step ost_ordering_await(ost_request *request, int64_t now, ost_error *cause)
-{
-    ost_lane *front = find_front(request);
-    request->awaits_order = front != NULL;
-    hold_back(request, request->awaits_order);
-    if (!front)
-        return OST_STEP_FINISHED;
-    ost_comm *comm = front->link->comm;
-    ost_step step = OST_STEP_BLOCKED;
-    if (try_to_lock(comm)) {
-        if (!front->head || ost_lane_drive(front, now))
-            step = OST_STEP_ADVANCED;
-        else if (now)
-            step = inspect(request, front, now, cause);
-        ost_comm_unlock(comm);
-    }
-    ost_comm_release(comm);
-    return step;
-}
-
-bool ost_ordering_describe_timeout(const ost_request *request, int64_t waited, ost_error *cause)
-{
-    const ost_lane *front = find_front(request);
-    if (!front)
-        return false;
-    ost_comm *comm = front->link->comm;
-    bool described = false;
-    if (try_to_lock(comm)) {
-        described = front->head != NULL;
-        if (described)
-            describe(front->head, waited, cause);
-        ost_comm_unlock(comm);
-    }
-    ost_comm_release(comm);
-    return described;
-}
-
-/* The request before this one, whose communicator is then locked and retained; or NULL. */
-static const ost_request *lock_earlier(const ost_request *request)
+const ost_request *ost_ordering_lock_earlier(const ost_request *request)
 {
     ost_order_queue *line = line_of(request);
     for (;;) {
@@ -173,30 +87,4 @@ static const ost_request *lock_earlier(const ost_request *request)
         ost_comm_unlock(comm);
         ost_comm_release(comm);
     }
-}
-
-/* The watchdog ends a wait that lasts: whichever request it fails leaves the line. */
-static bool has_followed(void *tag)
-{
-    ost_request *request = tag;
-    const ost_request *earlier = lock_earlier(request);
-    if (!earlier)
-        return true;
-    ost_comm *comm = earlier->comm;
-    ost_error error;
-    const ost_step step = request->backend->follow(request, earlier, &error);
-    ost_comm_unlock(comm);
-    ost_comm_release(comm);
-    if (step == OST_STEP_FAILED) {
-        ost_comm_lock(request->comm);
-        ost_failure_declare(request->comm, request, &error);
-        ost_comm_unlock(request->comm);
-    }
-    return step != OST_STEP_BLOCKED;
-}
-
-void ost_ordering_follow(ost_request *request, ost_waiter *waiter)
-{
-    if (!ost_waiter_poll(waiter, has_followed, request))
-        ost_cancel(request, "was interrupted");
 }

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/thread.h"
+#include "comm/drive.h"
 #include "comm/failure.h"
 
 static const int64_t DEVICE_WATCH_INTERVAL = 10 * OST_MILLISECOND;

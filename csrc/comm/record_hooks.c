@@ -24,7 +24,7 @@ void ost_name_group(const ost_comm *comm, const ost_request *request, char name[
 void ost_record_link_opened(ost_link *link, const ost_request *request)
 {
     const ost_member *members = link->members;
-    const int32_t size = link->shm_rendezvous.size;
+    const int32_t size = link->size;
     ost_link_description description = {.pairwise = link->pairwise,
                                         .on_device = link->backend->on_device,
                                         .tag = link->tag,
@@ -110,9 +110,9 @@ static void charge_latecomers(const ost_link *link, const ost_request *request)
     if (!totals->waited_for &&
         !(totals->waited_for = calloc((size_t)comm->members.size, sizeof *totals->waited_for)))
         return;
-    for (int32_t member = 0; member < link->shm_rendezvous.size; member++) {
+    for (int32_t member = 0; member < link->size; member++) {
         const ost_record *theirs = ost_peers_record(comm->peers, link->members[member].rank);
-        if (!theirs || member == link->shm_rendezvous.position)
+        if (!theirs || member == link->position)
             continue;
         const int64_t arrival = ost_record_find_arrival(
             theirs, link->tag, ost_request_peer_lane(request), request->number);
@@ -133,7 +133,7 @@ OUT_OF_LINE static void add_up_the_rest(const ost_link *link, const ost_request 
     const uint64_t failure_stands = link->record->failure_stands;
     if (failure_stands && request->ordinal >= failure_stands)
         link->record->failure_stands = 0;
-    if (taken > WORTH_A_LOOK + link->shm_rendezvous.size * AND_PER_MEMBER && comm->peers)
+    if (taken > WORTH_A_LOOK + link->size * AND_PER_MEMBER && comm->peers)
         charge_latecomers(link, request);
 }
 

@@ -1,7 +1,6 @@
 #include "comm/remote_query.h"
 
 #include "base/clock.h"
-#include "comm/liveness.h"
 #include "comm/record_hooks.h"
 #include "comm/stalls.h"
 #include "diagnose/root_cause.h"
@@ -70,12 +69,6 @@ bool ost_remote_query_is_pending(const ost_request *request, int64_t due_at, int
     return lead.is_unfinished;
 }
 
-/* A bare "rank 3" would only repeat the message. */
-static bool has_news(const ost_root_cause *lead)
-{
-    return strpbrk(lead->description, ",(") != NULL;
-}
-
 static bool blames(const ost_error *error, int32_t rank)
 {
     for (int32_t i = 0; i < error->culprit_count; i++)
@@ -105,7 +98,7 @@ void ost_remote_query_explain_timeout(const ost_request *request, ost_error *err
     ost_root_cause_find(&tracker, error, &lead);
     char group[OST_LABEL_BYTES];
     ost_name_group(comm, request, group);
-    if (has_news(&lead))
+    if (lead.has_details)
         ost_error_append(error, "; rank %d waits on %s for %s", tracker.own, group,
                          lead.description);
     if (!lead.is_cycle && has_looped(&before, error, tracker.own)) {
@@ -122,6 +115,6 @@ void ost_remote_query_explain_loss(const ost_comm *comm, ost_error *error)
     tracker.are_gone = true;
     ost_root_cause lead;
     ost_root_cause_find(&tracker, error, &lead);
-    if (has_news(&lead))
+    if (lead.has_details)
         ost_error_append(error, "; that is %s", lead.description);
 }

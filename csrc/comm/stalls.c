@@ -25,12 +25,12 @@ static void add_absent(ost_stall *stall, int32_t rank)
 
 static void take_attendance(const ost_link *link, const ost_request *request, ost_stall *stall)
 {
-    for (int32_t member = 0; member < link->shm_rendezvous.size; member++) {
+    for (int32_t member = 0; member < link->size; member++) {
         const int32_t rank = link->members[member].rank;
         const ost_record *record = ost_peers_record(link->comm->peers, rank);
         if (!record && link->kind != OST_LINK_SHM) {
             stall->spans_hosts = true;
-        } else if (record && (member == link->shm_rendezvous.position ||
+        } else if (record && (member == link->position ||
                               ost_record_has_posted(record, stall->tag, stall->members_lane,
                                                     stall->number))) {
             const uint64_t posted = record->posted;
@@ -41,8 +41,7 @@ static void take_attendance(const ost_link *link, const ost_request *request, os
         }
     }
     stall->all_posted = stall->absent_count == 0;
-    for (int32_t member = 0;
-         stall->all_posted && link->kind == OST_LINK_SHM && member < link->shm_rendezvous.size;
+    for (int32_t member = 0; stall->all_posted && link->kind == OST_LINK_SHM && member < link->size;
          member++)
         if (ost_link_awaits(link, request, member))
             add_absent(stall, link->members[member].rank);
@@ -71,7 +70,7 @@ bool ost_stall_publish(ost_lane *lane, const ost_root_cause *lead, int64_t now)
                            .is_ordered = request->is_ordered,
                            .needs_everyone = !link->transport || (link->kind == OST_LINK_SHM &&
                                                                   !link->backend->on_device),
-                           .size = link->shm_rendezvous.size};
+                           .size = link->size};
         take_attendance(link, request, &stall);
         ost_name_group(link->comm, request, stall.group);
         ost_op_describe(&request->op, stall.call, sizeof stall.call);

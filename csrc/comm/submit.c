@@ -1,10 +1,10 @@
 #include "comm/submit.h"
 
 #include "base/clock.h"
+#include "comm/drive.h"
 #include "comm/failure.h"
-#include "comm/link.h"
 #include "comm/liveness.h"
-#include "comm/ordering.h"
+#include "comm/queue.h"
 #include "comm/route.h"
 #include "comm/stalls.h"
 #include "comm/unhandled.h"
@@ -149,7 +149,7 @@ static void time_out(const ost_lane *lane, int64_t waited)
     ost_error cause;
     if (!lane->head->awaits_order || !lane->link->transport)
         ost_liveness_describe_timeout(lane->link, lane->head, waited, &cause);
-    else if (!ost_ordering_describe_timeout(lane->head, waited, &cause))
+    else if (!ost_describe_ordering_timeout(lane->head, waited, &cause))
         return;
     ost_failure_declare(lane->link->comm, lane->head, &cause);
 }

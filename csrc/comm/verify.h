@@ -6,18 +6,7 @@
 #ifndef OST_COMM_VERIFY_H
 #define OST_COMM_VERIFY_H
 
-#include "comm/link.h"
-
-/* One member's calls in one lane. It holds no pointers, so it can be sent. */
-typedef struct {
-    uint64_t key; /* see ost_comparison_key */
-    uint64_t count;
-    uint64_t due; /* those that every member must have made by now */
-    ost_digest total;
-    int32_t size, rank;
-    uint32_t is_closed;
-    uint32_t is_idle; /* no other thread is likely to add a call */
-} ost_lane_summary;
+#include "comm/lane_summary.h"
 
 /* A lane that only the members' excerpts can judge, with this rank's. */
 typedef struct {
@@ -25,14 +14,7 @@ typedef struct {
     ost_excerpt excerpt;
 } ost_lane_excerpt;
 
-/* Keeps the summaries of a link that closes. Unless it does so in good order, its members may
- * have come to different calls. It needs the communicator's lock. */
-void ost_verify_keep(const ost_link *link, bool is_orderly);
-
-/* Frees them all, when the job ends. */
-void ost_verify_forget(ost_job *job);
-
-/* The rest needs no lock. Arrays are returned to be freed, and are NULL if memory is short. */
+/* No lock is held. Arrays are returned to be freed, and are NULL if memory is short. */
 
 /* With `only_blocking`, calls that returned a task need not have been matched yet. */
 ost_lane_summary *ost_verify_summarise(ost_job *job, bool only_blocking, size_t *count);

@@ -7,12 +7,14 @@
 
 enum { STEPS_SHOWN = 6 };
 
-#define TELL(lead, ...) ost_text_append((lead)->description, sizeof(lead)->description, __VA_ARGS__)
+#define TELL(lead, ...)          \
+    ((lead)->has_details = true, \
+     ost_text_append((lead)->description, sizeof(lead)->description, __VA_ARGS__))
 
 static void tell_rank(const ost_chain_query *tracker, int32_t rank, ost_root_cause *lead)
 {
-    ost_describe_rank(tracker->peers, tracker->own, rank, lead->description,
-                      sizeof lead->description);
+    lead->has_details |= ost_describe_rank(tracker->peers, tracker->own, rank, lead->description,
+                                           sizeof lead->description);
 }
 
 static void blame_all(const int32_t *ranks, int32_t count, ost_error *error)
@@ -182,7 +184,8 @@ static bool blame_ends(const ost_chain_query *tracker, const ost_wait_graph *sur
         if (told < 0 || (lead->is_unfinished && !end.is_unfinished)) {
             *lead = (ost_root_cause){.is_unfinished = end.is_unfinished};
             tell_way(survey, told = i, lead);
-            TELL(lead, "%s", end.description);
+            ost_text_append(lead->description, sizeof lead->description, "%s", end.description);
+            lead->has_details |= end.has_details;
             error->culprit_count = 0;
         }
         if (end.is_unfinished == lead->is_unfinished)

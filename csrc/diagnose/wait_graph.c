@@ -87,7 +87,7 @@ ost_wait_graph *ost_wait_graph_build(ost_peers *peers, const int32_t *ranks, int
     return survey;
 }
 
-void ost_describe_rank(ost_peers *peers, int32_t own, int32_t rank, char *text, size_t capacity)
+bool ost_describe_rank(ost_peers *peers, int32_t own, int32_t rank, char *text, size_t capacity)
 {
     const ost_record *theirs = ost_peers_record(peers, rank);
     char details[192] = "";
@@ -98,4 +98,5 @@ void ost_describe_rank(ost_peers *peers, int32_t own, int32_t rank, char *text, 
         ost_text_append(details, sizeof details, "%spid %d on %s", *details ? ", " : "",
                         identity.pid, identity.host);
     ost_text_append(text, capacity, *details ? "rank %d (%s)" : "rank %d%s", rank, details);
+    return *details != '\0';
 }

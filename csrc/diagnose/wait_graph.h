@@ -43,6 +43,6 @@ ost_wait_graph *ost_wait_graph_build(ost_peers *peers, const int32_t *ranks, int
                                      ost_wait_filter following, int64_t now);
 
 /* Appends "rank 3 (pp=1, tp=1, host a)", with as much as `own` or the rank's record tells. */
-void ost_describe_rank(ost_peers *peers, int32_t own, int32_t rank, char *text, size_t capacity);
+bool ost_describe_rank(ost_peers *peers, int32_t own, int32_t rank, char *text, size_t capacity);
 
 #endif

@@ -109,6 +109,6 @@ ost_status ost_excerpts_compare(const ost_excerpt *excerpts, int32_t size, ost_e
     }
     free(shown);
     if (status != OST_OK)
-        error->is_late = true;
+        error->is_late = error->names_call = true;
     return status;
 }

@@ -2,9 +2,7 @@
 
 #include <stdio.h>
 
-#include "base/clock.h"
 #include "base/hash.h"
-#include "op/blame.h"
 
 static uint64_t hash_name(ost_axis axis)
 {
@@ -22,15 +20,15 @@ uint64_t ost_fingerprint_hash(const ost_layout *layout)
     return hash | 1U;
 }
 
-static int32_t count_listed(const ost_record *record)
+int32_t ost_fingerprint_count(const ost_record *record)
 {
     const int32_t declared = record->declared;
     return declared < OST_FINGERPRINTS ? declared : OST_FINGERPRINTS;
 }
 
-static const ost_fingerprint *find(const ost_record *record, uint64_t hash)
+const ost_fingerprint *ost_fingerprint_find(const ost_record *record, uint64_t hash)
 {
-    for (int32_t i = count_listed(record); i-- > 0;)
+    for (int32_t i = ost_fingerprint_count(record); i-- > 0;)
         if (record->declarations[i].hash == hash)
             return &record->declarations[i];
     return NULL;
@@ -76,7 +74,7 @@ void ost_fingerprint_record(ost_record *record, int32_t rank, const ost_layout *
     if (!layout->cells.list)
         place.cells = layout->cells;
     ost_seqlock_write(&record->place, &place);
-    if (find(record, hash) || record->declared > OST_FINGERPRINTS)
+    if (ost_fingerprint_find(record, hash) || record->declared > OST_FINGERPRINTS)
         return;
     if (record->declared < OST_FINGERPRINTS)
         record->declarations[record->declared] = place.declaration;
@@ -106,103 +104,4 @@ bool ost_fingerprint_describe_rank(const ost_record *record, int32_t rank, char 
         is_told = true;
     }
     return is_told;
-}
-
-/* What `theirs` has declared last that `own` has not, if it lacks `strategy`. */
-static const ost_fingerprint *find_rival(const ost_record *own, uint64_t strategy,
-                                         const ost_record *theirs)
-{
-    if (!theirs || own->declared > OST_FINGERPRINTS)
-        return NULL;
-    const ost_fingerprint *rival = NULL;
-    for (int32_t i = count_listed(theirs); !rival && i-- > 0;)
-        if (!find(own, theirs->declarations[i].hash))
-            rival = &theirs->declarations[i];
-    /* Asked last, as the rank may be declaring both just now. */
-    return rival && !find(theirs, strategy) && theirs->declared <= OST_FINGERPRINTS ? rival : NULL;
-}
-
-static bool is_stalled_in(const ost_record *record, uint64_t strategy)
-{
-    const int64_t now = ost_now();
-    ost_stall stall;
-    for (int32_t slot = 0; slot < OST_STALLS; slot++)
-        if (ost_record_read_stall(record, slot, now, &stall) && stall.strategy == strategy)
-            return true;
-    return false;
-}
-
-static void append_both(int32_t rank, const char *text, int32_t other, const char *others,
-                        ost_error *error)
-{
-    ost_error_append(error,
-                     "the ranks declared different strategies: rank %d has [%s], but rank %d has "
-                     "[%s]",
-                     rank, text, other, others);
-}
-
-typedef struct {
-    ost_peers *peers;
-    uint64_t hashes[2];
-} rivalry;
-
-/* Only a rank of this host that has one strategy of the two takes part. */
-static ost_vote vote_of(const void *context, int32_t rank)
-{
-    const rivalry *between = context;
-    const ost_record *record = ost_peers_record(between->peers, rank);
-    const bool has_first = record && find(record, between->hashes[0]);
-    const bool has_second = record && find(record, between->hashes[1]);
-    return (ost_vote){has_first == has_second ? -1 : rank, has_first};
-}
-
-static ost_status fail(const ost_job *job, const ost_fingerprint *own, int32_t other,
-                       const ost_fingerprint *rival, ost_error *error)
-{
-    ost_error_set(error, OST_ERR_MISMATCH, "%s", "");
-    append_both(job->settings.rank, own->text, other, rival->text, error);
-    ost_blame_minority(job->settings.size, vote_of,
-                       &(rivalry){job->peers, {own->hash, rival->hash}}, error);
-    return OST_ERR_MISMATCH;
-}
-
-ost_status ost_strategies_compare(const ost_link *link, const ost_request *request,
-                                  ost_error *error)
-{
-    const ost_job *job = link->comm->job;
-    const ost_fingerprint *own = link->comm->peers ? find(job->record, request->strategy) : NULL;
-    for (int32_t member = 0; own && member < link->shm_rendezvous.size; member++) {
-        const int32_t rank = link->members[member].rank;
-        const ost_record *theirs = ost_peers_record(job->peers, rank);
-        const ost_fingerprint *rival = find_rival(job->record, own->hash, theirs);
-        /* With other axes it may be a second strategy, and the member just slow to build this. */
-        if (rival && rival->span == own->span &&
-            (rival->names == own->names ||
-             (request->stalled_since && is_stalled_in(theirs, rival->hash))))
-            return fail(job, own, rank, rival, error);
-    }
-    return OST_OK;
-}
-
-void ost_strategies_hint(const ost_link *link, const ost_request *request, ost_error *error)
-{
-    const ost_job *job = link->comm->job;
-    const ost_fingerprint *own = link->comm->peers ? find(job->record, request->strategy) : NULL;
-    for (int32_t i = 0; own && i < error->culprit_count; i++) {
-        const int32_t rank = error->culprits[i];
-        const ost_fingerprint *rival =
-            find_rival(job->record, own->hash, ost_peers_record(job->peers, rank));
-        ost_root_cause lead;
-        /* Only its last is known, and one over other ranks may well stand beside this one. */
-        const bool is_far_rival = job->oob && ost_oob_find_lead(job->oob, rank, &lead) &&
-                                  lead.strategy && lead.strategy_span == own->span &&
-                                  job->record->declared <= OST_FINGERPRINTS &&
-                                  !find(job->record, lead.strategy);
-        if (!rival && !is_far_rival)
-            continue;
-        ost_error_append(error, "; ");
-        append_both(job->settings.rank, own->text, rank, rival ? rival->text : lead.strategy_text,
-                    error);
-        return;
-    }
 }

@@ -69,6 +69,7 @@ typedef struct {
     int32_t culprit_count, culprits[OST_LISTED_RANKS];
     uint32_t is_unfinished; /* it ends at a group that spans hosts, whose members are being asked */
     uint32_t is_cycle, is_leaving; /* the latter if its rank was leaving the job */
+    uint32_t has_details;          /* the description says more than "rank 3" */
     char description[640];         /* "rank 2, which waits on 'tp' for rank 3, which ..." */
     uint64_t strategy; /* of the rank that it starts from: the one declared last, or 0 */
     uint64_t strategy_span;

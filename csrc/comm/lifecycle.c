@@ -1,0 +1,267 @@
+#include "comm/lifecycle.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/hash.h"
+#include "comm/comparison.h"
+#include "comm/drive.h"
+#include "comm/failure.h"
+#include "comm/queue.h"
+#include "comm/recorder.h"
+#include "diagnose/root_cause.h"
+
+/* How long shutdown waits for the next pending operation to finish. */
+static const int64_t GRACE = 2 * OST_SECOND;
+
+/* A failure counts even if only another member has seen it so far: otherwise that member's next
+ * handle would connect afresh while this rank's joined the old communicator. */
+static bool is_working(ost_comm *comm)
+{
+    if (comm->peers)
+        ost_peers_last_epoch(comm->peers, comm->id);
+    ost_comm_lock(comm);
+    ost_failure_propagate_any(comm, NULL, NULL);
+    const bool working = !comm->failed && !comm->closed;
+    ost_comm_unlock(comm);
+    return working;
+}
+
+ost_status ost_comm_acquire(ost_job *job, uint64_t id, const ost_ranks *members,
+                            ost_comm **acquired, ost_error *error)
+{
+    for (;;) {
+        const ost_status status = ost_comm_find_or_make(job, id, members, acquired, error);
+        if (status != OST_OK || ost_job_is_inherited(job) || is_working(*acquired))
+            return status;
+        ost_comm_unregister(*acquired);
+        ost_comm_release(*acquired);
+    }
+}
+
+static void end(ost_comm *comm, const char *how)
+{
+    ost_comm_lock(comm);
+    ost_error cause;
+    /* No later comparison would cover the last calls. */
+    if (ost_comparison_inspect_all(comm, &cause) != OST_OK)
+        ost_failure_declare(comm, NULL, &cause);
+    const ost_request *pending = ost_links_find_request(comm);
+    if (pending) {
+        ost_error_set(&cause, OST_ERR_BACKEND, "rank %d %s with an operation unfinished",
+                      comm->job->settings.rank, how);
+        ost_failure_declare(comm, pending, &cause);
+    }
+    /* So that a failure among members who have yet to close is not taken for the next one's. */
+    if (comm->peers && comm->connected)
+        ost_peers_end_epoch(comm->peers, comm->id, comm->number, &comm->members, NULL);
+    ost_links_close(comm, NULL);
+    comm->closed = true;
+    ost_comm_unlock(comm);
+    ost_comm_unregister(comm);
+}
+
+/* It drives the lanes itself: in a signal handler, the thread that should do so is this one. */
+static bool has_drained(void *tag)
+{
+    ost_comm *comm = tag;
+    ost_comm_lock(comm);
+    ost_links_drive(comm);
+    const bool drained = comm->pending == 0;
+    ost_comm_unlock(comm);
+    return drained;
+}
+
+bool ost_comm_close(ost_comm *comm, ost_waiter *waiter)
+{
+    if (ost_job_is_inherited(comm->job))
+        return true;
+    if (!ost_waiter_poll(waiter, has_drained, comm))
+        return false;
+    end(comm, "closed the group");
+    return comm->device == OST_ANY_DEVICE || comm->job->settings.device_backend->settle(waiter);
+}
+
+void ost_comms_fail(ost_job *job, const ost_error *cause)
+{
+    for (size_t i = 0; i < OST_COMM_BUCKETS; i++) {
+        for (ost_comm *comm; (comm = ost_comms_retain_first(job, i));) {
+            ost_comm_lock(comm);
+            if (!comm->closed && comm->position >= 0)
+                ost_failure_declare(comm, ost_links_find_request(comm), cause);
+            ost_comm_unlock(comm);
+            ost_comm_unregister(comm);
+            ost_comm_release(comm);
+        }
+    }
+}
+
+void ost_comms_close(ost_job *job)
+{
+    for (size_t i = 0; i < OST_COMM_BUCKETS; i++) {
+        for (ost_comm *comm; (comm = ost_comms_retain_first(job, i));) {
+            end(comm, "shut down");
+            ost_comm_release(comm);
+        }
+    }
+}
+
+static bool outnumbers_cores(int32_t ranks)
+{
+    cpu_set_t allowed;
+    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 && ranks > CPU_COUNT(&allowed);
+}
+
+/* For a job in which no other rank could read it. */
+static ost_status make_lone_record(ost_job *job, ost_error *error)
+{
+    OST_TRY(ost_segment_create(&job->lone_record, sizeof *job->record, NULL, error));
+    job->record = job->lone_record.base;
+    ost_record_open(job->record, ost_hash_mix((uint64_t)ost_now()), job->settings.rank,
+                    job->settings.size);
+    return OST_OK;
+}
+
+ost_status ost_job_start(ost_job **started, const ost_job_settings *settings, ost_error *error)
+{
+    ost_job *job = calloc(1, sizeof *job);
+    if (!job)
+        return ost_fail_memory(error);
+    job->settings = *settings;
+    if (settings->unique_id) {
+        job->settings.unique_id =
+            memcpy(job->unique_id, settings->unique_id, sizeof job->unique_id);
+        if (make_lone_record(job, error) != OST_OK) {
+            free(job);
+            return OST_ERR_BACKEND;
+        }
+    }
+    job->bell = &job->lone_bell;
+    job->crowded = outnumbers_cores(settings->size);
+    const ost_ranks world = ost_ranks_range(0, settings->size);
+    job->world_hash = ost_ranks_hash(&world);
+    job->forks_before = ost_count_forks();
+    job->references = 1;
+    pthread_mutex_init(&job->lock, NULL);
+    for (size_t i = 0; i < OST_LENGTH(job->lines); i++)
+        pthread_mutex_init(&job->lines[i].lock, NULL);
+    ost_progress_init(&job->progress, job->bell);
+    *started = job;
+    return OST_OK;
+}
+
+static void find_root_cause(ost_oob *oob, const ost_oob_settings *own, bool queries_remote,
+                            ost_root_cause *found)
+{
+    ost_root_cause_of_self(
+        &(ost_chain_query){
+            .peers = own->peers, .oob = oob, .own = own->rank, .queries_remote = queries_remote},
+        found);
+}
+
+static ost_status open_oob(ost_job *job, const ost_bootstrap_params *peering, ost_error *error)
+{
+    const ost_oob_settings settings = {.rank = job->settings.rank,
+                                       .size = job->settings.size,
+                                       .address = peering->address,
+                                       .host = peering->host,
+                                       .all_started = peering->hosts != NULL,
+                                       .peers = job->peers,
+                                       .find_root_cause = find_root_cause};
+    OST_TRY(ost_oob_open(&job->oob, &settings, error));
+    if (!peering->hosts)
+        return OST_OK;
+    if (!(job->hosts = calloc((size_t)settings.size, sizeof *job->hosts)))
+        return ost_fail_memory(error);
+    memcpy(job->hosts, peering->hosts, (size_t)settings.size * sizeof *job->hosts);
+    int32_t node_local = 0;
+    for (int32_t rank = 0; rank < settings.size; rank++)
+        node_local += job->hosts[rank] == peering->host;
+    job->crowded = outnumbers_cores(node_local);
+    return OST_OK;
+}
+
+ost_status ost_job_join(ost_job *job, const ost_bootstrap_params *peering, ost_error *error)
+{
+    job->peering = *peering;
+    job->peering.socket_prefix = job->peering.limitation = NULL;
+    job->peering.hosts = NULL;
+    snprintf(job->limitation, sizeof job->limitation, "%s", peering->limitation);
+    if (peering->socket_prefix) {
+        const ost_peers_settings settings = {.prefix = peering->socket_prefix,
+                                             .generation = peering->generation,
+                                             .rank = job->settings.rank,
+                                             .size = job->settings.size,
+                                             .host = peering->host,
+                                             .among_hosts = peering->address != 0};
+        OST_TRY(ost_peers_open(&job->peers, &settings, error));
+        job->progress.bell = job->bell = ost_peers_bell(job->peers, settings.rank);
+        job->record = ost_peers_record(job->peers, settings.rank);
+    } else {
+        OST_TRY(make_lone_record(job, error));
+    }
+    if (job->peers && peering->address)
+        OST_TRY(open_oob(job, peering, error));
+    job->joined = true;
+    return OST_OK;
+}
+
+typedef struct {
+    ost_job *const *jobs;
+    size_t count;
+    size_t pending;
+    int64_t deadline;
+} winding_down;
+
+static bool has_wound_down(void *tag)
+{
+    winding_down *state = tag;
+    size_t pending = 0;
+    for (size_t i = 0; i < state->count; i++)
+        if (!ost_job_is_inherited(state->jobs[i]))
+            pending += ost_comms_count_pending(state->jobs[i]);
+    if (pending < state->pending)
+        state->deadline = ost_now() + GRACE;
+    state->pending = pending;
+    return pending == 0 || ost_now() > state->deadline;
+}
+
+/* So that ranks on other hosts blame whoever made this one fail, rather than this one. */
+static void leave_last_words(const ost_job *job)
+{
+    ost_root_cause lead;
+    ost_root_cause_of_self(
+        &(ost_chain_query){.peers = job->peers, .own = job->settings.rank, .are_gone = true},
+        &lead);
+    ost_oob_announce_root_cause(job->oob, &lead);
+}
+
+void ost_jobs_stop(ost_job *const *jobs, size_t count, ost_waiter *waiter)
+{
+    for (size_t i = 0; i < count; i++)
+        jobs[i]->stopped = !ost_job_is_inherited(jobs[i]);
+    ost_waiter_poll(waiter, has_wound_down,
+                    &(winding_down){.jobs = jobs, .count = count, .pending = SIZE_MAX});
+    for (size_t i = 0; i < count; i++) {
+        ost_job *job = jobs[i];
+        if (!job->stopped)
+            continue;
+        waiter->on_slow_call(waiter);
+        if (job->oob && job->record->failure_stands)
+            leave_last_words(job);
+        ost_comms_close(job);
+        ost_recorder_stop(job);
+        ost_progress_stop(&job->progress);
+        if (job->oob)
+            ost_oob_close(job->oob);
+        if (job->peers)
+            ost_peers_close(job->peers);
+    }
+    /* Only now: a teardown may wait for a peer that ends its jobs in another order. */
+    for (size_t i = 0; i < count; i++)
+        if (jobs[i]->stopped)
+            jobs[i]->settings.device_backend->settle(waiter);
+}
