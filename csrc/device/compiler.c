@@ -32,7 +32,8 @@ static void *try_to_open(const char *path, ost_error *error)
     return library;
 }
 
-/* In NCCL's order, and for its reason: our copy would also serve a framework that comes later. */
+/* A copy that is loaded already comes first, and a wheel's before the system's: the copy that we
+ * load also serves a framework that is imported later. */
 static void *open_library(const char *bundled, ost_error *error)
 {
     ost_error_set(error, OST_ERR_BACKEND,

@@ -1,5 +1,5 @@
-/* Moves are cut into tiles of equal bytes, and each block does one tile. Their descriptions travel
- * as the kernel's parameter, so a launch copies nothing and a graph can keep it. */
+/* Conversions are cut into tiles of equal bytes, and each block does one tile. Their descriptions
+ * are the kernel's parameter, so a launch copies nothing and a CUDA graph can keep it. */
 #include "device/convert_kernel.h"
 
 #define TEXT(...) #__VA_ARGS__
@@ -13,7 +13,7 @@
         PACK_BYTES = 16, /* the widest load or store */                                 \
         IN_FLIGHT = 4,   /* the loads that a thread issues before it waits for one */   \
         TILE_BYTES = THREADS * PACK_BYTES * IN_FLIGHT, /* of the wider type */          \
-        MOST_MOVES = 127,                                                               \
+        MOST_CONVERSIONS = 127,                                                               \
     };                                                                                  \
     enum { BITS8, BITS16, BITS32, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };                \
     typedef struct {                                                                    \
@@ -22,13 +22,13 @@
         unsigned long long count;                                                       \
         unsigned first_block;                                                           \
         unsigned short to_kind, from_kind; /* the same bits, or any two floats */       \
-    } tiled_move;                                                                       \
+    } tiled_conversion;                                                                       \
     typedef struct {                                                                    \
         unsigned count;                                                                 \
         int divisor;                                                                    \
         float reciprocal; /* if it is exact, else 0 */                                  \
-        tiled_move moves[MOST_MOVES];                                                   \
-    } move_batch;
+        tiled_conversion conversions[MOST_CONVERSIONS];                                                   \
+    } conversion_batch;
 
 SHARED_DECLARATIONS
 
@@ -86,7 +86,7 @@ const char ost_convert_kernel_source[] = EXPANDED_TEXT(SHARED_DECLARATIONS) TEXT
     template <> struct Word<8> { using Type = uint2; };
     template <> struct Word<16> { using Type = uint4; };
 
-    /* The block does `count` packs of `Lanes` elements, and leaps over `gap` more after `head`. */
+    /* The block does `count` packs of `Lanes` elements, and skips `gap` packs after `head`. */
     template <int Lanes, class To, class From, class Action>
     __device__ __forceinline__ void sweep(To *to, const From *from, bool zeros, unsigned count,
                                           unsigned head, unsigned gap, Action action)
@@ -121,17 +121,18 @@ const char ost_convert_kernel_source[] = EXPANDED_TEXT(SHARED_DECLARATIONS) TEXT
         }
     }
 
-    /* Packs where both sides reach a pack's boundary together, and single elements elsewhere. */
+    /* Uses packs where both sides reach a pack's boundary together, and single elements
+     * elsewhere. */
     template <class To, class From, class Action>
-    __device__ __forceinline__ void do_tile(const tiled_move &move, Action action)
+    __device__ __forceinline__ void do_tile(const tiled_conversion &conversion, Action action)
     {
         constexpr unsigned WIDTH = sizeof(To) > sizeof(From) ? sizeof(To) : sizeof(From);
         constexpr unsigned LANES = PACK_BYTES / WIDTH, TILE = TILE_BYTES / WIDTH;
-        const unsigned long long start = (unsigned long long)(blockIdx.x - move.first_block) * TILE;
-        const unsigned count = move.count - start < TILE ? (unsigned)(move.count - start) : TILE;
-        const bool zeros = !move.from;
-        To *to = (To *)move.to + start;
-        const From *from = (const From *)(zeros ? move.to : move.from) + start;
+        const unsigned long long start = (unsigned long long)(blockIdx.x - conversion.first_block) * TILE;
+        const unsigned count = conversion.count - start < TILE ? (unsigned)(conversion.count - start) : TILE;
+        const bool zeros = !conversion.from;
+        To *to = (To *)conversion.to + start;
+        const From *from = (const From *)(zeros ? conversion.to : conversion.from) + start;
         const unsigned skew = (unsigned long long)to / sizeof(To) % LANES;
         const unsigned head = (LANES - skew) % LANES;
         const bool together = (unsigned long long)from / sizeof(From) % LANES == skew;
@@ -141,42 +142,42 @@ const char ost_convert_kernel_source[] = EXPANDED_TEXT(SHARED_DECLARATIONS) TEXT
     }
 
     template <class To>
-    __device__ __forceinline__ void convert_tile(const tiled_move &move, Convert convert)
+    __device__ __forceinline__ void convert_tile(const tiled_conversion &conversion, Convert convert)
     {
-        switch (move.from_kind) {
-        case FLOAT16: return do_tile<To, Half>(move, convert);
-        case BFLOAT16: return do_tile<To, Bfloat>(move, convert);
-        case FLOAT32: return do_tile<To, float>(move, convert);
-        case FLOAT64: return do_tile<To, double>(move, convert);
+        switch (conversion.from_kind) {
+        case FLOAT16: return do_tile<To, Half>(conversion, convert);
+        case BFLOAT16: return do_tile<To, Bfloat>(conversion, convert);
+        case FLOAT32: return do_tile<To, float>(conversion, convert);
+        case FLOAT64: return do_tile<To, double>(conversion, convert);
         }
     }
 
-    extern "C" __global__ void __launch_bounds__(THREADS) orthostrat_move(const move_batch batch)
+    extern "C" __global__ void __launch_bounds__(THREADS) orthostrat_move(const conversion_batch batch)
     {
         unsigned low = 0, high = batch.count;
         while (high - low > 1) {
             const unsigned middle = (low + high) / 2;
-            if (batch.moves[middle].first_block <= blockIdx.x)
+            if (batch.conversions[middle].first_block <= blockIdx.x)
                 low = middle;
             else
                 high = middle;
         }
-        const tiled_move move = batch.moves[low];
+        const tiled_conversion conversion = batch.conversions[low];
         const Convert convert = {batch.divisor, batch.reciprocal};
-        switch (move.to_kind) {
-        case BITS8: return do_tile<unsigned char, unsigned char>(move, Copy());
-        case BITS16: return do_tile<unsigned short, unsigned short>(move, Copy());
-        case BITS32: return do_tile<unsigned, unsigned>(move, Copy());
-        case FLOAT16: return convert_tile<Half>(move, convert);
-        case BFLOAT16: return convert_tile<Bfloat>(move, convert);
-        case FLOAT32: return convert_tile<float>(move, convert);
-        case FLOAT64: return convert_tile<double>(move, convert);
+        switch (conversion.to_kind) {
+        case BITS8: return do_tile<unsigned char, unsigned char>(conversion, Copy());
+        case BITS16: return do_tile<unsigned short, unsigned short>(conversion, Copy());
+        case BITS32: return do_tile<unsigned, unsigned>(conversion, Copy());
+        case FLOAT16: return convert_tile<Half>(conversion, convert);
+        case BFLOAT16: return convert_tile<Bfloat>(conversion, convert);
+        case FLOAT32: return convert_tile<float>(conversion, convert);
+        case FLOAT64: return convert_tile<double>(conversion, convert);
         }
     }
 );
 // clang-format on
 
-_Static_assert(sizeof(move_batch) <= 4096, "a kernel's parameters must fit in 4 KiB");
+_Static_assert(sizeof(conversion_batch) <= 4096, "a kernel's parameters must fit in 4 KiB");
 
 static const unsigned short FLOAT_KINDS[OST_TYPE_COUNT] = {
     [OST_FLOAT16] = FLOAT16,
@@ -186,20 +187,21 @@ static const unsigned short FLOAT_KINDS[OST_TYPE_COUNT] = {
 };
 
 /* Fills in all but `first_block`, and returns the number of tiles. */
-static size_t describe(const ost_conversion *move, int32_t divisor, tiled_move *tiled)
+static size_t describe(const ost_conversion *conversion, int32_t divisor, tiled_conversion *tiled)
 {
-    *tiled = (tiled_move){.to = move->to, .from = move->from, .count = move->count};
-    size_t width = ost_dtype_of(move->to_type).size;
-    if (move->from && (move->to_type != move->from_type || divisor != 1)) {
-        const size_t from_width = ost_dtype_of(move->from_type).size;
+    *tiled = (tiled_conversion){
+        .to = conversion->to, .from = conversion->from, .count = conversion->count};
+    size_t width = ost_dtype_of(conversion->to_type).size;
+    if (conversion->from && (conversion->to_type != conversion->from_type || divisor != 1)) {
+        const size_t from_width = ost_dtype_of(conversion->from_type).size;
         width = from_width > width ? from_width : width;
-        tiled->to_kind = FLOAT_KINDS[move->to_type];
-        tiled->from_kind = FLOAT_KINDS[move->from_type];
-    } else if (move->to == move->from) {
+        tiled->to_kind = FLOAT_KINDS[conversion->to_type];
+        tiled->from_kind = FLOAT_KINDS[conversion->from_type];
+    } else if (conversion->to == conversion->from) {
         return 0;
     } else {
-        const size_t bytes = move->count * width;
-        const size_t all = (uintptr_t)move->to | (uintptr_t)move->from | bytes;
+        const size_t bytes = conversion->count * width;
+        const size_t all = (uintptr_t)conversion->to | (uintptr_t)conversion->from | bytes;
         width = all % 2 ? 1 : all % 4 ? 2 : 4;
         tiled->count = bytes / width;
         tiled->to_kind = tiled->from_kind = width == 1 ? BITS8 : width == 2 ? BITS16 : BITS32;
@@ -207,20 +209,20 @@ static size_t describe(const ost_conversion *move, int32_t divisor, tiled_move *
     return (tiled->count * width + TILE_BYTES - 1) / TILE_BYTES;
 }
 
-ost_status ost_convert_kernel_launch(CUfunction kernel, const ost_conversion *moves, size_t count,
-                                     int32_t divisor, CUstream stream, ost_error *error)
+ost_status ost_convert_kernel_launch(CUfunction kernel, const ost_conversion *conversions,
+                                     size_t count, int32_t divisor, CUstream stream,
+                                     ost_error *error)
 {
     const bool is_power_of_two = divisor > 0 && !(divisor & (divisor - 1));
     const float reciprocal = is_power_of_two ? 1 / (float)divisor : 0;
-    for (const ost_conversion *move = moves; move < moves + count;) {
-        move_batch batch = {.divisor = divisor, .reciprocal = reciprocal};
-        /* A grid holds 32 TiB of tiles, and outputs do not overlap, so no device can overfill it.
-         */
+    for (const ost_conversion *conversion = conversions; conversion < conversions + count;) {
+        conversion_batch batch = {.divisor = divisor, .reciprocal = reciprocal};
+        /* A grid holds 32 TiB of tiles, and outputs do not alias, so no device can overfill it. */
         unsigned blocks = 0;
-        for (; move < moves + count && batch.count < MOST_MOVES; move++) {
-            const size_t tiles = describe(move, divisor, &batch.moves[batch.count]);
+        for (; conversion < conversions + count && batch.count < MOST_CONVERSIONS; conversion++) {
+            const size_t tiles = describe(conversion, divisor, &batch.conversions[batch.count]);
             if (tiles)
-                batch.moves[batch.count++].first_block = blocks;
+                batch.conversions[batch.count++].first_block = blocks;
             blocks += (unsigned)tiles;
         }
         if (blocks)

@@ -11,8 +11,9 @@
 extern const char ost_convert_kernel_source[];
 
 /* Queues as few launches as hold the moves. Needs the context that `kernel` was loaded in. */
-OST_CHECKED ost_status ost_convert_kernel_launch(CUfunction kernel, const ost_conversion *moves,
-                                                 size_t count, int32_t divisor, CUstream stream,
+OST_CHECKED ost_status ost_convert_kernel_launch(CUfunction kernel,
+                                                 const ost_conversion *conversions, size_t count,
+                                                 int32_t divisor, CUstream stream,
                                                  ost_error *error);
 
 #endif

@@ -13,7 +13,7 @@ OST_CHECKED ost_status ost_cuda_locate(const void *address, int32_t *device, ost
 /* Checks a device index. OST_ANY_DEVICE becomes this thread's current device or, if it has none,
  * the one that is conventionally `local_rank`'s. */
 OST_CHECKED ost_status ost_cuda_resolve_device(int32_t *device, int32_t local_rank,
-                                              ost_error *error);
+                                               ost_error *error);
 
 /* The legacy default stream has two handles, 0 and 1. */
 static inline bool ost_cuda_is_same_stream(const void *a, const void *b)

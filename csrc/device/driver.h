@@ -1,4 +1,5 @@
-/* The CUDA driver, once ost_cuda_resolve_device or ost_cuda_locate has loaded it. */
+/* The CUDA driver's functions and contexts. ost_cuda_resolve_device or ost_cuda_locate must have
+ * loaded the driver. */
 #ifndef OST_DEVICE_DRIVER_H
 #define OST_DEVICE_DRIVER_H
 
@@ -33,8 +34,8 @@ OST_CHECKED ost_status ost_cuda_is_capturing(CUstream stream, bool *capturing, o
 CUcontext ost_cuda_enter(CUcontext context);
 void ost_cuda_leave(CUcontext context, CUcontext previous);
 
-/* Lets this thread make calls that would otherwise spoil a graph that is being captured anywhere in
- * the process. Returns what to pass to ost_cuda_end_relaxed. */
+/* Lets this thread make calls that would otherwise invalidate a graph that is being captured
+ * anywhere in the process. Returns what to pass to ost_cuda_end_relaxed. */
 CUstreamCaptureMode ost_cuda_begin_relaxed(void);
 void ost_cuda_end_relaxed(CUstreamCaptureMode previous);
 

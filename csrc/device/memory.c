@@ -18,7 +18,7 @@ typedef struct prepared {
 
 static const prepared *_Atomic all_prepared;
 
-static const ost_cuda_kernel MOVE = {ost_convert_kernel_source, OST_CONVERT_KERNEL_NAME};
+static const ost_cuda_kernel CONVERT = {ost_convert_kernel_source, OST_CONVERT_KERNEL_NAME};
 
 /* A stay in a device's context, during which no call spoils another stream's capture. */
 typedef struct {
@@ -78,7 +78,7 @@ static const prepared *find_prepared(int32_t device, const ost_cuda_kernel *kern
     return each;
 }
 
-static ost_status ask_capability(int32_t device, int *capability, ost_error *error)
+static ost_status query_capability(int32_t device, int *capability, ost_error *error)
 {
     CUdevice handle;
     int major, minor;
@@ -89,7 +89,7 @@ static ost_status ask_capability(int32_t device, int *capability, ost_error *err
     return OST_OK;
 }
 
-static void blame_versions(ost_error *error)
+static void append_versions(ost_error *error)
 {
     int driver = 0;
     ost_cuda.cuDriverGetVersion(&driver);
@@ -111,13 +111,13 @@ static ost_status load(prepared *fresh, ost_error *error)
         status =
             OST_CUDA(error, cuModuleGetFunction, &fresh->function, module, fresh->kernel->name);
     if (status != OST_OK)
-        blame_versions(error);
+        append_versions(error);
     return end_visit(&stay, status);
 }
 
 static ost_status prepare(prepared *fresh, ost_error *error)
 {
-    OST_TRY(ask_capability(fresh->device, &fresh->capability, error));
+    OST_TRY(query_capability(fresh->device, &fresh->capability, error));
     for (const prepared *each = all_prepared; each; each = each->next) {
         if (each->kernel == fresh->kernel && each->capability == fresh->capability) {
             fresh->image = each->image;
@@ -174,19 +174,19 @@ ost_status ost_cuda_launch(int32_t device, const ost_cuda_kernel *kernel, unsign
 ost_status ost_cuda_prepare_conversions(int32_t device, const char *bundled, ost_error *error)
 {
     OST_TRY(ost_nvrtc_load(bundled, error));
-    return ost_cuda_prepare(device, &MOVE, error);
+    return ost_cuda_prepare(device, &CONVERT, error);
 }
 
-ost_status ost_cuda_convert_all(int32_t device, const ost_conversion *moves, size_t count,
+ost_status ost_cuda_convert_all(int32_t device, const ost_conversion *conversions, size_t count,
                                 int32_t divisor, void *stream, ost_error *error)
 {
     if (count == 0)
         return OST_OK;
     CUfunction function = NULL;
     visit stay = {0};
-    OST_TRY(begin_launch(device, &MOVE, &function, &stay, error));
-    return end_visit(&stay,
-                     ost_convert_kernel_launch(function, moves, count, divisor, stream, error));
+    OST_TRY(begin_launch(device, &CONVERT, &function, &stay, error));
+    return end_visit(
+        &stay, ost_convert_kernel_launch(function, conversions, count, divisor, stream, error));
 }
 
 static ost_status refuse_capture(CUstream stream, ost_error *error)

@@ -32,9 +32,9 @@ OST_CHECKED ost_status ost_cuda_launch(int32_t device, const ost_cuda_kernel *ke
 OST_CHECKED ost_status ost_cuda_prepare_conversions(int32_t device, const char *bundled,
                                                     ost_error *error);
 
-/* Queues what ost_convert_all does, on a prepared device, in a capture too. `moves` need not
+/* Queues what ost_convert_all does, on a prepared device, in a capture too. `conversions` need not
  * outlive the call. A move in place is between types of one size. */
-OST_CHECKED ost_status ost_cuda_convert_all(int32_t device, const ost_conversion *moves,
+OST_CHECKED ost_status ost_cuda_convert_all(int32_t device, const ost_conversion *conversions,
                                             size_t count, int32_t divisor, void *stream,
                                             ost_error *error);
 

@@ -1,12 +1,12 @@
 /* Operations as a series of steps, each of which starts some MPI calls.
  *
- * MPI's own collectives serve where they can give our results. The rest is sends and receives, with
- * our own reductions. Everything goes in pieces, so counts fit in an int, scratch memory is
- * bounded, and a timeout is time without progress. */
+ * MPI's own collectives are used where they give the same results as our other backends. The rest
+ * is sends and receives, with our own reductions. All data goes in chunks, so that counts fit in an
+ * int, scratch memory is bounded, and a timeout measures time without progress. */
 #ifndef OST_BACKENDS_MPI_ALGORITHMS_H
 #define OST_BACKENDS_MPI_ALGORITHMS_H
 
-#include "backends/mpi/flight.h"
+#include "backends/mpi/inflight.h"
 
 enum { OST_MPI_TAG_DATA, OST_MPI_TAG_SEND, OST_MPI_TAG_RECV, OST_MPI_TAG_UNUSED };
 
@@ -17,52 +17,52 @@ typedef struct {
     bool finished;
 } ost_mpi_cursor;
 
-/* Call it whenever nothing is in flight, until it sets `finished`. What that last step has started
- * must still be awaited. */
-typedef ost_status (*ost_mpi_algorithm)(ost_mpi_flight *flight, const ost_op *op,
+/* Starts an operation's next step. Call it whenever nothing is in flight, until it sets `finished`.
+ * The calls that the last step has started must still be awaited. */
+typedef ost_status (*ost_mpi_algorithm)(ost_mpi_inflight *inflight, const ost_op *op,
                                         ost_mpi_cursor *cursor, ost_error *error);
 
 /* Takes a bounded step with an algorithm. OST_STEP_FINISHED once it has nothing left in flight. */
-static inline ost_step ost_mpi_run(ost_mpi_algorithm algorithm, ost_mpi_flight *flight,
+static inline ost_step ost_mpi_run(ost_mpi_algorithm algorithm, ost_mpi_inflight *inflight,
                                    const ost_op *op, ost_mpi_cursor *cursor, ost_error *error)
 {
-    const ost_step step = ost_mpi_flight_test(flight, error);
+    const ost_step step = ost_mpi_inflight_test(inflight, error);
     if (step != OST_STEP_FINISHED)
         return step;
     if (!cursor->finished) {
-        if (algorithm(flight, op, cursor, error) != OST_OK)
+        if (algorithm(inflight, op, cursor, error) != OST_OK)
             return OST_STEP_FAILED;
         cursor->steps++;
     }
-    return cursor->finished && flight->started == 0 ? OST_STEP_FINISHED : OST_STEP_ADVANCED;
+    return cursor->finished && inflight->started == 0 ? OST_STEP_FINISHED : OST_STEP_ADVANCED;
 }
 
-/* All members of an agreed call get the same. */
+/* Members that make the same call get the same algorithm. */
 ost_mpi_algorithm ost_mpi_choose(const ost_op *op);
 ost_mpi_algorithm ost_mpi_choose_reduction(const ost_op *op);
 
-/* These reduce in member order, by sends and receives alone, so they also serve a flight's team.
- * The second is an all-reduce between two, of no more than a few MiB. */
-ost_status ost_mpi_reduce_in_slices(ost_mpi_flight *flight, const ost_op *op,
+/* These reduce in member order, by sends and receives alone, so they also work among an inflight
+ * set's `participants`. The second is an all-reduce of at most a few MiB between two members. */
+ost_status ost_mpi_reduce_in_slices(ost_mpi_inflight *inflight, const ost_op *op,
                                     ost_mpi_cursor *cursor, ost_error *error);
-ost_status ost_mpi_reduce_by_swapping(ost_mpi_flight *flight, const ost_op *op,
+ost_status ost_mpi_reduce_by_swapping(ost_mpi_inflight *inflight, const ost_op *op,
                                       ost_mpi_cursor *cursor, ost_error *error);
 
 /* Turns float32 or float64 sums into averages, in the default floating-point mode. `data` need not
  * be aligned. */
 void ost_mpi_divide(char *data, size_t bytes, ost_type scalar, int32_t members);
 
-/* Fails unless the members' calls agree. */
-ost_status ost_mpi_compare(ost_mpi_flight *flight, const ost_op *op, ost_mpi_cursor *cursor,
+/* An algorithm that exchanges the members' calls, and fails unless they agree. */
+ost_status ost_mpi_compare(ost_mpi_inflight *inflight, const ost_op *op, ost_mpi_cursor *cursor,
                            ost_error *error);
 
-/* Fills `digest`, and returns the all-reduce that adds it to the other members'. That takes less
- * traffic than showing each call to everyone. Unless the sum shows agreement, which it does on all
- * members or on none, ost_mpi_compare has to decide. */
-ost_op ost_mpi_summarise(const ost_request *request, ost_digest *digest);
+/* Fills `digest`, and returns the all-reduce that adds it to the other members' digests. That takes
+ * less traffic than sending each call to every member. All members get the same sum. Unless it
+ * shows agreement, ost_mpi_compare has to decide. */
+ost_op ost_mpi_digest_op(const ost_request *request, ost_digest *digest);
 
 /* The bytes of `part` from `offset` on, but at most `most`. Its `count` is bytes too. */
-static inline ost_part ost_mpi_piece(const ost_op *op, ost_part part, size_t offset, size_t most)
+static inline ost_part ost_mpi_chunk(const ost_op *op, ost_part part, size_t offset, size_t most)
 {
     const size_t bytes = part.count * op->dtype.size;
     if (offset >= bytes)

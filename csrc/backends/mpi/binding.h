@@ -1,4 +1,5 @@
-/* An ost_mpi_binding for one kind of handle. Define HANDLE and BINDING, and include this once. */
+/* The body of an ost_mpi_binding, compiled once for each kind of MPI handle. Define HANDLE and
+ * BINDING, and include this file once. */
 #include "backends/mpi/library.h"
 #include "base/symbols.h"
 
@@ -39,14 +40,14 @@ static int create(ost_mpi_handle world, const int *ranks, int size, int tag, ost
     return code ? code : api.MPI_Comm_set_errhandler(made, (HANDLE)ost_mpi_constant.errors_return);
 }
 
-static int find_least(ost_mpi_handle comm, int32_t *value)
+static int all_reduce_min(ost_mpi_handle comm, int32_t *value)
 {
     const ost_mpi_constants *constant = &ost_mpi_constant;
     return api.MPI_Allreduce(constant->in_place, value, 1, (HANDLE)constant->types[OST_INT32],
                              (HANDLE)constant->redops[OST_MIN], (HANDLE)comm);
 }
 
-static int call_in(const ost_mpi_call *call, MPI_Comm comm, MPI_Request *request)
+static int start_call(const ost_mpi_call *call, MPI_Comm comm, MPI_Request *request)
 {
     const ost_mpi_constants *constant = &ost_mpi_constant;
     MPI_Datatype byte = (HANDLE)constant->byte;
@@ -73,7 +74,7 @@ static int call_in(const ost_mpi_call *call, MPI_Comm comm, MPI_Request *request
 static int start(const ost_mpi_call *call, ost_mpi_handle comm, ost_mpi_handle *request)
 {
     MPI_Request started = 0;
-    const int code = call_in(call, (HANDLE)comm, &started);
+    const int code = start_call(call, (HANDLE)comm, &started);
     *request = (ost_mpi_handle)started;
     return code;
 }
@@ -94,7 +95,7 @@ static int cancel(ost_mpi_handle request)
     return api.MPI_Cancel(&(MPI_Request){(HANDLE)request});
 }
 
-static int nudge(ost_mpi_handle comm, int unused_tag)
+static int progress(ost_mpi_handle comm, int unused_tag)
 {
     MPI_Status status;
     return api.MPI_Iprobe(0, unused_tag, (HANDLE)comm, &(int){0}, &status);
@@ -109,4 +110,5 @@ static int describe(int code, char text[OST_MESSAGE_BYTES])
     return class;
 }
 
-const ost_mpi_binding BINDING = {resolve, create, find_least, start, test, cancel, nudge, describe};
+const ost_mpi_binding BINDING = {resolve, create, all_reduce_min, start,
+                                 test,    cancel, progress,       describe};

@@ -1,23 +1,23 @@
-/* Showing the members each other's calls. */
+/* Comparing the members' calls, before an operation sends any data. */
 #include <stdlib.h>
 
 #include "backends/mpi/algorithms.h"
 #include "op/call.h"
 
-static ost_status compare_transfer(ost_mpi_flight *flight, const ost_op *op, ost_mpi_cursor *cursor,
-                                   ost_error *error)
+static ost_status compare_transfer(ost_mpi_inflight *inflight, const ost_op *op,
+                                   ost_mpi_cursor *cursor, ost_error *error)
 {
-    const ost_transport_params *params = flight->params;
+    const ost_transport_params *params = inflight->params;
     const bool sends = op->kind == OST_SEND;
     const int32_t partner = 1 - params->position;
-    OST_TRY(ost_mpi_flight_reserve(flight, 2 * sizeof(ost_call), error));
-    ost_call *calls = (ost_call *)flight->scratch; /* the receive, then the send */
+    OST_TRY(ost_mpi_inflight_reserve(inflight, 2 * sizeof(ost_call), error));
+    ost_call *calls = (ost_call *)inflight->scratch; /* the receive, then the send */
     if (cursor->steps == 0) {
         calls[sends] = ost_call_of(op);
-        OST_TRY(ost_mpi_flight_receive(flight, &calls[!sends], sizeof *calls, partner,
-                                       sends ? OST_MPI_TAG_RECV : OST_MPI_TAG_SEND, error));
-        return ost_mpi_flight_send(flight, &calls[sends], sizeof *calls, partner,
-                                   sends ? OST_MPI_TAG_SEND : OST_MPI_TAG_RECV, error);
+        OST_TRY(ost_mpi_inflight_receive(inflight, &calls[!sends], sizeof *calls, partner,
+                                         sends ? OST_MPI_TAG_RECV : OST_MPI_TAG_SEND, error));
+        return ost_mpi_inflight_send(inflight, &calls[sends], sizeof *calls, partner,
+                                     sends ? OST_MPI_TAG_SEND : OST_MPI_TAG_RECV, error);
     }
     cursor->finished = true;
     const int32_t sender = sends ? params->position : partner;
@@ -28,56 +28,58 @@ static ost_status compare_transfer(ost_mpi_flight *flight, const ost_op *op, ost
 
 /* Scratch holds all members' calls and then, if any is uneven, their flows. */
 
-static ost_status share(ost_mpi_flight *flight, size_t start, size_t bytes, ost_error *error)
+static ost_status all_gather_in_scratch(ost_mpi_inflight *inflight, size_t start, size_t bytes,
+                                        ost_error *error)
 {
     const ost_mpi_call call = {
-        .kind = OST_MPI_ALL_GATHER, .output = flight->scratch + start, .count = (int)bytes};
-    return ost_mpi_flight_add(flight, &call, error);
+        .kind = OST_MPI_ALL_GATHER, .output = inflight->scratch + start, .count = (int)bytes};
+    return ost_mpi_inflight_add(inflight, &call, error);
 }
 
-static ost_status judge(const ost_mpi_flight *flight, bool with_flows, ost_error *error)
+static ost_status compare_gathered(const ost_mpi_inflight *inflight, bool with_flows,
+                                   ost_error *error)
 {
-    const size_t size = (size_t)flight->params->size;
-    const ost_call *calls = (const ost_call *)flight->scratch;
+    const size_t size = (size_t)inflight->params->size;
+    const ost_call *calls = (const ost_call *)inflight->scratch;
     const ost_flow *flows = (const ost_flow *)(calls + size);
     ost_shown_call *shown = calloc(size, sizeof *shown);
     if (!shown)
         return ost_fail_memory(error);
     for (size_t member = 0; member < size; member++)
-        shown[member] = (ost_shown_call){.rank = flight->params->members[member].rank,
+        shown[member] = (ost_shown_call){.rank = inflight->params->members[member].rank,
                                          .call = &calls[member],
                                          .flows = with_flows ? flows + member * size : NULL};
     uint64_t longest;
-    const ost_status status = ost_calls_compare(shown, flight->params->size, &longest, error);
+    const ost_status status = ost_calls_compare(shown, inflight->params->size, &longest, error);
     free(shown);
     return status;
 }
 
-ost_status ost_mpi_compare(ost_mpi_flight *flight, const ost_op *op, ost_mpi_cursor *cursor,
+ost_status ost_mpi_compare(ost_mpi_inflight *inflight, const ost_op *op, ost_mpi_cursor *cursor,
                            ost_error *error)
 {
-    if (flight->params->pairwise)
-        return compare_transfer(flight, op, cursor, error);
+    if (inflight->params->pairwise)
+        return compare_transfer(inflight, op, cursor, error);
     const size_t size = (size_t)op->size, calls = size * sizeof(ost_call);
     if (cursor->steps == 0) {
-        OST_TRY(ost_mpi_flight_reserve(flight, calls, error));
-        ((ost_call *)flight->scratch)[op->position] = ost_call_of(op);
-        return share(flight, 0, sizeof(ost_call), error);
+        OST_TRY(ost_mpi_inflight_reserve(inflight, calls, error));
+        ((ost_call *)inflight->scratch)[op->position] = ost_call_of(op);
+        return all_gather_in_scratch(inflight, 0, sizeof(ost_call), error);
     }
     bool uneven = false;
     for (size_t member = 0; member < size; member++)
-        uneven |= (((const ost_call *)flight->scratch)[member].flags & OST_CALL_UNEVEN) != 0;
+        uneven |= (((const ost_call *)inflight->scratch)[member].flags & OST_CALL_UNEVEN) != 0;
     if (cursor->steps == 1 && uneven) {
-        OST_TRY(ost_mpi_flight_reserve(flight, calls + size * size * sizeof(ost_flow), error));
+        OST_TRY(ost_mpi_inflight_reserve(inflight, calls + size * size * sizeof(ost_flow), error));
         ost_call_list_flows(op,
-                            (ost_flow *)(flight->scratch + calls) + (size_t)op->position * size);
-        return share(flight, calls, size * sizeof(ost_flow), error);
+                            (ost_flow *)(inflight->scratch + calls) + (size_t)op->position * size);
+        return all_gather_in_scratch(inflight, calls, size * sizeof(ost_flow), error);
     }
     cursor->finished = true;
-    return judge(flight, uneven, error);
+    return compare_gathered(inflight, uneven, error);
 }
 
-ost_op ost_mpi_summarise(const ost_request *request, ost_digest *digest)
+ost_op ost_mpi_digest_op(const ost_request *request, ost_digest *digest)
 {
     const ost_op *op = &request->op;
     *digest = ost_digest_of(op, &request->call, request->number);

@@ -26,29 +26,29 @@ ost_status ost_mpi_bind(const char *path, const ost_mpi_constants *constants, os
     return OST_OK;
 }
 
-#define ENDING_FUNCTIONS(X) X(int, MPI_Finalized, (int *)) X(int, MPI_Finalize, (void))
+#define OST_MPI_FINALIZE_FUNCTIONS(X) X(int, MPI_Finalized, (int *)) X(int, MPI_Finalize, (void))
 
 typedef struct {
-    ENDING_FUNCTIONS(OST_SYMBOL_FIELD)
+    OST_MPI_FINALIZE_FUNCTIONS(OST_SYMBOL_FIELD)
 } api_type;
 
-static api_type ending;
-static pid_t starter;
+static api_type finalizer;
+static pid_t owner_pid;
 
 static void finalise(void)
 {
     int finalised = 0;
-    if (getpid() == starter && ending.MPI_Finalized(&finalised) == 0 && !finalised)
-        ending.MPI_Finalize();
+    if (getpid() == owner_pid && finalizer.MPI_Finalized(&finalised) == 0 && !finalised)
+        finalizer.MPI_Finalize();
 }
 
 ost_status ost_mpi_finalise_at_exit(const char *path, ost_error *error)
 {
-    static const ost_symbol SYMBOLS[] = {ENDING_FUNCTIONS(OST_SYMBOL_ROW)};
+    static const ost_symbol SYMBOLS[] = {OST_MPI_FINALIZE_FUNCTIONS(OST_SYMBOL_ROW)};
     void *library = dlopen(path, RTLD_NOW | RTLD_NOLOAD);
-    if (!library || ost_symbols_resolve(library, SYMBOLS, OST_LENGTH(SYMBOLS), &ending))
+    if (!library || ost_symbols_resolve(library, SYMBOLS, OST_LENGTH(SYMBOLS), &finalizer))
         return ost_fail(error, OST_ERR_BACKEND, "%s has no MPI to finalise", path);
-    starter = getpid();
+    owner_pid = getpid();
     return atexit(finalise) == 0 ? OST_OK : ost_fail_memory(error);
 }
 

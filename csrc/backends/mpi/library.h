@@ -4,10 +4,10 @@
 
 #include "op/dtype.h"
 
-/* Wide enough for any ABI's. */
+/* Wide enough for a handle of any ABI. */
 typedef uintptr_t ost_mpi_handle;
 
-/* What differs between libraries. */
+/* The values that differ between MPI libraries. */
 typedef struct {
     size_t handle_bytes;
     ost_mpi_handle world; /* the job's own copy, in which ranks are global ranks */
@@ -30,26 +30,28 @@ typedef struct {
     } kind;
     const void *input; /* of a collective: NULL if it is in place */
     void *output;
-    int count; /* bytes, but for an all-reduce */
+    int count; /* bytes, except in an all-reduce */
     int peer;  /* or root */
     int tag;
     ost_type type;
     ost_redop redop;
 } ost_mpi_call;
 
-/* Each returns MPI's code, which is 0 for success. */
+/* Our calls to MPI, for one ABI. Unless a comment says otherwise, each returns MPI's error code,
+ * which is 0 for success. */
 typedef struct {
     const char *(*resolve)(void *library); /* as ost_symbols_resolve */
     /* Blocks until all of `ranks` call it with that tag. */
     int (*create)(ost_mpi_handle world, const int *ranks, int size, int tag, ost_mpi_handle *comm);
-    /* Blocks until all members call it, and leaves the least of their values. */
-    int (*find_least)(ost_mpi_handle comm, int32_t *value);
+    /* Blocks until all members call it, and replaces `value` with the minimum of theirs. */
+    int (*all_reduce_min)(ost_mpi_handle comm, int32_t *value);
     int (*start)(const ost_mpi_call *call, ost_mpi_handle comm, ost_mpi_handle *request);
     /* `received`, which may be NULL, gets the bytes of a finished receive. */
     int (*test)(ost_mpi_handle request, bool *finished, int *received);
     int (*cancel)(ost_mpi_handle request);
-    /* Lets MPI work on all that the process has in flight, by looking for a tag that none uses. */
-    int (*nudge)(ost_mpi_handle comm, int unused_tag);
+    /* Lets MPI make progress on all of the process's requests, by probing for a tag that none
+     * uses. */
+    int (*progress)(ost_mpi_handle comm, int unused_tag);
     /* Returns the code's class. */
     int (*describe)(int code, char text[OST_MESSAGE_BYTES]);
 } ost_mpi_binding;
@@ -60,13 +62,15 @@ extern const ost_mpi_binding ost_mpi_with_int_handles, ost_mpi_with_pointer_hand
 extern ost_mpi_constants ost_mpi_constant;
 extern const ost_mpi_binding *ost_mpi;
 
-/* `path` is a loaded library that depends on MPI's. It comes before the job has any group. */
+/* Finds MPI's functions. `path` is a loaded library that depends on MPI's. Call it before the job
+ * has any group. */
 OST_CHECKED ost_status ost_mpi_bind(const char *path, const ost_mpi_constants *constants,
                                     ost_error *error);
 
 /* Has this process, but no child that it forks, finalise MPI at exit. `path` is as above. */
 OST_CHECKED ost_status ost_mpi_finalise_at_exit(const char *path, ost_error *error);
 
+/* Turns MPI's error code into a status and a message. */
 OST_CHECKED ost_status ost_mpi_check(int code, const char *action, ost_error *error);
 
 #endif

@@ -1,6 +1,6 @@
-/* The part of MPI that we call. A test compiles it against the real mpi.h of both families.
+/* The part of MPI that we call. A test compiles it against the real mpi.h of MPICH and of Open MPI.
  *
- * Its user defines the types. */
+ * The file that expands OST_MPI_FUNCTIONS defines MPI's types. */
 // clang-format off
 #define OST_MPI_FUNCTIONS(X)                                                                       \
     X(int, MPI_Error_string, (int, char *, int *))                                                 \

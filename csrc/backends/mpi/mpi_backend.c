@@ -1,31 +1,32 @@
+/* The backend's table of functions, and the phases of a request. */
 #include "backends/mpi/mpi_backend.h"
 
 #include <stdlib.h>
 
-#include "backends/mpi/levels.h"
+#include "backends/mpi/hierarchical.h"
 #include "base/thread.h"
 
-typedef enum { SUMMARISING, COMPARING, WORKING } phase;
+typedef enum { SUMMING_DIGESTS, COMPARING, WORKING } phase;
 
-/* The oldest request of a lane. */
+/* The state of a lane's oldest request. */
 typedef struct {
     ost_request *request; /* NULL between requests */
     phase phase;
     ost_mpi_cursor cursor;
-    ost_mpi_flight flight;
-} run;
+    ost_mpi_inflight inflight;
+} lane_state;
 
 struct ost_transport {
     ost_transport_params params;
-    run runs[2];
-    ost_mpi_levels levels;
-    ost_digest summary;
-    ost_op summarising;
+    lane_state lanes[2];
+    ost_mpi_hierarchy hierarchy;
+    ost_digest digest;
+    ost_op digest_op;
 
-    /* Making a communicator blocks, so a thread does it, and can be walked away from. */
-    _Atomic int holders; /* the core, and that thread until it has set its results */
+    /* Making a communicator blocks, so a helper thread does it, which the caller can abandon. */
+    _Atomic int references; /* the core, and that thread until it has set its results */
     ost_mpi_handle world, comm;
-    int32_t wants_levels; /* this member, and then all of them */
+    int32_t wants_hierarchy; /* this member's wish, and then the minimum over all members */
     int code, size, tag;
     int ranks[];
 };
@@ -42,11 +43,11 @@ static void *make_comm(void *argument)
     ost_transport *transport = argument;
     transport->code = ost_mpi->create(transport->world, transport->ranks, transport->size,
                                       transport->tag, &transport->comm);
-    /* backend="mpi" may have reached only some members. Two never have two levels. */
+    /* Only some members may have been given backend="mpi". A group of two is never hierarchical. */
     if (transport->code == 0 && transport->size > 2)
-        transport->code = ost_mpi->find_least(transport->comm, &transport->wants_levels);
+        transport->code = ost_mpi->all_reduce_min(transport->comm, &transport->wants_hierarchy);
     unfinished--;
-    if (--transport->holders == 0)
+    if (--transport->references == 0)
         free(transport);
     return NULL;
 }
@@ -58,77 +59,79 @@ static ost_status open_transport(const ost_transport_params *params, ost_transpo
     if (!transport)
         return ost_fail_memory(error);
     transport->params = *params;
-    transport->holders = 2;
+    transport->references = 2;
     transport->world = ost_mpi_constant.world;
     transport->size = params->size;
-    /* Communicators that are made at the same time must differ in it. Tag 0 is for letters. */
+    /* Communicators that are made at the same time need different tags. Tag 0 is the OOB
+     * channel's. */
     transport->tag = 1 + (int)((params->session_id >> 1U) % (uint64_t)ost_mpi_constant.highest_tag);
     for (int32_t member = 0; member < params->size; member++)
         transport->ranks[member] = params->members[member].rank;
     unfinished++;
-    ost_status status = ost_mpi_levels_init(&transport->levels, params, error);
-    transport->wants_levels = transport->levels.are_worthwhile;
+    ost_status status = ost_mpi_hierarchy_init(&transport->hierarchy, params, error);
+    transport->wants_hierarchy = transport->hierarchy.is_worthwhile;
     if (status == OST_OK)
         status = ost_thread_start(NULL, "ost-mpi-init", make_comm, transport, error);
     if (status == OST_OK) {
         *opened = transport;
     } else {
         unfinished--;
-        ost_mpi_levels_free(&transport->levels);
+        ost_mpi_hierarchy_free(&transport->hierarchy);
         free(transport);
     }
     return status;
 }
 
-static bool takes_levels(const ost_transport *transport, const ost_op *op)
+static bool is_hierarchical(const ost_transport *transport, const ost_op *op)
 {
-    return transport->wants_levels && ost_mpi_levels_suit(&transport->levels, op);
+    return transport->wants_hierarchy && ost_mpi_hierarchy_suits(&transport->hierarchy, op);
 }
 
 static phase begin(ost_transport *transport, const ost_request *request)
 {
-    /* A pair always compares. That costs it one small message, and if its other half never comes,
-     * nothing is left in flight. */
+    /* A pair always compares its calls. That costs one small message, and if the peer never makes
+     * the matching call, nothing is left in flight. */
     if (transport->params.pairwise)
         return COMPARING;
     if (!transport->params.check)
         return WORKING;
-    transport->summarising = ost_mpi_summarise(request, &transport->summary);
-    return SUMMARISING;
+    transport->digest_op = ost_mpi_digest_op(request, &transport->digest);
+    return SUMMING_DIGESTS;
 }
 
-static ost_step advance_phase(ost_transport *transport, run *lane, ost_error *error)
+static ost_step advance_phase(ost_transport *transport, lane_state *lane, ost_error *error)
 {
-    const ost_op *op = lane->phase == SUMMARISING ? &transport->summarising : &lane->request->op;
+    const ost_op *op = lane->phase == SUMMING_DIGESTS ? &transport->digest_op : &lane->request->op;
     if (lane->phase == COMPARING)
-        return ost_mpi_run(ost_mpi_compare, &lane->flight, op, &lane->cursor, error);
-    if (takes_levels(transport, op))
-        return ost_mpi_levels_advance(&transport->levels, &lane->flight, op, error);
-    const bool swaps = lane->phase == SUMMARISING && op->size == 2;
-    return ost_mpi_run(swaps ? ost_mpi_reduce_by_swapping : ost_mpi_choose(op), &lane->flight, op,
+        return ost_mpi_run(ost_mpi_compare, &lane->inflight, op, &lane->cursor, error);
+    if (is_hierarchical(transport, op))
+        return ost_mpi_hierarchy_advance(&transport->hierarchy, &lane->inflight, op, error);
+    const bool swaps = lane->phase == SUMMING_DIGESTS && op->size == 2;
+    return ost_mpi_run(swaps ? ost_mpi_reduce_by_swapping : ost_mpi_choose(op), &lane->inflight, op,
                        &lane->cursor, error);
 }
 
 static ost_step advance(ost_transport *transport, ost_request *request, ost_error *error)
 {
-    if (transport->holders > 1)
+    if (transport->references > 1)
         return OST_STEP_BLOCKED;
     if (ost_mpi_check(transport->code, "to make a communicator", error) != OST_OK)
         return OST_STEP_FAILED;
     if (request->op.kind == OST_CONNECT)
         return OST_STEP_FINISHED;
-    run *lane = &transport->runs[request->op.kind == OST_RECV];
+    lane_state *lane = &transport->lanes[request->op.kind == OST_RECV];
     if (!lane->request) {
         lane->request = request;
         lane->phase = begin(transport, request);
-        lane->flight.params = &transport->params;
-        lane->flight.comm = transport->comm;
+        lane->inflight.params = &transport->params;
+        lane->inflight.comm = transport->comm;
     }
     const ost_step step = advance_phase(transport, lane, error);
     if (step != OST_STEP_FINISHED)
         return step;
     lane->cursor = (ost_mpi_cursor){0};
-    if (lane->phase == SUMMARISING && ost_digest_agreement(transport->summary) != OST_CALLS_AGREE) {
+    if (lane->phase == SUMMING_DIGESTS &&
+        ost_digest_agreement(transport->digest) != OST_CALLS_AGREE) {
         lane->phase = COMPARING;
         return OST_STEP_ADVANCED;
     }
@@ -143,18 +146,18 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
 
 static void close_transport(ost_transport *transport, bool abort)
 {
-    for (size_t i = 0; i < OST_LENGTH(transport->runs); i++) {
-        if (!ost_mpi_flight_end(&transport->runs[i].flight)) {
-            transport->runs[i].request->state |= OST_HELD_BY_DEVICE;
-            transport->holders++; /* for good: MPI may still use `summary` */
+    for (size_t i = 0; i < OST_LENGTH(transport->lanes); i++) {
+        if (!ost_mpi_inflight_cancel(&transport->lanes[i].inflight)) {
+            transport->lanes[i].request->state |= OST_HELD_BY_DEVICE;
+            transport->references++; /* never dropped: MPI may still use `digest` */
             unfinished++;
         }
     }
-    ost_mpi_levels_free(&transport->levels);
+    ost_mpi_hierarchy_free(&transport->hierarchy);
     /* The communicator is never freed. A member may have begun a call that this one has not, and
      * its messages would go to whichever communicator MPI made next. */
     (void)abort;
-    if (--transport->holders == 0)
+    if (--transport->references == 0)
         free(transport);
 }
 

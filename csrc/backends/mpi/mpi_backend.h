@@ -1,4 +1,12 @@
-/* Host memory on any hosts, through the MPI that ost_mpi_bind was given. */
+/* The MPI backend, for CPU tensors on any hosts. It uses the MPI that ost_mpi_bind was given.
+ *
+ * - mpi_backend.c takes each request through its phases: digest, comparison, data.
+ * - comparison.c compares the members' calls.
+ * - algorithms.c chooses an operation's algorithm, and holds those that reduce nothing. It derives
+ *   sends and receives from the collective's row in op/op.c, so a new collective needs code here
+ *   only if that row cannot describe it.
+ * - reductions.c and hierarchical.c hold the algorithms that reduce.
+ * - inflight.c tracks MPI's requests, and library.c hides the differences between MPI's ABIs. */
 #ifndef OST_BACKENDS_MPI_MPI_BACKEND_H
 #define OST_BACKENDS_MPI_MPI_BACKEND_H
 
@@ -6,7 +14,7 @@
 
 extern const ost_backend ost_mpi_backend;
 
-/* Whether MPI is still busy with something that was given up. Finalising it could then hang. */
+/* Whether MPI is still busy with an operation that was given up. Finalising MPI could then hang. */
 bool ost_mpi_has_unfinished_work(void);
 
 #endif

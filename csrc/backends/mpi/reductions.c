@@ -1,15 +1,15 @@
-/* The operations that reduce. */
+/* The algorithms of the operations that reduce. */
 #include <fenv.h>
 
 #include "backends/mpi/algorithms.h"
 #include "op/reduce.h"
 
-/* What a member handles in one step. */
-static const size_t WINDOW = (size_t)4 << 20U;
+/* The bytes that a member handles in one step. */
+static const size_t CHUNK_BYTES = (size_t)4 << 20U;
 /* A multiple of every element's size. A smaller slice is not worth its messages. */
 static const size_t SLICE_UNIT = 1024;
 /* Open MPI sends this much over TCP without first asking the receiver. */
-static const size_t EAGER_PIECE = (size_t)63 << 10U;
+static const size_t EAGER_BYTES = (size_t)63 << 10U;
 
 #define DIVIDE(type)                                      \
     for (size_t at = 0; at < bytes; at += sizeof(type)) { \
@@ -33,21 +33,22 @@ void ost_mpi_divide(char *data, size_t bytes, ost_type scalar, int32_t members)
     fesetenv(&mode);
 }
 
-static ost_status all_reduce_natively(ost_mpi_flight *flight, const ost_op *op,
+static ost_status all_reduce_natively(ost_mpi_inflight *inflight, const ost_op *op,
                                       ost_mpi_cursor *cursor, ost_error *error)
 {
     const ost_dtype scalar = ost_dtype_scalar(op->dtype);
     /* MPI's loops may assume alignment. */
     const bool bounces = ((uintptr_t)op->send.data | (uintptr_t)op->recv.data) % scalar.size != 0;
     if (cursor->steps > 0) {
-        const ost_part done = ost_mpi_piece(op, ost_op_received(op, 0), cursor->offset, WINDOW);
-        char *result = bounces ? flight->scratch : done.data;
+        const ost_part done =
+            ost_mpi_chunk(op, ost_op_received(op, 0), cursor->offset, CHUNK_BYTES);
+        char *result = bounces ? inflight->scratch : done.data;
         if (op->redop == OST_AVG)
             ost_mpi_divide(result, done.count, scalar.type, op->size);
         ost_copy(done.data, result, done.count);
         cursor->offset += done.count;
     }
-    const ost_part input = ost_mpi_piece(op, ost_op_sent(op, 0), cursor->offset, WINDOW);
+    const ost_part input = ost_mpi_chunk(op, ost_op_sent(op, 0), cursor->offset, CHUNK_BYTES);
     if ((cursor->finished = input.count == 0))
         return OST_OK;
     ost_mpi_call call = {.kind = OST_MPI_ALL_REDUCE,
@@ -57,13 +58,13 @@ static ost_status all_reduce_natively(ost_mpi_flight *flight, const ost_op *op,
                          .type = scalar.type,
                          .redop = op->redop};
     if (bounces) {
-        OST_TRY(ost_mpi_flight_reserve(flight, input.count, error));
-        ost_copy(call.output = flight->scratch, input.data, input.count);
+        OST_TRY(ost_mpi_inflight_reserve(inflight, input.count, error));
+        ost_copy(call.output = inflight->scratch, input.data, input.count);
     }
-    return ost_mpi_flight_add(flight, &call, error);
+    return ost_mpi_inflight_add(inflight, &call, error);
 }
 
-/* In a composed reduction, each member reduces one slice of every window. */
+/* In a reduction by sends and receives, each member reduces one slice of every chunk. */
 
 static size_t round_up(size_t bytes, size_t parts)
 {
@@ -73,8 +74,8 @@ static size_t round_up(size_t bytes, size_t parts)
 static size_t slice_bytes(const ost_op *op)
 {
     const size_t whole = op->send.count * op->dtype.size;
-    const bool fits = op->kind != OST_REDUCE_SCATTER && whole < WINDOW;
-    return round_up(fits ? whole : WINDOW, (size_t)op->size);
+    const bool fits = op->kind != OST_REDUCE_SCATTER && whole < CHUNK_BYTES;
+    return round_up(fits ? whole : CHUNK_BYTES, (size_t)op->size);
 }
 
 /* Where `owner`'s slice lies in `part`, which is what this rank sends it or gets from it. */
@@ -82,7 +83,7 @@ static ost_part slice_of(const ost_op *op, ost_part part, int32_t owner, size_t 
 {
     const size_t bytes = slice_bytes(op);
     const size_t start = op->kind == OST_REDUCE_SCATTER ? 0 : (size_t)owner * bytes;
-    return ost_mpi_piece(op, part, offset + start, bytes);
+    return ost_mpi_chunk(op, part, offset + start, bytes);
 }
 
 static ost_part input_for(const ost_op *op, int32_t owner, size_t offset)
@@ -91,43 +92,44 @@ static ost_part input_for(const ost_op *op, int32_t owner, size_t offset)
 }
 
 /* Scratch holds a pointer to each member's contribution, and then room for them. */
-static char *room_for(const ost_mpi_flight *flight, const ost_op *op, int32_t member, size_t bytes)
+static char *buffer_of(const ost_mpi_inflight *inflight, const ost_op *op, int32_t member,
+                       size_t bytes)
 {
-    return flight->scratch + (size_t)op->size * sizeof(char *) + (size_t)member * bytes;
+    return inflight->scratch + (size_t)op->size * sizeof(char *) + (size_t)member * bytes;
 }
 
-static ost_status scatter_slices(ost_mpi_flight *flight, const ost_op *op, ost_mpi_cursor *cursor,
-                                 ost_error *error)
+static ost_status scatter_slices(ost_mpi_inflight *inflight, const ost_op *op,
+                                 ost_mpi_cursor *cursor, ost_error *error)
 {
     const size_t bytes = input_for(op, op->position, cursor->offset).count;
-    OST_TRY(ost_mpi_flight_reserve(flight, (size_t)op->size * (sizeof(char *) + bytes), error));
+    OST_TRY(ost_mpi_inflight_reserve(inflight, (size_t)op->size * (sizeof(char *) + bytes), error));
     for (int32_t distance = 1; distance < op->size; distance++) {
         const int32_t from = (op->position + op->size - distance) % op->size;
         const int32_t to = (op->position + distance) % op->size;
         const ost_part sent = input_for(op, to, cursor->offset);
         if (bytes > 0)
-            OST_TRY(ost_mpi_flight_receive(flight, room_for(flight, op, from, bytes), bytes, from,
-                                           OST_MPI_TAG_DATA, error));
+            OST_TRY(ost_mpi_inflight_receive(inflight, buffer_of(inflight, op, from, bytes), bytes,
+                                             from, OST_MPI_TAG_DATA, error));
         if (sent.count > 0)
-            OST_TRY(
-                ost_mpi_flight_send(flight, sent.data, sent.count, to, OST_MPI_TAG_DATA, error));
+            OST_TRY(ost_mpi_inflight_send(inflight, sent.data, sent.count, to, OST_MPI_TAG_DATA,
+                                          error));
     }
-    cursor->finished = flight->started == 0;
+    cursor->finished = inflight->started == 0;
     return OST_OK;
 }
 
-static ost_part reduce_own_slice(const ost_mpi_flight *flight, const ost_op *op, size_t offset)
+static ost_part reduce_own_slice(const ost_mpi_inflight *inflight, const ost_op *op, size_t offset)
 {
     const int32_t own = op->position;
     const ost_part input = input_for(op, own, offset);
     if (input.count == 0)
         return input;
-    const char **inputs = (const char **)flight->scratch;
+    const char **inputs = (const char **)inflight->scratch;
     for (int32_t member = 0; member < op->size; member++)
-        inputs[member] = member == own ? input.data : room_for(flight, op, member, input.count);
+        inputs[member] = member == own ? input.data : buffer_of(inflight, op, member, input.count);
     char *output = ost_op_receives(op, own)
                        ? slice_of(op, ost_op_received(op, own), own, offset).data
-                       : room_for(flight, op, own, input.count);
+                       : buffer_of(inflight, op, own, input.count);
     ost_reduce(&(ost_reduction){.scalar = ost_dtype_scalar(op->dtype).type,
                                 .redop = op->redop,
                                 .input_count = op->size,
@@ -137,63 +139,66 @@ static ost_part reduce_own_slice(const ost_mpi_flight *flight, const ost_op *op,
     return (ost_part){output, input.count};
 }
 
-static ost_status gather_slices(ost_mpi_flight *flight, const ost_op *op, ost_part result,
+static ost_status gather_slices(ost_mpi_inflight *inflight, const ost_op *op, ost_part result,
                                 size_t offset, ost_error *error)
 {
     for (int32_t distance = 1; distance < op->size; distance++) {
         const int32_t from = (op->position + op->size - distance) % op->size;
         const int32_t to = (op->position + distance) % op->size;
-        const ost_part room = slice_of(op, ost_op_received(op, from), from, offset);
-        if (room.count > 0)
-            OST_TRY(ost_mpi_flight_receive(flight, room.data, room.count, from, OST_MPI_TAG_DATA,
-                                           error));
+        const ost_part output = slice_of(op, ost_op_received(op, from), from, offset);
+        if (output.count > 0)
+            OST_TRY(ost_mpi_inflight_receive(inflight, output.data, output.count, from,
+                                             OST_MPI_TAG_DATA, error));
         if (result.count > 0 && ost_op_receives(op, to))
-            OST_TRY(ost_mpi_flight_send(flight, result.data, result.count, to, OST_MPI_TAG_DATA,
-                                        error));
+            OST_TRY(ost_mpi_inflight_send(inflight, result.data, result.count, to, OST_MPI_TAG_DATA,
+                                          error));
     }
     return OST_OK;
 }
 
-ost_status ost_mpi_reduce_in_slices(ost_mpi_flight *flight, const ost_op *op,
+ost_status ost_mpi_reduce_in_slices(ost_mpi_inflight *inflight, const ost_op *op,
                                     ost_mpi_cursor *cursor, ost_error *error)
 {
     if (cursor->steps % 2 == 0)
-        return scatter_slices(flight, op, cursor, error);
+        return scatter_slices(inflight, op, cursor, error);
     const size_t offset = cursor->offset;
-    const ost_part result = reduce_own_slice(flight, op, offset);
+    const ost_part result = reduce_own_slice(inflight, op, offset);
     const bool scatters = op->kind == OST_REDUCE_SCATTER;
     cursor->offset += slice_bytes(op) * (scatters ? 1 : (size_t)op->size);
-    return scatters ? OST_OK : gather_slices(flight, op, result, offset, error);
+    return scatters ? OST_OK : gather_slices(inflight, op, result, offset, error);
 }
 
-/* Into scratch. The last piece is never full, so any wrong size is noticed. */
-static ost_status swap(ost_mpi_flight *flight, const char *data, size_t bytes, int32_t partner,
+/* Receives the partner's data into scratch. The last message is never full, so any wrong size is
+ * noticed. */
+static ost_status swap(ost_mpi_inflight *inflight, const char *data, size_t bytes, int32_t partner,
                        ost_error *error)
 {
-    OST_TRY(ost_mpi_flight_reserve(flight, bytes, error));
-    for (size_t at = 0; at <= bytes; at += EAGER_PIECE) {
-        const size_t piece = bytes - at < EAGER_PIECE ? bytes - at : EAGER_PIECE;
-        OST_TRY(ost_mpi_flight_receive(flight, flight->scratch + at, piece, partner,
-                                       OST_MPI_TAG_DATA, error));
+    OST_TRY(ost_mpi_inflight_reserve(inflight, bytes, error));
+    for (size_t at = 0; at <= bytes; at += EAGER_BYTES) {
+        const size_t chunk = bytes - at < EAGER_BYTES ? bytes - at : EAGER_BYTES;
+        OST_TRY(ost_mpi_inflight_receive(inflight, inflight->scratch + at, chunk, partner,
+                                         OST_MPI_TAG_DATA, error));
     }
-    for (size_t at = 0; at <= bytes; at += EAGER_PIECE) {
-        const size_t piece = bytes - at < EAGER_PIECE ? bytes - at : EAGER_PIECE;
-        OST_TRY(ost_mpi_flight_send(flight, data + at, piece, partner, OST_MPI_TAG_DATA, error));
+    for (size_t at = 0; at <= bytes; at += EAGER_BYTES) {
+        const size_t chunk = bytes - at < EAGER_BYTES ? bytes - at : EAGER_BYTES;
+        OST_TRY(
+            ost_mpi_inflight_send(inflight, data + at, chunk, partner, OST_MPI_TAG_DATA, error));
     }
     return OST_OK;
 }
 
-/* Between two, sending everything moves no more bytes than slices do, and takes one trip. */
-ost_status ost_mpi_reduce_by_swapping(ost_mpi_flight *flight, const ost_op *op,
+/* Between two members, exchanging whole tensors sends no more bytes than slices do, and takes one
+ * trip. */
+ost_status ost_mpi_reduce_by_swapping(ost_mpi_inflight *inflight, const ost_op *op,
                                       ost_mpi_cursor *cursor, ost_error *error)
 {
     const size_t bytes = op->send.count * op->dtype.size;
     const int32_t partner = 1 - op->position;
     if (cursor->steps == 0)
-        return swap(flight, op->send.data, bytes, partner, error);
+        return swap(inflight, op->send.data, bytes, partner, error);
     const char *inputs[2];
     inputs[op->position] = op->send.data;
-    inputs[partner] = flight->scratch;
+    inputs[partner] = inflight->scratch;
     ost_reduce(&(ost_reduction){.scalar = ost_dtype_scalar(op->dtype).type,
                                 .redop = op->redop,
                                 .input_count = 2,

@@ -53,7 +53,7 @@ static ost_status widen(const ost_nccl_average *average, CUstream stream, ost_er
     return OST_OK;
 }
 
-/* Keeps an earlier failure. */
+/* Returns `status` if that is a failure already. */
 static ost_status release(ost_nccl_average *average, ost_status status, CUstream stream,
                           ost_error *error)
 {

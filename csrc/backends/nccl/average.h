@@ -1,13 +1,13 @@
-/* An integer average as a sum of wider words, since NCCL's own adds in the type itself and wraps.
- */
+/* An integer average as a sum of wider words, since NCCL's own average adds in the element type and
+ * wraps. */
 #ifndef OST_BACKENDS_NCCL_AVERAGE_H
 #define OST_BACKENDS_NCCL_AVERAGE_H
 
-#include "backends/nccl/average_kernels.h"
+#include "device/average_kernels.h"
 
 typedef struct {
     const ost_op *op;
-    ost_op sum; /* what NCCL is to do instead: the same operation, in place in the scratch */
+    ost_op sum; /* what NCCL runs instead: the same operation, in place in the scratch */
     char *scratch;
     ost_part parts[];
 } ost_nccl_average;

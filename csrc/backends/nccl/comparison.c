@@ -53,8 +53,9 @@ ost_status ost_nccl_comparison_prepare(ost_error *error)
     return OST_OK;
 }
 
-/* The link numbers sends and collectives together, and so differently on each member. */
-static ost_digest digest_among_unmet(ost_transport *transport, const ost_request *request)
+/* The link numbers sends and collectives in one series, which differs between members. So members
+ * that share only NCCL count calls for each peer. */
+static ost_digest digest_by_peer(ost_transport *transport, const ost_request *request)
 {
     const ost_op *op = &request->op;
     const bool receives = op->kind == OST_RECV;
@@ -65,64 +66,65 @@ static ost_digest digest_among_unmet(ost_transport *transport, const ost_request
                          ost_hash_add(peer == own ? 0 : from << 32U | to, number));
 }
 
-ost_status ost_nccl_comparison_schedule(ost_nccl_ticket *ticket, ost_error *error)
+ost_status ost_nccl_comparison_schedule(ost_nccl_work *work, ost_error *error)
 {
-    ost_transport *transport = ticket->transport;
-    const ost_request *request = ticket->request;
-    ticket->compares = false;
+    ost_transport *transport = work->transport;
+    const ost_request *request = work->request;
+    work->compares = false;
     if (!transport->checks)
         return OST_OK;
     ost_digest_add(&transport->uncompared,
-                   transport->unmet ? digest_among_unmet(transport, request) : request->digest);
-    transport->is_due |= transport->unmet || ost_is_comparison_due(request->number, false);
+                   transport->nccl_only ? digest_by_peer(transport, request) : request->digest);
+    transport->is_due |= transport->nccl_only || ost_is_comparison_due(request->number, false);
     if (!transport->is_due || ost_rules[request->op.kind].pairwise)
         return OST_OK;
-    /* A graph would replay it. It waits for the first call after the capture. */
+    /* A CUDA graph would replay the comparison, so it is put off until the first call after the
+     * capture. */
     bool capturing;
     CUcontext previous = ost_cuda_enter(transport->context);
     const ost_status status = ost_cuda_is_capturing(request->stream, &capturing, error);
     ost_cuda_leave(transport->context, previous);
     if (status != OST_OK || capturing)
         return status;
-    ticket->compares = true;
-    ticket->digest = transport->uncompared;
+    work->compares = true;
+    work->digest = transport->uncompared;
     transport->uncompared = (ost_digest){0};
     transport->is_due = false;
     return OST_OK;
 }
 
-ost_status ost_nccl_comparison_plan(ost_nccl_ticket *ticket, ost_error *error)
+ost_status ost_nccl_comparison_begin(ost_nccl_work *work, ost_error *error)
 {
-    if (!ticket->compares)
+    if (!work->compares)
         return OST_OK;
     cell *taken;
     OST_TRY(take(&taken, error));
-    taken->digest = ticket->digest;
-    ticket->comparison = (ost_nccl_call){.kind = OST_ALL_REDUCE,
-                                         .send = taken->line,
-                                         .recv = taken->line,
-                                         .bytes = sizeof(ost_digest)};
+    taken->digest = work->digest;
+    work->comparison = (ost_nccl_call){.kind = OST_ALL_REDUCE,
+                                       .send = taken->line,
+                                       .recv = taken->line,
+                                       .bytes = sizeof(ost_digest)};
     return OST_OK;
 }
 
-void ost_nccl_comparison_spoil(const ost_transport *transport)
+void ost_nccl_comparison_poison(const ost_transport *transport)
 {
-    for (const ost_nccl_ticket *each = transport->oldest; each; each = each->next)
-        if (each->state == OST_TICKET_RUNNING && each->comparison.recv)
+    for (const ost_nccl_work *each = transport->oldest; each; each = each->next)
+        if (each->state == OST_NCCL_WORK_RUNNING && each->comparison.recv)
             ((cell *)each->comparison.recv)->digest.calls = ost_hash_mix(each->digest.calls);
 }
 
-ost_agreement ost_nccl_comparison_read(ost_nccl_ticket *ticket)
+ost_agreement ost_nccl_comparison_read(ost_nccl_work *work)
 {
-    const ost_digest sum = ((const cell *)ticket->comparison.recv)->digest;
-    ost_nccl_comparison_drop(ticket);
+    const ost_digest sum = ((const cell *)work->comparison.recv)->digest;
+    ost_nccl_comparison_drop(work);
     return ost_digest_agreement(sum);
 }
 
-void ost_nccl_comparison_drop(ost_nccl_ticket *ticket)
+void ost_nccl_comparison_drop(ost_nccl_work *work)
 {
-    cell *used = (cell *)ticket->comparison.recv;
+    cell *used = (cell *)work->comparison.recv;
     if (used)
         give_back(used, used);
-    ticket->comparison.recv = NULL;
+    work->comparison.recv = NULL;
 }

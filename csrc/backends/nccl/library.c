@@ -65,7 +65,7 @@ static void *open_library(const char *named, const char *bundled, ost_error *err
     return library ? library : try_to_open(SONAME, error);
 }
 
-static bool load_plain_transfers(void *library, int version)
+static bool load_native_transfers(void *library, int version)
 {
     enum { FIRST_UNFIT_VERSION = 23100 };
     return version < FIRST_UNFIT_VERSION && !getenv("NCCL_CHECK_MODE") &&
@@ -88,7 +88,7 @@ ost_status ost_nccl_load(const char *named, const char *bundled, ost_error *erro
                         "%s is not NCCL %d.%d.%d or later%s%s; install a newer one",
                         *named ? named : SONAME, OST_NCCL_VERSION_PARTS(OST_NCCL_OLDEST_VERSION),
                         missing ? ": it lacks " : "", missing ? missing : "");
-    ost_nccl.has_plain_transfers = load_plain_transfers(library, version);
+    ost_nccl.has_native_transfers = load_native_transfers(library, version);
     loaded_version = version;
     return OST_OK;
 }

@@ -1,4 +1,4 @@
-/* NCCL, once ost_nccl_load has loaded it. */
+/* NCCL's functions, which ost_nccl_load fills in, and the translation of its errors. */
 #ifndef OST_BACKENDS_NCCL_LIBRARY_H
 #define OST_BACKENDS_NCCL_LIBRARY_H
 
@@ -10,15 +10,16 @@
 typedef struct {
     OST_NCCL_FUNCTIONS(OST_SYMBOL_FIELD)
     OST_NCCL_TRANSFER_FUNCTIONS(OST_SYMBOL_FIELD)
-    bool has_plain_transfers; /* those three are there, and can meet sends and receives: plan.h */
+    bool has_native_transfers; /* those three exist, and match sends and receives: see calls.h */
 } ost_nccl_api;
 
 extern ost_nccl_api ost_nccl;
 
-/* Words a failure with NCCL's own last message. "In progress" passes: whoever may get it polls. */
+/* Turns NCCL's result into a status, and quotes NCCL's last message. "In progress" counts as
+ * success: a caller that can get it polls afterwards. */
 OST_CHECKED ost_status ost_nccl_check(ncclResult_t result, const char *action, ost_error *error);
-/* The same, but where a peer's end could be the cause it evaluates to OST_ERR_PEER_LOST. That is
- * only a suspicion: `error` still holds an OST_ERR_BACKEND. */
+/* The same, but returns OST_ERR_PEER_LOST if a peer's death could be the cause. That is only a
+ * suspicion: `error` still holds an OST_ERR_BACKEND. */
 OST_CHECKED ost_status ost_nccl_check_remote(ncclResult_t result, const char *action,
                                              ost_error *error);
 

@@ -1,4 +1,4 @@
-/* The back end's table, and the watch over what is in flight. */
+/* The backend's table of functions, and the polling of requests that are in flight. */
 #include "backends/nccl/nccl_backend.h"
 
 #include <stdlib.h>
@@ -9,7 +9,7 @@
 static size_t shared_bytes(int32_t size, bool pairwise)
 {
     (void)pairwise;
-    return sizeof(ost_nccl_shared) + (size_t)size * sizeof(ost_nccl_tally);
+    return sizeof(ost_nccl_shared) + (size_t)size * sizeof(ost_nccl_counters);
 }
 
 ost_status ost_nccl_make_id(char id[OST_UNIQUE_ID_BYTES], ost_error *error)
@@ -26,71 +26,72 @@ static ost_status prepare(const ost_transport_params *params, ost_error *error)
     return ost_nccl_make_id(shared->id.internal, error);
 }
 
-static ost_nccl_tally *own_tally(const ost_transport *transport)
+static ost_nccl_counters *own_counters(const ost_transport *transport)
 {
     return &transport->shared->of[transport->position];
 }
 
 static ost_status accept(ost_transport *transport, ost_request *request, ost_error *error)
 {
-    ost_nccl_ticket *ticket = transport->spare ? transport->spare : calloc(1, sizeof *ticket);
-    if (!ticket)
+    ost_nccl_work *work = transport->spare ? transport->spare : calloc(1, sizeof *work);
+    if (!work)
         return ost_fail_memory(error);
-    transport->spare = ticket;
-    ticket->transport = transport;
-    ticket->request = request;
-    OST_TRY(ost_nccl_comparison_schedule(ticket, error));
-    transport->spare = ticket->next;
-    ticket->next = NULL;
-    ticket->plan.op = NULL;
-    atomic_store_explicit(&ticket->state, OST_TICKET_ACCEPTED, memory_order_relaxed);
-    *(transport->oldest ? &transport->newest->next : &transport->oldest) = ticket;
-    transport->newest = ticket;
-    request->backend_data = ticket;
+    transport->spare = work;
+    work->transport = transport;
+    work->request = request;
+    OST_TRY(ost_nccl_comparison_schedule(work, error));
+    transport->spare = work->next;
+    work->next = NULL;
+    work->call_list.op = NULL;
+    atomic_store_explicit(&work->state, OST_NCCL_WORK_ACCEPTED, memory_order_relaxed);
+    *(transport->oldest ? &transport->newest->next : &transport->oldest) = work;
+    transport->newest = work;
+    request->backend_data = work;
     request->state |= OST_HELD_BY_DEVICE;
-    atomic_store_explicit(&own_tally(transport)->accepted[request->op.kind == OST_RECV],
+    atomic_store_explicit(&own_counters(transport)->accepted[request->op.kind == OST_RECV],
                           request->number, memory_order_relaxed);
     return OST_OK;
 }
 
-static void retire(ost_transport *transport, ost_nccl_ticket *ticket)
+static void retire(ost_transport *transport, ost_nccl_work *work)
 {
     /* Nearly always the oldest: only a pair's sends and receives can overtake each other. */
-    ost_nccl_ticket **place = &transport->oldest, *before = NULL;
-    for (; *place != ticket; place = &before->next)
+    ost_nccl_work **place = &transport->oldest, *before = NULL;
+    for (; *place != work; place = &before->next)
         before = *place;
-    *place = ticket->next;
-    if (transport->newest == ticket)
+    *place = work->next;
+    if (transport->newest == work)
         transport->newest = before;
-    ticket->next = transport->spare;
-    transport->spare = ticket;
-    ost_request *request = ticket->request;
-    own_tally(transport)->finished[request->op.kind == OST_RECV] = request->number;
+    work->next = transport->spare;
+    transport->spare = work;
+    ost_request *request = work->request;
+    own_counters(transport)->finished[request->op.kind == OST_RECV] = request->number;
     ost_request_release(request, OST_HELD_BY_DEVICE);
 }
 
-/* Skipped while another thread is inside NCCL; the next look will do. */
+/* Skipped while another thread is inside NCCL. The next poll catches up. */
 static ost_status check_comm(ost_transport *transport, ost_error *error)
 {
-    if (!transport->comm || pthread_mutex_trylock(&transport->calls) != 0)
+    if (!transport->comm || pthread_mutex_trylock(&transport->call_lock) != 0)
         return OST_OK;
     ncclResult_t state = OST_NCCL_SUCCESS;
     const ncclResult_t asked = ost_nccl.ncclCommGetAsyncError(transport->comm, &state);
     const ost_status status =
         ost_nccl_check_on(transport, asked ? asked : state, "during the operation", error);
-    pthread_mutex_unlock(&transport->calls);
+    pthread_mutex_unlock(&transport->call_lock);
     return status;
 }
 
-/* For the fault that `status` stands for. While the inquest lasts, the core looks for lost peers.
- */
-static ost_step pass_verdict(ost_transport *transport, ost_status status, ost_error *error)
+/* Fails with `fault`, whose status is `status`. If a peer may have caused it, this first stays
+ * blocked for the grace period, while the core looks for lost peers. */
+static ost_step report_fault(ost_transport *transport, ost_status status, ost_error *error)
 {
     const int64_t now = ost_now();
     transport->faulted = true;
-    if (!transport->verdict_at)
-        transport->verdict_at = now + (status == OST_ERR_PEER_LOST ? OST_NCCL_INQUEST : 0);
-    if (now < transport->verdict_at)
+    if (!transport->report_fault_at)
+        transport->report_fault_at =
+            now + (status == OST_ERR_PEER_LOST ? OST_NCCL_GRACE_PERIOD : 0);
+    if (now < transport->report_fault_at)
         return OST_STEP_BLOCKED;
     *error = transport->fault;
     return OST_STEP_FAILED;
@@ -102,7 +103,7 @@ static ost_status query(ost_transport *transport, CUevent done, bool *fired, ost
     CUcontext previous = ost_cuda_enter(transport->context);
     const CUstreamCaptureMode mode = ost_cuda_begin_relaxed();
     const CUresult result = done ? ost_cuda.cuEventQuery(done) : OST_CU_SUCCESS;
-    /* Asked second: a kernel that NCCL gave up on also fires its event. */
+    /* NCCL is asked after the event, since a kernel that NCCL gave up on also fires its event. */
     const ost_status status = check_comm(transport, error);
     ost_cuda_end_relaxed(mode);
     ost_cuda_leave(transport->context, previous);
@@ -118,7 +119,7 @@ static bool peers_lane(const ost_request *request)
     return request->op.kind == OST_SEND;
 }
 
-/* An aborted kernel stops waiting but goes on sending, so its peers may finish, over garbage. */
+/* An aborted kernel stops waiting but goes on sending, so its peers may finish with garbage. */
 static bool was_aborted_by_a_peer(const ost_transport *transport, const ost_request *request)
 {
     const ost_nccl_shared *shared = transport->shared;
@@ -134,59 +135,61 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
     const ost_nccl_state connection = transport->state;
     if (connection == OST_NCCL_CONNECTING)
         return OST_STEP_BLOCKED;
-    if (connection == OST_NCCL_BROKEN || transport->verdict_at)
-        return pass_verdict(transport, transport->outcome, error);
+    if (connection == OST_NCCL_BROKEN || transport->report_fault_at)
+        return report_fault(transport, transport->outcome, error);
     if (request->op.kind == OST_CONNECT) {
-        own_tally(transport)->connected = true;
+        own_counters(transport)->connected = true;
         return OST_STEP_FINISHED;
     }
-    ost_nccl_ticket *ticket = request->backend_data;
-    const ost_ticket_state state = ticket->state;
-    bool finished = state == OST_TICKET_CAPTURED;
-    const ost_status status = state == OST_TICKET_RUNNING && !transport->faulted
-                                  ? query(transport, ticket->done, &finished, &transport->fault)
+    ost_nccl_work *work = request->backend_data;
+    const ost_nccl_work_state state = work->state;
+    bool finished = state == OST_NCCL_WORK_CAPTURED;
+    const ost_status status = state == OST_NCCL_WORK_RUNNING && !transport->faulted
+                                  ? query(transport, work->done, &finished, &transport->fault)
                                   : OST_OK;
     if (status != OST_OK)
-        return pass_verdict(transport, status, error);
-    /* Whoever launched in vain, or aborted, is about to fail the communicator with the reason. */
+        return report_fault(transport, status, error);
+    /* The thread whose launch failed, or the peer that aborted, is about to fail the communicator
+     * with the reason. */
     if (!finished || transport->faulted || was_aborted_by_a_peer(transport, request))
         return OST_STEP_BLOCKED;
-    if (ticket->comparison.recv)
-        request->agreement = ost_nccl_comparison_read(ticket);
+    if (work->comparison.recv)
+        request->agreement = ost_nccl_comparison_read(work);
     else if (request->compares_on_host)
         request->agreement = OST_CALLS_MAY_DIFFER;
     if (request->agreement != OST_CALLS_AGREE)
         return OST_STEP_BLOCKED;
-    retire(transport, ticket);
+    retire(transport, work);
     return OST_STEP_FINISHED;
 }
 
 static ost_step examine(ost_transport *transport, ost_error *error)
 {
     bool fired;
-    const ost_status status = transport->verdict_at
+    const ost_status status = transport->report_fault_at
                                   ? transport->fault.status
                                   : query(transport, NULL, &fired, &transport->fault);
-    return status == OST_OK ? OST_STEP_BLOCKED : pass_verdict(transport, status, error);
+    return status == OST_OK ? OST_STEP_BLOCKED : report_fault(transport, status, error);
 }
 
 static bool awaits(const ost_transport *transport, const ost_request *request, int32_t member)
 {
-    const ost_nccl_tally *tallies = transport->shared->of;
+    const ost_nccl_counters *counters = transport->shared->of;
     if (member == transport->position)
         return false;
     if (request->op.kind == OST_CONNECT)
-        return !tallies[member].connected;
+        return !counters[member].connected;
     const bool lane = peers_lane(request);
     /* The fault may belong to any request that is in flight. */
     if (transport->faulted)
-        return tallies[member].finished[lane] <
-               own_tally(transport)->accepted[request->op.kind == OST_RECV];
-    /* Those who have not called are to blame. If all have, so is anyone who has not finished. */
+        return counters[member].finished[lane] <
+               own_counters(transport)->accepted[request->op.kind == OST_RECV];
+    /* The members that have not made the call are to blame. If all have made it, the members that
+     * have not finished it are. */
     for (int32_t other = 0; other < transport->size; other++)
-        if (other != transport->position && tallies[other].accepted[lane] < request->number)
-            return tallies[member].accepted[lane] < request->number;
-    return tallies[member].finished[lane] < request->number;
+        if (other != transport->position && counters[other].accepted[lane] < request->number)
+            return counters[member].accepted[lane] < request->number;
+    return counters[member].finished[lane] < request->number;
 }
 
 const ost_backend ost_nccl_backend = {

@@ -1,4 +1,4 @@
-/* A group's `nccl_config`. */
+/* A group's `nccl_config`: parsing its fields, and turning them into an ncclConfig_t. */
 #ifndef OST_BACKENDS_NCCL_OPTIONS_H
 #define OST_BACKENDS_NCCL_OPTIONS_H
 

@@ -4,15 +4,14 @@
 #include "comm/comm.h"
 #include "op/call.h"
 
-/* Runs one step for each ticket, in its device's context. */
-typedef ost_status (*ticket_step)(ost_nccl_ticket *ticket, const ost_nccl_ticket *all,
-                                  ost_error *error);
+/* A step that for_each runs on each work item, in its device's context. */
+typedef ost_status (*work_step)(ost_nccl_work *work, const ost_nccl_work *batch, ost_error *error);
 
-static inline ost_status for_each(ost_nccl_ticket *all, ticket_step step, ost_error *error)
+static inline ost_status for_each(ost_nccl_work *batch, work_step step, ost_error *error)
 {
-    for (ost_nccl_ticket *ticket = all; ticket; ticket = ticket->companion) {
-        CUcontext context = ticket->transport->context, previous = ost_cuda_enter(context);
-        const ost_status status = step(ticket, all, error);
+    for (ost_nccl_work *work = batch; work; work = work->next_in_batch) {
+        CUcontext context = work->transport->context, previous = ost_cuda_enter(context);
+        const ost_status status = step(work, batch, error);
         ost_cuda_leave(context, previous);
         OST_TRY(status);
     }
@@ -24,17 +23,16 @@ static ost_status make_event(CUevent *event, ost_error *error)
     return *event ? OST_OK : OST_CUDA(error, cuEventCreate, event, OST_CU_EVENT_DISABLE_TIMING);
 }
 
-static ost_status move_to_own_stream(ost_nccl_ticket *ticket, const ost_nccl_ticket *all,
-                                     ost_error *error)
+static ost_status use_own_stream(ost_nccl_work *work, const ost_nccl_work *batch, ost_error *error)
 {
-    (void)all;
-    CUstream own = ticket->transport->own_stream;
-    if (ticket->stream == own)
+    (void)batch;
+    CUstream own = work->transport->own_stream;
+    if (work->stream == own)
         return OST_OK;
-    OST_TRY(make_event(&ticket->ready, error));
-    OST_TRY(OST_CUDA(error, cuEventRecord, ticket->ready, ticket->stream));
-    OST_TRY(OST_CUDA(error, cuStreamWaitEvent, own, ticket->ready, 0));
-    ticket->stream = own;
+    OST_TRY(make_event(&work->ready, error));
+    OST_TRY(OST_CUDA(error, cuEventRecord, work->ready, work->stream));
+    OST_TRY(OST_CUDA(error, cuStreamWaitEvent, own, work->ready, 0));
+    work->stream = own;
     return OST_OK;
 }
 
@@ -43,31 +41,31 @@ static bool is_with_itself(const ost_transport *transport)
     return transport->pairwise && transport->size == 1;
 }
 
-static ost_status choose_stream(ost_nccl_ticket *ticket, const ost_nccl_ticket *all,
-                                ost_error *error)
+static ost_status choose_stream(ost_nccl_work *work, const ost_nccl_work *batch, ost_error *error)
 {
-    ost_request *request = ticket->request;
-    ticket->stream = request->stream;
-    OST_TRY(ost_cuda_is_capturing(ticket->stream, &request->captured, error));
-    OST_TRY(make_event(&ticket->done, error));
+    ost_request *request = work->request;
+    work->stream = request->stream;
+    OST_TRY(ost_cuda_is_capturing(work->stream, &request->captured, error));
+    OST_TRY(make_event(&work->done, error));
     /* NCCL fuses a group's calls per communicator only. On one stream, the kernels of two
      * communicators would run in turn, and each could wait for the peer's other one. */
-    const bool has_company = ost_nccl_next_transport(all) != NULL;
+    const bool has_several_transports = ost_nccl_next_transport(batch) != NULL;
     /* A non-blocking communicator launches from its own thread, whose per-thread stream differs. */
-    const bool moves = (request->overlaps && !request->captured) || has_company ||
-                       is_with_itself(ticket->transport) ||
-                       (uintptr_t)ticket->stream == OST_CU_STREAM_PER_THREAD;
-    return moves ? move_to_own_stream(ticket, all, error) : OST_OK;
+    const bool needs_own_stream = (request->overlaps && !request->captured) ||
+                                  has_several_transports || is_with_itself(work->transport) ||
+                                  (uintptr_t)work->stream == OST_CU_STREAM_PER_THREAD;
+    return needs_own_stream ? use_own_stream(work, batch, error) : OST_OK;
 }
 
-/* A rank's message to itself is a copy. The core has seen to it that its send is in the launch. */
-static ost_status copy_from_itself(const ost_nccl_ticket *receiver, const ost_nccl_ticket *sender,
+/* A rank's message to itself is a copy. The core has ensured that the matching send is in the
+ * batch. */
+static ost_status copy_from_itself(const ost_nccl_work *receiver, const ost_nccl_work *sender,
                                    ost_error *error)
 {
     const ost_request *recv = receiver->request;
     while (sender->transport != receiver->transport || sender->request->op.kind != OST_SEND ||
            sender->request->number != recv->number)
-        sender = sender->companion;
+        sender = sender->next_in_batch;
     const ost_op *send = &sender->request->op;
     const ost_call sent = ost_call_of(send), expected = ost_call_of(&recv->op);
     const int32_t rank = recv->comm->job->settings.rank;
@@ -77,63 +75,64 @@ static ost_status copy_from_itself(const ost_nccl_ticket *receiver, const ost_nc
                          receiver->stream, error);
 }
 
-static ost_status plan(ost_nccl_ticket *ticket, const ost_nccl_ticket *all, ost_error *error)
+static ost_status list_calls(ost_nccl_work *work, const ost_nccl_work *batch, ost_error *error)
 {
-    const ost_transport *transport = ticket->transport;
-    const ost_op *op = &ticket->request->op;
+    const ost_transport *transport = work->transport;
+    const ost_op *op = &work->request->op;
     const int partner = transport->pairwise ? 1 - transport->position : op->root;
-    OST_TRY(ost_nccl_comparison_plan(ticket, error));
+    OST_TRY(ost_nccl_comparison_begin(work, error));
     if (!is_with_itself(transport))
-        return ost_nccl_plan_begin(&ticket->plan, op, partner, ticket->stream, error);
-    ticket->plan = (ost_nccl_plan){.op = op};
-    return op->kind == OST_RECV ? copy_from_itself(ticket, all, error) : OST_OK;
+        return ost_nccl_calls_begin(&work->call_list, op, partner, work->stream, error);
+    work->call_list = (ost_nccl_call_list){.op = op};
+    return op->kind == OST_RECV ? copy_from_itself(work, batch, error) : OST_OK;
 }
 
-ost_status ost_nccl_stage(ost_nccl_ticket *all, ost_error *error)
+ost_status ost_nccl_batch_begin(ost_nccl_work *batch, ost_error *error)
 {
-    OST_TRY(for_each(all, choose_stream, error));
-    return for_each(all, plan, error);
+    OST_TRY(for_each(batch, choose_stream, error));
+    return for_each(batch, list_calls, error);
 }
 
-ost_status ost_nccl_divert(ost_nccl_ticket *all, ost_error *error)
+ost_status ost_nccl_batch_use_own_streams(ost_nccl_work *batch, ost_error *error)
 {
-    return for_each(all, move_to_own_stream, error);
+    return for_each(batch, use_own_stream, error);
 }
 
-/* Says what the ticket has become. Without `rejoin`, the caller's stream is left alone. */
-static ost_status finish(ost_nccl_ticket *ticket, bool rejoin, ost_ticket_state *state,
+/* Queues the work that follows one item's calls, and sets its new `state`. Without `rejoin`, the
+ * caller's stream does not wait for it. */
+static ost_status finish(ost_nccl_work *work, bool rejoin, ost_nccl_work_state *state,
                          ost_error *error)
 {
-    const ost_request *request = ticket->request;
-    rejoin =
-        rejoin && ticket->stream != request->stream && (!request->overlaps || request->captured);
-    OST_TRY(ost_nccl_plan_finish(&ticket->plan, ticket->stream, error));
+    const ost_request *request = work->request;
+    rejoin = rejoin && work->stream != request->stream && (!request->overlaps || request->captured);
+    OST_TRY(ost_nccl_calls_finish(&work->call_list, work->stream, error));
     if (rejoin || !request->captured)
-        OST_TRY(OST_CUDA(error, cuEventRecord, ticket->done, ticket->stream));
-    *state = request->captured ? OST_TICKET_CAPTURED : OST_TICKET_RUNNING;
-    return rejoin ? OST_CUDA(error, cuStreamWaitEvent, request->stream, ticket->done, 0) : OST_OK;
+        OST_TRY(OST_CUDA(error, cuEventRecord, work->done, work->stream));
+    *state = request->captured ? OST_NCCL_WORK_CAPTURED : OST_NCCL_WORK_RUNNING;
+    return rejoin ? OST_CUDA(error, cuStreamWaitEvent, request->stream, work->done, 0) : OST_OK;
 }
 
-ost_status ost_nccl_land(ost_nccl_ticket *all, ost_status status, ost_error *error)
+ost_status ost_nccl_batch_complete(ost_nccl_work *batch, ost_status status, ost_error *error)
 {
-    for (ost_nccl_ticket *ticket = all, *next; ticket; ticket = next) {
-        next = ticket->companion;
-        CUcontext context = ticket->transport->context, previous = ost_cuda_enter(context);
-        ost_ticket_state state = OST_TICKET_VOID;
+    for (ost_nccl_work *work = batch, *next; work; work = next) {
+        next = work->next_in_batch;
+        CUcontext context = work->transport->context, previous = ost_cuda_enter(context);
+        ost_nccl_work_state state = OST_NCCL_WORK_NOT_LAUNCHED;
         ost_error later;
         if (status == OST_OK)
-            status = finish(ticket, true, &state, error);
-        else if (ticket->plan.op)
-            finish(ticket, false, &state, &later);
+            status = finish(work, true, &state, error);
+        else if (work->call_list.op)
+            finish(work, false, &state, &later);
         ost_cuda_leave(context, previous);
         if (status != OST_OK)
-            ticket->transport->faulted = true;
-        ticket->state = state;
+            work->transport->faulted = true;
+        work->state = state;
     }
     return status;
 }
 
-/* A captured request is part of its stream, so another stream follows it by following that. */
+/* A captured request is part of its stream, so another stream waits for it by waiting for that
+ * stream. */
 static ost_status follow_capture(CUstream captured, CUstream stream, ost_error *error)
 {
     bool capturing = false;
@@ -150,14 +149,14 @@ static ost_status follow_capture(CUstream captured, CUstream stream, ost_error *
     return status;
 }
 
-static ost_status follow_ticket(const ost_nccl_ticket *ticket, CUstream stream, ost_error *error)
+static ost_status follow_work(const ost_nccl_work *work, CUstream stream, ost_error *error)
 {
     bool capturing;
     OST_TRY(ost_cuda_is_capturing(stream, &capturing, error));
     if (!capturing)
-        return OST_CUDA(error, cuStreamWaitEvent, stream, ticket->done, 0);
+        return OST_CUDA(error, cuStreamWaitEvent, stream, work->done, 0);
     const CUstreamCaptureMode mode = ost_cuda_begin_relaxed();
-    const CUresult result = ost_cuda.cuEventQuery(ticket->done);
+    const CUresult result = ost_cuda.cuEventQuery(work->done);
     ost_cuda_end_relaxed(mode);
     if (result == OST_CU_ERROR_NOT_READY)
         return ost_fail(error, OST_ERR_VALUE,
@@ -168,12 +167,12 @@ static ost_status follow_ticket(const ost_nccl_ticket *ticket, CUstream stream, 
 
 ost_step ost_nccl_follow(const ost_request *request, const ost_request *earlier, ost_error *error)
 {
-    const ost_nccl_ticket *ticket = request->backend_data, *before = earlier->backend_data;
-    if (before->state != OST_TICKET_RUNNING)
+    const ost_nccl_work *work = request->backend_data, *before = earlier->backend_data;
+    if (before->state != OST_NCCL_WORK_RUNNING)
         return OST_STEP_BLOCKED;
     /* A request that runs beside the caller's stream must not hold that stream up. */
-    CUstream stream = request->overlaps ? ticket->transport->own_stream : request->stream;
-    CUcontext context = ticket->transport->context, previous = ost_cuda_enter(context);
+    CUstream stream = request->overlaps ? work->transport->own_stream : request->stream;
+    CUcontext context = work->transport->context, previous = ost_cuda_enter(context);
     bool capturing;
     ost_status status = ost_cuda_is_capturing(request->stream, &capturing, error);
     if (status == OST_OK && !capturing)
@@ -184,14 +183,14 @@ ost_step ost_nccl_follow(const ost_request *request, const ost_request *earlier,
 
 ost_status ost_nccl_order(const ost_request *request, void *stream, ost_error *error)
 {
-    const ost_nccl_ticket *ticket = request->backend_data;
-    if (!request->captured && ticket->state != OST_TICKET_RUNNING)
+    const ost_nccl_work *work = request->backend_data;
+    if (!request->captured && work->state != OST_NCCL_WORK_RUNNING)
         return OST_OK;
     CUcontext context;
     OST_TRY(ost_cuda_context(request->op.device, &context, error));
     CUcontext previous = ost_cuda_enter(context);
     const ost_status status = request->captured ? follow_capture(request->stream, stream, error)
-                                                : follow_ticket(ticket, stream, error);
+                                                : follow_work(work, stream, error);
     ost_cuda_leave(context, previous);
     return status;
 }

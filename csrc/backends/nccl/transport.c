@@ -1,13 +1,13 @@
-/* A communicator's beginning and end. */
+/* A communicator's life: its unique id, its initialisation and its teardown. */
 #include "backends/nccl/transport.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "backends/nccl/average_kernels.h"
 #include "backends/nccl/comparison.h"
 #include "backends/nccl/nccl_backend.h"
 #include "base/thread.h"
+#include "device/average_kernels.h"
 
 /* A teardown can wait for peers, or for a live CUDA graph, for ever. */
 static const int64_t SETTLE_LIMIT = 3 * OST_SECOND;
@@ -15,17 +15,17 @@ static const int64_t SETTLE_LIMIT = 3 * OST_SECOND;
 static const int64_t CALL_LIMIT = 500 * OST_MILLISECOND;
 static const int64_t POLL = 200 * OST_MICROSECOND;
 
-/* In the low half, the teardowns that are worth waiting for. Those that have outlasted a wait are
- * not: they belong to an earlier round, and the high half counts the rounds. */
+/* The low half counts the teardowns that are worth waiting for. One that has outlasted a wait is
+ * not: it belongs to an earlier round, and the high half counts the rounds. */
 static _Atomic uint64_t teardowns;
 
-_Static_assert(sizeof(ncclUniqueId) == OST_UNIQUE_ID_BYTES, "an introduction is a unique id");
+_Static_assert(sizeof(ncclUniqueId) == OST_UNIQUE_ID_BYTES, "the core carries a whole unique id");
 
 ost_status ost_nccl_check_on(const ost_transport *transport, ncclResult_t result,
                              const char *action, ost_error *error)
 {
-    const ost_status status = transport->unmet ? ost_nccl_check(result, action, error)
-                                               : ost_nccl_check_remote(result, action, error);
+    const ost_status status = transport->nccl_only ? ost_nccl_check(result, action, error)
+                                                   : ost_nccl_check_remote(result, action, error);
     if (transport->no_shared_memory && result == OST_NCCL_REMOTE_ERROR) {
         error->status = OST_ERR_PEER_LOST;
         ost_error_prepend(error, "a member has gone or cannot be reached: ");
@@ -45,8 +45,8 @@ ost_status ost_nccl_await_call(ost_transport *transport, const char *action, ost
             ost_nccl_check(ost_nccl.ncclCommGetAsyncError(transport->comm, &state), action, error));
     }
     OST_TRY(ost_nccl_check_on(transport, state, action, error));
-    /* Older versions keep the call's state in this thread until the communicator is next used,
-     * and this thread may be gone by then. Any question counts as a use. */
+    /* Older versions keep the call's state in this thread until the communicator is next used, and
+     * this thread may be gone by then. Any query counts as a use. */
     int size;
     return ost_nccl_check(ost_nccl.ncclCommCount(transport->comm, &size), action, error);
 }
@@ -92,10 +92,10 @@ static void *connect(void *argument)
         ost_cuda_preload_average();
     transport->outcome = status;
     transport->state = status == OST_OK ? OST_NCCL_READY : OST_NCCL_BROKEN;
-    /* Here, since the unfinished call's state may be this thread's. */
+    /* This thread aborts, since NCCL may keep the unfinished call's state in it. */
     if (status != OST_OK && transport->comm)
         ost_nccl.ncclCommAbort(transport->comm);
-    return --transport->holders == 0 ? tear_down(transport) : NULL;
+    return --transport->references == 0 ? tear_down(transport) : NULL;
 }
 
 static ost_status set_up(ost_transport *transport, const ost_transport_params *params,
@@ -107,11 +107,11 @@ static ost_status set_up(ost_transport *transport, const ost_transport_params *p
     transport->no_shared_memory = params->no_shared_memory;
     transport->checks = params->check && params->size > 1 && !params->pairwise;
     transport->shared = params->area;
-    transport->unmet = params->no_shared_memory && !params->oob;
-    transport->notice = params->oob ? 2 * ost_oob_latency(params->oob) : 0;
+    transport->nccl_only = params->no_shared_memory && !params->oob;
+    transport->failure_latency = params->oob ? 2 * ost_oob_latency(params->oob) : 0;
     transport->id = transport->shared->id;
-    transport->holders = 2;
-    pthread_mutex_init(&transport->calls, NULL);
+    transport->references = 2;
+    pthread_mutex_init(&transport->call_lock, NULL);
     if (params->options && params->size > 1)
         memcpy(&transport->options, params->options, sizeof transport->options);
     else
@@ -139,12 +139,12 @@ ost_status ost_nccl_open(const ost_transport_params *params, ost_transport **ope
 
 static void end_comm(ost_transport *transport)
 {
-    /* An aborted kernel goes on sending, so peers must hear of the failure before they finish. */
+    /* An aborted kernel goes on sending, so peers must learn of the failure before they finish. */
     if (transport->must_abort)
-        ost_sleep(transport->notice);
+        ost_sleep(transport->failure_latency);
     const int64_t give_up = ost_now() + CALL_LIMIT;
     bool locked;
-    while (!(locked = pthread_mutex_trylock(&transport->calls) == 0) && ost_now() < give_up)
+    while (!(locked = pthread_mutex_trylock(&transport->call_lock) == 0) && ost_now() < give_up)
         ost_sleep(POLL);
     /* Destroying a communicator that has failed leaves the thread's NCCL state corrupt. */
     ncclResult_t state = OST_NCCL_IN_PROGRESS;
@@ -152,34 +152,34 @@ static void end_comm(ost_transport *transport)
         ost_nccl.ncclCommGetAsyncError(transport->comm, &state);
     /* Whoever takes the lock next sees `closed` and stays out of NCCL. */
     if (locked)
-        pthread_mutex_unlock(&transport->calls);
+        pthread_mutex_unlock(&transport->call_lock);
     if (state == OST_NCCL_SUCCESS)
         ost_nccl.ncclCommDestroy(transport->comm);
     else
         ost_nccl.ncclCommAbort(transport->comm);
 }
 
-static bool is_in_use(const ost_nccl_ticket *ticket)
+static bool is_in_use(const ost_nccl_work *work)
 {
-    const ost_ticket_state state = ticket->state;
-    return state == OST_TICKET_ACCEPTED ||
-           (state == OST_TICKET_RUNNING &&
-            ost_cuda.cuEventQuery(ticket->done) == OST_CU_ERROR_NOT_READY);
+    const ost_nccl_work_state state = work->state;
+    return state == OST_NCCL_WORK_ACCEPTED ||
+           (state == OST_NCCL_WORK_RUNNING &&
+            ost_cuda.cuEventQuery(work->done) == OST_CU_ERROR_NOT_READY);
 }
 
-static void free_tickets(ost_nccl_ticket *ticket)
+static void free_work_items(ost_nccl_work *work)
 {
-    for (ost_nccl_ticket *next; ticket; ticket = next) {
-        next = ticket->next;
-        if (ticket->ready)
-            ost_cuda.cuEventDestroy_v2(ticket->ready);
-        if (ticket->done)
-            ost_cuda.cuEventDestroy_v2(ticket->done);
-        free(ticket);
+    for (ost_nccl_work *next; work; work = next) {
+        next = work->next;
+        if (work->ready)
+            ost_cuda.cuEventDestroy_v2(work->ready);
+        if (work->done)
+            ost_cuda.cuEventDestroy_v2(work->done);
+        free(work);
     }
 }
 
-static void count_off(unsigned round)
+static void uncount_teardown(unsigned round)
 {
     uint64_t seen = teardowns;
     while (seen >> 32U == round && !atomic_compare_exchange_weak(&teardowns, &seen, seen - 1))
@@ -194,19 +194,19 @@ static void *tear_down(void *argument)
     if (transport->comm && transport->state == OST_NCCL_READY)
         end_comm(transport);
     transport->ended = true;
-    for (ost_nccl_ticket *ticket = transport->oldest; ticket; ticket = ticket->next) {
-        while (is_in_use(ticket))
+    for (ost_nccl_work *work = transport->oldest; work; work = work->next) {
+        while (is_in_use(work))
             ost_sleep(10 * POLL);
-        /* After a failed launch, no event shows when the device has let go of a digest. */
-        if (ticket->state == OST_TICKET_RUNNING)
-            ost_nccl_comparison_drop(ticket);
-        ost_request_release(ticket->request, OST_HELD_BY_DEVICE);
+        /* After a failed launch, no event shows when the device has finished with a digest. */
+        if (work->state == OST_NCCL_WORK_RUNNING)
+            ost_nccl_comparison_drop(work);
+        ost_request_release(work->request, OST_HELD_BY_DEVICE);
     }
-    free_tickets(transport->oldest);
-    free_tickets(transport->spare);
+    free_work_items(transport->oldest);
+    free_work_items(transport->spare);
     if (transport->own_stream)
         ost_cuda.cuStreamDestroy_v2(transport->own_stream);
-    count_off(transport->teardown_round);
+    uncount_teardown(transport->teardown_round);
     free(transport);
     return NULL;
 }
@@ -217,21 +217,22 @@ void ost_nccl_close(ost_transport *transport, bool abort)
         transport->shared->of[transport->position].aborted = true;
         transport->shared->any_aborted = true;
     }
-    if (abort && transport->unmet)
-        ost_nccl_comparison_spoil(transport);
+    if (abort && transport->nccl_only)
+        ost_nccl_comparison_poison(transport);
     transport->shared = NULL;
     transport->must_abort = abort;
     transport->closed = true;
-    /* A member that was never seen to come may never do so: that teardown is not worth a wait. */
-    transport->teardown_round = transport->unmet && transport->initialising
+    /* A member that was never seen to arrive may never do so, so that teardown is not worth a
+     * wait. */
+    transport->teardown_round = transport->nccl_only && transport->initialising
                                     ? (unsigned)(teardowns >> 32U) - 1
                                     : (unsigned)(teardowns++ >> 32U);
-    if (--transport->holders > 0)
+    if (--transport->references > 0)
         return;
-    /* With no thread to be had, leaking the communicator beats blocking here. */
+    /* If no thread can be started, leaking the communicator is better than blocking here. */
     ost_error error;
     if (ost_thread_start(NULL, "ost-nccl-close", tear_down, transport, &error) != OST_OK)
-        count_off(transport->teardown_round);
+        uncount_teardown(transport->teardown_round);
 }
 
 static bool has_settled(void *give_up)

@@ -1,63 +1,64 @@
 /* One NCCL communicator, and the operations that are in flight on it.
  *
  * NCCL blocks its caller while it initialises, connects and tears down, and has no timeout for any
- * of these. So each runs on a helper thread, which a caller can walk away from. */
+ * of these. So each runs on a helper thread, which a caller can abandon. */
 #ifndef OST_BACKENDS_NCCL_TRANSPORT_H
 #define OST_BACKENDS_NCCL_TRANSPORT_H
 
 #include <pthread.h>
 
+#include "backends/nccl/calls.h"
 #include "backends/nccl/options.h"
-#include "backends/nccl/plan.h"
 #include "base/clock.h"
 #include "comm/backend.h"
 #include "device/driver.h"
 
 /* How long an error that a peer may have caused is held back, so that the core can name the peer.
  */
-#define OST_NCCL_INQUEST (300 * OST_MILLISECOND)
+#define OST_NCCL_GRACE_PERIOD (300 * OST_MILLISECOND)
 
 typedef enum {
-    OST_TICKET_ACCEPTED, /* it belongs to the launching thread, and keeps the transport alive */
-    OST_TICKET_RUNNING,  /* `done` is recorded behind it */
-    OST_TICKET_CAPTURED, /* it went into a CUDA graph, and runs only when that is replayed */
-    OST_TICKET_VOID,     /* nothing of it is on the device */
-} ost_ticket_state;
+    OST_NCCL_WORK_ACCEPTED, /* it belongs to the launching thread, and keeps the transport alive */
+    OST_NCCL_WORK_RUNNING,  /* `done` is recorded behind it */
+    OST_NCCL_WORK_CAPTURED, /* it went into a CUDA graph, and runs only when that is replayed */
+    OST_NCCL_WORK_NOT_LAUNCHED, /* nothing of it is on the device */
+} ost_nccl_work_state;
 
-/* A request's share of the transport. Tickets are recycled, with their events. */
-typedef struct ost_nccl_ticket {
-    struct ost_nccl_ticket *next;
-    struct ost_nccl_ticket *companion; /* the next of those launched together with it */
+/* A work item: this backend's state for one request. Items are recycled, with their events. */
+typedef struct ost_nccl_work {
+    struct ost_nccl_work *next;
+    struct ost_nccl_work *next_in_batch; /* of those launched together with it */
     ost_transport *transport;
     ost_request *request;
-    _Atomic ost_ticket_state state;
+    _Atomic ost_nccl_work_state state;
     CUevent ready, done;
     CUstream stream; /* that it is launched on */
-    ost_nccl_plan plan;
+    ost_nccl_call_list call_list;
     /* See comparison.h. */
     bool compares;
     ost_digest digest;
-    ost_nccl_call comparison; /* its `recv` is NULL unless it is planned and still to be read */
-} ost_nccl_ticket;
+    ost_nccl_call comparison; /* `recv` is NULL unless a result is still to be read */
+} ost_nccl_work;
 
 typedef struct {
-    /* Each for sends and for receives. */
-    uint64_t warm[2];  /* as `warm_collectives` */
-    uint64_t calls[2]; /* counted only among members that are unmet; a rank's own are collectives */
+    /* Each has an entry for sends and one for receives. */
+    uint64_t connected[2]; /* as `connected_collectives` */
+    uint64_t calls[2];     /* counted only if `nccl_only`; a rank's own entry counts collectives */
 } ost_nccl_peer;
 
-/* How far a member has come in each lane. NCCL cannot say whom an operation waits for; this can. */
+/* A member's progress in each lane. It tells whom an operation waits for, which NCCL cannot say. */
 typedef struct {
     _Alignas(64) _Atomic uint64_t accepted[2];
     _Atomic uint64_t finished[2];
     _Atomic bool connected, aborted;
-} ost_nccl_tally;
+} ost_nccl_counters;
 
-/* The memory that the members share. If they are apart, each sees only its own tally move. */
+/* The memory that the members share. If they have no shared memory, each member has a private copy,
+ * in which only its own counters advance. */
 typedef struct {
     ncclUniqueId id;
     _Atomic bool any_aborted;
-    ost_nccl_tally of[];
+    ost_nccl_counters of[];
 } ost_nccl_shared;
 
 typedef enum { OST_NCCL_CONNECTING, OST_NCCL_READY, OST_NCCL_BROKEN } ost_nccl_state;
@@ -66,8 +67,8 @@ struct ost_transport {
     /* Constant. */
     int32_t size, position;
     bool pairwise, no_shared_memory, checks;
-    bool unmet;     /* the members are apart and have no office */
-    int64_t notice; /* how long word of a failure takes to reach them */
+    bool nccl_only;          /* the members share neither memory nor an OOB channel */
+    int64_t failure_latency; /* how long news of a failure takes to reach the peers */
     CUcontext context;
     ncclUniqueId id;
     ost_nccl_options options; /* NCCL keeps a pointer to the name in it */
@@ -81,26 +82,27 @@ struct ost_transport {
 
     /* Under the communicator's lock until the close, and the teardown thread's after it. */
     ost_nccl_shared *shared;
-    ost_nccl_ticket *oldest, *newest, *spare;
+    ost_nccl_work *oldest, *newest, *spare;
     ost_digest uncompared; /* of the calls since the last comparison */
     bool is_due;
     ost_error fault;
-    int64_t verdict_at; /* when `fault` stands unless a peer is found to blame; 0 without one */
+    int64_t report_fault_at; /* when to report `fault` if no peer is blamed by then; else 0 */
     bool must_abort;
     unsigned teardown_round;
 
-    /* The core and the connecting thread. Whichever lets go last sees to the teardown. */
-    _Atomic int holders;
+    /* The core and the connecting thread. The last to drop its reference starts the teardown. */
+    _Atomic int references;
     _Atomic bool initialising; /* the connecting thread is inside NCCL, where nothing can stop it */
 
     /* Each is set once, by any thread. */
     _Atomic bool faulted; /* no request may count as finished any more */
     _Atomic bool closed;
-    _Atomic bool ended; /* NCCL has let go of the communicator */
+    _Atomic bool ended; /* NCCL has released the communicator */
 
-    pthread_mutex_t calls; /* NCCL allows one thread at a time in a communicator */
-    /* Under `calls`: a bit for each power of two in size at which a call has been made. */
-    uint64_t warm_collectives[OST_ALL_TO_ALL];
+    pthread_mutex_t call_lock; /* NCCL allows one thread at a time in a communicator */
+    /* The connected cache, under `call_lock`: a bit for each power of two in size at which a call
+     * has been made. */
+    uint64_t connected_collectives[OST_ALL_TO_ALL];
     ost_nccl_peer peers[];
 };
 
@@ -111,8 +113,8 @@ OST_CHECKED ost_status ost_nccl_open(const ost_transport_params *params, ost_tra
 void ost_nccl_close(ost_transport *transport, bool abort);
 bool ost_nccl_settle(ost_waiter *waiter);
 
-/* As ost_nccl_check_remote, for a call on this transport. Among members that are unmet there is no
- * suspect for an inquest to find, so NCCL's word is final. */
+/* As ost_nccl_check_remote, for a call on this transport. If the members share only NCCL, the core
+ * cannot find a lost peer, so NCCL's error is reported with no grace period. */
 OST_CHECKED ost_status ost_nccl_check_on(const ost_transport *transport, ncclResult_t result,
                                          const char *action, ost_error *error);
 

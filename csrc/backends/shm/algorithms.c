@@ -6,14 +6,15 @@ static size_t one_round(ost_shm_rounds *rounds, const ost_op *op, size_t longest
     return 1;
 }
 
-static void move_nothing(ost_shm_rounds *rounds, const ost_op *op)
+static void copy_nothing(ost_shm_rounds *rounds, const ost_op *op)
 {
     (void)rounds, (void)op;
 }
 
-static const ost_shm_algorithm CALLS_ONLY = {one_round, move_nothing, move_nothing};
+static const ost_shm_algorithm CALLS_ONLY = {one_round, copy_nothing, copy_nothing};
 
-/* One round in which everyone reduces everything beats two, until what each reads is too much. */
+/* One round in which every member reduces the whole tensor is faster than two pipelined rounds,
+ * until each member has too much to read. */
 static bool is_small_reduction(const ost_op *op)
 {
     enum { READ_BY_EACH = 32 << 10, ALWAYS = 256 };
@@ -31,6 +32,6 @@ const ost_shm_algorithm *ost_shm_choose_algorithm(ost_shm_rounds *rounds,
         return &ost_shm_direct_copy;
     if (op->kind == OST_REDUCE_SCATTER || is_small_reduction(op))
         return &ost_shm_direct_reduction;
-    return ost_shm_can_lend(rounds, op) ? &ost_shm_reduction_by_lending
-                                        : &ost_shm_reduction_in_pieces;
+    return ost_shm_zero_copy_suits(rounds, op) ? &ost_shm_zero_copy_reduction
+                                               : &ost_shm_pipelined_reduction;
 }

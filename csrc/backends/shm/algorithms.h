@@ -1,38 +1,43 @@
-/* What each collective puts into shared memory and takes from it, round by round. */
+/* The algorithms of the collectives: what a member writes to shared memory and reads from it in
+ * each round. */
 #ifndef OST_BACKENDS_SHM_ALGORITHMS_H
 #define OST_BACKENDS_SHM_ALGORITHMS_H
 
 #include "backends/shm/rounds.h"
 
 struct ost_shm_algorithm {
-    /* `longest` is the most bytes that any member sends to one other. At least 1. */
+    /* Returns at least 1. `longest` is the most bytes that any member sends to one other. */
     size_t (*count_rounds)(ost_shm_rounds *rounds, const ost_op *op, size_t longest);
-    /* Writes what this rank offers in the current round. */
+    /* Writes this rank's data for the current round. */
     void (*put)(ost_shm_rounds *rounds, const ost_op *op);
-    /* Reads what everyone offers in it. It may write to the share of their slots that is its own.
-     */
+    /* Reads all members' data of the current round. It may write to its own share of their
+     * slots. */
     void (*take)(ost_shm_rounds *rounds, const ost_op *op);
 };
 
-/* Every member that makes the same call gets the same algorithm, except that some may lend. */
+/* Members that make the same call get the same algorithm, except that only some may get
+ * zero-copy. */
 const ost_shm_algorithm *ost_shm_choose_algorithm(ost_shm_rounds *rounds,
                                                   const ost_request *request);
 
-/* direct.c: each sender's data crosses once, and each receiver copies or reduces it. */
+/* direct.c: each sender's data is written once, and each receiver copies or reduces it. */
 extern const ost_shm_algorithm ost_shm_direct_copy, ost_shm_direct_reduction;
-/* pieces.c: each member reduces one piece of the tensor for all. */
-extern const ost_shm_algorithm ost_shm_reduction_in_pieces;
-/* lending.c: the same without copies. Unless all can lend, all begin again in pieces. */
-extern const ost_shm_algorithm ost_shm_reduction_by_lending;
+/* pipelined.c: each member reduces one slice of the tensor for all. */
+extern const ost_shm_algorithm ost_shm_pipelined_reduction;
+/* zero_copy.c: the same without copies. Unless every member can use it, all restart with the
+ * pipelined algorithm. */
+extern const ost_shm_algorithm ost_shm_zero_copy_reduction;
 
-bool ost_shm_can_lend(ost_shm_rounds *rounds, const ost_op *op);
+/* Whether zero-copy suits this rank's tensor. Sets `own_address`. */
+bool ost_shm_zero_copy_suits(ost_shm_rounds *rounds, const ost_op *op);
 /* In this round's slots. */
-void ost_shm_show_lending(const ost_shm_rounds *rounds, bool lends);
-int32_t ost_shm_count_other_lenders(const ost_shm_rounds *rounds);
-/* Takes back what is still lent, and unmaps what was borrowed. */
-void ost_shm_end_lending(ost_shm_rounds *rounds);
+void ost_shm_announce_zero_copy(const ost_shm_rounds *rounds, bool is_zero_copy);
+int32_t ost_shm_count_zero_copy_peers(const ost_shm_rounds *rounds);
+/* Withdraws this rank's pages if they are still exposed, and unmaps the peers' pages. */
+void ost_shm_zero_copy_free(ost_shm_rounds *rounds);
 
-static inline size_t ost_shm_rounds_for(size_t bytes, size_t per_round)
+/* Rounds up, and returns at least 1. */
+static inline size_t ost_shm_count_chunks(size_t bytes, size_t per_round)
 {
     return bytes <= per_round ? 1 : (bytes + per_round - 1) / per_round;
 }

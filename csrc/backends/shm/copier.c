@@ -17,8 +17,8 @@ static int64_t time_copy(bool past_caches, char *to, const char *from, size_t by
     return ost_ticks() - start;
 }
 
-/* Going past the caches makes the reader fetch from memory, so it must win clearly.
- * With a smaller factor it is chosen between cores that share a cache, where it loses. */
+/* Writing past the caches makes the reader fetch from memory, so it must be clearly faster. With a
+ * smaller factor it would be chosen between cores that share a cache, where it is slower. */
 static void vote(ost_shm_copier *copier, double through, double past)
 {
     const int32_t votes = copier->votes + (through > 2.3 * past ? 1 : -1);

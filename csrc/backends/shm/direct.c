@@ -1,8 +1,10 @@
-/* Each sender's data crosses once, and each receiver copies or reduces it.
+/* The one-step algorithm: each sender's data is written once, and each receiver copies or reduces
+ * it.
  *
- * A sender with one buffer for all fills its slot, and one with a part for each fills that member's
- * share. Where data flows both ways between two members, they use their pair of cells instead, and
- * swap them every round: each then writes lines that it has just read, and so holds already. */
+ * A sender with one buffer for all members fills its slot. A sender with a part for each member
+ * fills that member's share of the slot. Where data flows both ways between two members, they use
+ * their two pair buffers instead, and swap them every round. Each member then writes cache lines
+ * that it has just read, and so already holds. */
 #include "backends/shm/algorithms.h"
 
 typedef struct {
@@ -15,14 +17,14 @@ static bool is_parted(const ost_op *op)
     return ost_rules[op->kind].send.parted;
 }
 
-static bool uses_cells(const ost_op *op)
+static bool uses_pair_buffers(const ost_op *op)
 {
     return !ost_rules[op->kind].rooted && (is_parted(op) || op->size == 2);
 }
 
 static size_t capacity_for(const ost_shm_rounds *rounds, const ost_op *op)
 {
-    return is_parted(op) || uses_cells(op) ? rounds->part_bytes : rounds->slot_bytes;
+    return is_parted(op) || uses_pair_buffers(op) ? rounds->part_bytes : rounds->slot_bytes;
 }
 
 static chunk chunk_of(const ost_shm_rounds *rounds, const ost_op *op, ost_part part)
@@ -32,16 +34,16 @@ static chunk chunk_of(const ost_shm_rounds *rounds, const ost_op *op, ost_part p
     return (chunk){bytes ? part.data + offset : NULL, bytes};
 }
 
-/* Where this round's `bytes` from one member to another lie. */
-static inline char *place_of(const ost_shm_rounds *rounds, const ost_op *op, int32_t from,
-                             int32_t to, size_t bytes)
+/* The address of this round's `bytes` from one member to another. */
+static inline char *address_of(const ost_shm_rounds *rounds, const ost_op *op, int32_t from,
+                               int32_t to, size_t bytes)
 {
     ost_shm_slot *slot = ost_shm_rounds_slot(rounds, from, 0);
-    const size_t tiny = is_parted(op) ? rounds->tiny_part_bytes : sizeof slot->tiny;
-    if (bytes <= tiny)
-        return slot->tiny + (is_parted(op) ? (size_t)(to - (to > from)) * tiny : 0);
-    if (uses_cells(op))
-        return ost_shm_rounds_cell(rounds, from, to);
+    const size_t capacity = is_parted(op) ? rounds->inline_part_bytes : sizeof slot->inline_data;
+    if (bytes <= capacity)
+        return slot->inline_data + (is_parted(op) ? (size_t)(to - (to > from)) * capacity : 0);
+    if (uses_pair_buffers(op))
+        return ost_shm_rounds_pair_buffer(rounds, from, to);
     return ost_shm_share_of(rounds, slot, is_parted(op) ? to : 0);
 }
 
@@ -50,14 +52,14 @@ static size_t count_rounds(ost_shm_rounds *rounds, const ost_op *op, size_t long
     const size_t members = (size_t)op->size;
     rounds->output_bytes = longest * (ost_rules[op->kind].recv.parted ? members : 1) *
                            (ost_rules[op->kind].recv.who == OST_EVERYONE ? members : 1);
-    return ost_shm_rounds_for(longest, capacity_for(rounds, op));
+    return ost_shm_count_chunks(longest, capacity_for(rounds, op));
 }
 
 static inline void put_for(ost_shm_rounds *rounds, const ost_op *op, int32_t member)
 {
     const chunk sent = chunk_of(rounds, op, ost_op_sent(op, member));
-    char *place = place_of(rounds, op, op->position, member, sent.bytes);
-    if (uses_cells(op))
+    char *place = address_of(rounds, op, op->position, member, sent.bytes);
+    if (uses_pair_buffers(op))
         ost_copy(place, sent.data, sent.bytes);
     else
         ost_shm_copy_in(&rounds->copier, place, sent.data, sent.bytes);
@@ -69,7 +71,7 @@ static void put(ost_shm_rounds *rounds, const ost_op *op)
                                                   op->position == op->root);
     if (!ost_op_sends(op, op->position) || only_to_itself)
         return;
-    rounds->swaps += uses_cells(op);
+    rounds->swaps += uses_pair_buffers(op);
     if (!is_parted(op)) {
         put_for(rounds, op, op->position == 0);
         return;
@@ -83,7 +85,7 @@ static inline const char *source_of(const ost_shm_rounds *rounds, const ost_op *
                                     size_t bytes)
 {
     return member == op->position ? chunk_of(rounds, op, ost_op_sent(op, member)).data
-                                  : place_of(rounds, op, member, op->position, bytes);
+                                  : address_of(rounds, op, member, op->position, bytes);
 }
 
 static void take_copies(ost_shm_rounds *rounds, const ost_op *op)

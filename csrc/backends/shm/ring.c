@@ -22,7 +22,8 @@ static size_t message_bytes(const ost_request *request, const ost_span *span)
     return request->compare_only ? 0 : span->count * request->op.dtype.size;
 }
 
-/* A short message is cut finer, so that its receiver can start sooner, yet still fits the ring. */
+/* A short message is cut into smaller chunks, so that its receiver can start sooner. It still fits
+ * in the ring. */
 static size_t chunk_for(size_t total)
 {
     return total <= (size_t)SLOTS * FINE_CHUNK_BYTES ? FINE_CHUNK_BYTES : CHUNK_BYTES;
@@ -40,8 +41,8 @@ ost_step ost_shm_ring_send(ost_shm_ring_end *end, const ost_request *request)
     ring *shared = end->ring;
     const size_t total = message_bytes(request, &request->op.send);
     const uint64_t taken = shared->taken;
-    const bool opening = end->next == end->first;
-    if (!opening && end->offset == total)
+    const bool is_first_chunk = end->next == end->first;
+    if (!is_first_chunk && end->offset == total)
         return taken > end->first ? finish(end) : OST_STEP_BLOCKED;
     if (end->next - taken == SLOTS)
         return OST_STEP_BLOCKED;
@@ -50,7 +51,7 @@ ost_step ost_shm_ring_send(ost_shm_ring_end *end, const ost_request *request)
     if (bytes)
         ost_shm_copy_in(&end->copier, ost_shm_slot_data(slot, bytes),
                         request->op.send.data + end->offset, bytes);
-    if (opening)
+    if (is_first_chunk)
         slot->call = ost_call_of(&request->op);
     end->offset += bytes;
     slot->sequence = ++end->next;

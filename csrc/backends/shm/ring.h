@@ -15,7 +15,7 @@ typedef struct {
     ost_member peer;
     uint64_t next;  /* counts the slots that this end has written or read */
     uint64_t first; /* the current message's first slot */
-    size_t offset;  /* bytes of the current message moved so far */
+    size_t offset;  /* bytes of the current message copied so far */
     ost_shm_copier copier;
 } ost_shm_ring_end;
 

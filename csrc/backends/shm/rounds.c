@@ -11,7 +11,8 @@ static size_t align_down(size_t bytes)
     return bytes / OST_SHM_ALIGNMENT * OST_SHM_ALIGNMENT;
 }
 
-/* A slot should stay in cache, yet each part of it should be worth a round. */
+/* A slot should stay in cache, yet each member's share of it should be large enough to be worth a
+ * round. */
 static size_t part_bytes_for(int32_t size)
 {
     const size_t members = (size_t)size;
@@ -40,21 +41,21 @@ ost_status ost_shm_rounds_init(ost_shm_rounds *rounds, const ost_transport_param
                                ost_error *error)
 {
     const size_t members = (size_t)params->size, part_bytes = part_bytes_for(params->size);
-    *rounds =
-        (ost_shm_rounds){.params = *params,
-                         .slot_bytes = members * part_bytes,
-                         .part_bytes = part_bytes,
-                         .slot_stride = slot_stride_for(params->size),
-                         .tiny_part_bytes = OST_SHM_TINY_BYTES / (members > 1 ? members - 1 : 1),
-                         .cells = (char *)params->area + all_slots_bytes(params->size),
-                         .inputs = calloc(members, sizeof *rounds->inputs),
-                         .calls = calloc(members, sizeof *rounds->calls)};
+    *rounds = (ost_shm_rounds){.params = *params,
+                               .slot_bytes = members * part_bytes,
+                               .part_bytes = part_bytes,
+                               .slot_stride = slot_stride_for(params->size),
+                               .inline_part_bytes =
+                                   OST_SHM_INLINE_BYTES / (members > 1 ? members - 1 : 1),
+                               .pair_buffers = (char *)params->area + all_slots_bytes(params->size),
+                               .inputs = calloc(members, sizeof *rounds->inputs),
+                               .calls = calloc(members, sizeof *rounds->calls)};
     return rounds->inputs && rounds->calls ? OST_OK : ost_fail_memory(error);
 }
 
 void ost_shm_rounds_free(ost_shm_rounds *rounds)
 {
-    ost_shm_end_lending(rounds);
+    ost_shm_zero_copy_free(rounds);
     free(rounds->inputs);
     free(rounds->calls);
 }
@@ -64,8 +65,9 @@ static ost_flow *flows_of(const ost_shm_rounds *rounds, ost_shm_slot *slot)
     return (ost_flow *)(ost_shm_slot_body(slot) + rounds->slot_bytes);
 }
 
-/* A rank's own flag is not read back: a reader may have taken the line away with it. */
-bool ost_shm_rounds_await(const ost_shm_rounds *rounds, int32_t member)
+/* A rank does not read its own sequence number back, since a reader may have taken that cache
+ * line. */
+bool ost_shm_rounds_awaits(const ost_shm_rounds *rounds, int32_t member)
 {
     return member != rounds->params.position &&
            ost_shm_rounds_slot(rounds, member, 0)->sequence != rounds->sequence;
@@ -73,7 +75,7 @@ bool ost_shm_rounds_await(const ost_shm_rounds *rounds, int32_t member)
 
 static bool have_all_arrived(ost_shm_rounds *rounds)
 {
-    while (rounds->arrived < rounds->params.size && !ost_shm_rounds_await(rounds, rounds->arrived))
+    while (rounds->arrived < rounds->params.size && !ost_shm_rounds_awaits(rounds, rounds->arrived))
         rounds->arrived++;
     return rounds->arrived == rounds->params.size;
 }
@@ -95,14 +97,15 @@ static void publish(ost_shm_rounds *rounds, const ost_request *request)
         if (member != op->position)
             __builtin_prefetch(ost_shm_rounds_slot(rounds, member, 0));
     rounds->arrived = 0;
-    rounds->has_looked = false;
+    rounds->has_polled = false;
 }
 
-/* The first look after publishing. By the fence, at least one of the last to arrive sees all the
- * others. That one wakes the sleepers, who could do nothing earlier. */
+/* The first poll after publishing. The fence ensures that at least one of the last members to
+ * arrive sees all the others. That member wakes those that sleep, which had nothing to do until
+ * then. */
 static bool is_last_to_arrive(ost_shm_rounds *rounds)
 {
-    rounds->has_looked = true;
+    rounds->has_polled = true;
     atomic_thread_fence(memory_order_seq_cst);
     if (!have_all_arrived(rounds))
         return false;
@@ -138,10 +141,10 @@ ost_step ost_shm_rounds_advance(ost_shm_rounds *rounds, const ost_request *reque
         rounds->algorithm = ost_shm_choose_algorithm(rounds, request);
         rounds->round = 0;
         publish(rounds, request);
-        /* The caller has other work to do while the flags travel. */
+        /* The caller has other work to do while the sequence numbers reach the other cores. */
         if (request->on_fast_path || !is_last_to_arrive(rounds))
             return OST_STEP_ADVANCED;
-    } else if (!(rounds->has_looked ? have_all_arrived(rounds) : is_last_to_arrive(rounds))) {
+    } else if (!(rounds->has_polled ? have_all_arrived(rounds) : is_last_to_arrive(rounds))) {
         return OST_STEP_BLOCKED;
     }
     if (rounds->round == 0) {
@@ -150,11 +153,11 @@ ost_step ost_shm_rounds_advance(ost_shm_rounds *rounds, const ost_request *reque
             return OST_STEP_FAILED;
         rounds->rounds = rounds->algorithm->count_rounds(rounds, op, longest * op->dtype.size);
     }
-    ost_shm_slot_claim(ost_shm_rounds_slot(rounds, op->position, 1));
+    ost_shm_slot_prefetch(ost_shm_rounds_slot(rounds, op->position, 1));
     rounds->algorithm->take(rounds, op);
-    if (rounds->successor) {
-        rounds->algorithm = rounds->successor;
-        rounds->successor = NULL;
+    if (rounds->restart_with) {
+        rounds->algorithm = rounds->restart_with;
+        rounds->restart_with = NULL;
         rounds->round = 0;
     } else if (++rounds->round >= rounds->rounds) {
         rounds->algorithm = NULL;

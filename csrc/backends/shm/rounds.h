@@ -1,46 +1,47 @@
 /* Collectives as a series of rounds.
  *
- * In a round every member fills its own slot, publishes it, waits for all the others and reads
- * theirs. Each member has two slots and alternates between them: once all have published round k,
- * all have finished reading round k - 1, so its slots are free for round k + 1. The first round of
- * an operation also carries each member's call, and nobody writes an output unless all agree. */
+ * In a round, every member fills its own slot, publishes it, waits for all the others and reads
+ * their slots. Each member has two slots and alternates between them: once all have published round
+ * k, all have finished reading round k - 1, so the slots of that round are free for round k + 1.
+ * The first round of an operation also carries each member's call, and no member writes an output
+ * unless all calls agree. */
 #ifndef OST_BACKENDS_SHM_ROUNDS_H
 #define OST_BACKENDS_SHM_ROUNDS_H
 
 #include "backends/shm/copier.h"
+#include "backends/shm/peer_mappings.h"
 #include "backends/shm/slot.h"
-#include "backends/shm/windows.h"
 #include "comm/backend.h"
 
 typedef struct ost_shm_algorithm ost_shm_algorithm;
 
 typedef struct {
     ost_transport_params params;
-    size_t slot_bytes;      /* of a slot's body */
-    size_t part_bytes;      /* of each member's share of that body */
-    size_t slot_stride;     /* header, body and flows */
-    size_t tiny_part_bytes; /* of each other member's share of the slot's `tiny` */
-    char *cells;
+    size_t slot_bytes;        /* of a slot's body */
+    size_t part_bytes;        /* of each member's share of that body */
+    size_t slot_stride;       /* header, body and flows */
+    size_t inline_part_bytes; /* of each peer's share of the slot's `inline_data` */
+    char *pair_buffers;
     const char **inputs;   /* scratch, one per member */
     ost_shown_call *calls; /* likewise */
 
     uint64_t sequence; /* the last round that this rank published, over all operations */
     int32_t arrived;   /* members before this one are known to have published it */
-    bool has_looked;   /* for them, since it published */
-    uint64_t swaps;    /* counts the rounds that have used the cells */
+    bool has_polled;   /* for the other members, since this rank published */
+    uint64_t swaps;    /* counts the rounds that have used the pair buffers */
     ost_shm_copier copier;
 
     /* The operation under way; `algorithm` is NULL between operations. */
     const ost_shm_algorithm *algorithm;
     size_t round, rounds;
-    size_t output_bytes;                /* on all members */
-    const ost_shm_algorithm *successor; /* set by `take`, to begin the operation again with it */
+    size_t output_bytes;                   /* on all members */
+    const ost_shm_algorithm *restart_with; /* set by `take`, to restart the operation with it */
 
-    /* For lending.c. */
+    /* For zero_copy.c. */
     ost_arena_address own_address;
-    ost_shm_windows *windows; /* one per member, or NULL */
+    ost_shm_peer_mappings *mappings; /* one per member, or NULL */
     bool has_mapped;
-    ost_part lent; /* the bytes that others may be writing to */
+    ost_part exposed; /* the bytes that peers may be writing to */
 } ost_shm_rounds;
 
 /* A member's slot of the current round, or with `ahead` 1 of the next. */
@@ -51,13 +52,14 @@ static inline ost_shm_slot *ost_shm_rounds_slot(const ost_shm_rounds *rounds, in
     return (ost_shm_slot *)((char *)rounds->params.area + index * rounds->slot_stride);
 }
 
-/* `part_bytes` for what one member now sends to another. At the next swap it is for the way back.
- */
-static inline char *ost_shm_rounds_cell(const ost_shm_rounds *rounds, int32_t from, int32_t to)
+/* The `part_bytes` through which one member sends to another in this round. After the next swap,
+ * the same buffer serves the opposite direction. */
+static inline char *ost_shm_rounds_pair_buffer(const ost_shm_rounds *rounds, int32_t from,
+                                               int32_t to)
 {
     const size_t row = (size_t)(rounds->swaps % 2 ? from : to), column = (size_t)(from + to) - row;
     const size_t index = row * (size_t)(rounds->params.size - 1) + column - (column > row);
-    return rounds->cells + index * rounds->part_bytes;
+    return rounds->pair_buffers + index * rounds->part_bytes;
 }
 
 size_t ost_shm_rounds_bytes(int32_t size);
@@ -66,6 +68,7 @@ OST_CHECKED ost_status ost_shm_rounds_init(ost_shm_rounds *rounds,
 void ost_shm_rounds_free(ost_shm_rounds *rounds);
 ost_step ost_shm_rounds_advance(ost_shm_rounds *rounds, const ost_request *request,
                                 ost_error *error);
-bool ost_shm_rounds_await(const ost_shm_rounds *rounds, int32_t member);
+/* Whether `member` has yet to publish the current round. */
+bool ost_shm_rounds_awaits(const ost_shm_rounds *rounds, int32_t member);
 
 #endif

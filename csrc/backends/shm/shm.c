@@ -1,3 +1,4 @@
+/* The backend's table of functions. */
 #include "backends/shm/shm.h"
 
 #include <stdlib.h>
@@ -69,7 +70,7 @@ static bool awaits(const ost_transport *transport, const ost_request *request, i
 {
     (void)request;
     return transport->partner >= 0 ? member == transport->partner
-                                   : ost_shm_rounds_await(&transport->rounds, member);
+                                   : ost_shm_rounds_awaits(&transport->rounds, member);
 }
 
 const ost_backend ost_shm_backend = {

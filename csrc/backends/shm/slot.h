@@ -8,14 +8,14 @@
 
 /* Two cache lines: processors fetch lines in such pairs, so a single one would still be shared. */
 enum { OST_SHM_ALIGNMENT = 128 };
-enum { OST_SHM_TINY_BYTES = 32 };
+enum { OST_SHM_INLINE_BYTES = 32 };
 
-/* The flag, the call and a tiny message share a cache line, so a reader gets all three in one miss
- * and comparing calls costs next to nothing. Larger data follows the header. */
+/* The sequence number, the call and a short message share a cache line, so a reader gets all three
+ * in one miss and comparing calls costs next to nothing. Larger data follows this header. */
 typedef struct {
     _Alignas(OST_SHM_ALIGNMENT) _Atomic uint64_t sequence; /* stored last */
     ost_call call;
-    char tiny[OST_SHM_TINY_BYTES];
+    char inline_data[OST_SHM_INLINE_BYTES];
 } ost_shm_slot;
 
 static inline char *ost_shm_slot_body(ost_shm_slot *slot)
@@ -23,9 +23,9 @@ static inline char *ost_shm_slot_body(ost_shm_slot *slot)
     return (char *)(slot + 1);
 }
 
-/* Once all have finished reading a slot: fetches its header now, rather than when it is published.
- */
-static inline void ost_shm_slot_claim(const ost_shm_slot *slot)
+/* Fetches a slot's header for writing ahead of its next use. All members must have finished reading
+ * the slot. */
+static inline void ost_shm_slot_prefetch(const ost_shm_slot *slot)
 {
 #if defined(__x86_64__)
     __asm__("prefetchw (%0)" : : "r"(slot)); /* the builtin needs a flag to mean this */
@@ -34,10 +34,10 @@ static inline void ost_shm_slot_claim(const ost_shm_slot *slot)
 #endif
 }
 
-/* Where a chunk of `bytes` lies. */
+/* The address of a chunk of `bytes` in the slot. */
 static inline char *ost_shm_slot_data(ost_shm_slot *slot, size_t bytes)
 {
-    return bytes <= sizeof slot->tiny ? slot->tiny : ost_shm_slot_body(slot);
+    return bytes <= sizeof slot->inline_data ? slot->inline_data : ost_shm_slot_body(slot);
 }
 
 /* The length of the chunk at `offset` when `total` bytes are cut into chunks of `chunk`. */

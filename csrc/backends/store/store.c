@@ -6,9 +6,10 @@
 #include "op/call.h"
 #include "op/reduce.h"
 
-/* A member's letter holds its call, its flows if that is uneven, and what it sends. The answer
- * holds all that the members sent, in their order. A pair just shows each other its calls. */
-enum { SHOWN, ANSWER, SHOWN_SEND, SHOWN_RECV };
+/* A member's message holds its call, its flows if the call is uneven, and the data that it sends.
+ * The reply holds all members' data, in their order. The two ranks of a pair only exchange
+ * calls. */
+enum { TAG_CALL, TAG_REPLY, TAG_SEND, TAG_RECV };
 
 struct ost_transport {
     ost_transport_params params;
@@ -52,8 +53,8 @@ static ost_oob_message *write_call(const ost_transport_params *params, const ost
 {
     const ost_op *op = &request->op;
     ost_call call = ost_call_of(op);
-    /* The members have just told each other these sizes, and their flows would be most of the mail.
-     */
+    /* The members have just told each other these sizes, and their flows would be most of the
+     * traffic. */
     if (op->method == OST_ALL_GATHER_OBJECT) {
         call.flags = 0;
         call.count = 0;
@@ -72,7 +73,7 @@ static ost_oob_message *write_call(const ost_transport_params *params, const ost
     return message;
 }
 
-static bool shows_a_call(const ost_oob_message *message, int32_t size)
+static bool holds_a_call(const ost_oob_message *message, int32_t size)
 {
     const ost_call *call = (const ost_call *)message->body;
     return message->body_bytes >= sizeof *call && ost_call_is_sound(call) &&
@@ -81,8 +82,8 @@ static bool shows_a_call(const ost_oob_message *message, int32_t size)
 
 static ost_status fail_as_damaged(int32_t sender, ost_error *error)
 {
-    return ost_fail(error, OST_ERR_BACKEND, "the store has damaged or repeated a letter of rank %d",
-                    sender);
+    return ost_fail(error, OST_ERR_BACKEND,
+                    "the store has damaged or repeated a message from rank %d", sender);
 }
 
 static ost_shown_call read_call(const ost_oob_message *message, int32_t rank)
@@ -106,8 +107,8 @@ static ost_status compare_calls(const ost_transport *transport, ost_error *error
     return status;
 }
 
-/* Returns the answer's length, and writes it to `to` unless that is NULL. */
-static size_t join_sent(const ost_transport *transport, char *to)
+/* Returns the reply's length, and writes the reply to `to` unless that is NULL. */
+static size_t concatenate_data(const ost_transport *transport, char *to)
 {
     size_t length = 0;
     for (int32_t member = 0; member < transport->params.size; member++) {
@@ -120,7 +121,7 @@ static size_t join_sent(const ost_transport *transport, char *to)
     return length;
 }
 
-static ost_status deliver(const ost_request *request, const ost_oob_message *answer,
+static ost_status deliver(const ost_request *request, const ost_oob_message *reply,
                           ost_error *error)
 {
     const ost_op *op = &request->op;
@@ -130,41 +131,43 @@ static ost_status deliver(const ost_request *request, const ost_oob_message *ans
     for (int32_t member = 0; member < op->size; member++) {
         const ost_part part = ost_op_received(op, member);
         const size_t bytes = ost_op_sends(op, member) ? part.count * op->dtype.size : 0;
-        if (bytes > answer->body_bytes - offset)
+        if (bytes > reply->body_bytes - offset)
             return ost_fail(error, OST_ERR_MISMATCH, "the members disagree on the size");
-        ost_copy(part.data, answer->body + offset, bytes);
+        ost_copy(part.data, reply->body + offset, bytes);
         offset += bytes;
     }
     return OST_OK;
 }
 
-static ost_status answer_all(const ost_transport *transport, const ost_request *request,
-                             ost_error *error)
+static ost_status reply_to_all(const ost_transport *transport, const ost_request *request,
+                               ost_error *error)
 {
     const ost_transport_params *params = &transport->params;
     OST_TRY(compare_calls(transport, error));
-    const ost_oob_header header = {.tag = ost_session_tag(params->session_id, ANSWER)};
-    ost_oob_message *answer = ost_oob_message_new(0, header, join_sent(transport, NULL));
-    if (!answer)
+    const ost_oob_header header = {.tag = ost_session_tag(params->session_id, TAG_REPLY)};
+    ost_oob_message *reply = ost_oob_message_new(0, header, concatenate_data(transport, NULL));
+    if (!reply)
         return ost_fail_memory(error);
-    join_sent(transport, answer->body);
+    concatenate_data(transport, reply->body);
     for (int32_t member = 1; member < params->size; member++)
-        ost_oob_send(params->oob, params->members[member].rank, header, answer->body,
-                     answer->body_bytes);
-    const ost_status status = deliver(request, answer, error);
-    free(answer);
+        ost_oob_send(params->oob, params->members[member].rank, header, reply->body,
+                     reply->body_bytes);
+    const ost_status status = deliver(request, reply, error);
+    free(reply);
     return status;
 }
 
-static ost_step lead(ost_transport *transport, const ost_request *request, ost_error *error)
+/* For the first member of a collective: waits for every member's call, and then replies to all. */
+static ost_step advance_as_root(ost_transport *transport, const ost_request *request,
+                                ost_error *error)
 {
     const ost_transport_params *params = &transport->params;
-    const uint64_t tag = ost_session_tag(params->session_id, SHOWN);
-    /* No member can be a call ahead, as it needs the answer first. */
+    const uint64_t tag = ost_session_tag(params->session_id, TAG_CALL);
+    /* No member can be a call ahead, as it needs the reply first. */
     for (ost_oob_message *message; (message = ost_oob_take(params->oob, tag));) {
         const uint64_t member = message->header.values[0];
         if (member == 0 || member >= (uint64_t)params->size || transport->messages[member] ||
-            !shows_a_call(message, params->size)) {
+            !holds_a_call(message, params->size)) {
             fail_as_damaged(message->header.sender, error);
             free(message);
             return OST_STEP_FAILED;
@@ -174,11 +177,11 @@ static ost_step lead(ost_transport *transport, const ost_request *request, ost_e
     }
     if (transport->arrivals < params->size - 1)
         return OST_STEP_BLOCKED;
-    if (!(transport->messages[0] = write_call(params, request, 0, SHOWN))) {
+    if (!(transport->messages[0] = write_call(params, request, 0, TAG_CALL))) {
         ost_error_set(error, OST_ERR_MEMORY, "out of memory");
         return OST_STEP_FAILED;
     }
-    const ost_status status = answer_all(transport, request, error);
+    const ost_status status = reply_to_all(transport, request, error);
     drop_messages(transport);
     return status == OST_OK ? OST_STEP_FINISHED : OST_STEP_FAILED;
 }
@@ -186,7 +189,7 @@ static ost_step lead(ost_transport *transport, const ost_request *request, ost_e
 static ost_status compare_transfer(const ost_transport_params *params, const ost_request *request,
                                    const ost_oob_message *message, ost_error *error)
 {
-    if (!shows_a_call(message, params->size))
+    if (!holds_a_call(message, params->size))
         return fail_as_damaged(message->header.sender, error);
     const ost_call call = ost_call_of(&request->op);
     const ost_shown_call own = {.rank = params->members[params->position].rank, .call = &call};
@@ -195,13 +198,14 @@ static ost_status compare_transfer(const ost_transport_params *params, const ost
                                         : ost_transfer_compare(other, own, error);
 }
 
-/* Writes one letter and reads one. */
-static ost_step correspond(ost_transport *transport, const ost_request *request, ost_error *error)
+/* For the other members, and for both ranks of a pair: sends one message and receives one. */
+static ost_step advance_as_peer(ost_transport *transport, const ost_request *request,
+                                ost_error *error)
 {
     const ost_transport_params *params = &transport->params;
     const bool receives = request->op.kind == OST_RECV;
-    const unsigned written = !params->pairwise ? SHOWN : receives ? SHOWN_RECV : SHOWN_SEND;
-    const unsigned read = !params->pairwise ? ANSWER : receives ? SHOWN_SEND : SHOWN_RECV;
+    const unsigned written = !params->pairwise ? TAG_CALL : receives ? TAG_RECV : TAG_SEND;
+    const unsigned read = !params->pairwise ? TAG_REPLY : receives ? TAG_SEND : TAG_RECV;
     if (!transport->written[receives])
         ost_oob_post(params->oob, write_call(params, request, params->position == 0, written));
     ost_oob_message *message = ost_oob_take(params->oob, ost_session_tag(params->session_id, read));
@@ -223,8 +227,8 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
         return OST_STEP_FAILED;
     }
     return transport->params.pairwise || transport->params.position > 0
-               ? correspond(transport, request, error)
-               : lead(transport, request, error);
+               ? advance_as_peer(transport, request, error)
+               : advance_as_root(transport, request, error);
 }
 
 const ost_backend ost_store_backend = {

@@ -1,5 +1,6 @@
-/* Barriers, objects and comparisons among ranks that have only letters in common. Every call goes
- * through the first member, which compares them. */
+/* The store backend: barriers, object collectives and comparisons of calls, for ranks that share
+ * only the OOB channel. It carries no tensors. Every collective goes through the first member,
+ * which compares the calls. */
 #ifndef OST_BACKENDS_STORE_STORE_H
 #define OST_BACKENDS_STORE_STORE_H
 

@@ -3,7 +3,7 @@
  *
  * An 8-bit value becomes one 32-bit word, a 32-bit value one 64-bit word, and a 64-bit value two
  * 64-bit words that hold its low and its high half. */
-#include "backends/nccl/average_kernels.h"
+#include "device/average_kernels.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -113,7 +113,7 @@ ost_cuda_words ost_cuda_words_of(ost_type type)
     return FORMS[type].words;
 }
 
-/* Kept for good, like their context. */
+/* Never freed, like their context. */
 typedef struct kernels {
     const struct kernels *next;
     CUcontext context;

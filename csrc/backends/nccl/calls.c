@@ -1,4 +1,4 @@
-#include "backends/nccl/plan.h"
+#include "backends/nccl/calls.h"
 
 #include <stdlib.h>
 
@@ -27,22 +27,22 @@ static ost_status copy_own_part(const ost_op *op, CUstream stream, ost_error *er
 }
 
 /* An empty call is left out, on both sides: NCCL would connect for an empty send. */
-static void add(ost_nccl_plan *plan, ost_kind kind, int root, const char *send, char *recv,
+static void add(ost_nccl_call_list *list, ost_kind kind, int root, const char *send, char *recv,
                 size_t count)
 {
     if (count > 0)
-        plan->calls[plan->count++] =
-            (ost_nccl_call){kind, root, send, recv, count * plan->op->dtype.size};
+        list->calls[list->count++] =
+            (ost_nccl_call){kind, root, send, recv, count * list->op->dtype.size};
 }
 
-static ost_status make_room(ost_nccl_plan *plan, size_t calls, ost_error *error)
+static ost_status reserve(ost_nccl_call_list *list, size_t calls, ost_error *error)
 {
-    plan->calls = malloc(calls * sizeof *plan->calls);
-    return plan->calls ? OST_OK : ost_fail_memory(error);
+    list->calls = malloc(calls * sizeof *list->calls);
+    return list->calls ? OST_OK : ost_fail_memory(error);
 }
 
-/* For a side whose parts, if it has any, are equal. */
-static bool is_one_block(const ost_span *span, const ost_op *op)
+/* Whether an input or output is contiguous. Its parts, if it has any, must be equal. */
+static bool is_contiguous(const ost_span *span, const ost_op *op)
 {
     for (int32_t member = 1; span->parts && member < op->size; member++) {
         const ost_part before = span->parts[member - 1];
@@ -59,131 +59,132 @@ static char *start_of(const ost_span *span)
 }
 
 /* NCCL_CHECK_POINTERS wants device memory even for the side that only the root uses. */
-static void plan_native_transfers(ost_nccl_plan *plan)
+static void add_native_transfer(ost_nccl_call_list *list)
 {
-    const ost_op *op = plan->op;
+    const ost_op *op = list->op;
     const ost_span *send = ost_op_sends(op, op->position) ? &op->send : &op->recv;
     const ost_span *recv = ost_op_receives(op, op->position) ? &op->recv : &op->send;
-    add(plan, op->kind, op->root, start_of(send), start_of(recv), ost_op_count(op));
+    add(list, op->kind, op->root, start_of(send), start_of(recv), ost_op_count(op));
 }
 
 /* Gather, scatter and all-to-all. */
-static ost_status plan_transfers(ost_nccl_plan *plan, CUstream stream, ost_error *error)
+static ost_status add_transfers(ost_nccl_call_list *list, CUstream stream, ost_error *error)
 {
-    const ost_op *op = plan->op;
-    if (ost_nccl.has_plain_transfers && !op->uneven && is_one_block(&op->send, op) &&
-        is_one_block(&op->recv, op)) {
-        plan_native_transfers(plan);
+    const ost_op *op = list->op;
+    if (ost_nccl.has_native_transfers && !op->uneven && is_contiguous(&op->send, op) &&
+        is_contiguous(&op->recv, op)) {
+        add_native_transfer(list);
         return OST_OK;
     }
-    OST_TRY(make_room(plan, 2 * (size_t)op->size, error));
+    OST_TRY(reserve(list, 2 * (size_t)op->size, error));
     for (int32_t member = 0; member < op->size; member++) {
         if (member == op->position)
             continue;
         const ost_part sent = ost_op_sent(op, member), received = ost_op_received(op, member);
         if (ost_op_receives(op, member))
-            add(plan, OST_SEND, member, sent.data, NULL, sent.count);
+            add(list, OST_SEND, member, sent.data, NULL, sent.count);
         if (ost_op_sends(op, member))
-            add(plan, OST_RECV, member, NULL, received.data, received.count);
+            add(list, OST_RECV, member, NULL, received.data, received.count);
     }
     return copy_own_part(op, stream, error);
 }
 
 /* An uneven all-gather is a broadcast from each member; an uneven reduce-scatter, a reduce to each.
  */
-static ost_status plan_uneven(ost_nccl_plan *plan, ost_error *error)
+static ost_status add_uneven(ost_nccl_call_list *list, ost_error *error)
 {
-    const ost_op *op = plan->op;
-    OST_TRY(make_room(plan, (size_t)op->size, error));
+    const ost_op *op = list->op;
+    OST_TRY(reserve(list, (size_t)op->size, error));
     for (int32_t member = 0; member < op->size; member++) {
         const bool own = member == op->position;
         const ost_part sent = ost_op_sent(op, member), received = ost_op_received(op, member);
         if (op->kind == OST_ALL_GATHER)
-            add(plan, OST_BROADCAST, member, own ? sent.data : received.data, received.data,
+            add(list, OST_BROADCAST, member, own ? sent.data : received.data, received.data,
                 received.count);
         else
-            add(plan, OST_REDUCE, member, sent.data, own ? received.data : NULL, sent.count);
+            add(list, OST_REDUCE, member, sent.data, own ? received.data : NULL, sent.count);
     }
     return OST_OK;
 }
 
-static ost_status plan_even(ost_nccl_plan *plan, CUstream stream, ost_error *error)
+static ost_status add_even(ost_nccl_call_list *list, CUstream stream, ost_error *error)
 {
-    const ost_op *op = plan->op;
+    const ost_op *op = list->op;
     const bool gathers = op->kind == OST_ALL_GATHER;
     const size_t count = ost_op_count(op), bytes = count * op->dtype.size;
     const ost_span *whole = gathers ? &op->recv : &op->send;
     char *joined = start_of(whole);
-    if (count > 0 && !is_one_block(whole, op)) {
+    if (count > 0 && !is_contiguous(whole, op)) {
         CUdeviceptr scratch;
         OST_TRY(OST_CUDA(error, cuMemAllocAsync, &scratch, bytes * (size_t)op->size, stream));
-        joined = plan->scratch = (char *)scratch;
+        joined = list->scratch = (char *)scratch;
         for (int32_t member = 0; !gathers && member < op->size; member++)
             OST_TRY(ost_cuda_copy(joined + (size_t)member * bytes, ost_op_sent(op, member).data,
                                   bytes, stream, error));
     }
-    add(plan, op->kind, 0, gathers ? op->send.data : joined, gathers ? joined : op->recv.data,
+    add(list, op->kind, 0, gathers ? op->send.data : joined, gathers ? joined : op->recv.data,
         count);
     return OST_OK;
 }
 
-ost_status ost_nccl_plan_begin(ost_nccl_plan *plan, const ost_op *op, int partner, CUstream stream,
-                               ost_error *error)
+ost_status ost_nccl_calls_begin(ost_nccl_call_list *list, const ost_op *op, int partner,
+                                CUstream stream, ost_error *error)
 {
-    *plan = (ost_nccl_plan){.op = op, .calls = &plan->only};
+    *list = (ost_nccl_call_list){.op = op, .calls = &list->only};
     if (ost_rules[op->kind].pairwise) {
-        add(plan, op->kind, partner, op->send.data, op->recv.data, ost_op_count(op));
+        add(list, op->kind, partner, op->send.data, op->recv.data, ost_op_count(op));
         return OST_OK;
     }
     if (op->size == 1)
         return copy_own_part(op, stream, error);
     if (ost_nccl_needs_widening(op))
-        OST_TRY(ost_nccl_average_begin(&plan->average, op, stream, error));
-    if (plan->average)
-        op = plan->op = &plan->average->sum;
+        OST_TRY(ost_nccl_average_begin(&list->average, op, stream, error));
+    if (list->average)
+        op = list->op = &list->average->sum;
     switch (op->kind) {
     case OST_ALL_GATHER:
     case OST_REDUCE_SCATTER:
-        return op->uneven ? plan_uneven(plan, error) : plan_even(plan, stream, error);
+        return op->uneven ? add_uneven(list, error) : add_even(list, stream, error);
     case OST_BROADCAST: {
         char *tensor = op->position == op->root ? op->send.data : op->recv.data;
-        add(plan, op->kind, op->root, tensor, tensor, ost_op_count(op));
+        add(list, op->kind, op->root, tensor, tensor, ost_op_count(op));
         return OST_OK;
     }
     case OST_ALL_REDUCE:
     case OST_REDUCE:
-        add(plan, op->kind, op->root, op->send.data, op->recv.data, op->send.count);
+        add(list, op->kind, op->root, op->send.data, op->recv.data, op->send.count);
         return OST_OK;
     default:
-        return plan_transfers(plan, stream, error);
+        return add_transfers(list, stream, error);
     }
 }
 
-static ost_status empty_scratch(const ost_nccl_plan *plan, CUstream stream, ost_error *error)
+static ost_status copy_out_of_scratch(const ost_nccl_call_list *list, CUstream stream,
+                                      ost_error *error)
 {
-    const ost_op *op = plan->op;
+    const ost_op *op = list->op;
     const size_t bytes = ost_op_count(op) * op->dtype.size;
     for (int32_t member = 0; op->kind == OST_ALL_GATHER && member < op->size; member++)
         OST_TRY(ost_cuda_copy(ost_op_received(op, member).data,
-                              plan->scratch + (size_t)member * bytes, bytes, stream, error));
+                              list->scratch + (size_t)member * bytes, bytes, stream, error));
     return OST_OK;
 }
 
-ost_status ost_nccl_plan_finish(ost_nccl_plan *plan, CUstream stream, ost_error *error)
+ost_status ost_nccl_calls_finish(ost_nccl_call_list *list, CUstream stream, ost_error *error)
 {
-    if (plan->calls != &plan->only)
-        free(plan->calls);
-    if (plan->average)
-        return ost_nccl_average_finish(plan->average, stream, error);
-    if (!plan->scratch)
+    if (list->calls != &list->only)
+        free(list->calls);
+    if (list->average)
+        return ost_nccl_average_finish(list->average, stream, error);
+    if (!list->scratch)
         return OST_OK;
-    const ost_status status = empty_scratch(plan, stream, error);
-    const CUresult freed = ost_cuda.cuMemFreeAsync((uintptr_t)plan->scratch, stream);
+    const ost_status status = copy_out_of_scratch(list, stream, error);
+    const CUresult freed = ost_cuda.cuMemFreeAsync((uintptr_t)list->scratch, stream);
     return status == OST_OK ? ost_cuda_check(freed, "cuMemFreeAsync", error) : status;
 }
 
-static ncclResult_t issue(const ost_nccl_call *call, ost_dtype scalar, ncclRedOp_t redop,
-                          ncclComm_t comm, CUstream stream)
+static ncclResult_t enqueue_call(const ost_nccl_call *call, ost_dtype scalar, ncclRedOp_t redop,
+                                 ncclComm_t comm, CUstream stream)
 {
     const size_t count = call->bytes / scalar.size;
     const ncclDataType_t type = TYPES[scalar.type];
@@ -213,21 +214,23 @@ static ncclResult_t issue(const ost_nccl_call *call, ost_dtype scalar, ncclRedOp
     }
 }
 
-ncclResult_t ost_nccl_plan_issue(const ost_nccl_plan *plan, ncclComm_t comm, CUstream stream)
+ncclResult_t ost_nccl_calls_enqueue(const ost_nccl_call_list *list, ncclComm_t comm,
+                                    CUstream stream)
 {
-    /* Data that is only moved travels as bytes, so every element type can be. */
-    const ost_op *op = plan->op;
+    /* Data that is not reduced travels as bytes, so any element type works. */
+    const ost_op *op = list->op;
     const ost_dtype scalar =
         ost_rules[op->kind].reduces ? ost_dtype_scalar(op->dtype) : ost_dtype_of(OST_UINT8);
-    for (size_t i = 0; i < plan->count; i++) {
-        const ncclResult_t result = issue(&plan->calls[i], scalar, REDOPS[op->redop], comm, stream);
+    for (size_t i = 0; i < list->count; i++) {
+        const ncclResult_t result =
+            enqueue_call(&list->calls[i], scalar, REDOPS[op->redop], comm, stream);
         if (result != OST_NCCL_SUCCESS && result != OST_NCCL_IN_PROGRESS)
             return result;
     }
     return OST_NCCL_SUCCESS;
 }
 
-ncclResult_t ost_nccl_issue_words(const ost_nccl_call *call, ncclComm_t comm, CUstream stream)
+ncclResult_t ost_nccl_enqueue_words(const ost_nccl_call *call, ncclComm_t comm, CUstream stream)
 {
-    return issue(call, ost_dtype_of(OST_UINT64), OST_NCCL_SUM, comm, stream);
+    return enqueue_call(call, ost_dtype_of(OST_UINT64), OST_NCCL_SUM, comm, stream);
 }

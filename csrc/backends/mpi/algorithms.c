@@ -1,0 +1,117 @@
+/* The choice of an algorithm, and the algorithms of the operations that reduce nothing. */
+#include "backends/mpi/algorithms.h"
+#include "op/reduce.h"
+
+static const size_t CHUNK_BYTES = (size_t)16 << 20U;
+/* Up to this size, sending fewer messages is worth an extra copy. */
+static const size_t SMALL_GATHER = (size_t)256 << 10U;
+
+static ost_status barrier(ost_mpi_inflight *inflight, const ost_op *op, ost_mpi_cursor *cursor,
+                          ost_error *error)
+{
+    (void)op;
+    cursor->finished = true;
+    return ost_mpi_inflight_add(inflight, &(ost_mpi_call){.kind = OST_MPI_BARRIER}, error);
+}
+
+static ost_status broadcast(ost_mpi_inflight *inflight, const ost_op *op, ost_mpi_cursor *cursor,
+                            ost_error *error)
+{
+    const ost_part whole = op->position == op->root ? ost_op_sent(op, 0) : ost_op_received(op, 0);
+    const ost_part chunk = ost_mpi_chunk(op, whole, cursor->offset, CHUNK_BYTES);
+    cursor->offset += chunk.count;
+    cursor->finished = chunk.count < CHUNK_BYTES;
+    const ost_mpi_call call = {.kind = OST_MPI_BROADCAST,
+                               .output = chunk.data,
+                               .count = (int)chunk.count,
+                               .peer = op->root};
+    return chunk.count ? ost_mpi_inflight_add(inflight, &call, error) : OST_OK;
+}
+
+/* Gathers into scratch memory, since a member's output may be a list. */
+static ost_status gather_small(ost_mpi_inflight *inflight, const ost_op *op, ost_mpi_cursor *cursor,
+                               ost_error *error)
+{
+    const size_t bytes = op->send.count * op->dtype.size;
+    if (cursor->steps == 0) {
+        OST_TRY(ost_mpi_inflight_reserve(inflight, bytes * (size_t)op->size, error));
+        const ost_mpi_call call = {.kind = OST_MPI_ALL_GATHER,
+                                   .input = op->send.data,
+                                   .output = inflight->scratch,
+                                   .count = (int)bytes};
+        return ost_mpi_inflight_add(inflight, &call, error);
+    }
+    for (int32_t member = 0; member < op->size; member++)
+        ost_copy(ost_op_received(op, member).data, inflight->scratch + (size_t)member * bytes,
+                 bytes);
+    cursor->finished = true;
+    return OST_OK;
+}
+
+/* The last chunk between two members is never full, and may be empty, so any wrong size is
+ * noticed. */
+static ost_status transfer_chunk(ost_mpi_inflight *inflight, const ost_op *op, bool sends,
+                                 int32_t member, ost_mpi_cursor *cursor, ost_error *error)
+{
+    const ost_part whole = sends ? ost_op_sent(op, member) : ost_op_received(op, member);
+    if (whole.count * op->dtype.size < cursor->offset)
+        return OST_OK;
+    const ost_part chunk = ost_mpi_chunk(op, whole, cursor->offset, CHUNK_BYTES);
+    cursor->finished &= chunk.count < CHUNK_BYTES;
+    return sends ? ost_mpi_inflight_send(inflight, chunk.data, chunk.count, member,
+                                         OST_MPI_TAG_DATA, error)
+                 : ost_mpi_inflight_receive(inflight, chunk.data, chunk.count, member,
+                                            OST_MPI_TAG_DATA, error);
+}
+
+static ost_status transfer(ost_mpi_inflight *inflight, const ost_op *op, ost_mpi_cursor *cursor,
+                           ost_error *error)
+{
+    cursor->finished = true;
+    OST_TRY(transfer_chunk(inflight, op, op->kind == OST_SEND, 1 - inflight->params->position,
+                           cursor, error));
+    cursor->offset += CHUNK_BYTES;
+    return OST_OK;
+}
+
+/* Gather, scatter, all-gather and all-to-all. Each member starts with its neighbours, so that no
+ * member receives from all the others at once. */
+static ost_status exchange(ost_mpi_inflight *inflight, const ost_op *op, ost_mpi_cursor *cursor,
+                           ost_error *error)
+{
+    const int32_t own = op->position;
+    cursor->finished = true;
+    for (int32_t distance = 1; distance < op->size; distance++) {
+        const int32_t from = (own + op->size - distance) % op->size;
+        const int32_t to = (own + distance) % op->size;
+        if (ost_op_sends(op, from) && ost_op_receives(op, own))
+            OST_TRY(transfer_chunk(inflight, op, false, from, cursor, error));
+        if (ost_op_sends(op, own) && ost_op_receives(op, to))
+            OST_TRY(transfer_chunk(inflight, op, true, to, cursor, error));
+    }
+    if (ost_op_sends(op, own) && ost_op_receives(op, own)) {
+        const ost_part from = ost_mpi_chunk(op, ost_op_sent(op, own), cursor->offset, CHUNK_BYTES);
+        const ost_part to =
+            ost_mpi_chunk(op, ost_op_received(op, own), cursor->offset, CHUNK_BYTES);
+        ost_copy(to.data, from.data, from.count);
+        cursor->finished &= from.count < CHUNK_BYTES;
+    }
+    cursor->offset += CHUNK_BYTES;
+    return OST_OK;
+}
+
+ost_mpi_algorithm ost_mpi_choose(const ost_op *op)
+{
+    const ost_rule *rule = &ost_rules[op->kind];
+    if (rule->reduces)
+        return ost_mpi_choose_reduction(op);
+    if (rule->pairwise)
+        return transfer;
+    if (op->kind == OST_BARRIER)
+        return barrier;
+    if (op->kind == OST_BROADCAST)
+        return broadcast;
+    const size_t total = op->send.count * op->dtype.size * (size_t)op->size;
+    const bool is_small = op->size > 2 && !op->uneven && total > 0 && total <= SMALL_GATHER;
+    return op->kind == OST_ALL_GATHER && is_small ? gather_small : exchange;
+}
