@@ -88,19 +88,17 @@ void ost_py_restore_exception(PyObject *exception)
 
 int ost_py_add_errors(PyObject *Py_UNUSED(module))
 {
-    const struct {
-        const char *name;
-        PyObject **class;
-    } classes[] = {
-        {"StrategyError", &ost_py_StrategyError},
-        {"BackendError", &ost_py_BackendError},
-        {"CollectiveError", &CollectiveError},
-        {"MismatchError", &MismatchError},
-        {"PeerLostError", &PeerLostError},
-        {"CollectiveTimeoutError", &CollectiveTimeoutError},
-    };
-    for (size_t i = 0; i < OST_LENGTH(classes); i++)
-        if (!(*classes[i].class = ost_py_import("orthostrat._errors", classes[i].name)))
-            return -1;
+    if (!(ost_py_StrategyError = ost_py_import("orthostrat._errors", "StrategyError")))
+        return -1;
+    if (!(ost_py_BackendError = ost_py_import("orthostrat._errors", "BackendError")))
+        return -1;
+    if (!(CollectiveError = ost_py_import("orthostrat._errors", "CollectiveError")))
+        return -1;
+    if (!(MismatchError = ost_py_import("orthostrat._errors", "MismatchError")))
+        return -1;
+    if (!(PeerLostError = ost_py_import("orthostrat._errors", "PeerLostError")))
+        return -1;
+    if (!(CollectiveTimeoutError = ost_py_import("orthostrat._errors", "CollectiveTimeoutError")))
+        return -1;
     return 0;
 }

@@ -44,10 +44,13 @@ OST_PY_PARTS(OST_PY_DECLARE_PART)
 /* Makes a heap type, adds it to the module and returns a reference that is kept for good. */
 PyTypeObject *ost_py_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base);
 
-/* A new reference to `name` in the module `module`, which is imported if need be. */
+/* C reaches Python modules only through the next two functions. Give `module` and `name` as string
+ * literals, so that a search finds them and tests/project/test_helper_modules.py can check them. */
+
+/* Imports `module` and returns a new reference to its attribute `name`. */
 PyObject *ost_py_import(const char *module, const char *name);
 
-/* Calls that function with the arguments that Py_BuildValue makes of `format`, a tuple's. */
+/* Calls that attribute. `format` is Py_BuildValue's, and must describe a tuple of arguments. */
 PyObject *ost_py_call_helper(const char *module, const char *name, const char *format, ...);
 
 /* Casts any calling convention to what PyMethodDef holds. */

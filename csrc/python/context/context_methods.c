@@ -183,10 +183,10 @@ static PyObject *describe_parameter(PyObject *Py_UNUSED(self), PyObject *args)
                          PyLong_FromSize_t(tensor.count * tensor.dtype.size));
 }
 
-static PyObject *forward(const char *module, const char *name, PyObject *self, PyObject *args,
-                         PyObject *kwargs)
+/* Calls `function` as a method of `self`. Takes over the reference to it, which may be NULL. */
+static PyObject *call_as_method(PyObject *function, PyObject *self, PyObject *args,
+                                PyObject *kwargs)
 {
-    PyObject *function = ost_py_import(module, name);
     PyObject *method = function ? PyMethod_New(function, self) : NULL;
     PyObject *result = method ? PyObject_Call(method, args, kwargs) : NULL;
     Py_XDECREF(method);
@@ -194,19 +194,19 @@ static PyObject *forward(const char *module, const char *name, PyObject *self, P
     return result;
 }
 
-#define FORWARD(module, name)                                               \
+#define IN_PYTHON(name, function)                                           \
     static PyObject *name(PyObject *self, PyObject *args, PyObject *kwargs) \
     {                                                                       \
-        return forward("orthostrat." #module, #name, self, args, kwargs);   \
+        return call_as_method(function, self, args, kwargs);                \
     }
 
-FORWARD(_context, broadcast_parameters)
-FORWARD(_context, batch_rows)
-FORWARD(_context.strategy, build_strategy)
-FORWARD(_context.strategy, plan)
-FORWARD(_context.strategy, save_strategy)
-FORWARD(_context.strategy, load_strategy)
-FORWARD(_context.strategy, load_groups)
+IN_PYTHON(broadcast_parameters, ost_py_import("orthostrat._context", "broadcast_parameters"))
+IN_PYTHON(batch_rows, ost_py_import("orthostrat._context", "batch_rows"))
+IN_PYTHON(build_strategy, ost_py_import("orthostrat._context.strategy", "build_strategy"))
+IN_PYTHON(plan, ost_py_import("orthostrat._context.strategy", "plan"))
+IN_PYTHON(save_strategy, ost_py_import("orthostrat._context.strategy", "save_strategy"))
+IN_PYTHON(load_strategy, ost_py_import("orthostrat._context.strategy", "load_strategy"))
+IN_PYTHON(load_groups, ost_py_import("orthostrat._context.strategy", "load_groups"))
 
 #define WITH_KEYWORDS(function) OST_PY_METHOD(function), METH_VARARGS | METH_KEYWORDS
 

@@ -4,8 +4,6 @@
 #include "python/args.h"
 #include "python/errors.h"
 
-static const char DRAWER[] = "orthostrat._show.svg";
-
 enum { USUAL_PER_HOST = 8 };
 
 /* A converter for "O&". */
@@ -35,12 +33,13 @@ PyObject *ost_py_layout_to_svg(ost_py_layout *self, PyObject *args, PyObject *kw
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|$O&OO:to_svg", keywords, read_per_host,
                                      &per_host, &axes, &rank))
         return NULL;
-    return ost_py_call_helper(DRAWER, "to_svg", "(OiOO)", self, per_host, axes, rank);
+    return ost_py_call_helper("orthostrat._show.svg", "to_svg", "(OiOO)", self, per_host, axes,
+                              rank);
 }
 
 PyObject *ost_py_layout_repr_svg(ost_py_layout *self, PyObject *Py_UNUSED(ignored))
 {
-    return ost_py_call_helper(DRAWER, "for_notebook", "(Oi)", self, USUAL_PER_HOST);
+    return ost_py_call_helper("orthostrat._show.svg", "for_notebook", "(Oi)", self, USUAL_PER_HOST);
 }
 
 /* (axes, rank): the index of the rank's group in groups(*axes). */

@@ -8,8 +8,6 @@
 
 _Static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "orthostrat needs a 64-bit platform");
 
-static const char ADAPTER[] = "orthostrat._interop.tensors";
-
 typedef enum { BY_ADAPTER, BY_OWN, BY_NUMPY, BY_BUFFER, BY_EXCHANGE } protocol;
 
 typedef struct {
@@ -227,7 +225,8 @@ static int borrow_by_adapter(PyObject *object, PyObject *stream, ost_tensor *ten
 {
     PyObject *source;
     int readonly;
-    hold->keeper = ost_py_call_helper(ADAPTER, "export", "(OO)", object, stream ? stream : Py_None);
+    hold->keeper = ost_py_call_helper("orthostrat._interop.tensors", "export", "(OO)", object,
+                                      stream ? stream : Py_None);
     if (!hold->keeper || !PyArg_ParseTuple(hold->keeper, "Op", &source, &readonly))
         return -1;
     const int result = PyTuple_Check(source)        ? read_interface(source, tensor)
@@ -350,7 +349,8 @@ int ost_py_view_stream(const ost_py_hold *hold, int32_t device, void **stream)
         *stream = ((ost_py_buffer *)hold->object)->owner->stream;
         return 1;
     }
-    PyObject *handle = ost_py_call_helper(ADAPTER, "current_stream", "(O)", hold->object);
+    PyObject *handle =
+        ost_py_call_helper("orthostrat._interop.tensors", "current_stream", "(O)", hold->object);
     if (!handle)
         return -1;
     const bool named = handle != Py_None;

@@ -4,8 +4,6 @@
 #include "op/aliasing.h"
 #include "python/errors.h"
 
-static const char ADAPTER[] = "orthostrat._interop.parameters";
-
 /* A Source's methods without arguments. The first ones are numbered as the questions are. */
 enum { CURRENT = OST_SOURCE_IS_UNTOUCHED + 1, SAMPLE, ZEROS, DESCRIBE, METHODS };
 
@@ -190,14 +188,16 @@ static int init(ost_py_entries *self, const char *name, PyObject *sources, bool 
 
 int ost_py_entries_of_gradients(ost_py_entries *self, PyObject *grads, const ost_py_entries *params)
 {
-    PyObject *sources =
-        ost_py_call_helper(ADAPTER, "gradients", "(OO)", grads, params ? params->sources : Py_None);
+    PyObject *sources = ost_py_call_helper("orthostrat._interop.parameters", "gradients", "(OO)",
+                                           grads, params ? params->sources : Py_None);
     return init(self, "grads", sources, false);
 }
 
 int ost_py_entries_of_parameters(ost_py_entries *self, PyObject *params)
 {
-    return init(self, "params", ost_py_call_helper(ADAPTER, "parameters", "(O)", params), true);
+    return init(self, "params",
+                ost_py_call_helper("orthostrat._interop.parameters", "parameters", "(O)", params),
+                true);
 }
 
 void ost_py_entries_free(ost_py_entries *self)
