@@ -5,14 +5,8 @@ Every `import torch` runs this, so it loads no more than it must and changes not
 
 from typing import Any
 
-NAME = "orthostrat"
-
-
-class _Plugins(dict[str, Any]):
-    """torch leaves a "cpu:gloo" group's type undefined as soon as `keys()` has any plugin."""
-
-    def keys(self) -> Any:
-        return {key: None for key in self if key != NAME.upper()}.keys()
+from orthostrat._interop import torch_private
+from orthostrat._interop.frameworks import TORCH_BACKEND
 
 
 def _create(options: Any, pg_options: Any) -> Any:
@@ -25,8 +19,7 @@ def register() -> None:
     import torch.distributed
 
     if torch.distributed.is_available():
-        backends: Any = torch.distributed.Backend
-        # It is private, and an exception here would stop `import torch`.
-        if type(getattr(backends, "_plugins", None)) is dict:
-            backends._plugins = _Plugins(backends._plugins)
-        backends.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+        torch_private.hide_plugin(TORCH_BACKEND)
+        torch.distributed.Backend.register_backend(
+            TORCH_BACKEND, _create, extended_api=True, devices=["cpu", "cuda"]
+        )

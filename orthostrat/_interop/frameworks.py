@@ -1,14 +1,30 @@
-"""Importing the framework that an adapter needs."""
+"""What the adapters of all frameworks share. Only `require` imports a framework."""
 
 import importlib
 import re
+from collections.abc import Mapping
 from importlib.util import find_spec
 
 from orthostrat._errors import BackendError
 
+TORCH_BACKEND = "orthostrat"
+"""The name under which `torch.distributed` knows our backend."""
+
 
 class FrameworkError(BackendError, ImportError):
     """An ImportError too, so that `try: import orthostrat.torch` can be guarded as usual."""
+
+
+def framework_of(tensor: object) -> str:
+    """The package that defines the tensor's class or a base of it, or "" if it is no framework."""
+    packages = {base.__module__.partition(".")[0] for base in type(tensor).__mro__}
+    return next((name for name in ("torch", "paddle", "jax", "jaxlib") if name in packages), "")
+
+
+def alias_methods(cls: type, aliases: Mapping[str, str]) -> None:
+    """Gives methods of `cls` the names by which a framework calls them, which are the keys."""
+    for alias, name in aliases.items():
+        setattr(cls, alias, vars(cls)[name])
 
 
 def require(module: str, package: str, oldest: tuple[int, int]) -> None:

@@ -4,7 +4,8 @@ import sys
 import weakref
 from typing import Any
 
-from orthostrat._interop.tensors import _framework
+from orthostrat._interop import paddle_private, torch_private
+from orthostrat._interop.frameworks import framework_of
 
 TENSOR, PARAMETER, FROZEN, NONE = range(4)
 
@@ -56,7 +57,7 @@ def values_of(parameter: Any) -> Any:
 
 def memory_order(tensor: Any) -> tuple[int, ...]:
     """The dimensions of a torch tensor, outermost first, or () if they are in C order."""
-    if _framework(tensor) != "torch" or tensor.is_contiguous():
+    if framework_of(tensor) != "torch" or tensor.is_contiguous():
         return ()
     return tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
 
@@ -159,30 +160,10 @@ class Gradient(Source):
 def is_plain(tensor: Any) -> bool:
     """Whether a torch tensor's values are the elements in its memory, unlike a DTensor's."""
     torch = sys.modules["torch"]
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or torch.nn.parameter.is_lazy(tensor) or not torch._C._has_storage(tensor):
+    is_wrapper = torch_private.is_wrapper_subclass(tensor)
+    if is_wrapper or torch.nn.parameter.is_lazy(tensor) or not torch_private.has_storage(tensor):
         return False
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
-
-
-def _references(tensor: Any) -> int:
-    """To its memory and, if it is a view, to its base. torch has no public way to ask."""
-    storage, base = tensor.untyped_storage(), tensor._base
-    to_base: int = 0 if base is None else base._use_count()
-    return to_base + int(sys.modules["torch"]._C._storage_Use_Count(storage._cdata))
-
-
-_references_when_alone: dict[bool, int] = {}
-
-
-def has_other_users(tensor: Any) -> bool:
-    """Whether another torch tensor has this one's memory."""
-    is_view = tensor._base is not None
-    if is_view not in _references_when_alone:
-        alone = sys.modules["torch"].empty(1, device="cpu")
-        alone = alone.view(1) if is_view else alone
-        _references_when_alone[is_view] = _references(alone)
-    return _references(tensor) > _references_when_alone[is_view]
 
 
 def _counts_writes(gradient: Any) -> bool:
@@ -229,7 +210,8 @@ class TorchGradient(Gradient):
         return gradient
 
     def stamp(self, gradient: Any) -> object:
-        return gradient.data_ptr(), gradient._version if _counts_writes(gradient) else None
+        writes = torch_private.write_count(gradient) if _counts_writes(gradient) else None
+        return gradient.data_ptr(), writes
 
     def is_known(self) -> bool:
         """Whether the gradient is the tensor that the last reduction took."""
@@ -248,7 +230,7 @@ class TorchGradient(Gradient):
         if gradient is None or gradient.layout != self._torch.strided:
             return False
         # One that is left from an earlier step is no part of this backward pass.
-        return not self.is_known() and has_other_users(gradient)
+        return not self.is_known() and torch_private.shares_storage(gradient)
 
 
 class PaddleGradient(Gradient):
@@ -270,10 +252,7 @@ class PaddleGradient(Gradient):
         return bool(self.parameter.stop_gradient)
 
     def is_statistic(self) -> bool:
-        # BatchNorm's mean and variance are frozen parameters, which only their names tell apart.
-        name = self.parameter.name
-        is_of_a_norm = "batch_norm" in name or name.endswith(("_mean", "_variance"))
-        return is_of_a_norm and not self.is_trained
+        return paddle_private.is_batch_norm_statistic(self.parameter) and not self.is_trained
 
     def has_own_type(self) -> bool:
         return self._attribute() == "main_grad"
@@ -294,7 +273,7 @@ class PaddleGradient(Gradient):
 
 
 def is_parameter(entry: Any) -> bool:
-    framework = _framework(entry)
+    framework = framework_of(entry)
     if framework == "torch":
         is_learnt = entry.requires_grad and entry.is_leaf
         return is_learnt or isinstance(entry, sys.modules["torch"].nn.Parameter)
@@ -305,7 +284,7 @@ def is_parameter(entry: Any) -> bool:
 
 def gradient_of(entry: Any) -> Gradient | None:
     """The source of an entry's gradient, if the entry is a parameter."""
-    kind = {"torch": TorchGradient, "paddle": PaddleGradient}.get(_framework(entry), Gradient)
+    kind = {"torch": TorchGradient, "paddle": PaddleGradient}.get(framework_of(entry), Gradient)
     return kind(entry) if is_parameter(entry) else None
 
 

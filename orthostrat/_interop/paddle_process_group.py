@@ -7,11 +7,12 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from types import FrameType
 from typing import Any
 
 from orthostrat._core import Group, Task, batch
 from orthostrat._errors import BackendError
+from orthostrat._interop import paddle_private
+from orthostrat._interop.frameworks import alias_methods
 
 
 class PaddleTask:
@@ -68,28 +69,18 @@ def _post_from(inputs: Any, post: Callable[[Any], Task | None]) -> PaddleTask:
     return PaddleTask(post([each.detach().clone().contiguous() for each in inputs]))
 
 
-def _is_called_by(function: str) -> bool:
-    """Whether it is among the few frames that Paddle puts above a process group's method."""
-    frame: FrameType | None = sys._getframe(2)
-    for _ in range(4):
-        if frame is None or frame.f_code.co_name == function:
-            return frame is not None
-        frame = frame.f_back
-    return False
-
-
 class ProcessGroup:
     """Roots and peers are positions in the group. Arguments are in the order of Paddle's."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
 
-    def _start_coalescing(self) -> None:
+    def _open_batch(self) -> None:
         block = batch()
         block.__enter__()
         _coalescing.blocks.append((block, sys.exc_info()[1]))
 
-    def _end_coalescing(self, tasks: Sequence[PaddleTask] | None = None) -> None:
+    def _close_batch(self, tasks: Sequence[PaddleTask] | None = None) -> None:
         if not _coalescing.blocks:
             raise BackendError("_end_coalescing: this thread has not called _start_coalescing")
         block, handled_before = _coalescing.blocks.pop()
@@ -122,7 +113,8 @@ class ProcessGroup:
         return PaddleTask(self._group.all_reduce(tensor, op, sync_op=sync_op))
 
     def broadcast(self, tensor: Any, src: int, sync_op: bool = True) -> PaddleTask:
-        if _is_called_by("broadcast_object_list"):  # It would unpickle memory that nobody filled.
+        # With a wrong rank, that function would unpickle memory that no rank has filled.
+        if paddle_private.is_in_broadcast_object_list():
             self._require_paddles_rank("broadcast_object_list")
         return PaddleTask(self._group.broadcast(tensor, src, sync_op=sync_op))
 
@@ -246,3 +238,6 @@ class ProcessGroup:
     scatter_on_calc_stream = scatter_tensor_on_calc_stream = scatter_tensor
     send_on_calc_stream = send
     send_partial_on_calc_stream = send_partial
+
+
+alias_methods(ProcessGroup, paddle_private.PROCESS_GROUP_METHODS)

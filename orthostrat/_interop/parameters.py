@@ -10,12 +10,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from orthostrat._core import Group, _require_order
+from orthostrat._interop import paddle_private, torch_private
+from orthostrat._interop.frameworks import framework_of
 from orthostrat._interop.gradients import (
     TENSOR,
     Gradient,
     Source,
     gradient_of,
-    has_other_users,
     is_parameter,
     is_plain,
     memory_order,
@@ -23,7 +24,6 @@ from orthostrat._interop.gradients import (
     require_layout,
     values_of,
 )
-from orthostrat._interop.tensors import _framework
 
 # What sys.getrefcount gives for an attribute's value that nothing else holds.
 _ALONE = 2
@@ -38,10 +38,10 @@ def listed(given: Iterable[Any], name: str) -> list[Any]:
 
 def _extent(tensor: Any) -> range:
     """The addresses of a dense torch or Paddle tensor. Anything else has none."""
-    framework, start = _framework(tensor), 0
+    framework, start = framework_of(tensor), 0
     if framework == "torch" and is_plain(tensor):
         start, count = tensor.data_ptr(), tensor.numel()
-    elif framework == "paddle" and tensor.is_dense() and tensor._is_initialized():
+    elif framework == "paddle" and tensor.is_dense() and paddle_private.has_storage(tensor):
         start, count = tensor.data_ptr(), tensor.size
     return range(start, start + count * tensor.element_size()) if start else range(0)
 
@@ -93,7 +93,7 @@ class _Listed(Source):
 
     def __init__(self, tensor: Any, container: _Container, index: int) -> None:
         self.tensor, self.container, self.index = tensor, container, index
-        self.framework = _framework(tensor)
+        self.framework = framework_of(tensor)
         self.was_named = False
 
     def describe(self) -> tuple[int, Any, bytes]:
@@ -116,7 +116,11 @@ class _Listed(Source):
         if self.framework != "torch":
             return getattr(self.tensor, "base", self) is None
         is_allocated = self.tensor.untyped_storage().resizable()
-        return is_allocated and self.tensor._use_count() == 1 and not has_other_users(self.tensor)
+        return (
+            is_allocated
+            and torch_private.is_held_only_by_python(self.tensor)
+            and not torch_private.shares_storage(self.tensor)
+        )
 
     def current(self) -> Any:
         if self._is_abandoned() and self._owns_memory():
@@ -183,7 +187,7 @@ def parameters(given: Iterable[Any]) -> tuple[Source, ...]:
 
 def _is_gradient_of(entry: Any, parameter: Any) -> bool:
     """Whether it is the gradient that the parameter's source reads."""
-    has_main = _framework(parameter) == "paddle" and hasattr(parameter, "main_grad")
+    has_main = framework_of(parameter) == "paddle" and hasattr(parameter, "main_grad")
     gradient = parameter.main_grad if has_main else parameter.grad
     extent = _extent(entry)
     return entry is gradient or (bool(extent) and extent == _extent(gradient))
@@ -216,7 +220,7 @@ def _unmask_paddle_gradients(sources: list[Source], container: _Container) -> No
     leaves = [
         index
         for index, source in enumerate(sources)
-        if _framework(source.parameter) == "paddle" and not hasattr(source.parameter, "trainable")
+        if framework_of(source.parameter) == "paddle" and not hasattr(source.parameter, "trainable")
     ]
     if leaves:
         held = map(_held_gradients, _all_parameters("paddle"))

@@ -9,6 +9,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from orthostrat._interop import numpy_private, paddle_private
+from orthostrat._interop.frameworks import framework_of
+
 _HOST, _ANY_DEVICE = -1, -2
 _DLPACK_CUDA_TYPES = (2, 13)
 _LEGACY_DEFAULT_STREAM = 1
@@ -64,20 +67,14 @@ def _export_interface(
         name, size = _describe_typestr(interface["typestr"])
     address, readonly = interface["data"]
     shape, strides = tuple(interface["shape"]), tuple(interface.get("strides") or ())
-    # A NumPy scalar lends a copy, and keeps it under this key.
-    readonly = readonly or "__ref" in interface
+    readonly = readonly or numpy_private.is_copy_of_scalar(interface)
     return Interface(address or 0, shape, strides, name, size, on_device, interface), bool(readonly)
-
-
-def _framework(tensor: Any) -> str:
-    packages = {base.__module__.partition(".")[0] for base in type(tensor).__mro__}
-    return next((name for name in ("torch", "paddle", "jax", "jaxlib") if name in packages), "")
 
 
 def _cuda_interface(tensor: Any) -> Mapping[str, Any] | None:
     """The CUDA array interface, where that is the best protocol that the tensor has."""
     # torch's and Paddle's have no stream, and mislabel bfloat16.
-    if _framework(tensor):
+    if framework_of(tensor):
         return None
     interface: Mapping[str, Any] | None = getattr(tensor, "__cuda_array_interface__", None)
     if interface and "stream" not in interface and hasattr(tensor, "__dlpack__"):
@@ -86,7 +83,7 @@ def _cuda_interface(tensor: Any) -> Mapping[str, Any] | None:
 
 
 def _export_dlpack(tensor: Any, stream: int | None) -> tuple[object, bool]:
-    framework = _framework(tensor)
+    framework = framework_of(tensor)
     if framework in ("torch", "paddle"):
         # We run on their current stream, so they have nothing to order. They lend no parameter.
         tensor, options = tensor.detach(), {}
@@ -121,7 +118,7 @@ def export(tensor: Any, stream: int | None) -> tuple[object, bool]:
 
 def current_stream(tensor: Any) -> int | None:
     """The CUDA stream on which the tensor's framework works now, or None if it does not say."""
-    framework = _framework(tensor)
+    framework = framework_of(tensor)
     if framework == "torch":
         return stream_handle(sys.modules["torch"].cuda.current_stream(tensor.device))
     if framework == "paddle":
@@ -134,7 +131,7 @@ def current_stream(tensor: Any) -> int | None:
 
 def stream_handle(stream: Any) -> int:
     """The driver's handle of any framework's stream object, or of a handle."""
-    stream = getattr(stream, "stream_base", stream)
+    stream = getattr(stream, paddle_private.INNER_STREAM, stream)
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     for name in ("cuda_stream", "ptr"):

@@ -7,14 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from orthostrat._errors import StrategyError
+from orthostrat._interop import torch_private
 from orthostrat._rng.generators import generators, on_every_gpu, plain, same
 from orthostrat._rng.paddle_recomputation import follow_fleet
-from orthostrat._rng.torch_recomputation import backward_step, find_tapes, is_grad_enabled
+from orthostrat._rng.torch_recomputation import find_replay_logs, is_grad_enabled
 from orthostrat._rng.torch_tracing import watch_tracer
-
-TYPE_CHECKING = False  # importing typing would slow `import orthostrat`
-if TYPE_CHECKING:
-    from typing import Any
+from orthostrat._typing import Any
 
 
 class Stream:
@@ -170,17 +168,17 @@ class RNGStatesTracker:
         When torch's `checkpoint` or Paddle's `recompute` runs it again, it gives the same numbers.
         """
         stream = self._stream(name)
-        recording, recorded = find_tapes()
+        recording, recorded = find_replay_logs()
         block = recorded.pop(0) if recorded else None
         if block and block.stream is stream:
             following = block.replay()
         else:
             block = Block(stream)
-            is_taken_back = stream.set_during and stream.set_during == backward_step()
+            is_taken_back = stream.set_during and stream.set_during == torch_private.backward_step()
             is_safe = recorded is None or is_taken_back
             following = block.run() if is_safe else block.run_without_drawing(name)
-        for tape in recording:
-            tape.records.append(block)
+        for log in recording:
+            log.blocks.append(block)
         with SWITCHBOARD.nesting(name), following:
             has_traced_a_draw = watch_tracer()
             yield
@@ -202,7 +200,7 @@ class RNGStatesTracker:
         states = {stream: stream.states for stream in self._streams.values()}
         # Another library's checkpoint, inside one that torch is recomputing, saves them in its
         # forward pass. It needs where the replay stands, not where the streams have got to since.
-        if (recorded := find_tapes()[1]) and not is_grad_enabled():
+        if (recorded := find_replay_logs()[1]) and not is_grad_enabled():
             states.update((block.stream, block.start) for block in reversed(recorded))
         return {
             name: {"seed": stream.seed, "states": plain(states[stream])}
@@ -213,7 +211,7 @@ class RNGStatesTracker:
         """Take streams back to what `get_states_tracker` returned. Their names must exist."""
         updates = [(self._stream(name), *unpack(name, saved)) for name, saved in states.items()]
         for stream, seed, progress in updates:
-            stream.seed, stream.set_during = seed, backward_step()
+            stream.seed, stream.set_during = seed, torch_private.backward_step()
             stream.is_resumed = bool(progress) and not stream.blocks
             if stream is SWITCHBOARD.current:
                 SWITCHBOARD.switch(stream, progress)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Mapping
 
-TYPE_CHECKING = False  # importing typing would slow `import orthostrat`
-if TYPE_CHECKING:
-    from typing import Any
+from orthostrat._interop import paddle_private
+from orthostrat._typing import Any
 
 
 class Generator:
@@ -28,12 +27,10 @@ def native(generator: Any, seeds: int = 2**64) -> Generator:
     return Generator(generator.get_state, generator.set_state, seed)
 
 
-def of_paddle(core: Any, generator: Any) -> Generator:
+def of_paddle(generator: Any) -> Generator:
     def put(state: Any) -> None:
         if isinstance(state, tuple):
-            fields = [list(each.encode()) if isinstance(each, str) else each for each in state]
-            state = core.GeneratorState.__new__(core.GeneratorState)
-            state.__setstate__(tuple(fields))
+            state = paddle_private.generator_state_from_tuple(state)
         generator.set_state(state)
 
     # Paddle cannot unpickle the state of a larger seed.
@@ -49,9 +46,8 @@ def plain(state: Any) -> Any:
         return state.tolist()
     if kind == "Tensor":
         return state.cpu()  # `map_location` may have moved it.
-    if kind == "GeneratorState":
-        fields = state.__getstate__()
-        return tuple(bytes(each).decode() if isinstance(each, list) else each for each in fields)
+    if paddle_private.is_generator_state(state):
+        return paddle_private.generator_state_as_tuple(state)
     return state
 
 
@@ -115,8 +111,6 @@ def generators() -> Iterator[tuple[str, Generator]]:
             torch.cuda.init()
             for index, generator in enumerate(torch.cuda.default_generators):
                 yield f"torch.cuda:{index}", native(generator)
-    if paddle := sys.modules.get("paddle"):
-        core = paddle.base.core
-        yield "paddle.cpu", of_paddle(core, core.default_cpu_generator())
-        for index in range(core.get_cuda_device_count() if paddle.is_compiled_with_cuda() else 0):
-            yield f"paddle.cuda:{index}", of_paddle(core, core.default_cuda_generator(index))
+    if sys.modules.get("paddle"):
+        for device, generator in paddle_private.default_generators():
+            yield f"paddle.{device}", of_paddle(generator)

@@ -12,13 +12,11 @@ import sys
 import weakref
 from collections import OrderedDict
 
-TYPE_CHECKING = False  # importing typing would slow `import orthostrat`
+from orthostrat._interop import paddle_private
+from orthostrat._typing import TYPE_CHECKING, Any
+
 if TYPE_CHECKING:
-    from typing import Any
-
     from orthostrat._rng import RNGStatesTracker
-
-_FLEETS_MODULE = "paddle.distributed.fleet.layers.mpu.random"
 
 _trackers: weakref.WeakSet[RNGStatesTracker] = weakref.WeakSet()
 
@@ -31,7 +29,7 @@ class _LateImport:
 
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != _FLEETS_MODULE:
+        if name != paddle_private.FLEET_TRACKER_MODULE:
             return None
         others = (
             finder for finder in sys.meta_path if finder is not cls and hasattr(finder, "find_spec")
@@ -54,7 +52,7 @@ class _AttachingLoader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _attach_to(module.get_rng_state_tracker())
+        _attach_to(paddle_private.fleet_tracker(module))
 
 
 def follow_fleet(tracker: RNGStatesTracker) -> None:
@@ -62,29 +60,26 @@ def follow_fleet(tracker: RNGStatesTracker) -> None:
     from importlib.util import find_spec
 
     _trackers.add(tracker)
-    if fleet := sys.modules.get(_FLEETS_MODULE):
-        _attach_to(fleet.get_rng_state_tracker())
+    if fleet := sys.modules.get(paddle_private.FLEET_TRACKER_MODULE):
+        _attach_to(paddle_private.fleet_tracker(fleet))
     elif _LateImport not in sys.meta_path and ("paddle" in sys.modules or find_spec("paddle")):
         sys.meta_path.insert(0, _LateImport)
 
 
+def _save_ours(states: dict[str, Any]) -> dict[str, Any]:
+    if ours := [(each, saved) for each in _trackers if (saved := each.get_states_tracker())]:
+        # OrderedDict is the only dict that both takes weak references and passes `paddle.save`.
+        states = OrderedDict(states)
+        _saved_with[id(states)] = ours
+        weakref.finalize(states, _saved_with.pop, id(states))
+    return states
+
+
+def _restore_ours(states: dict[str, Any]) -> None:
+    for tracker, saved in _saved_with.get(id(states), []):
+        tracker.set_states_tracker(saved)
+
+
 @functools.cache
 def _attach_to(fleet_tracker: Any) -> None:
-    get_fleets, set_fleets = fleet_tracker.get_states_tracker, fleet_tracker.set_states_tracker
-
-    def get_states_tracker() -> dict[str, Any]:
-        states: dict[str, Any] = get_fleets()
-        if ours := [(each, saved) for each in _trackers if (saved := each.get_states_tracker())]:
-            # The one kind of dict that both has weak references and passes `paddle.save`.
-            states = OrderedDict(states)
-            _saved_with[id(states)] = ours
-            weakref.finalize(states, _saved_with.pop, id(states))
-        return states
-
-    def set_states_tracker(states: dict[str, Any]) -> None:
-        set_fleets(states)
-        for tracker, saved in _saved_with.get(id(states), []):
-            tracker.set_states_tracker(saved)
-
-    fleet_tracker.get_states_tracker = get_states_tracker
-    fleet_tracker.set_states_tracker = set_states_tracker
+    paddle_private.hook_fleet_tracker(fleet_tracker, _save_ours, _restore_ours)

@@ -5,11 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
+from orthostrat._interop import torch_private
 from orthostrat._rng.generators import generators, same
-
-TYPE_CHECKING = False  # importing typing would slow `import orthostrat`
-if TYPE_CHECKING:
-    from typing import Any
+from orthostrat._typing import Any
 
 # An operation that is marked as random draws nothing if one of these is zero or false.
 _SWITCHES = ("train", "training", "p", "dropout", "dropout_p")
@@ -18,8 +16,7 @@ _SWITCHES = ("train", "training", "p", "dropout", "dropout_p")
 def _draws(node: Any) -> bool:
     if sys.modules["torch"].Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
-    parameters = node.target._schema.arguments
-    given = {each.name: each.default_value for each in parameters}
+    given = torch_private.operator_defaults(node.target)
     given |= dict(zip(given, node.args, strict=False)) | node.kwargs
     return all(given.get(name) != 0 for name in _SWITCHES)
 
@@ -29,9 +26,8 @@ def watch_tracer() -> Callable[[], bool] | None:
     torch = sys.modules.get("torch")
     if torch is None or torch.compiler.is_dynamo_compiling():
         return None
-    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if mode := proxies and proxies.get_proxy_mode():
-        nodes = mode.tracer.graph.nodes
+    if (graph := torch_private.graph_being_traced()) is not None:
+        nodes = graph.nodes
         count = len(nodes)
         return lambda: any(map(_draws, list(nodes)[count:]))
     if torch.jit.is_tracing():

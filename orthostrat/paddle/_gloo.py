@@ -12,9 +12,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import paddle.distributed as dist
-from paddle.base import core
-from paddle.distributed import collective
 
+from orthostrat._interop import paddle_private
 from orthostrat._job.stores import send_without_delay
 
 _groups_made = itertools.count()
@@ -24,17 +23,17 @@ def _serve(host: str) -> tuple[Any, int]:
     with socket.socket() as probe:
         probe.bind(("", 0))
         port = probe.getsockname()[1]
-    return core.TCPStore(host, port, True, 0), port
+    return paddle_private.serve_store(host, port), port
 
 
-def _open_store(jobs_store: Any, key: str, serves: bool) -> Any:
+def _open_store(job_store: Any, key: str, serves: bool) -> Any:
     if serves:
         host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
         store, port = _serve(host)
-        jobs_store.set(key, f"{host}:{port}")
+        job_store.set(key, f"{host}:{port}")
     else:
-        host, _, number = jobs_store.get(key).decode().rpartition(":")
-        store = core.TCPStore(host, port := int(number), False, 0)
+        host, _, number = job_store.get(key).decode().rpartition(":")
+        store = paddle_private.connect_to_store(host, port := int(number))
     send_without_delay(port)
     return store
 
@@ -43,10 +42,10 @@ def _open_store(jobs_store: Any, key: str, serves: bool) -> Any:
 def own_store(ranks: Sequence[int]) -> Iterator[None]:
     """Gives the group that this block makes a store to itself, which its lowest rank serves."""
     key, rank = f"orthostrat/gloo/{next(_groups_made)}", dist.get_rank()
-    jobs_store = collective._default_store
-    if collective._default_backend == "gloo" and len(ranks) > 1 and rank in ranks:
-        collective._set_default_store(_open_store(jobs_store, key, serves=rank == min(ranks)))
+    job_store = paddle_private.default_store()
+    if paddle_private.uses_gloo() and len(ranks) > 1 and rank in ranks:
+        paddle_private.set_default_store(_open_store(job_store, key, serves=rank == min(ranks)))
     try:
         yield
     finally:
-        collective._set_default_store(jobs_store)
+        paddle_private.set_default_store(job_store)

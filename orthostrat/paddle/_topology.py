@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from paddle.distributed.fleet.base import topology as fleet
+from paddle.distributed import fleet
 
 from orthostrat import Layout, StrategyError
 from orthostrat._core import _require_order

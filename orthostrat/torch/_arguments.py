@@ -1,7 +1,6 @@
 """What the differentiable collectives refuse, before they send anything."""
 
 import operator
-import sys
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from orthostrat import Group
 from orthostrat._core import _require_order
+from orthostrat._interop import torch_private
 
 Counts = Sequence[int] | Tensor
 
@@ -31,14 +31,13 @@ def check_tensor(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name}: a {kind} tensor is not supported")
     if tensor.layout != torch.strided:
         raise ValueError(f"{name}: a {tensor.layout} tensor is not supported; use to_dense()")
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if torch_private.is_wrapper_subclass(tensor):
         raise TypeError(
             f"{name}: a {type(tensor).__name__} is not supported; pass the plain tensor that it "
             "holds, such as a DTensor's to_local()"
         )
     # Its graph would keep the result's allocation and lose what fills it.
-    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if tracer and tracer.get_proxy_mode():
+    if torch_private.graph_being_traced() is not None:
         raise RuntimeError(f"{name} cannot be traced by make_fx or torch.export")
 
 

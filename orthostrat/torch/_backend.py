@@ -7,17 +7,15 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
-from torch.distributed import distributed_c10d
 
 import orthostrat
 from orthostrat import BackendError, Group, _job
-from orthostrat._torch_plugin import NAME
-from orthostrat.torch import _callers
+from orthostrat._interop import torch_private
+from orthostrat._interop.frameworks import TORCH_BACKEND
 from orthostrat.torch._process_group import ProcessGroup
 
 
-class _LoneStore(Store):
+class _LoneStore(dist.Store):
     """For a world whose job exists already. It raises where another store would wait for ever."""
 
     def __init__(self) -> None:
@@ -56,49 +54,39 @@ _LONE_STORE = _LoneStore()
 
 def _refuse_mixture() -> None:
     """torch would quietly give us the other back end's device too."""
-    call = _callers.find("_new_process_group_helper")
-    backend = str(call.f_locals["backend"]) if call else NAME
-    if any(entry.rpartition(":")[2] != NAME for entry in backend.lower().split(",")):
+    backend = torch_private.requested_backend() or TORCH_BACKEND
+    if any(entry.rpartition(":")[2] != TORCH_BACKEND for entry in backend.lower().split(",")):
         raise ValueError(
             f"backend is {backend!r}, but orthostrat cannot share a process group with another "
-            f"back end; {NAME!r} alone serves both CPUs and GPUs"
+            f"back end; {TORCH_BACKEND!r} alone serves both CPUs and GPUs"
         )
 
 
-def _own_connection(store: Any) -> Any:
-    """So that no wait of torch's on a TCP store holds up our mail."""
-    innermost = store
-    while isinstance(innermost, PrefixStore):
-        innermost = innermost.underlying_store
-    can_clone = isinstance(innermost, TCPStore) and hasattr(store, "clone")
-    return store.clone() if can_clone else store
-
-
 def default_store() -> Any:
-    return _own_connection(distributed_c10d._get_default_store())
+    return torch_private.own_connection(torch_private.default_store())
 
 
 def _join_torchs_job() -> None:
     _job.join_for_torch(dist.get_rank(), dist.get_world_size(), default_store)
 
 
-def _new_group(options: Any, nccl_config: Any) -> Group:
-    ranks = tuple(options.global_ranks_in_group or range(options.group_size))
+def _new_group(request: torch_private.GroupRequest, nccl_config: Any) -> Group:
+    ranks = request.global_ranks
     return orthostrat.new_group(
         ranks,
         keep_order=True,
         channel=f"torch/{_job.count_torch_group(ranks)}",
-        timeout=options.timeout.total_seconds(),
+        timeout=request.timeout.total_seconds(),
         nccl_config=nccl_config,
     )
 
 
-def _create_world(options: Any, nccl_config: Any) -> ProcessGroup:
+def _create_world(request: torch_private.GroupRequest, nccl_config: Any) -> ProcessGroup:
     leave = _job.join_for_torch(
-        options.group_rank, options.group_size, lambda: _own_connection(options.store)
+        request.rank, len(request.global_ranks), lambda: torch_private.own_connection(request.store)
     )
     try:
-        return ProcessGroup(_new_group(options, nccl_config), nccl_config, on_shutdown=leave)
+        return ProcessGroup(_new_group(request, nccl_config), nccl_config, on_shutdown=leave)
     except BaseException:
         leave()
         raise
@@ -114,15 +102,16 @@ def create(options: Any, pg_options: Any) -> ProcessGroup:
             "give None, or a dict as for nccl_config"
         )
     _refuse_mixture()
+    request = torch_private.read_group_request(options)
     if not dist.is_initialized():
-        return _create_world(options, pg_options)
+        return _create_world(request, pg_options)
     _join_torchs_job()
-    return ProcessGroup(_new_group(options, pg_options), pg_options, on_shutdown=lambda: None)
+    return ProcessGroup(_new_group(request, pg_options), pg_options, on_shutdown=lambda: None)
 
 
 def _init_torch() -> None:
     dist.init_process_group(
-        NAME,
+        TORCH_BACKEND,
         store=_LONE_STORE,
         rank=orthostrat.get_rank(),
         world_size=orthostrat.get_world_size(),
@@ -155,29 +144,25 @@ def process_group(group: Group) -> dist.ProcessGroup:
         _join_torchs_job()
     else:
         _init_torch()
-    world: Any = distributed_c10d._world
     if not group.is_member():
         return dist.GroupMember.NON_GROUP_MEMBER  # type: ignore[return-value]
     ranks = group.ranks
     if ranks[group.rank] != dist.get_rank() or max(ranks) >= dist.get_world_size():
         raise BackendError(f"{group!r} does not number its ranks as torch.distributed does")
     group = _first_handle(group)
-    for known in world.pg_names:
+    existing = torch_private.process_group_names()
+    for known in existing:
         if isinstance(known, ProcessGroup) and known._group is group:
             return known
-    taken = set(world.pg_names.values())
-    names = (f"{NAME}-{group.id:x}-{index}" for index in itertools.count())
-    make: Any = distributed_c10d._new_process_group_helper
-    made: dist.ProcessGroup = make(
-        group.nranks,
-        group.rank,
+    taken = set(existing.values())
+    names = (f"{TORCH_BACKEND}-{group.id:x}-{index}" for index in itertools.count())
+    made: dist.ProcessGroup = torch_private.add_process_group(
+        TORCH_BACKEND,
         ranks,
-        NAME,
-        distributed_c10d._get_default_store(),
-        next(name for name in names if name not in taken),
-        group,
+        group.rank,
+        name=next(name for name in names if name not in taken),
+        description=group.name,
+        options=group,
         timeout=_as_timedelta(group.timeout),
-        group_desc=group.name,
-    )[0]
-    world.pg_group_ranks[made] = {rank: position for position, rank in enumerate(ranks)}
+    )
     return made

@@ -7,7 +7,6 @@ that keeps the verdict elsewhere.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from orthostrat import Group, MismatchError
+from orthostrat._interop import torch_private
 
 
 class ScaledStep(NamedTuple):
@@ -26,10 +26,11 @@ class ScaledStep(NamedTuple):
 
     def unscale(self, gradients: Sequence[Tensor], group: Group) -> bool:
         """Unscales reduced gradients. Returns whether any member overflowed."""
-        device, scale = gradients[0].device, self.stepped.grad_scale
+        device = gradients[0].device
+        scale, found_by_scaler = torch_private.scaler_inputs(self.stepped)
         own = self.scaler.get_scale()
         agreed = torch.tensor([0, own, -own], device=device, dtype=torch.float32)
-        found = agreed[0].add_(self.stepped.found_inf)
+        found = agreed[0].add_(found_by_scaler)
         for each in gradients:
             if scale is not None:
                 each.mul_(scale.double().reciprocal().float().to(each.device))
@@ -43,34 +44,28 @@ class ScaledStep(NamedTuple):
                 "Make and load them alike, and step with them only optimizers whose gradients "
                 "are reduced"
             )
-        verdicts = self.scaler._per_optimizer_states[id(self.stepped)]["found_inf_per_device"]
-        verdicts[device] = found + verdicts.get(device, 0)
+        torch_private.report_overflow(self.scaler, self.stepped, found)
         return bool(overflows)
 
     def abandon(self) -> None:
         """After an error the scaler leaves these behind, and would apply its scale twice."""
-        for name in ("grad_scale", "found_inf"):
-            vars(self.stepped).pop(name, None)
+        torch_private.drop_scaler_inputs(self.stepped)
 
 
 def scaled_step(optimizer: object, group: Group) -> ScaledStep | None:
     """The scaler's call that led here, unless the scaler has already done all that is needed."""
-    frame = inspect.currentframe()
-    while frame and not (
-        frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), GradScaler)
-    ):
-        frame = frame.f_back
-    if frame is None:
-        if hasattr(optimizer, "found_inf"):
+    call = torch_private.find_scaler_step()
+    if call is None:
+        if torch_private.has_scaler_inputs(optimizer):
             raise RuntimeError("step: found_inf is set, but no GradScaler is stepping")
         return None
-    scaler, stepped = (frame.f_locals[name] for name in frame.f_code.co_varnames[:2])
-    if hasattr(stepped, "found_inf"):
+    scaler, stepped = call
+    if torch_private.has_scaler_inputs(stepped):
         return ScaledStep(scaler, stepped)
     if scaler.is_enabled() and group.nranks > 1:
         raise RuntimeError(
             f"step: a GradScaler would skip this {type(stepped).__name__} only on the members that "
             "overflow. Give scaler.step() the ShardedOptimizer itself, or set "
-            "_step_supports_amp_scaling = True on a wrapper that does nothing but call it"
+            f"{torch_private.STEP_AFTER_OVERFLOW} = True on a wrapper that does nothing but call it"
         )
     return None

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdRef
 
 from orthostrat import Group
+from orthostrat._interop import torch_private
 
 
 class GradientSnapshot:
@@ -16,10 +16,13 @@ class GradientSnapshot:
 
     def __init__(self, parameters: Sequence[Tensor], device: torch.device) -> None:
         gradients = [parameter.grad for parameter in parameters]
-        self._stamps = [g if g is None else (WeakIdRef(g), g._version) for g in gradients]
+        self._stamps = [
+            g if g is None else (torch_private.weak_identity(g), torch_private.write_count(g))
+            for g in gradients
+        ]
         present = [g for g in gradients if g is not None] or [torch.zeros(1, device=device)]
         is_double = any(g.dtype == torch.float64 for g in present)
-        norms = torch._foreach_norm(present, 2, dtype=torch.float64 if is_double else torch.float32)
+        norms = torch_private.norms(present, torch.float64 if is_double else torch.float32)
         self._norms = torch.stack([norm.to(device) for norm in norms])
 
     def holds_everywhere(self, parameters: Sequence[Tensor], group: Group) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from collections.abc import Iterator
 from functools import partial
@@ -10,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
 from orthostrat import GradientSync, Group, ParallelContext, auto_parallel_context
-from orthostrat._interop.gradients import TorchGradient, has_other_users, is_plain
+from orthostrat._interop import torch_private
+from orthostrat._interop.gradients import TorchGradient, is_plain
 from orthostrat._interop.step_guard import OTHER_MODULE, Unreduced
 from orthostrat.torch._weight_checks import FirstForward
 
@@ -27,14 +26,7 @@ def _unshared(gradient: Tensor | None) -> Tensor | None:
     """
     if gradient is None or gradient.layout != torch.strided:
         return None
-    return gradient.clone() if has_other_users(gradient) else None
-
-
-def _is_in_nested_backward() -> bool:
-    frame = inspect.currentframe()
-    while frame and not isinstance(frame.f_locals.get("self"), BackwardCFunction):
-        frame = frame.f_back
-    return frame is not None
+    return gradient.clone() if torch_private.shares_storage(gradient) else None
 
 
 class _HookedGradient(TorchGradient):
@@ -60,9 +52,9 @@ class _HookedGradient(TorchGradient):
             "use GradientSync(module.parameters(), ...), which reduces only in finish()"
         )
         # A pass that began after the running one and has ended was nested in it.
-        if self.backward_pass > torch._C._current_graph_task_id():
+        if self.backward_pass > torch_private.backward_pass_id():
             return f"{start}: {shared}"
-        if _is_in_nested_backward():
+        if torch_private.is_in_custom_backward():
             return f"{start}: unless backward ran twice with no finish() between, {shared}"
         return (
             f"{start}; call finish() after every backward pass that reaches it. {OTHER_MODULE}. "
@@ -93,17 +85,13 @@ class AttachedSync(GradientSync):
                 if id(source.parameter) not in self._unreduced.labels and source.is_as_reduced():
                     source.parameter.grad.div_(self._factor)
 
-    def _buffers(self, with_non_persistent: bool) -> Iterator[Tensor]:
+    def _all_buffers(self, with_non_persistent: bool) -> Iterator[Tensor]:
         for module in self._module.modules():
-            for name, buffer in module._buffers.items():
-                if buffer is not None and (
-                    with_non_persistent or name not in module._non_persistent_buffers_set
-                ):
-                    yield buffer
+            yield from torch_private.own_buffers(module, with_non_persistent)
 
     def _broadcast_buffers(self, with_non_persistent: bool = False) -> None:
         sent, staged = [], []
-        for buffer in {id(each): each for each in self._buffers(with_non_persistent)}.values():
+        for buffer in {id(each): each for each in self._all_buffers(with_non_persistent)}.values():
             if not is_plain(buffer):
                 continue
             if buffer.device == self._device and buffer.is_contiguous():
@@ -122,7 +110,7 @@ class AttachedSync(GradientSync):
 
     def _refuse_new_parameters(self) -> None:
         for prefix, module in self._module.named_modules():
-            for name, parameter in module._parameters.items():
+            for name, parameter in torch_private.own_parameters(module).items():
                 if parameter is None or id(parameter) in self._listed or not parameter.is_leaf:
                     continue
                 if parameter.grad is not None:
@@ -185,7 +173,7 @@ def _on_gradient(
     if sync in attached:
         sync._unreduced.labels[id(gradient.parameter)] = repr(gradient.name)
     sync.ready(index)
-    gradient.backward_pass = torch._C._current_graph_task_id()
+    gradient.backward_pass = torch_private.backward_pass_id()
 
 
 def _hook(sync: AttachedSync, source: _HookedGradient, index: int) -> list[RemovableHandle]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from orthostrat._interop import torch_private
 from orthostrat.torch import _overlap
 from orthostrat.torch._overlap import Region
 
@@ -50,13 +51,11 @@ def only(tensors: Any) -> Any:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    # The result of a functional collective, which may still be under way.
-    if trigger_wait := getattr(tensor, "trigger_wait", None):
-        tensor = trigger_wait()
+    tensor = torch_private.wait_if_pending(tensor)
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
         raise ValueError(f"orthostrat takes dense tensors, not {kind} ones")
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if torch_private.is_wrapper_subclass(tensor):
         raise ValueError(
             f"orthostrat takes plain tensors, not a {type(tensor).__name__}; pass its local data"
         )

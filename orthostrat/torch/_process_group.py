@@ -13,8 +13,9 @@ from torch import Tensor
 
 from orthostrat import BackendError, Group, Task
 from orthostrat._core import _require_order
-from orthostrat._torch_plugin import NAME
-from orthostrat.torch import _callers, _transfers
+from orthostrat._interop import torch_private
+from orthostrat._interop.frameworks import TORCH_BACKEND, alias_methods
+from orthostrat.torch import _transfers
 from orthostrat.torch._operands import Staging, may_share_elements, only, reduction, separate_calls
 from orthostrat.torch._work import Finisher, Joint, Work, await_callbacks, finished
 
@@ -37,7 +38,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     @property
     def supports_coalescing(self) -> bool:
         """From torch 2.14, `batch_isend_irecv` would return one work, not one for each transfer."""
-        return _callers.find("batch_isend_irecv") is None
+        return torch_private.find_batch_call() is None
 
     def __init__(
         self, group: Group, nccl_config: Any = None, on_shutdown: Callable[[], None] | None = None
@@ -192,8 +193,6 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         return self._each_pair(self.all_gather_single, opts, by_input, inputs)
 
     # Their names before torch 2.13.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
     alltoall_base = all_to_all_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
@@ -216,11 +215,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
         raise ValueError("orthostrat cannot receive from any source; give src")
 
-    def _start_coalescing(self, device: torch.device) -> None:
+    def _open_batch(self, device: torch.device) -> None:
         _transfers.withdraw(self._coalesced_transfers)  # Of a block that raised.
         self._coalesced, self._coalesced_transfers = [], []
 
-    def _end_coalescing(self, device: torch.device) -> Work:
+    def _close_batch(self, device: torch.device) -> Work:
         works, transfers = self._coalesced or [], self._coalesced_transfers
         self._coalesced, self._coalesced_transfers = None, []
         _transfers.post(transfers)
@@ -246,7 +245,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             self._on_shutdown()
 
     @property
-    def _device_types(self) -> list[torch.device]:
+    def _supported_devices(self) -> list[torch.device]:
         """torch sends objects through the CPU if it is listed, which between hosts takes MPI."""
         cpu, cuda = torch.device("cpu"), torch.device("cuda")
         if not torch.cuda.is_available():
@@ -257,11 +256,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             return [cuda]
         return [cpu, cuda]
 
-    def _get_backend(self, device: torch.device) -> Any:
+    def _backend_for_device(self, device: torch.device) -> Any:
         return self
 
     def getBackendName(self) -> str:
-        return NAME
+        return TORCH_BACKEND
 
     def getGroupName(self) -> str:
         return self._name
@@ -277,6 +276,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"<ProcessGroup of {self._group!r}>"
+
+
+alias_methods(ProcessGroup, torch_private.PROCESS_GROUP_METHODS)
 
 
 def _root(options: Any) -> int:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.dlpack import from_dlpack
 
 from orthostrat import Group, ParallelContext, ShardedParameters, auto_parallel_context
+from orthostrat._interop import torch_private
 from orthostrat._interop.gradients import TorchGradient, memory_order
 from orthostrat._interop.parameters import listed
 from orthostrat.torch._elementwise import refuse_by_name, refuse_by_trial
@@ -76,6 +77,8 @@ def _is_trained(parameter: Tensor) -> bool:
     return parameter.requires_grad or parameter.grad is not None
 
 
+# After an overflow step() must still run, because the other members have to hear of it.
+@torch_private.steps_after_overflow
 class ShardedOptimizer(Optimizer):
     """Runs `optimizer_class` on this rank's shard of the parameters, as ZeRO's first stage does.
 
@@ -83,8 +86,6 @@ class ShardedOptimizer(Optimizer):
     `.grad` stay this rank's own, so clip with `clip_grad_norm_` of this class.
     """
 
-    # Makes a GradScaler call step() even after an overflow, which the other members must hear of.
-    _step_supports_amp_scaling = True
     # Tells sync_gradients that a step on this rank's own gradients is right.
     _reduces_gradients = True
 
@@ -116,10 +117,10 @@ class ShardedOptimizer(Optimizer):
         super().__init__(listed(params, "params"), {})
         for each in self.param_groups:
             self._try_out(each)
-        self._add_shard(self._parameters())
+        self._add_shard(self._all_parameters())
         self._connect()
 
-    def _parameters(self) -> list[Tensor]:
+    def _all_parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _pieces(self) -> Iterator[_Piece]:
@@ -194,10 +195,12 @@ class ShardedOptimizer(Optimizer):
 
     def _reduce(self) -> bool:
         """Fills the shards of the gradients. False if clipping has, and they have not changed."""
-        if self._reduced and self._reduced.holds_everywhere(self._parameters(), self._channel()):
+        if self._reduced and self._reduced.holds_everywhere(
+            self._all_parameters(), self._channel()
+        ):
             return False
         held = {parameter for shard in self._shards for parameter in shard.trained}
-        self._add_shard([p for p in self._parameters() if p not in held and _is_trained(p)])
+        self._add_shard([p for p in self._all_parameters() if p not in held and _is_trained(p)])
         for shard in self._shards:
             shard.sharded._reduce_now()
             unused = set(shard.sharded.unused)
@@ -212,12 +215,12 @@ class ShardedOptimizer(Optimizer):
         Every member calls it. With a GradScaler, call `unscale_` first, as in one process.
         """
         self._reduce()
-        listed_here = set(self._parameters())
+        listed_here = set(self._all_parameters())
         squares = []
         for shard in self._shards:
             dtype = torch.promote_types(shard.gradients.dtype, torch.float32)
             own = [piece.gradient for piece in shard.pieces if piece.parameter in listed_here]
-            norms = torch._foreach_norm(own or [shard.gradients[:0]], 2, dtype=dtype)
+            norms = torch_private.norms(own or [shard.gradients[:0]], dtype)
             squares.append(torch.stack(norms).double().square().sum())
             shard.sharded.shard_group.all_reduce(squares[-1])
         if not squares:
@@ -225,11 +228,11 @@ class ShardedOptimizer(Optimizer):
         norm = torch.stack([each.to(squares[0].device) for each in squares]).sum().sqrt()
         norm = norm.to(torch.promote_types(self._shards[0].gradients.dtype, torch.float32))
         # This rank's own gradients too, so that the clip holds if they have to be reduced again.
-        torch.nn.utils.clip_grads_with_norm_(self._parameters(), max_norm, norm)
+        torch.nn.utils.clip_grads_with_norm_(self._all_parameters(), max_norm, norm)
         factor = (max_norm / (norm + 1e-6)).clamp(max=1)
         for shard in self._shards:
             shard.gradients.mul_(factor.to(shard.gradients.device))
-        self._reduced = GradientSnapshot(self._parameters(), self._shards[0].gradients.device)
+        self._reduced = GradientSnapshot(self._all_parameters(), self._shards[0].gradients.device)
         return norm
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -273,11 +276,11 @@ class ShardedOptimizer(Optimizer):
 
     def _numbers(self) -> dict[Tensor, int]:
         """The parameters' keys in a state dict."""
-        return {parameter: number for number, parameter in enumerate(self._parameters())}
+        return {parameter: number for number, parameter in enumerate(self._all_parameters())}
 
     def _forms(self) -> list[list[int]]:
         """Each parameter's shape, and then the order in which a shard counts its dimensions."""
-        return [[*p.shape, -1, *memory_order(p)] for p in self._parameters()]
+        return [[*p.shape, -1, *memory_order(p)] for p in self._all_parameters()]
 
     def _partition(self) -> list[list[int]]:
         """Which parameters each shard holds."""
@@ -315,7 +318,7 @@ class ShardedOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what `state_dict()` gave on this rank. Load the model's weights before or after."""
         self._check_saved(state_dict)
-        shard, parameters = state_dict["shard"], self._parameters()
+        shard, parameters = state_dict["shard"], self._all_parameters()
         # The base class would round the state to the type of the model's weights.
         super().load_state_dict(state_dict | {"state": {}})
         if shard["partition"] != self._partition():

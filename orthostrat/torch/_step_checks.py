@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from orthostrat import BackendError, Group, ShardedParameters
+from orthostrat._interop import torch_private
 from orthostrat.torch._gradient_sync import attached
 from orthostrat.torch._weight_checks import is_capturing, refuse_difference, require_equal
 
@@ -20,12 +20,13 @@ Options = dict[tuple[int, str], Any]
 
 _STORE_INTERVAL = 128
 
-_replaced = WeakIdKeyDictionary()
+_replaced = torch_private.weak_identity_dict()
 """The parameters in whose place a module has been given another."""
 
 
 def _on_registration(module: nn.Module, name: str, parameter: Tensor | None) -> None:
-    if name in module._parameters and (old := module._parameters[name]) is not None:
+    parameters = torch_private.own_parameters(module)
+    if name in parameters and (old := parameters[name]) is not None:
         _replaced[old] = True
     if parameter is not None and parameter in _replaced:
         del _replaced[parameter]
@@ -63,7 +64,7 @@ def _options(optimizer: Optimizer) -> Options:
 
 
 def _versions(parameters: Iterable[Tensor]) -> list[int]:
-    return [0 if each.is_inference() else each._version for each in parameters]
+    return [0 if each.is_inference() else torch_private.write_count(each) for each in parameters]
 
 
 def _refuse_replaced(trained: Sequence[Tensor]) -> None:

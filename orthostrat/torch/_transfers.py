@@ -13,7 +13,7 @@ from torch import Tensor
 
 import orthostrat
 from orthostrat import Group, Task
-from orthostrat.torch import _callers
+from orthostrat._interop import torch_private
 from orthostrat.torch._operands import Staging, require_transfers_apart
 from orthostrat.torch._work import Work
 
@@ -118,14 +118,14 @@ class _Batch(threading.local):
         self.dropped: list[Work] = []
 
     def submit(self, make: Callable[[], Transfer]) -> Work:
-        call = _callers.find("batch_isend_irecv")
+        call = torch_private.find_batch_call()
         if call is not self.call:  # An exception has ended the last call early.
             withdraw(self.transfers)
             self.call, self.transfers, self.dropped = call, [], []
         self.transfers.append(transfer := make())
         is_batched = call and not transfer.tensor.is_cuda
         work = _BatchedWork(transfer.work, self.dropped) if is_batched else transfer.work
-        if not call or len(self.transfers) == len(call.f_locals["p2p_op_list"]):
+        if not call or len(self.transfers) == torch_private.batch_length(call):
             whole, self.call, self.transfers, self.dropped = self.transfers, None, [], []
             post(whole)
         return work

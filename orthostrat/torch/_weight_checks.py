@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from orthostrat import Group, MismatchError, _core
+from orthostrat._interop import torch_private
 from orthostrat._interop.gradients import is_plain
 
 Checksum = Callable[[Tensor], int]
@@ -67,21 +67,15 @@ class FirstForward:
             if not torch.compiler.is_compiling() and (watcher := reference()):
                 watcher._look(called)
 
-        # torch warns that a compiled module calls the hook once more, which does no harm.
-        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+        torch_private.ignore_global_hook_warning()  # An extra call of this hook does no harm.
         handle = nn.modules.module.register_module_forward_pre_hook(hook)
         self.stop = weakref.finalize(self, handle.remove)
 
     def _look(self, called: nn.Module) -> None:
-        if self._modules.isdisjoint((id(called), id(getattr(called, "_orig_mod", None)))):
+        if self._modules.isdisjoint((id(called), id(torch_private.module_inside_compiled(called)))):
             return
         self.stop()
-        is_traced = torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state()
-        if not (
-            is_traced
-            or torch._C._len_torch_dispatch_stack()
-            or is_capturing(self._weights.values())
-        ):
+        if not (torch_private.is_intercepting_operators() or is_capturing(self._weights.values())):
             self._found = tuple(checksums(self._weights, self._checksum))
 
     def compare(self, group: Group) -> None:

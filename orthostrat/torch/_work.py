@@ -17,6 +17,8 @@ from torch.futures import Future
 
 import orthostrat
 from orthostrat import BackendError, Task
+from orthostrat._interop import torch_private
+from orthostrat._interop.frameworks import alias_methods
 from orthostrat.torch._operands import Staging
 
 _EXIT_GRACE = 5.0
@@ -193,8 +195,6 @@ class Work(torch.distributed.Work):
             raise ValueError("only a receive has a source rank")
         return self.source
 
-    _source_rank = source_rank
-
     def get_future(self) -> Future[Any]:
         if self._future is None:
             self._posted_tasks()
@@ -208,6 +208,9 @@ class Work(torch.distributed.Work):
             else:
                 self._call_back_at_end(trigger)
         return self._future
+
+
+alias_methods(Work, torch_private.WORK_METHODS)
 
 
 class Joint(Work):
