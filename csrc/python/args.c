@@ -156,3 +156,12 @@ PyObject *ost_py_ranks_to_list(const ost_ranks *ranks)
     }
     return list;
 }
+
+int32_t ost_py_number_key(PyObject *numbers, PyObject *key)
+{
+    PyObject *next = PyLong_FromSsize_t(PyDict_GET_SIZE(numbers));
+    PyObject *number = next ? PyDict_SetDefault(numbers, key, next) : NULL;
+    const int32_t result = number ? (int32_t)PyLong_AsLong(number) : -1;
+    Py_XDECREF(next);
+    return result;
+}

@@ -45,4 +45,8 @@ int ost_py_require_order(PyObject *iterable, const char *what);
 int ost_py_ranks_from(PyObject *iterable, ost_ranks *ranks);
 PyObject *ost_py_ranks_to_list(const ost_ranks *ranks);
 
+/* Numbers distinct keys from 0 in order of appearance. Returns the number of `key`, and adds it to
+ * the dict `numbers` if it is new. */
+int32_t ost_py_number_key(PyObject *numbers, PyObject *key);
+
 #endif

@@ -15,14 +15,9 @@ static PyObject **const CLASS_OF_STATUS[] = {
 
 PyObject *ost_py_list_culprits(const ost_error *error)
 {
-    PyObject *culprits = PyList_New(error->culprit_count);
-    for (int32_t i = 0; culprits && i < error->culprit_count; i++) {
-        PyObject *rank = PyLong_FromLong(error->culprits[i]);
-        if (rank)
-            PyList_SET_ITEM(culprits, i, rank);
-        else
-            Py_CLEAR(culprits);
-    }
+    PyObject *culprits = ost_py_int_tuple(error->culprits, error->culprit_count);
+    if (culprits)
+        Py_SETREF(culprits, PySequence_List(culprits));
     return culprits;
 }
 

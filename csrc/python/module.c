@@ -31,31 +31,14 @@ PyObject *ost_py_call_helper(const char *module, const char *name, const char *f
     return result;
 }
 
-static int exec_module(PyObject *module)
+PyObject *ost_py_int_tuple(const int32_t *values, int32_t count)
 {
-    static bool loaded;
-    if (loaded) {
-        PyErr_SetString(PyExc_ImportError, "orthostrat can be loaded only once per process");
-        return -1;
+    PyObject *tuple = PyTuple_New(count);
+    for (int32_t i = 0; tuple && i < count; i++) {
+        PyObject *value = PyLong_FromLong(values[i]);
+        PyTuple_SET_ITEM(tuple, i, value);
+        if (!value)
+            Py_CLEAR(tuple);
     }
-    loaded = true;
-#define ADD_PART(part)                 \
-    if (ost_py_add_##part(module) < 0) \
-        return -1;
-    OST_PY_PARTS(ADD_PART)
-    return 0;
-}
-
-static PyModuleDef_Slot slots[] = {{Py_mod_exec, exec_module}, {0, NULL}};
-
-static PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT,
-    .m_name = "orthostrat._core",
-    .m_doc = "The compiled core of orthostrat.",
-    .m_slots = slots,
-};
-
-PyMODINIT_FUNC PyInit__core(void)
-{
-    return PyModuleDef_Init(&definition);
+    return tuple;
 }

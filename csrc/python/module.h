@@ -11,35 +11,38 @@
 
 #include <stdbool.h>
 
-/* Each adds one file's types and functions to the module. They run in this order. */
-#define OST_PY_PARTS(X) \
-    X(errors)           \
-    X(blame)            \
-    X(redop)            \
-    X(buffer)           \
-    X(shared_tensors)   \
-    X(gradient_sync)    \
-    X(sharded)          \
-    X(view)             \
-    X(job)              \
-    X(settings)         \
-    X(context)          \
-    X(watch)            \
-    X(verify)           \
-    X(peering)          \
-    X(mpi)              \
-    X(device)           \
-    X(moves)            \
-    X(borrowed)         \
-    X(bench)            \
-    X(checkpoint)       \
-    X(planner)          \
-    X(task)             \
-    X(join)             \
-    X(transfers) X(group) X(layout) X(rank_table) X(strategy_group) X(pipeline_group) X(strategy)
-
-#define OST_PY_DECLARE_PART(part) int ost_py_add_##part(PyObject *module);
-OST_PY_PARTS(OST_PY_DECLARE_PART)
+/* The parts of the module. Each adds one file's types and functions, and init/init.c calls it. */
+int ost_py_add_batch(PyObject *module);
+int ost_py_add_bench(PyObject *module);
+int ost_py_add_blame(PyObject *module);
+int ost_py_add_bootstrap(PyObject *module);
+int ost_py_add_buffer(PyObject *module);
+int ost_py_add_checkpoint(PyObject *module);
+int ost_py_add_context(PyObject *module);
+int ost_py_add_convert(PyObject *module);
+int ost_py_add_cpu_backends(PyObject *module);
+int ost_py_add_diagnostics(PyObject *module);
+int ost_py_add_errors(PyObject *module);
+int ost_py_add_gradient_sync(PyObject *module);
+int ost_py_add_group(PyObject *module);
+int ost_py_add_job(PyObject *module);
+int ost_py_add_join(PyObject *module);
+int ost_py_add_layout(PyObject *module);
+int ost_py_add_nccl(PyObject *module);
+int ost_py_add_pipeline_group(PyObject *module);
+int ost_py_add_planner(PyObject *module);
+int ost_py_add_rank_table(PyObject *module);
+int ost_py_add_redop(PyObject *module);
+int ost_py_add_settings(PyObject *module);
+int ost_py_add_sharded(PyObject *module);
+int ost_py_add_shared_tensors(PyObject *module);
+int ost_py_add_shutdown(PyObject *module);
+int ost_py_add_strategy(PyObject *module);
+int ost_py_add_strategy_group(PyObject *module);
+int ost_py_add_task(PyObject *module);
+int ost_py_add_tensor_bytes(PyObject *module);
+int ost_py_add_verify(PyObject *module);
+int ost_py_add_view(PyObject *module);
 
 /* Makes a heap type, adds it to the module and returns a reference that is kept for good. */
 PyTypeObject *ost_py_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base);
@@ -52,6 +55,8 @@ PyObject *ost_py_import(const char *module, const char *name);
 
 /* Calls that attribute. `format` is Py_BuildValue's, and must describe a tuple of arguments. */
 PyObject *ost_py_call_helper(const char *module, const char *name, const char *format, ...);
+
+PyObject *ost_py_int_tuple(const int32_t *values, int32_t count);
 
 /* Casts any calling convention to what PyMethodDef holds. */
 #define OST_PY_METHOD(function) ((PyCFunction)(void (*)(void))(function))

@@ -1,7 +1,7 @@
-/* ParallelContext's methods. Those that only put other parts together are in Python. */
-#include "python/context/context.h"
+#include "python/context/context_methods.h"
 
 #include "python/args.h"
+#include "python/context/fusion.h"
 #include "python/group/group.h"
 #include "python/job/job.h"
 #include "python/strategy/strategy.h"
@@ -168,11 +168,8 @@ static PyObject *describe_parameter(PyObject *Py_UNUSED(self), PyObject *args)
     PyObject *object;
     int written;
     ost_tensor tensor;
-    ost_py_hold hold;
-    if (!PyArg_ParseTuple(args, "Op", &object, &written) ||
-        ost_py_view_borrow(object, NULL, &tensor, &hold) < 0)
+    if (!PyArg_ParseTuple(args, "Op", &object, &written) || ost_py_view_peek(object, &tensor) < 0)
         return NULL;
-    ost_py_view_release(&hold);
     if (!tensor.contiguous || (written && tensor.readonly))
         return PyErr_Format(PyExc_ValueError, "it is %s",
                             tensor.contiguous ? "read-only" : "not C-contiguous");

@@ -157,7 +157,7 @@ static PyMethodDef functions[] = {
     {0},
 };
 
-int ost_py_add_watch(PyObject *module)
+int ost_py_add_diagnostics(PyObject *module)
 {
     return PyModule_AddFunctions(module, functions);
 }

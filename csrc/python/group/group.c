@@ -5,11 +5,11 @@
 
 #include "comm/failure.h"
 #include "python/args.h"
-#include "python/context/context.h"
+#include "python/backends/backends.h"
 #include "python/errors.h"
 #include "python/gil.h"
-#include "python/job/device.h"
 #include "python/job/job.h"
+#include "python/settings/context.h"
 
 static PyTypeObject *group_type;
 static ost_py_group *newest; /* all handles, for get_group */
@@ -316,7 +316,7 @@ static PyMethodDef functions[] = {
     {0},
 };
 
-int ost_py_add_group(PyObject *module)
+int ost_py_group_add_type(PyObject *module, PyMethodDef *methods)
 {
     static PyMemberDef members[] = {
         {"__weaklistoffset__", T_PYSSIZET, offsetof(ost_py_group, weak_references), READONLY, NULL},
@@ -326,7 +326,7 @@ int ost_py_add_group(PyObject *module)
                             "Roots and peers are positions in the group, and outputs come first."},
                            {Py_tp_dealloc, dealloc},
                            {Py_tp_repr, ost_py_group_repr},
-                           {Py_tp_methods, ost_py_group_methods},
+                           {Py_tp_methods, methods},
                            {Py_tp_getset, ost_py_group_attributes},
                            {Py_tp_members, members},
                            {0, NULL}};

@@ -25,6 +25,12 @@ extern _Thread_local uint64_t ost_py_declaring;
 
 bool ost_py_is_group(PyObject *object);
 
+/* Whether the group was made by nccl.join, so that its members share nothing but NCCL. */
+static inline bool ost_py_group_is_joined(const ost_py_group *group)
+{
+    return group->comm->job->settings.unique_id != NULL;
+}
+
 /* A new handle, in O(axes) for a strided set; nothing is sent. `members` is copied, in the order
  * given, and refused with StrategyError if it repeats a rank or leaves the job. `channel` and
  * `name` are str, or NULL for none. The name only labels the group in messages. */
@@ -55,8 +61,11 @@ void ost_py_group_explain(const ost_py_group *group, ost_kind method, const char
 /* Drops the job's own reference to the world's handle. */
 void ost_py_forget_world(void);
 
-/* The type's methods and attributes, each from a file of its own. */
-extern PyMethodDef ost_py_group_methods[];
+/* Adds the Group type, new_group and get_group to the module. The methods communicate, so they come
+ * from collectives/group_methods.c. */
+int ost_py_group_add_type(PyObject *module, PyMethodDef *methods);
+
+/* Parts of the type, from group_attributes.c and diagnostics.c. */
 extern PyGetSetDef ost_py_group_attributes[];
 PyObject *ost_py_group_repr(PyObject *self);
 PyObject *ost_py_group_stats(PyObject *self, PyObject *none);

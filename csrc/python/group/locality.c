@@ -4,7 +4,14 @@
 #include "comm/route.h"
 #include "python/errors.h"
 #include "python/gil.h"
-#include "python/group/staged.h"
+
+void ost_py_refuse_host_tensors(const ost_comm *comm)
+{
+    PyErr_Format(PyExc_ValueError,
+                 "host memory cannot be carried among members that share only NCCL; move the "
+                 "tensors to CUDA device %d, or use broadcast_object or all_gather_object",
+                 (int)comm->device);
+}
 
 static ost_status find_host_backend(ost_comm *comm, int64_t timeout, const ost_backend **backend,
                                     ost_error *error)

@@ -13,4 +13,7 @@ const char *ost_py_guess_backend(const ost_request *request);
 /* For a communicator that wants one host: warns, once its spread is known, if it spans more. */
 int ost_py_check_placement(const ost_py_group *group);
 
+/* Raises the ValueError for a host tensor. */
+void ost_py_refuse_host_tensors(const ost_comm *comm);
+
 #endif

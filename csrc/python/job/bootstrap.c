@@ -1,9 +1,8 @@
 /* Joining the job's other ranks, and the clerk that moves its letters through a Python mailbox. */
 #include "python/job/job.h"
 
-#include "backends/mpi/mpi_backend.h"
-#include "backends/store/store.h"
 #include "bootstrap/oob_thread.h"
+#include "python/backends/backends.h"
 #include "python/errors.h"
 #include "python/gil.h"
 
@@ -116,7 +115,7 @@ static PyObject *join_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject 
     peering.address = address;
     peering.hosts = hosts;
     peering.never_shm = never_shm;
-    peering.inter_node_backend = with_mpi ? &ost_mpi_backend : address ? &ost_store_backend : NULL;
+    peering.inter_node_backend = ost_py_inter_node_backend(with_mpi, address != 0);
     ost_error error;
     if (ost_py_check(ost_job_join(job, &peering, &error), &error) < 0)
         return NULL;
@@ -139,7 +138,7 @@ static void forget_threads(void)
     ost_py_own_threads = 0;
 }
 
-int ost_py_add_peering(PyObject *module)
+int ost_py_add_bootstrap(PyObject *module)
 {
     pthread_atfork(NULL, NULL, forget_threads);
     return PyModule_AddFunctions(module, functions);

@@ -1,14 +1,10 @@
 #include "python/job/job.h"
 
-#include "backends/nccl/nccl_backend.h"
-#include "backends/shm/shm.h"
 #include "base/clock.h"
-#include "comm/unhandled.h"
 #include "op/reduce.h"
+#include "python/backends/backends.h"
 #include "python/errors.h"
 #include "python/gil.h"
-#include "python/group/group.h"
-#include "python/group/work.h"
 
 static ost_job *running;
 /* The jobs beside it. There is always room for it behind them, so that all can stop together. */
@@ -81,8 +77,8 @@ ost_job **ost_py_jobs_retain(size_t *count)
 static PyObject *start_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs)
 {
     static char *keywords[] = {"rank", "world_size", "local_rank", "timeout", "check", "log", NULL};
-    ost_job_settings settings = {.host_backend = &ost_shm_backend,
-                                 .device_backend = &ost_nccl_backend,
+    ost_job_settings settings = {.host_backend = ost_py_node_local_backend,
+                                 .device_backend = ost_py_device_backend,
                                  .report = ost_py_report_failure};
     PyObject *timeout, *check, *log;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iiiOOO", keywords, &settings.rank,
@@ -139,11 +135,11 @@ int ost_py_job_stop_aside(ost_job *job)
     return PyErr_Occurred() ? -1 : 0;
 }
 
-static PyObject *stop_job(PyObject *Py_UNUSED(module), PyObject *and_those_aside)
+int ost_py_jobs_stop(bool with_joined)
 {
     ost_job *own = NULL, **jobs = &own;
     size_t count = 0;
-    if (and_those_aside == Py_True && aside) {
+    if (with_joined && aside) {
         jobs = aside;
         count = aside_count;
         aside = NULL;
@@ -155,12 +151,7 @@ static PyObject *stop_job(PyObject *Py_UNUSED(module), PyObject *and_those_aside
     const int result = stop(jobs, count);
     if (jobs != &own)
         PyMem_Free(jobs);
-    if (result < 0)
-        return NULL;
-    ost_unhandled_clear(true);
-    ost_py_forget_world();
-    ost_py_work_reclaim();
-    Py_RETURN_NONE;
+    return result;
 }
 
 static PyObject *is_initialized(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
@@ -190,7 +181,6 @@ static PyObject *choose_reductions(PyObject *Py_UNUSED(module), PyObject *portab
 
 static PyMethodDef functions[] = {
     {"_start_job", OST_PY_METHOD(start_job), METH_VARARGS | METH_KEYWORDS, NULL},
-    {"_stop_job", stop_job, METH_O, NULL},
     {"_choose_reductions", choose_reductions, METH_O, NULL},
     {"is_initialized", is_initialized, METH_NOARGS,
      "is_initialized()\n--\n\nWhether a job is running. Unlike the other calls, it starts none."},

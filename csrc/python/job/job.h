@@ -22,6 +22,9 @@ ost_job *ost_py_job_start_aside(ost_job_settings settings);
 /* Ends such a job, unless it has ended. An exception may be pending, and stays so. */
 int ost_py_job_stop_aside(ost_job *job);
 
+/* Stops the running job, if there is one, and with `with_joined` those of the joined groups too. */
+int ost_py_jobs_stop(bool with_joined);
+
 /* A function to call with a line about each operation, or NULL. */
 extern PyObject *ost_py_job_log;
 

@@ -30,6 +30,9 @@ extern PyTypeObject *ost_py_Layout, *ost_py_RankTable;
 ost_py_layout *ost_py_layout_new(const ost_grid_shape *shape, PyObject *ranks);
 /* The Layout for what a core function has just returned, or its exception. Takes over `layout`. */
 PyObject *ost_py_layout_result(ost_status status, ost_layout *layout, const ost_error *error);
+/* Finds the cell that holds `rank`, or raises if the layout does not have that rank. */
+int ost_py_layout_locate(const ost_py_layout *self, int64_t rank, int32_t *cell);
+
 PyObject *ost_py_layout_coord(ost_py_layout *self, int64_t rank);
 int ost_py_layout_require_in_job(const ost_py_layout *self, int32_t job_size);
 /* The caller frees `row`. */

@@ -4,16 +4,6 @@
 #include "python/args.h"
 #include "python/errors.h"
 
-/* Gives `key` the next number if `numbers` does not have it yet. Returns its number. */
-static int32_t number_of(PyObject *numbers, PyObject *key)
-{
-    PyObject *next = PyLong_FromSsize_t(PyDict_GET_SIZE(numbers));
-    PyObject *number = next ? PyDict_SetDefault(numbers, key, next) : NULL;
-    const int32_t result = number ? (int32_t)PyLong_AsLong(number) : -1;
-    Py_XDECREF(next);
-    return result;
-}
-
 /* Negative indices count from the end, and a repeat lands on the slot of the first. */
 static int add_index(ost_pick *pick, ost_axis axis, PyObject *value, PyObject *slots)
 {
@@ -27,7 +17,7 @@ static int add_index(ost_pick *pick, ost_axis axis, PyObject *value, PyObject *s
     }
     index += index < 0 ? axis.degree : 0;
     PyObject *key = PyLong_FromLongLong(index);
-    const int32_t slot = key ? number_of(slots, key) : -1;
+    const int32_t slot = key ? ost_py_number_key(slots, key) : -1;
     Py_XDECREF(key);
     if (slot < 0)
         return -1;
@@ -134,7 +124,7 @@ static int32_t number_hosts(PyObject *hosts, int32_t size, int32_t *numbered)
         /* An element of a tensor hashes by identity, so an integer stands for its value. */
         if (host && PyIndex_Check(host))
             Py_SETREF(host, PyNumber_Index(host));
-        if (!host || (numbered[cell] = number_of(numbers, host)) < 0)
+        if (!host || (numbered[cell] = ost_py_number_key(numbers, host)) < 0)
             Py_CLEAR(numbers);
         Py_XDECREF(host);
     }

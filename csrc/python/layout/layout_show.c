@@ -48,10 +48,8 @@ PyObject *ost_py_layout_group_number(ost_py_layout *self, PyObject *args)
     PyObject *names;
     int32_t rank, cell;
     ost_axes axes;
-    ost_error error;
     if (!PyArg_ParseTuple(args, "O!i", &PyTuple_Type, &names, &rank) ||
-        read_axes(self, names, &axes) < 0 ||
-        ost_py_check(ost_layout_locate(&self->layout, rank, &cell, &error), &error) < 0)
+        read_axes(self, names, &axes) < 0 || ost_py_layout_locate(self, rank, &cell) < 0)
         return NULL;
     return PyLong_FromLong(ost_layout_row_number(&self->layout, &axes, cell));
 }

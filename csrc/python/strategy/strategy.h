@@ -2,8 +2,8 @@
 #ifndef OST_PYTHON_STRATEGY_STRATEGY_H
 #define OST_PYTHON_STRATEGY_STRATEGY_H
 
-#include "python/context/context.h"
 #include "python/layout/layout.h"
+#include "python/settings/context.h"
 
 #include "comm/job.h"
 

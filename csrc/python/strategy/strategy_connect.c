@@ -1,7 +1,7 @@
 /* OrthogonalStrategy.connect: finds the groups that a strategy has declared. */
 #include "python/strategy/strategy.h"
 
-#include "python/group/connect.h"
+#include "python/collectives/connect.h"
 #include "python/strategy/strategy_group.h"
 
 /* Each maps ids to handles, so that a communicator that several share is connected once. */

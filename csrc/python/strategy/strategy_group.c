@@ -7,8 +7,10 @@
 #include "python/group/group.h"
 #include "python/job/job.h"
 #include "python/layout/layout.h"
+#include "python/strategy/pipeline_links.h"
 
 PyTypeObject *ost_py_StrategyGroupBase, *ost_py_DPGroup, *ost_py_MPGroup, *ost_py_ShardingGroup;
+PyTypeObject *ost_py_PPGroup;
 
 PyObject *ost_py_uninitialised(PyObject *self)
 {

@@ -76,7 +76,4 @@ PyObject *ost_py_strategy_group_get(PyObject *self, void *field);
 #define OST_PY_GROUP_PROPERTY(name, field, doc) \
     {name, ost_py_strategy_group_get, NULL, doc, (void *)(intptr_t)(field)}
 
-/* Sets the fields that only a PPGroup has (pipeline_group.c). */
-int ost_py_pipeline_build(ost_py_group_state *state, const ost_py_membership *member);
-
 #endif

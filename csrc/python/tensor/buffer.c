@@ -8,7 +8,7 @@
 
 PyTypeObject *ost_py_Buffer;
 
-enum { HOST_ALIGNMENT = 64, WORTH_THE_GIL = 1 << 18 /* elements */ };
+enum { HOST_ALIGNMENT = 64 };
 
 static ost_py_buffer *make(ost_py_buffer *owner, int32_t device, ost_type type, size_t count)
 {
@@ -105,64 +105,6 @@ int ost_py_buffer_use_on(ost_py_buffer *buffer, void *stream)
     owner->stream = stream;
     owner->is_used = true;
     return 0;
-}
-
-int ost_py_prepare_moves(int32_t device)
-{
-    if (device == OST_HOST)
-        return 0;
-    PyObject *path = ost_py_call_helper("orthostrat._interop.libraries", "nvrtc_path", "()");
-    const char *bundled = path ? PyBytes_AsString(path) : NULL;
-    ost_error error;
-    const int result =
-        bundled ? ost_py_check(ost_cuda_prepare_conversions(device, bundled, &error), &error) : -1;
-    Py_XDECREF(path);
-    return result;
-}
-
-int ost_py_move(int32_t device, const ost_conversion *moves, size_t count, int32_t divisor,
-                void *stream)
-{
-    size_t elements = 0;
-    for (size_t i = 0; i < count; i++)
-        elements += moves[i].count;
-    if (elements == 0)
-        return 0;
-    ost_error error;
-    if (device != OST_HOST)
-        return ost_py_check(ost_cuda_convert_all(device, moves, count, divisor, stream, &error),
-                            &error);
-    PyThreadState *saved = elements >= WORTH_THE_GIL ? PyEval_SaveThread() : NULL;
-    ost_convert_all(moves, count, divisor);
-    if (saved)
-        PyEval_RestoreThread(saved);
-    return 0;
-}
-
-static int transfer(int32_t device, char *to, const char *from, size_t bytes, void *stream,
-                    bool is_upload)
-{
-    if (device == OST_HOST) {
-        memcpy(to, from, bytes);
-        return 0;
-    }
-    ost_error error;
-    PyThreadState *saved = PyEval_SaveThread();
-    const ost_status status = is_upload
-                                  ? ost_cuda_upload(device, to, from, bytes, stream, &error)
-                                  : ost_cuda_download(device, to, from, bytes, stream, &error);
-    PyEval_RestoreThread(saved);
-    return status == OST_ERR_VALUE ? 1 : ost_py_check(status, &error);
-}
-
-int ost_py_download(int32_t device, void *to, const char *from, size_t bytes, void *stream)
-{
-    return transfer(device, to, from, bytes, stream, false);
-}
-
-int ost_py_upload(int32_t device, char *to, const void *from, size_t bytes, void *stream)
-{
-    return transfer(device, to, from, bytes, stream, true);
 }
 
 static Py_ssize_t length(PyObject *self)

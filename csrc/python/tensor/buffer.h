@@ -4,7 +4,7 @@
 
 #include "python/module.h"
 
-#include "op/convert.h"
+#include "op/dtype.h"
 
 typedef struct ost_py_buffer {
     PyObject_HEAD
@@ -38,19 +38,6 @@ static inline char *ost_py_buffer_at(const ost_py_buffer *buffer, ost_type type,
 
 /* Call before work on it is queued on `stream`, which then follows the work queued so far. */
 int ost_py_buffer_use_on(ost_py_buffer *buffer, void *stream);
-
-/* Needed once for a device before ost_py_move, and before any collective that could be in its way.
- */
-int ost_py_prepare_moves(int32_t device);
-
-/* Runs the moves on the host, where it may give up the GIL, or queues them on a device's stream. */
-int ost_py_move(int32_t device, const ost_conversion *moves, size_t count, int32_t divisor,
-                void *stream);
-
-/* These copy between the host and memory on `device`, behind the work that `stream` holds, and
- * wait. They return 1, having done nothing, if the stream is capturing a CUDA graph. */
-int ost_py_download(int32_t device, void *to, const char *from, size_t bytes, void *stream);
-int ost_py_upload(int32_t device, char *to, const void *from, size_t bytes, void *stream);
 
 /* buffer_export.c */
 

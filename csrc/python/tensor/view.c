@@ -1,7 +1,7 @@
 #include "python/tensor/view.h"
 
+#include "device/device.h"
 #include "python/errors.h"
-#include "python/job/device.h"
 #include "python/tensor/buffer.h"
 #include "python/tensor/dtypes.h"
 #include "python/tensor/ndarray.h"
@@ -86,6 +86,16 @@ static int set_shape(ost_tensor *tensor, int32_t ndim, const void *dims, const v
         &error);
 }
 
+/* Sets the device of a CUDA tensor whose protocol does not name one. */
+static int locate_device(ost_tensor *tensor)
+{
+    tensor->device = OST_ANY_DEVICE;
+    if (tensor->count == 0)
+        return 0;
+    ost_error error;
+    return ost_py_check(ost_cuda_locate(tensor->data, &tensor->device, &error), &error);
+}
+
 static int read_buffer(const Py_buffer *buffer, ost_tensor *tensor)
 {
     tensor->data = buffer->buf;
@@ -147,7 +157,7 @@ static int read_dlpack(const ost_dl_tensor *given, ost_tensor *tensor)
         tensor->device = given->device_id < 0 ? OST_ANY_DEVICE : given->device_id;
         return 0;
     case OST_DL_CUDA_MANAGED:
-        return ost_py_device_locate(tensor);
+        return locate_device(tensor);
     default:
         PyErr_Format(PyExc_ValueError, "it is on DLPack device type %d, not the host or CUDA",
                      given->device_type);
@@ -217,7 +227,7 @@ static int read_interface(PyObject *interface, ost_tensor *tensor)
     if (set_shape(tensor, (int32_t)PyTuple_GET_SIZE(shape), dims,
                   PyTuple_GET_SIZE(strides) ? steps : NULL, size) < 0)
         return -1;
-    return on_device ? ost_py_device_locate(tensor) : 0;
+    return on_device ? locate_device(tensor) : 0;
 }
 
 static int borrow_by_adapter(PyObject *object, PyObject *stream, ost_tensor *tensor,
@@ -339,6 +349,15 @@ void ost_py_view_release(ost_py_hold *hold)
         ost_py_restore_exception(pending);
     }
     Py_DECREF(hold->object);
+}
+
+int ost_py_view_peek(PyObject *object, ost_tensor *tensor)
+{
+    ost_py_hold hold;
+    if (ost_py_view_borrow(object, NULL, tensor, &hold) < 0)
+        return -1;
+    ost_py_view_release(&hold);
+    return 0;
 }
 
 int ost_py_view_stream(const ost_py_hold *hold, int32_t device, void **stream)

@@ -21,6 +21,9 @@ typedef struct {
 int ost_py_view_borrow(PyObject *object, PyObject *stream, ost_tensor *tensor, ost_py_hold *hold);
 void ost_py_view_release(ost_py_hold *hold);
 
+/* Describes a tensor without holding it. Only the caller's reference keeps its memory alive. */
+int ost_py_view_peek(PyObject *object, ost_tensor *tensor);
+
 /* Call once on a hold that outlives the call, so that the program cannot swap the memory away. */
 int ost_py_view_pin(ost_py_hold *hold);
 

@@ -2,6 +2,7 @@
 #include "python/errors.h"
 
 #include "op/blame.h"
+#include "python/args.h"
 
 static ost_vote vote_of(const void *votes, int32_t member)
 {
@@ -13,13 +14,11 @@ static int read_votes(PyObject *by_rank, ost_vote *votes)
 {
     PyObject *numbers = PyDict_New(), *rank, *value;
     for (Py_ssize_t at = 0; numbers && PyDict_Next(by_rank, &at, &rank, &value); votes++) {
-        PyObject *next = PyLong_FromSsize_t(PyDict_GET_SIZE(numbers));
-        PyObject *number = next ? PyDict_SetDefault(numbers, value, next) : NULL;
-        if (number && PyArg_Parse(rank, "i", &votes->rank))
-            votes->value = PyLong_AsSize_t(number);
+        const int32_t number = ost_py_number_key(numbers, value);
+        if (number >= 0 && PyArg_Parse(rank, "i", &votes->rank))
+            votes->value = (uint64_t)number;
         else
             Py_CLEAR(numbers);
-        Py_XDECREF(next);
     }
     Py_XDECREF(numbers);
     return numbers ? 0 : -1;

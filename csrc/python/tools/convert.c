@@ -5,7 +5,7 @@
 #include "device/convert_kernel.h"
 #include "device/device.h"
 #include "python/errors.h"
-#include "python/tensor/buffer.h"
+#include "python/tensor/copy.h"
 #include "python/tensor/view.h"
 #include "training/merge.h"
 
@@ -49,22 +49,12 @@ static PyObject *compile_merge(PyObject *Py_UNUSED(module), PyObject *capability
     return compile(ost_merge_kernel_source, capability);
 }
 
-/* The caller's list keeps the memory alive. */
-static int peek(PyObject *object, ost_tensor *tensor)
-{
-    ost_py_hold hold;
-    if (ost_py_view_borrow(object, NULL, tensor, &hold) < 0)
-        return -1;
-    ost_py_view_release(&hold);
-    return 0;
-}
-
 static int read_move(PyObject *pair, ost_conversion *move, int32_t *device)
 {
     PyObject *target, *source;
     ost_tensor to, from;
-    if (!PyArg_Parse(pair, "(OO)", &target, &source) || peek(target, &to) < 0 ||
-        peek(source == Py_None ? target : source, &from) < 0)
+    if (!PyArg_Parse(pair, "(OO)", &target, &source) || ost_py_view_peek(target, &to) < 0 ||
+        ost_py_view_peek(source == Py_None ? target : source, &from) < 0)
         return -1;
     *move = (ost_conversion){to.data, source == Py_None ? NULL : from.data, to.count, to.dtype.type,
                              from.dtype.type};
@@ -113,7 +103,7 @@ static PyMethodDef functions[] = {{"_nvrtc", nvrtc, METH_NOARGS, NULL},
                                   {"_move_all", move_all, METH_VARARGS, NULL},
                                   {0}};
 
-int ost_py_add_moves(PyObject *module)
+int ost_py_add_convert(PyObject *module)
 {
     return PyModule_AddFunctions(module, functions);
 }

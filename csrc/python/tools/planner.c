@@ -79,9 +79,10 @@ static PyObject *describe(const ost_problem *problem, const ost_choice *choice, 
     if (ost_py_check(ost_estimate_of(problem, choice, cut, &found, &error), &error) < 0)
         return NULL;
     PyObject *fields = Py_BuildValue(
-        "{sN si sd sd sN sN sN sN sN s{sN sN sN}}", "stage_layers", ost_py_write_cut(cut),
-        "micro_batches", ost_choice_micro_batches(problem, choice), "step_seconds",
-        found.step_seconds, "utilisation", found.utilisation, "memory_bytes",
+        "{sN si sd sd sN sN sN sN sN s{sN sN sN}}", "stage_layers",
+        ost_py_int_tuple(cut->layers, cut->stages), "micro_batches",
+        ost_choice_micro_batches(problem, choice), "step_seconds", found.step_seconds,
+        "utilisation", found.utilisation, "memory_bytes",
         PyLong_FromDouble(ceil(found.memory_bytes)), "capacity_bytes",
         PyLong_FromDouble(ost_problem_capacity(problem)), "fits", PyBool_FromLong(found.fits),
         "breakdown", write_time(&found.time), "memory_breakdown", write_memory(&found.memory),

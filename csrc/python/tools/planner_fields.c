@@ -240,16 +240,3 @@ int ost_py_read_cut(PyObject *stage_layers, ost_cut *cut)
     }
     return 0;
 }
-
-PyObject *ost_py_write_cut(const ost_cut *cut)
-{
-    PyObject *tuple = PyTuple_New(cut->stages);
-    for (int32_t stage = 0; tuple && stage < cut->stages; stage++) {
-        PyObject *layers = PyLong_FromLong(cut->layers[stage]);
-        if (layers)
-            PyTuple_SET_ITEM(tuple, stage, layers);
-        else
-            Py_CLEAR(tuple);
-    }
-    return tuple;
-}

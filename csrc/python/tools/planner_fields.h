@@ -33,6 +33,5 @@ PyObject *ost_py_write_fields(const ost_py_field *fields, const void *record);
 
 /* None is a cut of no stages. */
 int ost_py_read_cut(PyObject *stage_layers, ost_cut *cut);
-PyObject *ost_py_write_cut(const ost_cut *cut);
 
 #endif

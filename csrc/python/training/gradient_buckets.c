@@ -1,6 +1,7 @@
 /* How a GradientSync lays out its buckets. */
 #include "python/training/gradient_sync.h"
 
+#include "python/context/fusion.h"
 #include "python/errors.h"
 #include "training/buckets.h"
 
@@ -20,15 +21,13 @@ int ost_py_gradient_sync_read_fusion(ost_py_gradient_sync *self, PyObject *group
 {
     PyObject *indices, *percentages;
     Py_ssize_t cap;
-    int64_t enabled;
-    bool is_set;
-    if (!(self->fusion = PyObject_CallMethod(self->base.context, "_fusion", "O", group)) ||
+    if (!(self->fusion = ost_py_context_fusion(self->base.context, group)) ||
         !PyArg_ParseTuple(self->fusion, "O!O!n", &PyTuple_Type, &indices, &PyTuple_Type,
-                          &percentages, &cap) ||
-        ost_py_reducer_setting(&self->base, "enable_all_reduce_fusion", &enabled, &is_set) < 0)
+                          &percentages, &cap))
         return -1;
-    self->is_fused =
-        is_set ? enabled : PyTuple_GET_SIZE(indices) || PyTuple_GET_SIZE(percentages) || cap;
+    self->is_fused = ost_py_reducer_is_set(&self->base, OST_SETTING_ENABLE_FUSION)
+                         ? ost_py_reducer_setting(&self->base, OST_SETTING_ENABLE_FUSION) != 0
+                         : PyTuple_GET_SIZE(indices) || PyTuple_GET_SIZE(percentages) || cap;
     return 0;
 }
 

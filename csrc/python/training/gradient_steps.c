@@ -4,8 +4,9 @@
 
 #include "comm/failure.h"
 #include "device/memory.h"
+#include "python/collectives/entry.h"
+#include "python/collectives/task.h"
 #include "python/errors.h"
-#include "python/group/entry.h"
 
 void ost_py_gradient_sync_begin_step(ost_py_gradient_sync *self)
 {
@@ -145,10 +146,10 @@ static int launch_in_order(ost_py_gradient_sync *self)
 static int land(ost_py_gradient_sync *self, ost_py_bucket *bucket)
 {
     void *stream;
-    if (take_stream(self, bucket, &stream) < 0 || ost_py_await(&bucket->task) < 0)
+    if (take_stream(self, bucket, &stream) < 0 || ost_py_task_await(&bucket->task) < 0)
         return -1;
     FOR_EACH_MEMBER (index, bucket)
-        if (ost_py_await(&self->gradients[*index].task) < 0)
+        if (ost_py_task_await(&self->gradients[*index].task) < 0)
             return -1;
     const size_t count = list_unpacking(self, bucket, self->base.divisor == 1);
     if (ost_py_move(self->base.device, self->moves, count, self->base.divisor, stream) < 0)
@@ -317,7 +318,7 @@ static int await_last_on_host(ost_py_gradient_sync *self)
     FOR_EACH_MEMBER (index, bucket)
         if (self->gradients[*index].task)
             last = &self->gradients[*index].task;
-    return ost_py_await(self->base.usage.task ? &self->base.usage.task : last);
+    return ost_py_task_await(self->base.usage.task ? &self->base.usage.task : last);
 }
 
 /* A parameter without a gradient here gets the result only if some member had one. */

@@ -3,6 +3,7 @@
 #ifndef OST_PYTHON_TRAINING_GRADIENT_SYNC_H
 #define OST_PYTHON_TRAINING_GRADIENT_SYNC_H
 
+#include "python/tensor/copy.h"
 #include "python/training/reducer.h"
 #include "python/training/replicas.h"
 

@@ -1,8 +1,8 @@
 #include "python/training/reducer.h"
 
 #include "device/device.h"
+#include "python/collectives/work.h"
 #include "python/errors.h"
-#include "python/group/work.h"
 #include "python/tensor/redop.h"
 #include "python/training/replicas.h"
 
@@ -53,27 +53,19 @@ static ost_py_group *derive(const ost_py_reducer *self, const ost_py_group *pare
                         *parent->label ? " " : "", self->name);
     if (comm->has_options)
         ost_comm_configure(group->comm, comm->options);
-    PyObject *none = PyObject_CallMethod(self->context, "_govern", "O", group);
-    Py_XDECREF(none);
-    if (!none)
-        Py_CLEAR(group);
+    ost_py_group_govern(group, self->context);
     return group;
-}
-
-static bool is_joined(const ost_py_group *group)
-{
-    return group->comm->job->settings.unique_id != NULL;
 }
 
 bool ost_py_reducer_shares_channel(const ost_py_reducer *self)
 {
-    return is_joined(self->group);
+    return ost_py_group_is_joined(self->group);
 }
 
 bool ost_py_reducer_has_peers(const ost_py_reducer *self)
 {
     const ost_comm *comm = self->group->comm;
-    return comm->members.size > 1 && (comm->job->peers || is_joined(self->group));
+    return comm->members.size > 1 && (comm->job->peers || ost_py_group_is_joined(self->group));
 }
 
 void ost_py_reducer_add_digest(ost_py_reducer *self, uint64_t more)
@@ -94,8 +86,9 @@ static int make_channel(ost_py_reducer *self, PyObject *given)
     if (!ost_py_group_comm(parent, OST_ALL_REDUCE) || count_channels(parent->comm, 0, &number) < 0)
         return -1;
     /* Processes that share only an id have the one communicator. */
-    self->group = is_joined(parent) ? (ost_py_group *)Py_NewRef(parent)
-                                    : derive(self, parent, &parent->comm->members, number);
+    self->group = ost_py_group_is_joined(parent)
+                      ? (ost_py_group *)Py_NewRef(parent)
+                      : derive(self, parent, &parent->comm->members, number);
     return self->group ? 0 : -1;
 }
 
@@ -105,7 +98,7 @@ PyObject *ost_py_reducer_subgroup(const ost_py_reducer *self, int32_t first, int
     const ost_ranks *all = &self->group->comm->members;
     if (count == all->size)
         return Py_NewRef(self->group);
-    if (is_joined(self->group))
+    if (ost_py_group_is_joined(self->group))
         return PyErr_Format(ost_py_BackendError,
                             "a joined group has no subgroups, so it can only be sharded whole");
     int32_t *list = malloc((size_t)count * sizeof *list);
@@ -121,7 +114,7 @@ PyObject *ost_py_reducer_subgroup(const ost_py_reducer *self, int32_t first, int
 
 int ost_py_reducer_close_group(ost_py_group *group)
 {
-    if (group && !is_joined(group) && ost_py_group_close(group) < 0)
+    if (group && !ost_py_group_is_joined(group) && ost_py_group_close(group) < 0)
         return -1;
     /* Collectives that were still queued when their calls returned hold our buffers. */
     ost_py_work_reclaim();
@@ -130,37 +123,20 @@ int ost_py_reducer_close_group(ost_py_group *group)
 
 static int choose_context(ost_py_reducer *self, PyObject *given)
 {
-    self->context = ost_py_given(given)
-                        ? Py_NewRef(given)
-                        : ost_py_call_helper("orthostrat._core", "auto_parallel_context", "()");
-    PyObject *type = self->context ? ost_py_import("orthostrat._core", "ParallelContext") : NULL;
-    const int fits = type ? PyObject_IsInstance(self->context, type) : -1;
-    Py_XDECREF(type);
-    if (fits == 0)
+    PyObject *context = ost_py_given(given) ? given : (PyObject *)ost_py_process_context;
+    if (!Py_IS_TYPE(context, Py_TYPE(ost_py_process_context))) {
         PyErr_Format(PyExc_TypeError, "context must be a ParallelContext or None, not %s",
-                     Py_TYPE(given)->tp_name);
-    return fits > 0 ? 0 : -1;
-}
-
-int ost_py_reducer_setting(const ost_py_reducer *self, const char *name, int64_t *value,
-                           bool *is_set)
-{
-    PyObject *number = PyObject_GetAttrString(self->context, name);
-    PyObject *flag = number ? PyObject_CallMethod(self->context, "is_set", "s", name) : NULL;
-    *value = flag ? PyLong_AsLongLong(number) : -1;
-    if (is_set)
-        *is_set = flag == Py_True;
-    Py_XDECREF(number);
-    Py_XDECREF(flag);
-    return PyErr_Occurred() ? -1 : 0;
+                     Py_TYPE(context)->tp_name);
+        return -1;
+    }
+    self->context = (ost_py_context *)Py_NewRef(context);
+    return 0;
 }
 
 static int choose_op(ost_py_reducer *self, PyObject *given)
 {
-    int64_t mean;
-    bool is_set;
-    if (ost_py_reducer_setting(self, "gradients_mean", &mean, &is_set) < 0)
-        return -1;
+    const bool mean = ost_py_reducer_setting(self, OST_SETTING_GRADIENTS_MEAN);
+    const bool is_set = ost_py_reducer_is_set(self, OST_SETTING_GRADIENTS_MEAN);
     ost_redop redop = mean ? OST_AVG : OST_SUM;
     if (ost_py_given(given) && ost_py_read_redop(given, &redop) < 0)
         return -1;
@@ -181,11 +157,8 @@ static int choose_op(ost_py_reducer *self, PyObject *given)
 
 static int read_settings(ost_py_reducer *self, PyObject *loss_repeats)
 {
-    int64_t repeats = 1, divides, in_float32;
-    if ((loss_repeats && ost_py_integer(loss_repeats, "loss_repeats", &repeats) < 0) ||
-        ost_py_reducer_setting(self, "loss_repeated_mean", &divides, NULL) < 0 ||
-        ost_py_reducer_setting(self, "gradient_fp32_sync", &in_float32, NULL) < 0 ||
-        ost_py_reducer_setting(self, "grad_accumulation_step", &self->accumulation, NULL) < 0)
+    int64_t repeats = 1;
+    if (loss_repeats && ost_py_integer(loss_repeats, "loss_repeats", &repeats) < 0)
         return -1;
     const int32_t size = self->group->comm->members.size;
     if (repeats < 1 || size % repeats) {
@@ -193,9 +166,11 @@ static int read_settings(ost_py_reducer *self, PyObject *loss_repeats)
                      loss_repeats, size);
         return -1;
     }
-    self->divisor = divides ? (int32_t)repeats : 1;
-    self->in_float32 = in_float32;
-    const int64_t numbers[] = {self->divisor, in_float32, self->accumulation};
+    self->divisor =
+        ost_py_reducer_setting(self, OST_SETTING_LOSS_REPEATED_MEAN) ? (int32_t)repeats : 1;
+    self->in_float32 = ost_py_reducer_setting(self, OST_SETTING_GRADIENT_FP32_SYNC);
+    self->accumulation = ost_py_reducer_setting(self, OST_SETTING_GRAD_ACCUMULATION_STEP);
+    const int64_t numbers[] = {self->divisor, self->in_float32, self->accumulation};
     ost_py_reducer_add_digest(self, ost_hash_bytes((const char *)numbers, sizeof numbers));
     return 0;
 }
@@ -304,10 +279,9 @@ static int copy_weights(ost_py_reducer *self, const ost_py_entries *params, PyOb
 int ost_py_reducer_open(ost_py_reducer *self, PyObject *given_group, const ost_py_entries *params)
 {
     long number;
-    int64_t broadcasts;
-    bool is_set;
-    if (ost_py_reducer_setting(self, "parameter_broadcast", &broadcasts, &is_set) < 0 ||
-        count_channels(((ost_py_group *)given_group)->comm, 1, &number) < 0)
+    const bool broadcasts = ost_py_reducer_setting(self, OST_SETTING_PARAMETER_BROADCAST);
+    const bool is_set = ost_py_reducer_is_set(self, OST_SETTING_PARAMETER_BROADCAST);
+    if (count_channels(((ost_py_group *)given_group)->comm, 1, &number) < 0)
         return -1;
     self->copies_weights = broadcasts || !is_set;
     PyObject *weights = list_weights(self, params, true);

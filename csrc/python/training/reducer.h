@@ -4,13 +4,14 @@
 #define OST_PYTHON_TRAINING_REDUCER_H
 
 #include "python/args.h"
-#include "python/group/agreement.h"
+#include "python/settings/context.h"
+#include "python/training/consistency.h"
 #include "python/training/entries.h"
 #include "python/training/usage.h"
 
 typedef struct {
     const char *name; /* of the class */
-    PyObject *context;
+    ost_py_context *context;
     ost_py_group *group; /* the channel */
     ost_py_entries grads;
     int32_t device; /* settled */
@@ -53,9 +54,17 @@ bool ost_py_reducer_shares_channel(const ost_py_reducer *self);
 int ost_py_reducer_traverse(const ost_py_reducer *self, visitproc visit, void *arg);
 void ost_py_reducer_clear(ost_py_reducer *self);
 
-/* A setting of the context as a number, and whether the user has set it. */
-int ost_py_reducer_setting(const ost_py_reducer *self, const char *name, int64_t *value,
-                           bool *is_set);
+/* The value of a flag or an integer setting in the reducer's context. */
+static inline int64_t ost_py_reducer_setting(const ost_py_reducer *self, ost_setting setting)
+{
+    return ost_py_settings_number(&self->context->settings, setting);
+}
+
+/* Whether the user has set it, even if to its default. */
+static inline bool ost_py_reducer_is_set(const ost_py_reducer *self, ost_setting setting)
+{
+    return self->context->settings.given[setting] != NULL;
+}
 
 /* A group of `count` members of the channel, at every `stride`th position from `first`. */
 PyObject *ost_py_reducer_subgroup(const ost_py_reducer *self, int32_t first, int32_t stride,

@@ -2,8 +2,9 @@
 
 #include "checkpoint/checksums.h"
 #include "device/device.h"
+#include "python/collectives/entry.h"
 #include "python/errors.h"
-#include "python/group/entry.h"
+#include "python/tensor/copy.h"
 #include "python/tensor/view.h"
 
 enum { CHUNK = 4 << 20, PACKED_BELOW = 64 << 10, ALIGNMENT = 16 };

@@ -3,8 +3,8 @@
 #ifndef OST_PYTHON_TRAINING_REPLICAS_H
 #define OST_PYTHON_TRAINING_REPLICAS_H
 
-#include "python/group/agreement.h"
 #include "python/tensor/buffer.h"
+#include "python/training/consistency.h"
 
 /* A checksum of each tensor's bytes. It waits for a device's current stream. */
 int ost_py_replicas_hash(PyObject *tensors, ost_list_hash *hash);

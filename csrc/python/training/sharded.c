@@ -53,13 +53,11 @@ static int make_groups(ost_py_sharded *self)
 {
     const ost_comm *comm = self->base.group->comm;
     const int32_t size = comm->members.size, position = comm->position;
-    int64_t enabled, shards, integrated;
-    bool is_set;
-    if (ost_py_reducer_setting(&self->base, "enable_parallel_optimizer", &enabled, &is_set) < 0 ||
-        ost_py_reducer_setting(&self->base, "optimizer_weight_shard_size", &shards, NULL) < 0 ||
-        ost_py_reducer_setting(&self->base, "optimizer_weight_shard_integrated_save", &integrated,
-                               NULL) < 0)
-        return -1;
+    const ost_py_reducer *base = &self->base;
+    const bool is_set = ost_py_reducer_is_set(base, OST_SETTING_ENABLE_PARALLEL_OPTIMIZER);
+    const bool enabled = ost_py_reducer_setting(base, OST_SETTING_ENABLE_PARALLEL_OPTIMIZER);
+    const bool integrated = ost_py_reducer_setting(base, OST_SETTING_INTEGRATED_SAVE);
+    int64_t shards = ost_py_reducer_setting(base, OST_SETTING_SHARD_SIZE);
     shards = is_set && !enabled ? 1 : shards < 0 ? size : shards;
     if (shards == 0 || size % shards) {
         PyErr_Format(ost_py_StrategyError,
@@ -208,10 +206,8 @@ static PyObject *close_sharded(PyObject *object, PyObject *Py_UNUSED(none))
 static int check_shard_sized(const ost_py_sharded *self, PyObject *buffer, const char **data)
 {
     ost_tensor tensor;
-    ost_py_hold hold;
-    if (ost_py_view_borrow(buffer, NULL, &tensor, &hold) < 0)
+    if (ost_py_view_peek(buffer, &tensor) < 0)
         return -1;
-    ost_py_view_release(&hold);
     *data = tensor.data;
     if (tensor.ndim == 1 && tensor.count == self->flat.shard)
         return 0;

@@ -4,6 +4,7 @@
 #define OST_PYTHON_TRAINING_SHARDED_H
 
 #include "python/tensor/buffer.h"
+#include "python/tensor/copy.h"
 #include "python/training/reducer.h"
 #include "training/flat.h"
 

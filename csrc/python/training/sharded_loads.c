@@ -77,7 +77,6 @@ static int master_has_changed(const ost_py_sharded *self, const ost_merge *merge
 
 int ost_py_sharded_take_changes(ost_py_sharded *self, size_t index, bool in_a_step)
 {
-    enum { WORTH_THE_GIL = 1 << 18 };
     const ost_merge merge = merge_of(self, index);
     const int stays = merge.count == 0 ? 1 : in_a_step ? 0 : master_has_changed(self, &merge);
     if (stays)
@@ -87,7 +86,7 @@ int ost_py_sharded_take_changes(ost_py_sharded *self, size_t index, bool in_a_st
     if (device != OST_HOST)
         return ost_py_check(ost_merge_launch(device, &merge, self->staging->stream, &error),
                             &error);
-    PyThreadState *saved = merge.count >= WORTH_THE_GIL ? PyEval_SaveThread() : NULL;
+    PyThreadState *saved = merge.count >= OST_PY_ELEMENTS_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
     ost_merge_run(&merge);
     if (saved)
         PyEval_RestoreThread(saved);

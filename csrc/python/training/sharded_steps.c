@@ -1,7 +1,7 @@
 /* Moves data between a model's tensors and the shards. */
 #include "python/training/sharded.h"
 
-#include "python/group/entry.h"
+#include "python/collectives/entry.h"
 
 /* Elements of the flat whole, and where they lie in one of our buffers. */
 typedef struct {

@@ -1,7 +1,8 @@
 #include "python/training/usage.h"
 
-#include "python/group/agreement.h"
-#include "python/group/entry.h"
+#include "python/collectives/entry.h"
+#include "python/collectives/task.h"
+#include "python/tensor/copy.h"
 
 int ost_py_usage_init(ost_py_usage *self, const ost_py_group *group, int32_t device, size_t count)
 {
@@ -67,7 +68,7 @@ static int read_flags(ost_py_usage *self)
     /* Unlike the copy's own wait, this one ends with Ctrl-C or the group's failure. */
     PyObject *none = self->task ? PyObject_CallMethod(self->task, "synchronize", NULL) : NULL;
     Py_XDECREF(none);
-    if ((self->task && !none) || ost_py_await(&self->task) < 0)
+    if ((self->task && !none) || ost_py_task_await(&self->task) < 0)
         return -1;
     return ost_py_download(flags->device, self->anywhere, flags->data, self->count, flags->stream);
 }
@@ -75,7 +76,7 @@ static int read_flags(ost_py_usage *self)
 int ost_py_usage_await(ost_py_usage *self)
 {
     const bool reads = self->flags && !self->is_captured && lacks_some(self);
-    if ((reads ? read_flags(self) : ost_py_await(&self->task)) < 0)
+    if ((reads ? read_flags(self) : ost_py_task_await(&self->task)) < 0)
         return -1;
     self->is_known = !self->is_captured || !has_changed(self);
     if (self->is_captured)

@@ -1,0 +1,144 @@
+/* The NCCL backend, for CUDA tensors: loading it, its options, and its unique ids. */
+#include "python/backends/backends.h"
+
+#include "backends/nccl/nccl_backend.h"
+#include "backends/nccl/options.h"
+#include "backends/nccl/staging.h"
+#include "device/device.h"
+#include "python/args.h"
+#include "python/errors.h"
+
+_Static_assert(sizeof(ost_nccl_options) <= OST_OPTIONS_BYTES,
+               "a communicator must hold the options");
+
+const ost_backend *const ost_py_device_backend = &ost_nccl_backend;
+
+static int load_nccl(void)
+{
+    if (ost_nccl_version())
+        return 0;
+    PyObject *paths = ost_py_call_helper("orthostrat._interop.libraries", "nccl_paths", "()");
+    const char *named, *bundled;
+    int result = paths && PyArg_ParseTuple(paths, "yy", &named, &bundled) ? 0 : -1;
+    ost_error error;
+    if (result == 0)
+        result = ost_py_check(ost_nccl_load(named, bundled, &error), &error);
+    Py_XDECREF(paths);
+    return result;
+}
+
+/* Connecting would refuse them too, but only once the peers are involved. */
+static int check_options(const ost_comm *comm)
+{
+    ost_nccl_options options;
+    memcpy(&options, comm->options, sizeof options);
+    ost_nccl_config config;
+    ost_error error;
+    return ost_py_check(ost_nccl_options_apply(&options, ost_nccl_version(), &config, &error),
+                        &error);
+}
+
+int ost_py_device_prepare(const ost_comm *comm, ost_op *op)
+{
+    ost_error error;
+    if (ost_py_check(ost_job_check(comm->job, &error), &error) < 0)
+        return -1;
+    if (op->device == OST_ANY_DEVICE)
+        op->device = comm->device;
+    if (ost_py_check(ost_cuda_resolve_device(&op->device, comm->job->settings.local_rank, &error),
+                     &error) < 0)
+        return -1;
+    if (ost_rules[op->method].pairwise ? op->root == op->position : op->size == 1)
+        return 0;
+    if (load_nccl() < 0)
+        return -1;
+    return comm->has_options && comm->device == OST_ANY_DEVICE ? check_options(comm) : 0;
+}
+
+static int set_option(ost_nccl_options *options, PyObject *item)
+{
+    const char *name, *text = NULL;
+    PyObject *value;
+    int64_t number = 0;
+    if (!PyArg_ParseTuple(item, "sO;nccl_config must map field names to values", &name, &value))
+        return -1;
+    if (PyUnicode_Check(value) ? !PyArg_Parse(value, "s", &text)
+                               : ost_py_integer(value, name, &number) < 0)
+        return -1;
+    ost_error error;
+    return ost_py_check(ost_nccl_options_set(options, name, number, text, &error), &error);
+}
+
+int ost_py_device_options(PyObject *config, char bytes[OST_OPTIONS_BYTES])
+{
+    if (!PyDict_Check(config)) {
+        PyErr_Format(PyExc_TypeError, "nccl_config must be a dict, not %s",
+                     Py_TYPE(config)->tp_name);
+        return -1;
+    }
+    ost_nccl_options options;
+    ost_nccl_options_init(&options);
+    PyObject *items = PyDict_Items(config);
+    int result = items ? 0 : -1;
+    for (Py_ssize_t i = 0; result == 0 && i < PyList_GET_SIZE(items); i++)
+        result = set_option(&options, PyList_GET_ITEM(items, i));
+    Py_XDECREF(items);
+    ost_error error;
+    if (result == 0)
+        result = ost_py_check(ost_nccl_options_check(&options, &error), &error);
+    memset(bytes, 0, OST_OPTIONS_BYTES);
+    memcpy(bytes, &options, sizeof options);
+    return result;
+}
+
+ost_status ost_py_staging_begin(ost_request *request, ost_py_staging **made, ost_error *error)
+{
+    return ost_nccl_staging_begin(request, request->comm->device, made, error);
+}
+
+ost_status ost_py_staging_fetch(const ost_py_staging *staging, ost_error *error)
+{
+    return ost_nccl_staging_fetch(staging, error);
+}
+
+void ost_py_staging_free(ost_py_staging *staging)
+{
+    ost_nccl_staging_free(staging);
+}
+
+static PyObject *nccl_version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    return load_nccl() < 0 ? NULL : PyLong_FromLong(ost_nccl_version());
+}
+
+static PyObject *check_driver(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    ost_error error;
+    if (ost_py_check(ost_cuda_resolve_device(&(int32_t){0}, 0, &error), &error) < 0)
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *unique_id(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    if (load_nccl() < 0)
+        return NULL;
+    char id[OST_UNIQUE_ID_BYTES] = {0};
+    ost_error error;
+    PyThreadState *saved = PyEval_SaveThread();
+    const ost_status status = ost_nccl_make_id(id, &error);
+    PyEval_RestoreThread(saved);
+    return ost_py_check(status, &error) < 0 ? NULL : PyBytes_FromStringAndSize(id, sizeof id);
+}
+
+static PyMethodDef functions[] = {
+    {"_check_driver", check_driver, METH_NOARGS, NULL},
+    {"_nccl_unique_id", unique_id, METH_NOARGS, NULL},
+    {"_nccl_version", nccl_version, METH_NOARGS, NULL},
+    {0},
+};
+
+int ost_py_add_nccl(PyObject *module)
+{
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,65 @@
+/* One call's way from Python arguments to a validated request, with all that it keeps alive. */
+#ifndef OST_PYTHON_COLLECTIVES_WORK_H
+#define OST_PYTHON_COLLECTIVES_WORK_H
+
+#include "python/group/group.h"
+
+#include "comm/request.h"
+#include "python/backends/backends.h"
+#include "python/tensor/view.h"
+
+/* A method's arguments by role, each NULL if it was not given. Without `out`, a call that receives
+ * does so into `tensor`. */
+typedef struct {
+    ost_kind method;
+    PyObject *tensor, *out;
+    PyObject *op;
+    PyObject *root; /* or peer */
+    PyObject *counts, *out_counts;
+    PyObject *num, *id;
+    PyObject *sync_op, *stream;
+} ost_py_call;
+
+typedef struct ost_py_work {
+    ost_request request; /* first, so that a request leads back to its work */
+    Py_ssize_t references;
+    ost_py_group *group;
+    bool on_named_stream; /* the caller chose the stream, not the framework */
+    size_t held;
+    ost_tensor *tensors;
+    ost_py_hold *holds;
+    void *extra;                        /* one block for whatever a list or counts need */
+    ost_py_staging *staging;            /* not NULL if a call on the host goes through the device */
+    struct ost_py_work *older, **place; /* see in_flight.h; `place` is NULL unless it is listed */
+    ost_tensor two_tensors[2];
+    ost_py_hold two_holds[2];
+} ost_py_work;
+
+/* Whether the host waits for the work to finish, as opposed to ordering a stream after it. */
+static inline bool ost_py_work_blocks_host(const ost_py_work *work)
+{
+    return work->request.op.device == OST_HOST || work->staging;
+}
+
+/* Borrows and validates, but posts nothing. Returns one reference. */
+ost_py_work *ost_py_work_new(ost_py_group *group, const ost_py_call *call);
+
+/* After the last reference, work that is still running lives on until ost_py_work_reclaim. */
+void ost_py_work_release(ost_py_work *work);
+
+static inline void ost_py_work_release_all(ost_py_work *const *works, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        ost_py_work_release(works[i]);
+}
+
+/* Frees dropped work that has since finished. */
+void ost_py_work_reclaim(void);
+
+/* Lets go of the tensors. Nothing may be able to touch them any more. */
+void ost_py_work_drop_tensors(ost_py_work *work);
+
+/* The stream that the tensors' framework is on now, or the default stream if it names none. */
+int ost_py_work_current_stream(const ost_py_work *work, void **stream);
+
+#endif
