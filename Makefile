@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # FRAMEWORKS=0 saves downloading torch and Paddle, and skips their tests.
 FRAMEWORKS ?= 1
-# Arguments for pytest, which then runs one test at a time: make test TESTS="tests/test_layout.py -x"
+# Arguments for pytest, which then runs one test at a time: make test TESTS="tests/layout -x"
 TESTS ?=
 # ALL=1 adds what CI has no time for, to `test` and to `sanitize`.
 ALL ?= 0
@@ -28,7 +28,7 @@ ifeq ($(ALL),1)
 # repeat the same paths. test_sanitizers.py builds its own programs. ASan's allocator dies under a
 # limit on address space, and stays locked in a child that is forked while a thread starts.
 SANITIZED_TESTS := --ignore=tests/standin \
-    $(patsubst %,--ignore=tests/test_%.py,discovery docs doctor examples launchers nvrtc pytest_plugin rng \
+    $(patsubst %,--ignore-glob='*/test_%.py',discovery docs doctor examples launchers nvrtc pytest_plugin rng \
         context_files paddle_differential paddle_training rendezvous_scale sanitizers \
         torch_autograd torch_gradients torch_random torch_startup torch_training) \
     -k "(not test_conformance or shm-1 or shm-3 or standin-1 or standin-2 or standin2.28.9-3) \
@@ -37,8 +37,8 @@ SANITIZED_TESTS := --ignore=tests/standin \
         and not refuse_together and not forked_child_may_read"
 else
 QUICK := --quick
-SANITIZED_TESTS := $(patsubst %,tests/test_%.py,conformance failures flight_records fuzzing gradient_sync \
-        checkpoint_format context layout protocols refusals regrouping strategy tasks differing_strategies \
+SANITIZED_TESTS := $(patsubst %,tests/*/test_%.py,conformance failures flight_records fuzzing gradient_sync \
+        checkpoint_format context layout tensor_protocols invalid_calls regrouping strategy tasks strategy_fingerprints \
         copying shared_tensors nccl_comparing planner_costs planner_inputs planner_search show) \
     -k "(not test_conformance or shm-3 or standin-2) and (not test_fuzzing or interfaces)"
 endif

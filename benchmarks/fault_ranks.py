@@ -62,7 +62,7 @@ def join(trial: Trial, rank: int, folder: str, backend: str) -> Any:
     if backend == "shm":
         return programs.Ours(layout)
     import standin
-    from backends import StandIn
+    from support.backends import StandIn
 
     memory = StandIn(None)
     standin.ignore_mismatches()
@@ -116,8 +116,8 @@ def forked(trial: Trial, folder: str, backend: str) -> Iterator[Ranks]:
 
 @contextmanager
 def under_mpiexec(trial: Trial, folder: str, backend: str) -> Iterator[Ranks]:
-    from mpis import Mpi
-    from processes import private_disk
+    from support.mpis import Mpi
+    from support.processes import private_disk
 
     size = trial.program.layout.size
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener, ExitStack() as stack:

@@ -109,7 +109,7 @@ def main() -> int:
     if backend == "gloo":
         __import__("gloo_programs")
     if backend in STAND_INS:
-        __import__("backends").standin.build()  # Once, rather than in every rank.
+        __import__("standin").build()  # Once, rather than in every rank.
     before, rows, passed = list_traces(), [], True
     with ProcessPoolExecutor(options.side_by_side) as pool:
         for fault in options.only or [*FAULTS, *[HEALTHY] * (backend != "gloo")]:

@@ -139,7 +139,7 @@ class Ours:
 
 
 class InMemoryOf(Ours):
-    """On tensors of one of the back ends in tests/backends.py."""
+    """On tensors of one of the back ends in tests/support/backends.py."""
 
     def __init__(self, layout: Layout, backend: Any) -> None:
         super().__init__(layout)

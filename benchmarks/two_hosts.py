@@ -22,9 +22,9 @@ from contest import RANK_SCRIPT, Job, Runner, Work
 from report import KIB, MIB, microseconds, print_table, size_name
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from hosts import Hosts, two_hosts
-from mpis import MPICH, OPENMPI, Mpi
-from processes import started
+from support.hosts import Hosts, two_hosts
+from support.mpis import MPICH, OPENMPI, Mpi
+from support.processes import started
 
 RANKS_PER_HOST = 4
 TARGET, TARGET_FROM = 1.3, MIB

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("backends")
+pytest.register_assert_rewrite("support")
 
-from backends import backend  # noqa: E402, F401
-from devices import join  # noqa: E402, F401
-from real_gpus import pytest_configure  # noqa: E402, F401
+from support.backends import backend  # noqa: E402, F401
+from support.devices import join  # noqa: E402, F401
+from support.jobs import no_job, pose  # noqa: E402, F401
+from support.real_gpus import pytest_configure  # noqa: E402, F401
 
 # Tests send these, which `nohup` and a shell's `&` would leave ignored in every child.
 for number, handler in {

@@ -3,8 +3,8 @@
 import time
 
 import pytest
-from devices import die, full, interrupted, meet, on_gpus, only_value, sum_of_ones
-from gpu_tools import Torch
+from support.devices import die, full, interrupted, meet, on_gpus, only_value, sum_of_ones
+from support.gpu_tools import Torch
 
 import orthostrat
 from orthostrat import CollectiveTimeoutError, PeerLostError, new_group

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from processes import clean_environ
+from support.processes import clean_environ
 
 # The order is the argument. Ours needs nothing but the driver.
 SCRIPT = """

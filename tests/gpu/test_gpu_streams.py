@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from devices import full, meet, on_gpus, only_value, sum_of_ones
-from gpu_tools import Torch, each_framework
-from processes import wait_until
+from support.devices import full, meet, on_gpus, only_value, sum_of_ones
+from support.gpu_tools import Torch, each_framework
+from support.processes import wait_until
 
 import orthostrat
 

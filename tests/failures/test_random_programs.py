@@ -1,0 +1,76 @@
+"""A short run of the fault matrix, and its programs against their oracle on the other back ends."""
+
+import random
+import sys
+
+import pytest
+from support.backends import on_backends
+from support.devices import needs_standin
+from support.mpis import MPICH, OPENMPI, each_mpi, needs
+from support.on_mpi import assert_passes
+from support.paths import BENCHMARKS
+from support.processes import clean_environ, private_disk, run_together
+
+import orthostrat
+
+sys.path.append(str(BENCHMARKS))
+
+import programs
+
+
+def run_programs(backend):
+    rank, size = orthostrat.get_rank(), orthostrat.get_world_size()
+    for seed in range(4):
+        program = programs.make_program(random.Random(seed), size, 40, most_lag=3)
+        programs.run(program, program.calls, rank, programs.InMemoryOf(program.layout, backend), id)
+        orthostrat.verify()
+
+
+@on_backends(4, 6)
+def test_random_programs_give_the_oracles_results(backend):
+    run_programs(backend)
+
+
+@each_mpi
+def test_random_programs_on_mpi(mpi, tmp_path):
+    assert_passes(mpi, 4, [run_programs], tmp_path)
+
+
+def test_the_oracle_notices_a_library_that_does_nothing():
+    class Idle:
+        def start(self, *_):
+            return int
+
+    program = programs.make_program(random.Random(0), 4, 5)
+    with pytest.raises(programs.WrongResultError):
+        programs.run(program, program.calls, 0, Idle(), id)
+
+
+def test_each_fault_is_blamed_on_the_planted_rank():
+    command = [sys.executable, BENCHMARKS / "faults.py", "--trials=2", "--side-by-side=6"]
+    # It looks for leftovers all over the machine, so it must not see those of tests beside it.
+    apart = private_disk("/dev/shm", "64m", "--net")
+    (result,) = run_together([[*apart, *command]], clean_environ(), timeout=180)
+    assert result.stderr == "", result.stdout
+    assert "20 right" in result.stdout
+    if not apart:
+        pytest.skip("every blame was right; leftovers can be told only in private namespaces")
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize(
+    "carrier",
+    [
+        pytest.param("standin", marks=needs_standin),
+        pytest.param("standin-on-two-hosts", marks=needs_standin),
+        pytest.param("mpich", marks=needs(MPICH)),
+        pytest.param("openmpi", marks=needs(OPENMPI)),
+    ],
+)
+def test_no_wrong_result_gets_past_verify(carrier):
+    faults = ["skipped call", *(f"wrong {what}" for what in ("size", "type", "reduction"))]
+    command = [sys.executable, BENCHMARKS / "faults.py", "--trials=1", f"--backend={carrier}"]
+    command += [f"--only={fault}" for fault in faults]
+    (result,) = run_together([command], clean_environ(), timeout=180)
+    assert result.stderr == "", result.stdout
+    assert all(fault in result.stdout for fault in faults)

@@ -1,0 +1,146 @@
+"""The example gives the same losses under every launcher, on one host."""
+
+import importlib.util
+import os
+import sys
+
+import pytest
+from support import launched
+from support.hosts import two_hosts
+from support.launched import reports
+from support.mpis import MPICH, each_mpi
+from support.mpis import needs as needs_mpi
+from support.processes import clean_environ, loopback_only, run_together
+from support.slurm import cluster
+
+RANKS = 2
+SCRIPT = launched.__file__
+ENVIRON = clean_environ() | {"OMP_NUM_THREADS": "1"}
+TORCHRUN = ["-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--standalone"]
+
+
+def needs(package):
+    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
+
+
+def python(directory, *arguments):
+    command = [*loopback_only(), sys.executable, *arguments]
+    return reports(directory, *run_together([command], ENVIRON, directory))
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    """Every rank's place, losses to the last bit and back ends, under our own launcher."""
+    launcher = ["-m", "orthostrat", "run", "-n", RANKS]
+    facts = python(tmp_path_factory.mktemp("expected"), *launcher, SCRIPT, "train")
+    assert facts["place"] == [[rank, RANKS, rank] for rank in range(RANKS)]
+    return facts
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        pytest.param([*TORCHRUN, SCRIPT, "train"], id="torchrun", marks=needs("torch")),
+        pytest.param(
+            [*TORCHRUN, "--max-restarts=1", SCRIPT, "train_after_a_crash"],
+            id="torchrun after a restart",
+            marks=needs("torch"),
+        ),
+        pytest.param([SCRIPT, "torch_spawn", RANKS], id="torch spawn", marks=needs("torch")),
+        pytest.param(
+            ["-m", "paddle.distributed.launch", f"--nproc_per_node={RANKS}", SCRIPT, "train"],
+            id="paddle launch",
+            marks=needs("paddle"),
+        ),
+        pytest.param([SCRIPT, "paddle_spawn", RANKS], id="paddle spawn", marks=needs("paddle")),
+    ],
+)
+def test_launchers_of_frameworks(arguments, expected, tmp_path):
+    assert python(tmp_path, *arguments) == expected
+
+
+@each_mpi
+def test_mpiexec(mpi, expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert reports(tmp_path, mpi.run(RANKS, SCRIPT, "train")) == expected
+
+
+ADD_RANKS = """
+import array, orthostrat, sys
+total = array.array("q", [1 << orthostrat.ParallelContext().global_rank])
+orthostrat.get_group().all_reduce(total)
+place = orthostrat.get_rank(), orthostrat.get_world_size(), orthostrat.get_local_rank()
+sys.stdout.write(f"{place} {total[0]} {'mpi4py.MPI' in sys.modules}\\n")
+"""
+# MPI finds its launcher by variables that it has read by then.
+ONLY_PMIX = """
+import os
+from mpi4py import MPI
+os.environ["PMIX_RANK"] = os.environ.pop("PMI_ID")
+"""
+
+
+@needs_mpi(MPICH)
+@pytest.mark.parametrize(
+    ("ranks", "prelude", "uses_mpi"),
+    [
+        pytest.param(3, "", False, id="without MPI"),
+        pytest.param(1, "", False, id="alone"),
+        pytest.param(2, "from mpi4py import MPI", True, id="after MPI has started"),
+        pytest.param(2, "import orthostrat; orthostrat.init('mpi')", True, id="before"),
+        pytest.param(2, ONLY_PMIX, True, id="a rank and nothing else"),
+        pytest.param(2, f"{ONLY_PMIX}del os.environ['PMIX_RANK']", True, id="not even a rank"),
+    ],
+)
+def test_mpiexec_that_gives_no_size(ranks, prelude, uses_mpi):
+    command = [*loopback_only(), MPICH.mpiexec, "-pmi-port", "-n", ranks, MPICH.python]
+    (result,) = run_together([[*command, "-c", prelude + ADD_RANKS]], MPICH.environ(), None)
+    assert sorted(result.stdout.splitlines()) == [
+        f"{rank, ranks, rank} {2**ranks - 1} {uses_mpi}" for rank in range(ranks)
+    ], result.stderr
+    assert result.returncode == 0
+
+
+@needs_mpi(MPICH)
+def test_an_mpi_that_does_not_know_the_launcher_is_not_believed():
+    command = [*loopback_only(), MPICH.python, "-c", ADD_RANKS]
+    variables = {"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "2"}
+    (result,) = run_together([command], MPICH.environ() | variables, None)
+    assert "this is rank 0 of 1, so it does not work with this launcher" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        pytest.param("RANK={rank} WORLD_SIZE={size} ORTHOSTRAT_STORE=store", id="by hand"),
+        pytest.param("RANK={rank} WORLD_SIZE={size} MASTER_PORT={job}", id="by hand with a port"),
+        pytest.param(
+            "SLURM_PROCID={rank} SLURM_LOCALID={rank} SLURM_NTASKS={size} SLURM_JOB_ID={job} "
+            "SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=1 SLURM_JOB_NODELIST=alpha",
+            id="those that srun documents",
+        ),
+        pytest.param(
+            "FLUX_TASK_RANK={rank} FLUX_TASK_LOCAL_ID={rank} FLUX_JOB_SIZE={size} "
+            "FLUX_JOB_ID=f{job} FLUX_JOB_NNODES=1",
+            id="those that Flux sets",
+        ),
+    ],
+)
+def test_variables_alone(variables, expected, tmp_path):
+    job = 1024 + os.getpid() % 60000
+    settings = [variables.format(rank=rank, size=RANKS, job=job) for rank in range(RANKS)]
+    commands = [["env", *each.split(), sys.executable, SCRIPT, "train"] for each in settings]
+    assert reports(tmp_path, *run_together(commands, ENVIRON, tmp_path)) == expected
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with two_hosts() as hosts, cluster(hosts) as running:
+        yield running
+
+
+@pytest.mark.parametrize("interface", ["none", "pmi2"])
+def test_srun(slurm, interface, expected):
+    srun = ["srun", "--nodes=1", f"--ntasks={RANKS}", f"--mpi={interface}"]
+    result = slurm.run(*srun, sys.executable, SCRIPT, "train", env=ENVIRON)
+    assert reports(slurm.hosts.directory, result) == expected

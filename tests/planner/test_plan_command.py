@@ -1,0 +1,117 @@
+"""`orthostrat plan`."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from support.models import BENCH, LLAMA, LLAMA3
+from support.paths import DOCS
+
+import orthostrat
+from orthostrat import Cluster, Constants, Device, Model, estimate, plan
+from orthostrat._cli import main
+
+pytestmark = pytest.mark.usefixtures("no_job")
+
+HARDWARE = "--device h100-80gb --devices 24 --global-batch 96"
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("config.json").write_text(json.dumps(LLAMA3))
+
+    def run(line, command="plan"):
+        try:
+            code = main([command, *shlex.split(line)])
+        except SystemExit as exit:
+            code = exit.code
+        return code, *capsys.readouterr()
+
+    return run
+
+
+def test_the_page_shows_what_it_prints(run):
+    page = (DOCS / "planning.md").read_text("utf-8")
+    ((line, output),) = re.findall(r"^\$ orthostrat plan (.*?[^\\])\n(.*?)^```$", page, re.M | re.S)
+    assert run(line.replace("\\\n", "")) == (0, output, "")
+
+
+def test_its_last_lines_draw_and_build_the_first_plan(run):
+    code, output, errors = run(f"config.json {HARDWARE} --order dp,mp,pp --pp 3")
+    cluster = Cluster(device="h100-80gb", devices=24)
+    best = plan(LLAMA, cluster, global_batch=96, order=("dp", "mp", "pp"), pp=3)[0]
+    assert code == 0
+    assert "8,192 tokens is the config's longest sequence" in errors
+    assert eval(re.search(r"layers cut as (\S+),", output)[1]) == list(best.stage_layers)
+
+    orthostrat.init("dry", rank=5, world_size=24)
+    names = {"orthostrat": orthostrat}
+    exec(output.splitlines()[-1], names)
+    assert names["strategy"].layout == best.layout
+    drawn = run(re.search("orthostrat show (.*)", output)[1], "show")
+    assert drawn[1].startswith(f"dp={best.dp} mp={best.mp} pp=3: 24 ranks on 3 hosts")
+
+
+def test_json_holds_all_that_the_plans_follow_from(run):
+    code, output, errors = run(
+        f"--json . --seq-len 512 --no-flash-attention {HARDWARE} --per-host 4 --tflops 500 --top 3 "
+        f"--constant launch_seconds=0 --overlap-gradients --measurements {shlex.quote(str(BENCH))}"
+    )
+    document = json.loads(output)
+    assert (code, document["closest"], len(document["plans"])) == (0, None, 3)
+    assert re.match("orthostrat plan: the measurements .* are of host memory", errors)
+    assert (document["format"], document["version"]) == ("orthostrat-plan", 1)
+    model, fields = Model(**document["model"]), document["cluster"]
+    cluster = Cluster(**fields | {"constants": Constants(**fields["constants"])})
+    assert (model.seq_len, model.flash_attention, cluster.per_host) == (512, False, 4)
+    assert (cluster.device.tflops, cluster.constants.launch_seconds) == (500, 0)
+    assert cluster.device.link_gb_per_s < 10
+    expected = plan(model, cluster, global_batch=96, overlap_gradients=True)
+    for printed, each in zip(document["plans"], expected, strict=False):
+        assert estimate(model, cluster, **{name: printed[name] for name in each.choices}) == each
+        assert (printed["step_seconds"], printed["breakdown"]) == (
+            each.step_seconds,
+            each.breakdown,
+        )
+
+
+def test_a_device_can_be_given_by_its_figures(run):
+    figures = "--tflops 165 --memory-gib 24 --memory-gb-per-s 1008 --link-gb-per-s 16"
+    document = json.loads(run(f"config.json {figures} -n 8 --global-batch 8 --json")[1])
+    assert Device(**document["cluster"]["device"]) == Device(
+        tflops=165, memory_gib=24, memory_gb_per_s=1008, link_gb_per_s=16
+    )
+
+
+def test_when_nothing_fits(run):
+    line = "config.json --seq-len 128 --device a100-40gb -n 2 --global-batch 2"
+    code, output, errors = run(line)
+    assert (code, "8.03 billion parameters" in output) == (1, True)
+    assert re.search(r"no plan fits. The closest, .* GiB more than the 37.2 GiB", errors)
+    code, output, _ = run(f"{line} --json")
+    document = json.loads(output)
+    assert (code, document["plans"], document["closest"]["fits"]) == (1, [], False)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"--layers 2 --heads 4 {HARDWARE}", "config.json, or else --hidden, --seq-len, --vocab"),
+        (f"nowhere.json {HARDWARE}", "No such file or directory: 'nowhere.json'"),
+        ("config.json -n 8 --global-batch 8 --tflops 9", "or else --memory-gib, --memory-gb-per-s"),
+        ("config.json -n 8 --global-batch 8 --device v100", "there is no device 'v100'"),
+        (f"config.json {HARDWARE} --mp 3", "heads (32) is not divisible by mp (3)"),
+        (f"config.json {HARDWARE} --order pp,dp", "order must list"),
+        (f"config.json {HARDWARE} --top 0", "--top must be at least 1"),
+        (f"config.json {HARDWARE} --constant speed=1", "'speed' is none of matmul_efficiency"),
+        (f"config.json {HARDWARE} --constant usable_memory", "has no number"),
+        (f"config.json {HARDWARE} --measurements config.json", "'format' is missing"),
+    ],
+)
+def test_bad_input(run, line, message):
+    code, output, errors = run(line)
+    assert (code, output) == (2, "")
+    assert message in errors
