@@ -6,6 +6,9 @@
 #include "base/hash.h"
 #include "comm/remote_query.h"
 
+/* The longest that a certain mismatch stays unreported for want of its details. */
+static const int64_t WAIT_FOR_DETAILS = 5 * OST_SECOND;
+
 struct ost_histories {
     uint64_t key;
     ost_history of[]; /* for each member that shares it, and each of its lanes */
@@ -204,6 +207,21 @@ static bool awaits_excerpt(const ost_request *request, ost_error *cause)
            ost_oob_check(lane->link->store_rendezvous.oob, cause) == OST_OK;
 }
 
+/* Every member has just run the call, so one that sent no history is slow to reply, or has already
+ * failed the group and its report is on the way. Either will name the call. */
+static bool awaits_details(const ost_request *request, int64_t now)
+{
+    const ost_link *link = request->lane->link;
+    const ost_excerpt *excerpts = request->lane->probe.excerpts;
+    if (request->agreement != OST_CALLS_DIFFER || !link->histories || !ost_link_uses_oob(link) ||
+        now - request->doubted_at > WAIT_FOR_DETAILS)
+        return false;
+    for (int32_t member = 0; member < link->size; member++)
+        if (member != link->position && (!excerpts || excerpts[member].last == 0))
+            return true;
+    return false;
+}
+
 ost_step ost_comparison_resolve(ost_request *request, ost_error *cause)
 {
     const ost_link *link = request->lane->link;
@@ -211,8 +229,14 @@ ost_step ost_comparison_resolve(ost_request *request, ost_error *cause)
     const bool asks =
         request->agreement == OST_CALLS_DIFFER || (!link->pairwise && link->position == 0);
     const int64_t now = ost_now();
-    request->doubted_at = request->doubted_at ? request->doubted_at : now;
+    if (!request->doubted_at) {
+        request->doubted_at = now;
+        /* Replies from before the members made this call would not hold it. */
+        ost_probe_free(&request->lane->probe);
+    }
     if (asks && !ost_remote_query_probe(request, request->doubted_at, false, now))
+        return OST_STEP_BLOCKED;
+    if (awaits_details(request, now))
         return OST_STEP_BLOCKED;
     if (ost_comparison_explain(request, cause) != OST_OK)
         return OST_STEP_FAILED;
