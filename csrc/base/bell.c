@@ -7,10 +7,10 @@
 
 #include "base/clock.h"
 
-void ost_bell_sleep(ost_bell *bell, uint32_t ticket, int64_t duration)
+void ost_bell_sleep(ost_bell *bell, uint32_t armed_word, int64_t duration)
 {
     const struct timespec span = ost_timespec(duration);
-    syscall(SYS_futex, &bell->word, FUTEX_WAIT, ticket, &span, NULL, 0);
+    syscall(SYS_futex, &bell->word, FUTEX_WAIT, armed_word, &span, NULL, 0);
 }
 
 void ost_bell_wake(ost_bell *bell, uint32_t armed)

@@ -1,8 +1,8 @@
 /* A rank's doorbell: the one futex on which all its threads sleep, whatever they wait for.
  *
- * A sleeper arms the bell, looks once more for what it awaits, and then sleeps. Whoever makes
- * something visible does so with a sequentially consistent store, or a store and such a fence, and
- * then rings. Ringing a bell that is not armed costs one load. */
+ * A thread arms the bell, checks once more for what it awaits, and then sleeps. A writer makes its
+ * data visible with a sequentially consistent store, or a store and such a fence, and then rings.
+ * Ringing a bell that is not armed costs one load. */
 #ifndef OST_BASE_BELL_H
 #define OST_BASE_BELL_H
 
@@ -13,14 +13,14 @@ typedef struct {
     _Atomic uint32_t word; /* bit 0: armed; the rest counts rings */
 } ost_bell;
 
-/* Returns the ticket to sleep with. */
+/* Returns the word to pass to ost_bell_sleep. */
 static inline uint32_t ost_bell_arm(ost_bell *bell)
 {
     return atomic_fetch_or(&bell->word, 1U) | 1U;
 }
 
-/* Returns at a ring since `ticket` was taken, at a signal, or after `duration` nanoseconds. */
-void ost_bell_sleep(ost_bell *bell, uint32_t ticket, int64_t duration);
+/* Returns at any ring since the bell was armed, at a signal, or after `duration` nanoseconds. */
+void ost_bell_sleep(ost_bell *bell, uint32_t armed_word, int64_t duration);
 
 void ost_bell_wake(ost_bell *bell, uint32_t armed);
 

@@ -1,4 +1,5 @@
-/* A value in shared memory that is replaced as a whole, and that readers copy without a lock.
+/* A seqlock: a value in shared memory that is replaced as a whole, and that readers copy without
+ * taking a lock.
  *
  * A writer may die or be stopped halfway, so a reader gives up after a few tries. */
 #ifndef OST_BASE_SEQLOCK_H
@@ -21,11 +22,11 @@ void ost_seqlock_write_bytes(_Atomic uint32_t *version, void *shared, const void
 bool ost_seqlock_read_bytes(const _Atomic uint32_t *version, const void *shared, void *copy,
                             size_t bytes);
 
-/* Any thread of the owning process may publish. */
+/* Any thread of the owning process may write. */
 #define ost_seqlock_write(place, from) \
     ost_seqlock_write_bytes(&(place)->version, &(place)->value, (from), sizeof(place)->value)
 
-/* False if nothing has been published, or no whole copy could be had. */
+/* False if nothing has been written yet, or if no consistent copy could be made. */
 #define ost_seqlock_read(place, copy) \
     ost_seqlock_read_bytes(&(place)->version, &(place)->value, (copy), sizeof(place)->value)
 

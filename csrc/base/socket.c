@@ -93,7 +93,7 @@ ssize_t ost_socket_receive(int socket, void *message, size_t capacity, int *desc
                             .msg_control = &control,
                             .msg_controllen = sizeof control};
     *descriptor = -1;
-    /* A peer that closed with mail unread causes one ECONNRESET, ahead of what it had sent. */
+    /* A peer that closed with messages unread causes one ECONNRESET, ahead of what it had sent. */
     ssize_t length = recvmsg(socket, &header, MSG_CMSG_CLOEXEC);
     if (length < 0 && errno == ECONNRESET)
         length = recvmsg(socket, &header, MSG_CMSG_CLOEXEC);

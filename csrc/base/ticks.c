@@ -27,7 +27,8 @@ ost_moment ost_moment_now(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, look_for_counter);
-    /* The thread may be put off between the two clocks, so the closest reading counts. */
+    /* The thread may be preempted between the two clocks, so the closest pair of readings
+     * counts. */
     ost_moment best = {0};
     for (int64_t tries = 0, closest = INT64_MAX; tries < TRIES; tries++) {
         const int64_t before = ost_now(), ticks = ost_ticks(), after = ost_now();

@@ -12,7 +12,7 @@
 
 extern _Atomic bool ost_has_steady_counter;
 
-/* ost_now, kept out of the way of those who have the counter. */
+/* ost_now, out of line so that it costs nothing on processors that have the counter. */
 __attribute__((cold)) int64_t ost_ticks_without_counter(void);
 
 /* Not before the process's first ost_moment_now. */

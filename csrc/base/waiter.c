@@ -5,7 +5,7 @@
 #include "base/clock.h"
 
 /* Handing the interpreter to a busy thread costs milliseconds, so a short wait keeps it. */
-static const int64_t KEEP_RUNTIME = 20 * OST_MICROSECOND;
+static const int64_t SLOW_CALL = 20 * OST_MICROSECOND;
 /* Bounds how late Ctrl-C and a timeout are seen. */
 static const int64_t LONGEST_SLEEP = 50 * OST_MILLISECOND;
 enum { POLLS_PER_CLOCK_READING = 16 };
@@ -14,7 +14,7 @@ bool ost_waiter_tick(ost_waiter *waiter, int64_t now)
 {
     if (!waiter->started)
         waiter->started = waiter->asked = now;
-    if (now - waiter->started < KEEP_RUNTIME)
+    if (now - waiter->started < SLOW_CALL)
         return true;
     waiter->on_slow_call(waiter);
     if (now - waiter->asked < LONGEST_SLEEP)
@@ -24,10 +24,10 @@ bool ost_waiter_tick(ost_waiter *waiter, int64_t now)
 }
 
 /* Oversleeps by a small share of the time already waited. */
-static int64_t nap_after(int64_t waited)
+static int64_t sleep_after(int64_t waited)
 {
-    const int64_t nap = 10 * OST_MICROSECOND + waited / 32;
-    return nap < LONGEST_SLEEP ? nap : LONGEST_SLEEP;
+    const int64_t duration = 10 * OST_MICROSECOND + waited / 32;
+    return duration < LONGEST_SLEEP ? duration : LONGEST_SLEEP;
 }
 
 bool ost_waiter_poll(ost_waiter *waiter, bool (*is_done)(void *context), void *context)
@@ -38,7 +38,7 @@ bool ost_waiter_poll(ost_waiter *waiter, bool (*is_done)(void *context), void *c
         waiter->on_slow_call(waiter);
         if (!ost_waiter_tick(waiter, now))
             return false;
-        ost_sleep(nap_after(now - start));
+        ost_sleep(sleep_after(now - start));
     }
     return true;
 }
@@ -47,8 +47,9 @@ static int64_t choose_sleep(const ost_backoff *backoff)
 {
     if (backoff->wakeup == OST_WAKEUP_BELL)
         return LONGEST_SLEEP;
-    const int64_t nap = nap_after(backoff->now - backoff->idle_since);
-    return backoff->wakeup == OST_WAKEUP_POLL && nap > OST_MILLISECOND ? OST_MILLISECOND : nap;
+    const int64_t duration = sleep_after(backoff->now - backoff->idle_since);
+    return backoff->wakeup == OST_WAKEUP_POLL && duration > OST_MILLISECOND ? OST_MILLISECOND
+                                                                            : duration;
 }
 
 void ost_backoff_step(ost_backoff *backoff, bool advanced)
@@ -64,7 +65,7 @@ void ost_backoff_step(ost_backoff *backoff, bool advanced)
         return;
     }
     if (backoff->armed_at)
-        ost_bell_sleep(backoff->bell, backoff->ticket, choose_sleep(backoff));
+        ost_bell_sleep(backoff->bell, backoff->armed_word, choose_sleep(backoff));
     backoff->now = ost_now();
     if (!backoff->idle_since)
         backoff->idle_since = backoff->now;
@@ -77,7 +78,7 @@ void ost_backoff_step(ost_backoff *backoff, bool advanced)
         /* Poll before arming again: the usual wake-up brings what was awaited. */
         backoff->armed_at = 0;
     } else {
-        backoff->ticket = ost_bell_arm(backoff->bell);
+        backoff->armed_word = ost_bell_arm(backoff->bell);
         backoff->armed_at = backoff->now;
     }
 }

@@ -1,4 +1,5 @@
-/* How a blocking call lets its caller's runtime carry on, and how it passes the time. */
+/* Waiting: the hooks through which a blocking call releases the GIL and notices Ctrl-C, and the
+ * backoff of a polling loop. */
 #ifndef OST_BASE_WAITER_H
 #define OST_BASE_WAITER_H
 
@@ -9,9 +10,9 @@
 
 /* Set the two functions and zero the rest. Neither is called with a lock held. */
 typedef struct ost_waiter {
-    /* The call has proved slow. May be called many times. */
+    /* Lets the caller's runtime go on with other threads. It may be called many times. */
     void (*on_slow_call)(struct ost_waiter *waiter);
-    /* Asked a few times a second, after on_slow_call. */
+    /* Called a few times a second, after on_slow_call. */
     bool (*is_interrupted)(struct ost_waiter *waiter);
     int64_t started, asked;
     /* If not NULL, is_interrupted stores there how many of the runtime's threads could make a call,
@@ -22,7 +23,8 @@ typedef struct ost_waiter {
 /* Calls the waiter's functions when they are due. False if it is interrupted. */
 bool ost_waiter_tick(ost_waiter *waiter, int64_t now);
 
-/* Sleeps until `is_done`, for what no bell announces. False if the waiter is interrupted. */
+/* Polls `is_done`, with sleeps between, for an event that rings no bell. False if the waiter is
+ * interrupted. */
 bool ost_waiter_poll(ost_waiter *waiter, bool (*is_done)(void *context), void *context);
 
 /* Between two polls. */
@@ -35,14 +37,14 @@ static inline void ost_relax(void)
 #endif
 }
 
-/* How what is awaited comes, which decides how long one may sleep. */
+/* What wakes a waiting thread, which decides how long it may sleep. */
 typedef enum {
     OST_WAKEUP_BELL,
-    OST_WAKEUP_TIMER, /* by itself, but without a ring */
-    OST_WAKEUP_POLL,  /* only over many polls */
+    OST_WAKEUP_TIMER, /* the event comes by itself, but rings no bell */
+    OST_WAKEUP_POLL,  /* only polling makes progress */
 } ost_wakeup;
 
-/* Paces a loop that polls shared memory: it spins, then yields, then sleeps on the bell.
+/* The backoff of a loop that polls shared memory: it spins, then yields, then sleeps on the bell.
  * Set the first block of fields and zero the rest. */
 typedef struct {
     ost_bell *bell;
@@ -53,7 +55,7 @@ typedef struct {
     int64_t armed_at; /* that reading if the next poll is the last before a sleep, else 0 */
     int64_t idle_since;
     unsigned polls;
-    uint32_t ticket;
+    uint32_t armed_word;
 } ost_backoff;
 
 /* Call it after every poll. */

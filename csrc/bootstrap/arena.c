@@ -39,8 +39,9 @@ static void drop_lock(void)
     pthread_mutex_unlock(&lock);
 }
 
-/* It splits a mapping at worst. Going on without it could let a peer change a later result. */
-static void cover(char *data, size_t bytes, int protection)
+/* This fails only if no mapping can be split. Going on then could let a peer change a later
+ * result. */
+static void replace_mapping(char *data, size_t bytes, int protection)
 {
     if (mmap(data, bytes, protection, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED)
         return;
@@ -48,10 +49,10 @@ static void cover(char *data, size_t bytes, int protection)
     abort();
 }
 
-static void disown_in_child(void)
+static void unmap_in_child(void)
 {
     for (block *each = blocks; each; each = each->next) {
-        cover(each->data, each->bytes, PROT_NONE);
+        replace_mapping(each->data, each->bytes, PROT_NONE);
         each->is_shared = false;
         each->is_inherited = true;
     }
@@ -61,12 +62,12 @@ static void disown_in_child(void)
     drop_lock();
 }
 
-static void watch_forks(void)
+static void register_fork_handler(void)
 {
-    pthread_atfork(take_lock, drop_lock, disown_in_child);
+    pthread_atfork(take_lock, drop_lock, unmap_in_child);
 }
 
-static void give_back(size_t start, size_t bytes)
+static void punch_hole(size_t start, size_t bytes)
 {
     fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)start, (off_t)bytes);
 }
@@ -91,7 +92,7 @@ static ost_status claim(block *made, ost_error *error)
 ost_status ost_arena_allocate(size_t bytes, char **data, ost_error *error)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
+    pthread_once(&once, register_fork_handler);
     const size_t page = page_bytes(), pages = bytes / page + (bytes % page || bytes == 0);
     /* Reserving would not fail, but go on until the kernel killed something. */
     if (pages > (size_t)sysconf(_SC_PHYS_PAGES) || pages > UINT32_MAX)
@@ -143,7 +144,7 @@ void ost_arena_free(char *data)
     munmap(found->data, found->bytes);
     /* Peers may keep it mapped for long. */
     if (!found->is_inherited)
-        give_back(found->start, found->bytes);
+        punch_hole(found->start, found->bytes);
     free(found);
 }
 
@@ -168,20 +169,20 @@ bool ost_arena_locate(const char *data, size_t bytes, ost_arena_address *address
 
 void ost_arena_withdraw(char *data, size_t bytes)
 {
-    const size_t page = page_bytes(), lead = (uintptr_t)data % page;
-    const size_t covered = (lead + bytes + page - 1) / page * page;
+    const size_t page = page_bytes(), offset = (uintptr_t)data % page;
+    const size_t covered = (offset + bytes + page - 1) / page * page;
     block *before;
     take_lock();
     block *found = find(data, bytes, &before);
     if (found && !found->is_inherited) {
         found->is_shared = false;
-        cover(data - lead, covered, PROT_READ | PROT_WRITE);
-        give_back(found->start + (size_t)(data - found->data) - lead, covered);
+        replace_mapping(data - offset, covered, PROT_READ | PROT_WRITE);
+        punch_hole(found->start + (size_t)(data - found->data) - offset, covered);
     }
     drop_lock();
 }
 
-bool ost_arena_map(const ost_arena_address *address, ost_segment *window)
+bool ost_arena_map(const ost_arena_address *address, ost_segment *mapping)
 {
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", address->pid, address->descriptor);
@@ -199,7 +200,7 @@ bool ost_arena_map(const ost_arena_address *address, ost_segment *window)
         return false;
     ost_error ignored;
     const ost_status status = ost_segment_map_part(
-        window, address->block_start, address->block_pages * page_bytes(), opened, &ignored);
+        mapping, address->block_start, address->block_pages * page_bytes(), opened, &ignored);
     close(opened);
     return status == OST_OK;
 }

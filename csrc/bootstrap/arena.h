@@ -1,9 +1,9 @@
-/* Memory for tensors that the other ranks of a host can map, and so reach without a copy.
+/* The arena: memory for tensors that node-local peers can map, and so read without a copy.
  *
- * A process has one nameless file, of which each block is a stretch that is never used twice. So a
- * peer that maps or writes late can harm no later block. A forked child has none of the blocks:
- * touching one there is a segmentation fault, where sharing it would be a silent race.
- * Any thread may call. */
+ * A process has one anonymous file. Each block is a range of that file which is never used twice,
+ * so a peer that maps or writes late cannot harm a later block. A forked child has none of the
+ * blocks: touching one there is a segmentation fault, where sharing it would be a silent race. Any
+ * thread may call. */
 #ifndef OST_BOOTSTRAP_ARENA_H
 #define OST_BOOTSTRAP_ARENA_H
 
@@ -28,6 +28,6 @@ bool ost_arena_locate(const char *data, size_t bytes, ost_arena_address *address
 void ost_arena_withdraw(char *data, size_t bytes);
 
 /* Maps the whole block of a peer's address. False if this process may not look into that one. */
-bool ost_arena_map(const ost_arena_address *address, ost_segment *window);
+bool ost_arena_map(const ost_arena_address *address, ost_segment *mapping);
 
 #endif

@@ -2,43 +2,43 @@
 
 #include <stdlib.h>
 
-const ost_epoch *ost_epochs_find(const ost_epochs *endings, uint64_t group)
+const ost_epoch *ost_epochs_find(const ost_epochs *epochs, uint64_t group)
 {
-    const ost_epoch *ending = endings->buckets[group % OST_LENGTH(endings->buckets)];
-    while (ending && ending->group != group)
-        ending = ending->next;
-    return ending;
+    const ost_epoch *entry = epochs->buckets[group % OST_LENGTH(epochs->buckets)];
+    while (entry && entry->group != group)
+        entry = entry->next;
+    return entry;
 }
 
-bool ost_epochs_record(ost_epochs *endings, uint64_t group, uint64_t count, bool failed,
+bool ost_epochs_record(ost_epochs *epochs, uint64_t group, uint64_t epoch, bool failed,
                        const ost_report *report)
 {
-    ost_epoch *ending = (ost_epoch *)ost_epochs_find(endings, group);
-    if (!ending) {
-        ost_epoch **bucket = &endings->buckets[group % OST_LENGTH(endings->buckets)];
-        if (!(ending = calloc(1, sizeof *ending)))
+    ost_epoch *entry = (ost_epoch *)ost_epochs_find(epochs, group);
+    if (!entry) {
+        ost_epoch **bucket = &epochs->buckets[group % OST_LENGTH(epochs->buckets)];
+        if (!(entry = calloc(1, sizeof *entry)))
             return false;
-        *ending = (ost_epoch){.next = *bucket, .group = group};
-        *bucket = ending;
+        *entry = (ost_epoch){.next = *bucket, .group = group};
+        *bucket = entry;
     }
-    if (failed && count > ending->last_failed)
-        ending->last_failed = count;
-    if (count <= ending->count)
+    if (failed && epoch > entry->last_failed)
+        entry->last_failed = epoch;
+    if (epoch <= entry->epoch)
         return true;
-    ending->count = count;
-    free(ending->report);
-    if ((ending->report = report ? malloc(sizeof *report) : NULL))
-        *ending->report = *report;
-    return !report || ending->report;
+    entry->epoch = epoch;
+    free(entry->report);
+    if ((entry->report = report ? malloc(sizeof *report) : NULL))
+        *entry->report = *report;
+    return !report || entry->report;
 }
 
-void ost_epochs_free(ost_epochs *endings)
+void ost_epochs_free(ost_epochs *epochs)
 {
-    for (size_t i = 0; i < OST_LENGTH(endings->buckets); i++) {
-        for (ost_epoch *ending = endings->buckets[i], *next; ending; ending = next) {
-            next = ending->next;
-            free(ending->report);
-            free(ending);
+    for (size_t i = 0; i < OST_LENGTH(epochs->buckets); i++) {
+        for (ost_epoch *entry = epochs->buckets[i], *next; entry; entry = next) {
+            next = entry->next;
+            free(entry->report);
+            free(entry);
         }
     }
 }

@@ -7,33 +7,33 @@
 typedef struct {
     uint64_t host;
     int32_t position;
-} resident;
+} located_member;
 
-static int compare_residents(const void *left, const void *right)
+static int compare_by_host(const void *left, const void *right)
 {
-    const resident *a = left, *b = right;
+    const located_member *a = left, *b = right;
     if (a->host != b->host)
         return a->host < b->host ? -1 : 1;
     return (a->position > b->position) - (a->position < b->position);
 }
 
 /* Lists the members host by host, and renames each host to the position of its first member. */
-static void list_residents(resident *list, const ost_shm_rendezvous *all, const uint64_t *hosts)
+static void sort_by_host(located_member *list, const ost_shm_rendezvous *all, const uint64_t *hosts)
 {
     for (int32_t i = 0; i < all->size; i++)
-        list[i] = (resident){hosts[all->members[i].rank], i};
-    qsort(list, (size_t)all->size, sizeof *list, compare_residents);
-    resident first = list[0];
+        list[i] = (located_member){hosts[all->members[i].rank], i};
+    qsort(list, (size_t)all->size, sizeof *list, compare_by_host);
+    located_member first = list[0];
     for (int32_t i = 0; i < all->size; i++) {
         if (list[i].host != first.host)
             first = list[i];
         list[i].host = (uint64_t)first.position;
     }
-    qsort(list, (size_t)all->size, sizeof *list, compare_residents);
+    qsort(list, (size_t)all->size, sizeof *list, compare_by_host);
 }
 
-static void seat_this_host(ost_shm_rendezvous *shm_rendezvous, const ost_shm_rendezvous *all,
-                           const uint64_t *hosts)
+static void list_local_members(ost_shm_rendezvous *shm_rendezvous, const ost_shm_rendezvous *all,
+                               const uint64_t *hosts)
 {
     const uint64_t own = hosts[all->members[all->position].rank];
     for (int32_t i = 0; i < all->size; i++) {
@@ -44,21 +44,21 @@ static void seat_this_host(ost_shm_rendezvous *shm_rendezvous, const ost_shm_ren
     }
 }
 
-static void count_hosts(ost_node_local *node_local, const resident *list,
+static void count_hosts(ost_node_local *node_local, const located_member *list,
                         const ost_shm_rendezvous *all)
 {
     node_local->fewest = all->size;
-    for (int32_t i = 0, seat = 0; i < all->size; i++) {
+    for (int32_t i = 0, local_rank = 0; i < all->size; i++) {
         if (list[i].position == all->position)
             node_local->host = node_local->host_count;
-        if (seat++ == node_local->shm_rendezvous.position)
+        if (local_rank++ == node_local->shm_rendezvous.position)
             node_local->cross_ranks[node_local->host_count] = list[i].position;
         if (i + 1 < all->size && list[i + 1].host == list[i].host)
             continue;
-        node_local->fewest = seat < node_local->fewest ? seat : node_local->fewest;
-        node_local->most = seat > node_local->most ? seat : node_local->most;
+        node_local->fewest = local_rank < node_local->fewest ? local_rank : node_local->fewest;
+        node_local->most = local_rank > node_local->most ? local_rank : node_local->most;
         node_local->host_count++;
-        seat = 0;
+        local_rank = 0;
     }
 }
 
@@ -70,13 +70,13 @@ ost_status ost_node_local_find(ost_node_local *node_local, const ost_shm_rendezv
                                    .shm_rendezvous = {.peers = all->peers,
                                                       .tag = ost_hash_mix(all->tag),
                                                       .group = all->group,
-                                                      .number = all->number,
+                                                      .epoch = all->epoch,
                                                       .members = calloc(size, sizeof(ost_member))}};
-    resident *list = calloc(size, sizeof *list);
+    located_member *list = calloc(size, sizeof *list);
     const bool has_memory = list && node_local->cross_ranks && node_local->shm_rendezvous.members;
     if (has_memory) {
-        seat_this_host(&node_local->shm_rendezvous, all, hosts);
-        list_residents(list, all, hosts);
+        list_local_members(&node_local->shm_rendezvous, all, hosts);
+        sort_by_host(list, all, hosts);
         count_hosts(node_local, list, all);
     }
     free(list);
@@ -95,7 +95,7 @@ ost_status ost_node_local_connect(ost_node_local *node_local, size_t bytes, ost_
 
 void ost_node_local_free(ost_node_local *node_local)
 {
-    /* The core tells the members of a failure, by ways that reach other hosts too. */
+    /* The communicator reports a failure itself, in ways that reach other hosts too. */
     ost_shm_rendezvous_leave(&node_local->shm_rendezvous, NULL);
     ost_shm_rendezvous_free(&node_local->shm_rendezvous);
     free(node_local->shm_rendezvous.members);

@@ -6,10 +6,10 @@
 #include "base/thread.h"
 #include "bootstrap/oob_state.h"
 
-/* Idle ranks look for letters more rarely in a larger job, so that they never swamp a store. */
+/* Idle ranks poll more rarely in a larger job, so that they never swamp a store. */
 static const int64_t LEAST_LATENCY = 50 * OST_MILLISECOND, MOST_LATENCY = 2 * OST_SECOND;
 static const int64_t LATENCY_PER_RANK = 200 * OST_MICROSECOND;
-static const int64_t LIFE_OF_A_LEAD = 10 * OST_SECOND;
+static const int64_t ROOT_CAUSE_LIFETIME = 10 * OST_SECOND;
 enum { SMALL_JOB = 128 };
 
 ost_status ost_oob_open(ost_oob **opened, const ost_oob_settings *settings, ost_error *error)
@@ -32,16 +32,16 @@ void ost_oob_queue_clear(ost_oob_queue *queue)
 void ost_oob_close(ost_oob *oob)
 {
     pthread_mutex_lock(&oob->lock);
-    const ost_oob_header goodbye = {.type = OST_OOB_DISCONNECT};
+    const ost_oob_header disconnect = {.type = OST_OOB_DISCONNECT};
     const ost_oob_settings *own = &oob->settings;
     const bool to_all = own->all_started && own->size <= SMALL_JOB;
     for (int32_t rank = 0; to_all && rank < own->size; rank++)
         if (rank != own->rank)
             ost_oob_find_or_add_peer(oob, rank);
     for (size_t i = 0; i < OST_OOB_BUCKETS; i++)
-        for (const ost_oob_peer *each = oob->contacts[i]; each; each = each->next_in_bucket)
+        for (const ost_oob_peer *each = oob->known_peers[i]; each; each = each->next_in_bucket)
             if (each->heard || to_all)
-                ost_oob_enqueue(oob, ost_oob_message_new(each->rank, goodbye, 0));
+                ost_oob_enqueue(oob, ost_oob_message_new(each->rank, disconnect, 0));
     oob->closing = true;
     pthread_cond_signal(&oob->wake);
     pthread_mutex_unlock(&oob->lock);
@@ -52,18 +52,18 @@ void ost_oob_free(ost_oob *oob)
     ost_oob_queue_clear(&oob->outbox);
     for (size_t i = 0; i < OST_OOB_BUCKETS; i++) {
         ost_oob_queue_clear(&oob->inbox[i]);
-        for (ost_oob_peer *each; (each = oob->contacts[i]); free(each)) {
-            oob->contacts[i] = each->next_in_bucket;
+        for (ost_oob_peer *each; (each = oob->known_peers[i]); free(each)) {
+            oob->known_peers[i] = each->next_in_bucket;
             ost_oob_queue_clear(&each->held);
-            free(each->lead);
+            free(each->root_cause);
         }
     }
     free(oob);
 }
 
-static ost_oob_peer **find_contact(ost_oob *oob, int32_t rank)
+static ost_oob_peer **find_peer(ost_oob *oob, int32_t rank)
 {
-    ost_oob_peer **place = &oob->contacts[ost_hash_mix((uint64_t)rank) % OST_OOB_BUCKETS];
+    ost_oob_peer **place = &oob->known_peers[ost_hash_mix((uint64_t)rank) % OST_OOB_BUCKETS];
     while (*place && (*place)->rank != rank)
         place = &(*place)->next_in_bucket;
     return place;
@@ -71,7 +71,7 @@ static ost_oob_peer **find_contact(ost_oob *oob, int32_t rank)
 
 ost_oob_peer *ost_oob_find_or_add_peer(ost_oob *oob, int32_t rank)
 {
-    ost_oob_peer **place = find_contact(oob, rank);
+    ost_oob_peer **place = find_peer(oob, rank);
     if (*place)
         return *place;
     if ((*place = calloc(1, sizeof **place)))
@@ -164,11 +164,11 @@ uint64_t ost_oob_new_tag(ost_oob *oob)
 bool ost_oob_find_host(ost_oob *oob, int32_t rank, uint64_t *host)
 {
     pthread_mutex_lock(&oob->lock);
-    const ost_oob_peer *contact = *find_contact(oob, rank);
-    const bool heard = contact && contact->heard;
+    const ost_oob_peer *peer = *find_peer(oob, rank);
+    const bool heard = peer && peer->heard;
     if (heard)
-        *host = contact->host;
-    else if (!contact && ost_oob_find_or_add_peer(oob, rank))
+        *host = peer->host;
+    else if (!peer && ost_oob_find_or_add_peer(oob, rank))
         ost_oob_enqueue(oob, ost_oob_message_new(rank, (ost_oob_header){.type = OST_OOB_HELLO}, 0));
     pthread_mutex_unlock(&oob->lock);
     return heard;
@@ -177,20 +177,20 @@ bool ost_oob_find_host(ost_oob *oob, int32_t rank, uint64_t *host)
 bool ost_oob_peer_has_left(ost_oob *oob, int32_t rank)
 {
     pthread_mutex_lock(&oob->lock);
-    const ost_oob_peer *contact = *find_contact(oob, rank);
-    const bool left = contact && contact->left;
+    const ost_oob_peer *peer = *find_peer(oob, rank);
+    const bool left = peer && peer->left;
     pthread_mutex_unlock(&oob->lock);
     return left;
 }
 
-bool ost_oob_find_lead(ost_oob *oob, int32_t rank, ost_root_cause *lead)
+bool ost_oob_find_root_cause(ost_oob *oob, int32_t rank, ost_root_cause *root_cause)
 {
     pthread_mutex_lock(&oob->lock);
-    const ost_oob_peer *contact = *find_contact(oob, rank);
-    const bool found = contact && contact->lead &&
-                       (contact->left || ost_now() - contact->lead_at < LIFE_OF_A_LEAD);
+    const ost_oob_peer *peer = *find_peer(oob, rank);
+    const bool found = peer && peer->root_cause &&
+                       (peer->left || ost_now() - peer->root_cause_at < ROOT_CAUSE_LIFETIME);
     if (found)
-        *lead = *contact->lead;
+        *root_cause = *peer->root_cause;
     pthread_mutex_unlock(&oob->lock);
     return found;
 }
@@ -199,22 +199,23 @@ void ost_oob_query_root_cause(ost_oob *oob, int32_t rank)
 {
     const int64_t now = ost_now();
     pthread_mutex_lock(&oob->lock);
-    ost_oob_peer *contact = *find_contact(oob, rank);
-    if (contact && now - contact->inquired_at > 2 * ost_oob_latency(oob)) {
-        contact->inquired_at = now;
+    ost_oob_peer *peer = *find_peer(oob, rank);
+    if (peer && now - peer->queried_at > 2 * ost_oob_latency(oob)) {
+        peer->queried_at = now;
         ost_oob_enqueue(oob, ost_oob_message_new(rank, (ost_oob_header){.type = OST_OOB_QUERY}, 0));
     }
     pthread_mutex_unlock(&oob->lock);
 }
 
-void ost_oob_announce_root_cause(ost_oob *oob, const ost_root_cause *lead)
+void ost_oob_announce_root_cause(ost_oob *oob, const ost_root_cause *root_cause)
 {
     const ost_oob_header header = {.type = OST_OOB_ROOT_CAUSE};
     pthread_mutex_lock(&oob->lock);
     for (size_t i = 0; i < OST_OOB_BUCKETS; i++)
-        for (const ost_oob_peer *each = oob->contacts[i]; each; each = each->next_in_bucket)
+        for (const ost_oob_peer *each = oob->known_peers[i]; each; each = each->next_in_bucket)
             if (each->heard)
-                ost_oob_enqueue(oob, write_message(each->rank, header, lead, sizeof *lead));
+                ost_oob_enqueue(oob,
+                                write_message(each->rank, header, root_cause, sizeof *root_cause));
     pthread_mutex_unlock(&oob->lock);
 }
 

@@ -1,10 +1,12 @@
-/* Letters between ranks that may be on different hosts, carried by whatever the job borrows for it.
+/* The out-of-band (OOB) channel: control messages between ranks on any hosts, carried by the job's
+ * store or by MPI.
  *
  * Each run of a rank has a mailbox at a fresh random address, which it publishes. A sender looks
- * the address up, and keeps its letters until the rank answers, in case it found one that an
- * earlier run left. So nothing old is ever delivered. Letters from one sender arrive in order.
+ * the address up, and keeps its messages until the rank answers, in case the address was left by an
+ * earlier run. So no stale message is ever delivered. Messages from one sender arrive in order.
  *
- * Every call here is thread-safe and touches memory only; oob_thread.h moves the letters. */
+ * Every call here is thread-safe and touches only memory. The OOB thread (oob_thread.h) sends and
+ * receives. */
 #ifndef OST_BOOTSTRAP_OOB_H
 #define OST_BOOTSTRAP_OOB_H
 
@@ -14,18 +16,18 @@
 typedef struct ost_oob ost_oob;
 
 typedef enum {
-    OST_OOB_DATA, /* kept until ost_oob_take asks for its subject */
+    OST_OOB_DATA, /* kept until ost_oob_take asks for its tag */
     OST_OOB_HELLO,
     OST_OOB_DISCONNECT,
-    OST_OOB_FAILURE,    /* subject: the group; first value: its count of endings; body: the cause */
-    OST_OOB_PROBE,      /* subject: a presence's; values: see ost_oob_probe_header */
-    OST_OOB_QUERY,      /* asks for a lead, and has it pursued */
-    OST_OOB_ROOT_CAUSE, /* body: the trail from its sender */
+    OST_OOB_FAILURE,    /* tag: the group; first value: its epoch; body: the cause */
+    OST_OOB_PROBE,      /* tag: a link's; values: see ost_oob_probe_header */
+    OST_OOB_QUERY,      /* asks for a root cause, with further queries if need be */
+    OST_OOB_ROOT_CAUSE, /* body: the end of its sender's wait chain */
 } ost_oob_type;
 
-/* What travels: this, and the body right behind it. */
+/* This header is sent with the body right behind it. */
 typedef struct {
-    /* The office fills these in. */
+    /* ost_oob_post fills these in. */
     uint32_t protocol;
     int32_t sender, job_size;
     uint64_t address, host;
@@ -42,20 +44,20 @@ typedef struct ost_oob_message {
     char body[];
 } ost_oob_message;
 
-/* How far this rank has come on one link, for the office to tell whoever asks. An answer's first
- * value is 0 if there is no such link, and else 1 plus the calls made in the lane. Its body is
- * an ost_excerpt if the lane has a history. */
+/* How far this rank has come on one link. The OOB thread replies to status probes from it. A
+ * reply's first value is 0 if there is no such link, and else 1 plus the calls made in the lane.
+ * Its body is an ost_excerpt if the lane has a history. */
 typedef struct ost_progress_counters {
     struct ost_progress_counters *next;
     uint64_t tag;
     _Atomic uint64_t calls[2];
     const ost_history *_Atomic histories[2];
     _Atomic int64_t asked_at;
-    _Atomic uint64_t awaiting_order; /* the number of a collective that awaits its turn, or 0 */
+    _Atomic uint64_t awaiting_order; /* a collective that ordering.h holds back, or 0 */
 } ost_progress_counters;
 
-/* One who has not made call `number` in that lane sends a lead before its answer, which has the
- * subject `reply` and `tag` as its second value. */
+/* A status probe. A rank that has not made call `number` in that lane sends its root cause before
+ * its reply. The reply has the tag `reply`, and `tag` as its second value. */
 static inline ost_oob_header ost_oob_probe_header(const ost_progress_counters *counters, bool lane,
                                                   uint64_t number, uint64_t reply, uint64_t tag)
 {
@@ -75,19 +77,19 @@ typedef struct ost_oob_settings {
 
 OST_CHECKED ost_status ost_oob_open(ost_oob **opened, const ost_oob_settings *settings,
                                     ost_error *error);
-/* Has the clerk say goodbye, send what it can and stop. */
+/* Has the OOB thread send the disconnect messages and whatever else it can, and then stop. */
 void ost_oob_close(ost_oob *oob);
-/* The clerk must have stopped. */
+/* The OOB thread must have stopped. */
 void ost_oob_free(ost_oob *oob);
 
-/* A letter whose body is still to be written, or NULL. */
+/* A message whose body is still to be written, or NULL. */
 ost_oob_message *ost_oob_message_new(int32_t recipient, ost_oob_header header, size_t body_bytes);
-/* Takes over the letter. If it is NULL, the office fails for want of memory. */
+/* Takes over the message. If it is NULL, the channel fails with OST_ERR_MEMORY. */
 void ost_oob_post(ost_oob *oob, ost_oob_message *message);
 void ost_oob_send(ost_oob *oob, int32_t recipient, ost_oob_header header, const void *body,
                   size_t body_bytes);
 
-/* The oldest plain letter on that subject whose last value is below `limit`, or NULL. */
+/* The oldest OST_OOB_DATA message with that tag whose last value is below `limit`, or NULL. */
 ost_oob_message *ost_oob_take_below(ost_oob *oob, uint64_t tag, uint64_t limit);
 
 static inline ost_oob_message *ost_oob_take(ost_oob *oob, uint64_t tag)
@@ -95,30 +97,30 @@ static inline ost_oob_message *ost_oob_take(ost_oob *oob, uint64_t tag)
     return ost_oob_take_below(oob, tag, UINT64_MAX);
 }
 
-/* A subject that no rank of the job has used or will think of. */
+/* A tag that is unique in the job. */
 uint64_t ost_oob_new_tag(ost_oob *oob);
 
-/* False until that rank has been heard from. The first such call greets it. */
+/* False until a message from that rank has arrived. The first such call sends it a hello. */
 bool ost_oob_find_host(ost_oob *oob, int32_t rank, uint64_t *host);
-/* Whether the rank has shut down. All its letters have come by then. It tells those that it has
- * heard from, and in a small job that has `all_started`, everyone. */
+/* Whether the rank has shut down. All its messages have arrived by then. A rank that shuts down
+ * tells the ranks that it has heard from, and in a small job that has `all_started`, every rank. */
 bool ost_oob_peer_has_left(ost_oob *oob, int32_t rank);
 
-/* The lead that the rank has sent lately, or before it left. */
-bool ost_oob_find_lead(ost_oob *oob, int32_t rank, ost_root_cause *lead);
-/* Asks for a newer one, unless that has just been done. */
+/* The root cause that the rank has sent lately, or before it left. */
+bool ost_oob_find_root_cause(ost_oob *oob, int32_t rank, ost_root_cause *root_cause);
+/* Asks the rank for a newer root cause, unless that has just been done. */
 void ost_oob_query_root_cause(ost_oob *oob, int32_t rank);
-/* Sends this rank's to all that it has heard from. */
-void ost_oob_announce_root_cause(ost_oob *oob, const ost_root_cause *lead);
+/* Sends this rank's root cause to every rank that it has heard from. */
+void ost_oob_announce_root_cause(ost_oob *oob, const ost_root_cause *root_cause);
 
 void ost_oob_register_counters(ost_oob *oob, ost_progress_counters *counters);
-/* Harmless if it is not listed. */
+/* Harmless if they are not registered. */
 void ost_oob_unregister_counters(ost_oob *oob, const ost_progress_counters *counters);
 
 /* The longest that a running rank leaves its mailbox unread. */
 int64_t ost_oob_latency(const ost_oob *oob);
 
-/* OST_ERR_BACKEND if letters have stopped for good. */
+/* OST_ERR_BACKEND if the channel has failed for good. */
 OST_CHECKED ost_status ost_oob_check(ost_oob *oob, ost_error *error);
 
 #endif

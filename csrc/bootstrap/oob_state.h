@@ -1,4 +1,4 @@
-/* An office's contents, for oob.c and oob_thread.c alone. */
+/* The state of the OOB channel, for oob.c and oob_thread.c alone. */
 #ifndef OST_BOOTSTRAP_OOB_STATE_H
 #define OST_BOOTSTRAP_OOB_STATE_H
 
@@ -6,7 +6,7 @@
 
 #include "bootstrap/oob.h"
 
-/* Changes with the envelope, or with any letter's meaning. */
+/* Changes with the header, or with the meaning of any message. */
 enum { OST_OOB_PROTOCOL = 4, OST_OOB_BUCKETS = 128 };
 
 typedef struct {
@@ -15,21 +15,21 @@ typedef struct {
 
 /* A rank that this one has written to or heard from. */
 typedef struct ost_oob_peer {
-    /* Under the office's lock. */
+    /* Under the channel's lock. */
     struct ost_oob_peer *next_in_bucket;
     int32_t rank;
     uint64_t host;
     bool heard, left;
-    ost_root_cause *lead; /* or NULL */
-    int64_t lead_at, inquired_at;
+    ost_root_cause *root_cause; /* or NULL */
+    int64_t root_cause_at, queried_at;
 
-    /* The clerk's. */
+    /* The OOB thread's. */
     struct ost_oob_peer *next_busy;
     bool busy;        /* `held` is not empty */
     uint64_t address; /* 0 until one is found; a guess until the rank is heard */
     ost_oob_queue held;
     ost_oob_message *unsent; /* the first of `held` that has not gone to `address` */
-    int64_t sought_since, next_look;
+    int64_t lookup_began, next_lookup;
 } ost_oob_peer;
 
 struct ost_oob {
@@ -38,17 +38,18 @@ struct ost_oob {
     pthread_mutex_t lock; /* no other is taken while it is held */
     pthread_cond_t wake;
     ost_oob_queue outbox, inbox[OST_OOB_BUCKETS];
-    ost_oob_peer *contacts[OST_OOB_BUCKETS];
+    ost_oob_peer *known_peers[OST_OOB_BUCKETS];
     ost_progress_counters *counters;
     uint64_t tags_made;
     bool closing;
     ost_error fault; /* its status is OST_OK while there is none */
 
-    /* The clerk's. */
+    /* The OOB thread's. */
     ost_oob_peer *busy;
     int64_t next_claim_check;
     uint64_t messages_moved;
-    ost_oob_header misfit; /* of a letter that gave the job another size; else its address is 0 */
+    ost_oob_header
+        wrong_size; /* of a message that gave the job another size; else its address is 0 */
 };
 
 static inline void ost_oob_queue_push(ost_oob_queue *queue, ost_oob_message *message)
@@ -60,12 +61,12 @@ static inline void ost_oob_queue_push(ost_oob_queue *queue, ost_oob_message *mes
 
 void ost_oob_queue_clear(ost_oob_queue *queue);
 
-/* Fills in what the office does. */
+/* Fills in the sender's part of the header. */
 void ost_oob_fill_header(const ost_oob *oob, ost_oob_header *header);
 
 /* These need the lock. */
 
-/* Makes the contact if there is none. NULL if memory is short, which fails the office. */
+/* NULL if memory is short, which fails the channel. */
 ost_oob_peer *ost_oob_find_or_add_peer(ost_oob *oob, int32_t rank);
 /* As ost_oob_post. */
 void ost_oob_enqueue(ost_oob *oob, ost_oob_message *message);

@@ -11,9 +11,9 @@ enum { ROUNDS_PER_CLAIM_CHECK = 10 };
 
 _Static_assert(offsetof(ost_oob_message, body) ==
                    offsetof(ost_oob_message, header) + sizeof(ost_oob_header),
-               "a letter is sent from where it lies");
+               "a message is sent without a copy");
 
-/* A small share of the time that has passed to no purpose. */
+/* The pause grows with the time that the channel has been idle. */
 static int64_t pause_after(const ost_oob *oob, int64_t idle)
 {
     const int64_t pause = SHORTEST_PAUSE + idle / 4, most = ost_oob_latency(oob);
@@ -28,12 +28,12 @@ static ost_status fail_as_claimed_twice(int32_t rank, ost_error *error)
                     rank);
 }
 
-static void redirect(ost_oob_peer *contact, uint64_t address)
+static void redirect(ost_oob_peer *peer, uint64_t address)
 {
-    if (address == contact->address)
+    if (address == peer->address)
         return;
-    contact->address = address;
-    contact->unsent = contact->held.first;
+    peer->address = address;
+    peer->unsent = peer->held.first;
 }
 
 static ost_status fail_as_unreadable(ost_error *error)
@@ -49,38 +49,39 @@ static ost_status check_header(ost_oob *oob, const ost_oob_header *header, ost_e
         return fail_as_unreadable(error);
     if (header->job_size == own->size && header->sender >= 0 && header->sender < own->size)
         return OST_OK;
-    oob->misfit = *header;
+    oob->wrong_size = *header;
     return ost_fail(error, OST_ERR_BACKEND,
                     "rank %d was told that the job has %d ranks, and rank %d that it has %d",
                     header->sender, header->job_size, own->rank, own->size);
 }
 
-/* Any letter shows it the same disagreement, where it would otherwise wait for an answer. */
-static void answer_misfit(const ost_oob *oob, ost_store_transport *transport)
+/* Any message shows that peer the same disagreement. Without one it would wait for an answer. */
+static void answer_wrong_size(const ost_oob *oob, ost_store_transport *transport)
 {
     ost_oob_header hello = {.type = OST_OOB_HELLO};
     ost_oob_fill_header(oob, &hello);
-    if (oob->misfit.address)
-        transport->post(transport, oob->misfit.sender, oob->misfit.address, &hello, sizeof hello,
-                        &(ost_error){0});
+    if (oob->wrong_size.address)
+        transport->post(transport, oob->wrong_size.sender, oob->wrong_size.address, &hello,
+                        sizeof hello, &(ost_error){0});
 }
 
-static void send_lead(ost_oob *oob, int32_t recipient, bool queries_remote)
+static void send_root_cause(ost_oob *oob, int32_t recipient, bool queries_remote)
 {
-    ost_root_cause lead;
-    oob->settings.find_root_cause(oob, &oob->settings, queries_remote, &lead);
-    ost_oob_send(oob, recipient, (ost_oob_header){.type = OST_OOB_ROOT_CAUSE}, &lead, sizeof lead);
+    ost_root_cause root_cause;
+    oob->settings.find_root_cause(oob, &oob->settings, queries_remote, &root_cause);
+    ost_oob_send(oob, recipient, (ost_oob_header){.type = OST_OOB_ROOT_CAUSE}, &root_cause,
+                 sizeof root_cause);
 }
 
-static void answer(ost_oob *oob, const ost_oob_header *question)
+static void answer_probe(ost_oob *oob, const ost_oob_header *probe)
 {
-    const uint64_t number = question->values[1] / 2, lane = question->values[1] % 2;
-    ost_oob_header reply = {.tag = question->values[0], .values[1] = question->values[2]};
+    const uint64_t number = probe->values[1] / 2, lane = probe->values[1] % 2;
+    ost_oob_header reply = {.tag = probe->values[0], .values[1] = probe->values[2]};
     ost_excerpt excerpt;
     size_t body_bytes = 0;
     pthread_mutex_lock(&oob->lock);
     for (ost_progress_counters *each = oob->counters; each; each = each->next) {
-        if (each->tag == question->tag) {
+        if (each->tag == probe->tag) {
             const uint64_t awaiting_order = each->awaiting_order;
             reply.values[0] = awaiting_order ? awaiting_order : 1 + each->calls[lane];
             each->asked_at = ost_now();
@@ -92,8 +93,8 @@ static void answer(ost_oob *oob, const ost_oob_header *question)
     }
     pthread_mutex_unlock(&oob->lock);
     if (reply.values[0] <= number)
-        send_lead(oob, question->sender, false);
-    ost_oob_send(oob, question->sender, reply, &excerpt, body_bytes);
+        send_root_cause(oob, probe->sender, false);
+    ost_oob_send(oob, probe->sender, reply, &excerpt, body_bytes);
 }
 
 static bool has_sound_culprits(const int32_t *ranks, int32_t count, int32_t most, int32_t job_size)
@@ -109,12 +110,12 @@ static bool has_sound_body(const ost_oob_message *message, int32_t job_size)
 {
     const char *body = message->body;
     if (message->header.type == OST_OOB_ROOT_CAUSE) {
-        const ost_root_cause *lead = (const ost_root_cause *)body;
-        return message->body_bytes == sizeof *lead &&
-               has_sound_culprits(lead->culprits, lead->culprit_count, OST_LISTED_RANKS,
+        const ost_root_cause *root_cause = (const ost_root_cause *)body;
+        return message->body_bytes == sizeof *root_cause &&
+               has_sound_culprits(root_cause->culprits, root_cause->culprit_count, OST_LISTED_RANKS,
                                   job_size) &&
-               memchr(lead->description, 0, sizeof lead->description) &&
-               memchr(lead->strategy_text, 0, sizeof lead->strategy_text);
+               memchr(root_cause->description, 0, sizeof root_cause->description) &&
+               memchr(root_cause->strategy_text, 0, sizeof root_cause->strategy_text);
     }
     const ost_error *cause = (const ost_error *)body;
     return message->header.type != OST_OOB_FAILURE ||
@@ -124,51 +125,51 @@ static bool has_sound_body(const ost_oob_message *message, int32_t job_size)
             memchr(cause->message, 0, sizeof cause->message));
 }
 
-/* Needs the lock. A lead is only a help, so one that finds no memory is dropped. */
-static void keep_lead(ost_oob_peer *contact, const ost_oob_message *message)
+/* Needs the lock. A root cause only improves a message, so it is dropped if memory is short. */
+static void keep_root_cause(ost_oob_peer *peer, const ost_oob_message *message)
 {
-    if (!contact->lead && !(contact->lead = malloc(sizeof *contact->lead)))
+    if (!peer->root_cause && !(peer->root_cause = malloc(sizeof *peer->root_cause)))
         return;
-    memcpy(contact->lead, message->body, sizeof *contact->lead);
-    contact->lead_at = ost_now();
+    memcpy(peer->root_cause, message->body, sizeof *peer->root_cause);
+    peer->root_cause_at = ost_now();
 }
 
 /* Needs the lock. Takes over `message`. */
-static ost_status sort(ost_oob *oob, ost_oob_message *message, ost_error *error)
+static ost_status dispatch(ost_oob *oob, ost_oob_message *message, ost_error *error)
 {
     const ost_oob_header header = message->header;
-    ost_oob_peer *contact = ost_oob_find_or_add_peer(oob, header.sender);
-    const bool is_double = contact && contact->heard && contact->address != header.address;
-    if (header.type == OST_OOB_ROOT_CAUSE && contact && !is_double)
-        keep_lead(contact, message);
+    ost_oob_peer *peer = ost_oob_find_or_add_peer(oob, header.sender);
+    const bool is_double = peer && peer->heard && peer->address != header.address;
+    if (header.type == OST_OOB_ROOT_CAUSE && peer && !is_double)
+        keep_root_cause(peer, message);
     if (header.type == OST_OOB_DATA && !is_double)
         ost_oob_queue_push(&oob->inbox[header.tag % OST_OOB_BUCKETS], message);
     else
         free(message);
-    if (!contact)
+    if (!peer)
         return ost_fail_memory(error);
     if (is_double)
         return fail_as_claimed_twice(header.sender, error);
-    const bool is_new = !contact->heard;
-    redirect(contact, header.address);
-    contact->heard = true;
-    contact->host = header.host;
-    contact->left |= header.type == OST_OOB_DISCONNECT;
-    if (is_new && !contact->busy && header.type != OST_OOB_PROBE)
+    const bool is_new = !peer->heard;
+    redirect(peer, header.address);
+    peer->heard = true;
+    peer->host = header.host;
+    peer->left |= header.type == OST_OOB_DISCONNECT;
+    if (is_new && !peer->busy && header.type != OST_OOB_PROBE)
         ost_oob_enqueue(
-            oob, ost_oob_message_new(contact->rank, (ost_oob_header){.type = OST_OOB_HELLO}, 0));
+            oob, ost_oob_message_new(peer->rank, (ost_oob_header){.type = OST_OOB_HELLO}, 0));
     return OST_OK;
 }
 
-/* A rank that has left may be in its next job already. It keeps these letters until this rank's
- * successor answers. */
+/* A rank that has left may be in its next job already. It keeps those messages until this rank's
+ * next job answers. */
 static bool is_for_next_job(ost_oob *oob, const ost_oob_header *header)
 {
     pthread_mutex_lock(&oob->lock);
-    const ost_oob_peer *contact = ost_oob_find_or_add_peer(oob, header->sender);
-    const bool has_left = contact && contact->left;
+    const ost_oob_peer *peer = ost_oob_find_or_add_peer(oob, header->sender);
+    const bool has_left = peer && peer->left;
     pthread_mutex_unlock(&oob->lock);
-    return has_left && contact->address != header->address;
+    return has_left && peer->address != header->address;
 }
 
 ost_status ost_oob_receive(ost_oob *oob, const void *bytes, size_t length, ost_error *error)
@@ -193,54 +194,54 @@ ost_status ost_oob_receive(ost_oob *oob, const void *bytes, size_t length, ost_e
                               (const ost_error *)message->body);
     oob->messages_moved++;
     pthread_mutex_lock(&oob->lock);
-    const ost_status status = sort(oob, message, error);
+    const ost_status status = dispatch(oob, message, error);
     pthread_mutex_unlock(&oob->lock);
     if (status == OST_OK && header.type == OST_OOB_PROBE)
-        answer(oob, &header);
+        answer_probe(oob, &header);
     if (status == OST_OK && header.type == OST_OOB_QUERY)
-        send_lead(oob, header.sender, true);
+        send_root_cause(oob, header.sender, true);
     return status;
 }
 
 /* Needs the lock. */
-static void hand_to_contact(ost_oob *oob, ost_oob_message *message, int64_t now)
+static void queue_for_peer(ost_oob *oob, ost_oob_message *message, int64_t now)
 {
-    ost_oob_peer *contact = ost_oob_find_or_add_peer(oob, message->recipient);
-    if (!contact || contact->left) {
+    ost_oob_peer *peer = ost_oob_find_or_add_peer(oob, message->recipient);
+    if (!peer || peer->left) {
         free(message);
         return;
     }
-    ost_oob_queue_push(&contact->held, message);
-    contact->unsent = contact->unsent ? contact->unsent : message;
-    contact->sought_since = contact->next_look = now;
-    if (!contact->busy) {
-        contact->next_busy = oob->busy;
-        oob->busy = contact;
+    ost_oob_queue_push(&peer->held, message);
+    peer->unsent = peer->unsent ? peer->unsent : message;
+    peer->lookup_began = peer->next_lookup = now;
+    if (!peer->busy) {
+        peer->next_busy = oob->busy;
+        oob->busy = peer;
     }
-    contact->busy = true;
+    peer->busy = true;
 }
 
-static ost_status serve_contact(ost_oob *oob, ost_store_transport *transport, ost_oob_peer *contact,
-                                int64_t now, ost_error *error)
+static ost_status send_to_peer(ost_oob *oob, ost_store_transport *transport, ost_oob_peer *peer,
+                               int64_t now, ost_error *error)
 {
-    if (!contact->heard && now >= contact->next_look) {
+    if (!peer->heard && now >= peer->next_lookup) {
         uint64_t address;
-        OST_TRY(transport->find(transport, contact->rank, &address, error));
+        OST_TRY(transport->find(transport, peer->rank, &address, error));
         if (address)
-            redirect(contact, address);
-        /* One that has an address and is silent has most likely just not looked yet. */
-        contact->next_look = now + (address ? 2 * ost_oob_latency(oob)
-                                            : pause_after(oob, now - contact->sought_since));
+            redirect(peer, address);
+        /* A silent peer that has an address has most likely just not polled yet. */
+        peer->next_lookup =
+            now + (address ? 2 * ost_oob_latency(oob) : pause_after(oob, now - peer->lookup_began));
     }
-    for (const ost_oob_message *message; contact->address && (message = contact->unsent);) {
-        OST_TRY(transport->post(transport, contact->rank, contact->address, &message->header,
+    for (const ost_oob_message *message; peer->address && (message = peer->unsent);) {
+        OST_TRY(transport->post(transport, peer->rank, peer->address, &message->header,
                                 sizeof message->header + message->body_bytes, error));
-        contact->unsent = message->next;
+        peer->unsent = message->next;
         oob->messages_moved++;
     }
-    if (contact->heard) {
-        ost_oob_queue_clear(&contact->held);
-        contact->busy = false;
+    if (peer->heard) {
+        ost_oob_queue_clear(&peer->held);
+        peer->busy = false;
     }
     return OST_OK;
 }
@@ -269,21 +270,21 @@ ost_status ost_oob_progress(ost_oob *oob, ost_store_transport *transport, int64_
     pthread_mutex_lock(&oob->lock);
     for (ost_oob_message *message; (message = oob->outbox.first);) {
         oob->outbox.first = message->next;
-        hand_to_contact(oob, message, now);
+        queue_for_peer(oob, message, now);
     }
     pthread_mutex_unlock(&oob->lock);
-    for (ost_oob_peer **place = &oob->busy, *contact; (contact = *place);) {
-        OST_TRY(serve_contact(oob, transport, contact, now, error));
-        if (contact->busy)
-            place = &contact->next_busy;
+    for (ost_oob_peer **place = &oob->busy, *peer; (peer = *place);) {
+        OST_TRY(send_to_peer(oob, transport, peer, now, error));
+        if (peer->busy)
+            place = &peer->next_busy;
         else
-            *place = contact->next_busy;
+            *place = peer->next_busy;
     }
     return check_claim(oob, transport, now, error);
 }
 
-/* Returns whether the office is closing. */
-static bool rest(ost_oob *oob, int64_t until)
+/* Returns whether the channel is closing. */
+static bool sleep_until(ost_oob *oob, int64_t until)
 {
     const struct timespec deadline = ost_timespec(until);
     pthread_mutex_lock(&oob->lock);
@@ -300,7 +301,7 @@ void ost_oob_thread_run(ost_oob *oob, ost_store_transport *transport)
     ost_error error;
     ost_status status = OST_OK;
     for (int64_t active_at = ost_now(), closing = false; status == OST_OK && !closing;) {
-        closing = rest(oob, ost_now() + pause_after(oob, ost_now() - active_at));
+        closing = sleep_until(oob, ost_now() + pause_after(oob, ost_now() - active_at));
         const uint64_t moved = oob->messages_moved;
         if ((status = ost_oob_progress(oob, transport, ost_now(), &error)) != OST_OK) {
             pthread_mutex_lock(&oob->lock);
@@ -313,5 +314,5 @@ void ost_oob_thread_run(ost_oob *oob, ost_store_transport *transport)
         if (peers)
             ost_bell_ring(ost_peers_bell(peers, oob->settings.rank));
     }
-    answer_misfit(oob, transport);
+    answer_wrong_size(oob, transport);
 }

@@ -1,4 +1,5 @@
-/* Moves an office's letters through a carrier. One thread does all of this, and may block in it. */
+/* The OOB thread, which sends and receives the channel's messages through a store transport. It may
+ * block in the transport. */
 #ifndef OST_BOOTSTRAP_OOB_THREAD_H
 #define OST_BOOTSTRAP_OOB_THREAD_H
 
@@ -8,10 +9,10 @@ typedef struct ost_store_transport {
     /* The address that `rank` published last, or 0. */
     ost_status (*find)(struct ost_store_transport *transport, int32_t rank, uint64_t *address,
                        ost_error *error);
-    /* A letter to an address that is no longer read may be dropped. */
+    /* A message to an address that is no longer read may be dropped. */
     ost_status (*post)(struct ost_store_transport *transport, int32_t rank, uint64_t address,
                        const void *bytes, size_t length, ost_error *error);
-    /* Passes each letter that has come to ost_oob_receive. */
+    /* Passes each message that has arrived to ost_oob_receive. */
     ost_status (*collect)(struct ost_store_transport *transport, ost_oob *oob, ost_error *error);
 } ost_store_transport;
 
@@ -22,7 +23,7 @@ OST_CHECKED ost_status ost_oob_receive(ost_oob *oob, const void *bytes, size_t l
 OST_CHECKED ost_status ost_oob_progress(ost_oob *oob, ost_store_transport *transport, int64_t now,
                                         ost_error *error);
 
-/* Makes rounds until the office is closed or has failed. */
+/* Calls ost_oob_progress until the channel is closed or has failed. */
 void ost_oob_thread_run(ost_oob *oob, ost_store_transport *transport);
 
 #endif

@@ -23,13 +23,13 @@ typedef struct {
     ost_record record;
 } shared_page;
 
-typedef enum { HELLO, NOTE, FAILURE, GOODBYE } message_type;
+typedef enum { HELLO, CONTROL, FAILURE, DISCONNECT } message_type;
 
 typedef struct {
     uint32_t protocol, type;
     int32_t rank, size;
     uint64_t host;
-    ost_control_message note; /* of a FAILURE: the group, and its count of endings */
+    ost_control_message control; /* of a FAILURE: the group and its epoch */
 } message;
 
 /* A FAILURE brings its cause. */
@@ -38,11 +38,11 @@ typedef struct {
     ost_error cause;
 } long_message;
 
-typedef struct mail {
-    struct mail *next;
-    ost_control_message note;
+typedef struct inbox_entry {
+    struct inbox_entry *next;
+    ost_control_message control;
     int descriptor;
-} mail;
+} inbox_entry;
 
 /* Two ranks that start together may connect to each other, so a peer can have two of these. */
 typedef struct connection {
@@ -56,8 +56,8 @@ typedef struct {
     ost_bell *_Atomic bell;
     ost_segment page;
     connection *outgoing;
-    mail *inbox;
-    bool said_goodbye;
+    inbox_entry *inbox;
+    bool has_disconnected;
 } peer;
 
 struct ost_peers {
@@ -69,7 +69,7 @@ struct ost_peers {
     pthread_t thread;
     bool has_thread;
     connection *connections;
-    ost_epochs endings;
+    ost_epochs epochs;
     _Atomic uint64_t reports;
     ost_error fault; /* its status is OST_OK while there is none */
     peer of[];
@@ -95,7 +95,7 @@ static void close_descriptors(ost_peers *peers)
     for (connection *each = peers->connections; each; each = each->next)
         close_descriptor(&each->socket);
     for (int32_t rank = 0; rank < peers->size; rank++)
-        for (mail *item = peers->of[rank].inbox; item; item = item->next)
+        for (inbox_entry *item = peers->of[rank].inbox; item; item = item->next)
             close_descriptor(&item->descriptor);
 }
 
@@ -118,21 +118,21 @@ static void close_in_child(void)
     drop_lock();
 }
 
-static void watch_forks(void)
+static void register_fork_handler(void)
 {
     pthread_atfork(take_lock, drop_lock, close_in_child);
 }
 
-static void note_system_fault(ost_peers *peers, const char *action)
+static void record_system_fault(ost_peers *peers, const char *action)
 {
     if (peers->fault.status == OST_OK)
         ost_error_set(&peers->fault, OST_ERR_BACKEND, "cannot %s: %s", action, strerror(errno));
 }
 
 static int send_message(const ost_peers *peers, const connection *to, message_type type,
-                        ost_control_message note, int descriptor)
+                        ost_control_message control, int descriptor)
 {
-    const message content = {PROTOCOL, type, peers->rank, peers->size, peers->host, note};
+    const message content = {PROTOCOL, type, peers->rank, peers->size, peers->host, control};
     return ost_socket_send(to->socket, &content, sizeof content, descriptor);
 }
 
@@ -146,7 +146,7 @@ static void add_connection(ost_peers *peers, int socket, int32_t rank)
 {
     connection *added = malloc(sizeof *added);
     if (!added || poll_for_input(peers, socket, added) < 0) {
-        note_system_fault(peers, "watch a peer's socket");
+        record_system_fault(peers, "watch a peer's socket");
         free(added);
         close(socket);
         return;
@@ -155,7 +155,7 @@ static void add_connection(ost_peers *peers, int socket, int32_t rank)
     peers->connections = added;
     if (send_message(peers, added, HELLO, (ost_control_message){0}, peers->bell_descriptor) < 0 &&
         errno != EPIPE && errno != ECONNRESET)
-        note_system_fault(peers, "greet a peer");
+        record_system_fault(peers, "greet a peer");
 }
 
 static void accept_connections(ost_peers *peers)
@@ -167,7 +167,7 @@ static void accept_connections(ost_peers *peers)
         } else if (errno == EAGAIN) {
             return;
         } else if (errno != EPERM && errno != ECONNABORTED) {
-            note_system_fault(peers, "accept a peer's connection");
+            record_system_fault(peers, "accept a peer's connection");
             epoll_ctl(peers->poller, EPOLL_CTL_DEL, peers->listener, NULL);
             return;
         }
@@ -180,7 +180,7 @@ static void receive_hello(ost_peers *peers, connection *from, int32_t rank, int 
     from->rank = rank;
     if (descriptor == OST_DESCRIPTOR_LOST) {
         errno = EMFILE;
-        note_system_fault(peers, "link to a peer");
+        record_system_fault(peers, "link to a peer");
         return;
     }
     if (sender->state != OST_PEER_UNSEEN ||
@@ -191,38 +191,39 @@ static void receive_hello(ost_peers *peers, connection *from, int32_t rank, int 
     sender->state = OST_PEER_ALIVE;
 }
 
-static mail **find_mail(peer *sender, uint64_t tag)
+static inbox_entry **find_inbox_entry(peer *sender, uint64_t tag)
 {
-    mail **place = &sender->inbox;
-    while (*place && (*place)->note.tag != tag)
+    inbox_entry **place = &sender->inbox;
+    while (*place && (*place)->control.tag != tag)
         place = &(*place)->next;
     return place;
 }
 
-static void receive_note(ost_peers *peers, peer *sender, ost_control_message note, int *descriptor)
+static void receive_control(ost_peers *peers, peer *sender, ost_control_message control,
+                            int *descriptor)
 {
-    mail **place = find_mail(sender, note.tag);
+    inbox_entry **place = find_inbox_entry(sender, control.tag);
     if (*place) {
         close_descriptor(&(*place)->descriptor);
     } else if (!(*place = calloc(1, sizeof **place))) {
-        note_system_fault(peers, "keep a peer's note");
+        record_system_fault(peers, "keep a peer's message");
         return;
     }
-    (*place)->note = note;
+    (*place)->control = control;
     (*place)->descriptor = *descriptor;
     *descriptor = -1;
 }
 
-static void record_report(ost_peers *peers, ost_control_message ending, int32_t reporter,
+static void record_report(ost_peers *peers, ost_control_message entry, int32_t reporter,
                           const ost_error *cause)
 {
     const ost_report report = {.reporter = reporter, .cause = *cause};
-    if (!ost_epochs_record(&peers->endings, ending.tag, ending.value, true, &report))
-        note_system_fault(peers, "keep a peer's report");
+    if (!ost_epochs_record(&peers->epochs, entry.tag, entry.value, true, &report))
+        record_system_fault(peers, "keep a peer's report");
     peers->reports++;
 }
 
-static void disown(ost_peers *peers, connection *from, int32_t rank)
+static void refuse_other_host(ost_peers *peers, connection *from, int32_t rank)
 {
     from->rank = -1;
     if (!peers->among_hosts)
@@ -244,15 +245,15 @@ static void receive(ost_peers *peers, connection *from, const long_message *whol
                       "rank %d was told that the job has %d ranks, and rank %d that it has %d",
                       content->rank, content->size, peers->rank, peers->size);
     else if (content->host != peers->host)
-        disown(peers, from, content->rank);
+        refuse_other_host(peers, from, content->rank);
     else if (content->type == HELLO)
         receive_hello(peers, from, content->rank, *descriptor);
-    else if (content->type == NOTE)
-        receive_note(peers, &peers->of[content->rank], content->note, descriptor);
+    else if (content->type == CONTROL)
+        receive_control(peers, &peers->of[content->rank], content->control, descriptor);
     else if (content->type == FAILURE)
-        record_report(peers, content->note, content->rank, &whole->cause);
+        record_report(peers, content->control, content->rank, &whole->cause);
     else
-        peers->of[content->rank].said_goodbye = true;
+        peers->of[content->rank].has_disconnected = true;
 }
 
 /* Returns whether the other end has closed. */
@@ -267,7 +268,7 @@ static bool drain(ost_peers *peers, connection *from)
             return true;
         if (length < 0) {
             if (errno != EAGAIN)
-                note_system_fault(peers, "read from a peer");
+                record_system_fault(peers, "read from a peer");
             break;
         }
         receive(peers, from, &content, &descriptor);
@@ -278,13 +279,15 @@ static bool drain(ost_peers *peers, connection *from)
 
 static void mark_gone(ost_peers *peers, int32_t rank)
 {
-    /* Its last words may be on another connection, even one not accepted yet. */
+    /* Its last messages may be on another connection, even on one that is not accepted yet. */
     accept_connections(peers);
     for (connection *each = peers->connections; each; each = each->next)
         if (each->rank == rank || each->rank < 0)
             drain(peers, each);
     peer *gone = &peers->of[rank];
-    gone->state = gone->said_goodbye ? OST_PEER_LEFT : gone->bell ? OST_PEER_DIED : OST_PEER_ENDED;
+    gone->state = gone->has_disconnected ? OST_PEER_LEFT
+                  : gone->bell           ? OST_PEER_DIED
+                                         : OST_PEER_ENDED;
 }
 
 static void serve(ost_peers *peers, connection *from)
@@ -298,7 +301,7 @@ static void serve(ost_peers *peers, connection *from)
 }
 
 /* Returns whether the thread is to stop. */
-static bool take_in_mail(ost_peers *peers)
+static bool receive_all(ost_peers *peers)
 {
     struct epoll_event events[64];
     const int count = epoll_wait(peers->poller, events, (int)OST_LENGTH(events), 0);
@@ -317,7 +320,7 @@ static bool take_in_mail(ost_peers *peers)
     return stopping;
 }
 
-static void *keep_taking_in_mail(void *argument)
+static void *run_thread(void *argument)
 {
     ost_peers *peers = argument;
     for (bool stopping = false; !stopping;) {
@@ -325,8 +328,8 @@ static void *keep_taking_in_mail(void *argument)
         const bool broken = epoll_wait(peers->poller, &first, 1, -1) < 0 && errno != EINTR;
         take_lock();
         if (broken)
-            note_system_fault(peers, "wait for peers");
-        stopping = broken || take_in_mail(peers);
+            record_system_fault(peers, "wait for peers");
+        stopping = broken || receive_all(peers);
         drop_lock();
     }
     return NULL;
@@ -364,7 +367,7 @@ static ost_status start_listening(ost_peers *peers, int32_t generation, ost_erro
         poll_for_input(peers, peers->listener, &peers->listener) < 0 ||
         poll_for_input(peers, peers->stop_signal, &peers->stop_signal) < 0)
         return ost_fail(error, OST_ERR_BACKEND, "cannot listen for peers: %s", strerror(errno));
-    OST_TRY(ost_thread_start(&peers->thread, "ost-peers", keep_taking_in_mail, peers, error));
+    OST_TRY(ost_thread_start(&peers->thread, "ost-peers", run_thread, peers, error));
     peers->has_thread = true;
     return OST_OK;
 }
@@ -379,7 +382,7 @@ static void link_if_running(ost_peers *peers, int32_t generation, int32_t rank)
         }
         if (errno != EAGAIN || tries == CONNECT_TRIES) {
             if (errno != ECONNREFUSED)
-                note_system_fault(peers, "connect to a peer");
+                record_system_fault(peers, "connect to a peer");
             return;
         }
         /* Its backlog is full. It may be waiting on ours, so let our thread accept. */
@@ -393,7 +396,7 @@ ost_status ost_peers_open(ost_peers **opened, const ost_peers_settings *settings
 {
     const int32_t size = settings->size;
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
+    pthread_once(&once, register_fork_handler);
     if (size > OST_MAX_HOST_RANKS && !settings->among_hosts)
         return ost_fail(
             error, OST_ERR_BACKEND,
@@ -431,12 +434,13 @@ void ost_peers_close(ost_peers *peers)
         pthread_join(peers->thread, NULL);
     }
     take_lock();
-    /* One that has just called should get the record too, which says why this rank is leaving. */
+    /* A peer that has just connected should get the record too, which says why this rank is
+     * leaving. */
     if (peers->has_thread)
         accept_connections(peers);
     for (connection *each = peers->connections; each; each = each->next)
         if (each->socket >= 0)
-            send_message(peers, each, GOODBYE, (ost_control_message){0}, -1);
+            send_message(peers, each, DISCONNECT, (ost_control_message){0}, -1);
     close_descriptors(peers);
     open_peers = NULL;
     drop_lock();
@@ -450,12 +454,12 @@ void ost_peers_free(ost_peers *peers)
     }
     for (int32_t rank = 0; rank < peers->size; rank++) {
         ost_segment_detach(&peers->of[rank].page);
-        for (mail *item = peers->of[rank].inbox, *next; item; item = next) {
+        for (inbox_entry *item = peers->of[rank].inbox, *next; item; item = next) {
             next = item->next;
             free(item);
         }
     }
-    ost_epochs_free(&peers->endings);
+    ost_epochs_free(&peers->epochs);
     free(peers);
 }
 
@@ -497,31 +501,32 @@ ost_status ost_peers_check(ost_peers *peers, ost_error *error)
     return status;
 }
 
-bool ost_peers_send(ost_peers *peers, int32_t rank, ost_control_message note, int descriptor)
+bool ost_peers_send(ost_peers *peers, int32_t rank, ost_control_message control, int descriptor)
 {
     take_lock();
     const connection *to = peers->of[rank].outgoing;
-    const bool sent = to && to->socket >= 0 && send_message(peers, to, NOTE, note, descriptor) == 0;
+    const bool sent =
+        to && to->socket >= 0 && send_message(peers, to, CONTROL, control, descriptor) == 0;
     drop_lock();
     return sent;
 }
 
-bool ost_peers_peek(ost_peers *peers, int32_t rank, ost_control_message *note)
+bool ost_peers_peek(ost_peers *peers, int32_t rank, ost_control_message *control)
 {
     take_lock();
-    const mail *item = *find_mail(&peers->of[rank], note->tag);
+    const inbox_entry *item = *find_inbox_entry(&peers->of[rank], control->tag);
     if (item)
-        *note = item->note;
+        *control = item->control;
     drop_lock();
     return item != NULL;
 }
 
-int ost_peers_take(ost_peers *peers, int32_t rank, ost_control_message note)
+int ost_peers_take(ost_peers *peers, int32_t rank, ost_control_message control)
 {
     int descriptor = -1;
     take_lock();
-    mail **place = find_mail(&peers->of[rank], note.tag), *item = *place;
-    if (item && item->note.value == note.value) {
+    inbox_entry **place = find_inbox_entry(&peers->of[rank], control.tag), *item = *place;
+    if (item && item->control.value == control.value) {
         descriptor = item->descriptor;
         *place = item->next;
         free(item);
@@ -534,30 +539,30 @@ uint64_t ost_peers_last_epoch(ost_peers *peers, uint64_t group)
 {
     take_lock();
     /* The caller may know of a failure by another way, before the thread has read the report. */
-    take_in_mail(peers);
-    const ost_epoch *ending = ost_epochs_find(&peers->endings, group);
-    const uint64_t count = ending ? ending->count : 0;
+    receive_all(peers);
+    const ost_epoch *entry = ost_epochs_find(&peers->epochs, group);
+    const uint64_t epoch = entry ? entry->epoch : 0;
     drop_lock();
-    return count;
+    return epoch;
 }
 
-bool ost_peers_end_epoch(ost_peers *peers, uint64_t group, uint64_t count, const ost_ranks *members,
+bool ost_peers_end_epoch(ost_peers *peers, uint64_t group, uint64_t epoch, const ost_ranks *members,
                          const ost_error *cause)
 {
     take_lock();
-    const ost_epoch *known = ost_epochs_find(&peers->endings, group);
-    const bool is_news = cause && (!known || known->count < count);
+    const ost_epoch *known = ost_epochs_find(&peers->epochs, group);
+    const bool is_news = cause && (!known || known->epoch < epoch);
     if (is_news) {
         const long_message content = {
-            {PROTOCOL, FAILURE, peers->rank, peers->size, peers->host, {group, count}}, *cause};
+            {PROTOCOL, FAILURE, peers->rank, peers->size, peers->host, {group, epoch}}, *cause};
         for (int32_t i = 0; i < members->size; i++) {
             const connection *to = peers->of[ost_ranks_at(members, i)].outgoing;
             if (to && to->socket >= 0)
                 ost_socket_send(to->socket, &content, sizeof content, -1);
         }
     }
-    if (!ost_epochs_record(&peers->endings, group, count, cause != NULL, NULL))
-        note_system_fault(peers, "record a group's end");
+    if (!ost_epochs_record(&peers->epochs, group, epoch, cause != NULL, NULL))
+        record_system_fault(peers, "record a group's end");
     drop_lock();
     return is_news;
 }
@@ -565,17 +570,17 @@ bool ost_peers_end_epoch(ost_peers *peers, uint64_t group, uint64_t count, const
 uint64_t ost_peers_last_failed_epoch(ost_peers *peers, uint64_t group)
 {
     take_lock();
-    const ost_epoch *ending = ost_epochs_find(&peers->endings, group);
-    const uint64_t number = ending ? ending->last_failed : 0;
+    const ost_epoch *entry = ost_epochs_find(&peers->epochs, group);
+    const uint64_t epoch = entry ? entry->last_failed : 0;
     drop_lock();
-    return number;
+    return epoch;
 }
 
-void ost_peers_take_report(ost_peers *peers, uint64_t group, uint64_t count, int32_t reporter,
+void ost_peers_take_report(ost_peers *peers, uint64_t group, uint64_t epoch, int32_t reporter,
                            const ost_error *cause)
 {
     take_lock();
-    record_report(peers, (ost_control_message){group, count}, reporter, cause);
+    record_report(peers, (ost_control_message){group, epoch}, reporter, cause);
     drop_lock();
 }
 
@@ -584,13 +589,13 @@ uint64_t ost_peers_count_reports(const ost_peers *peers)
     return peers->reports;
 }
 
-bool ost_peers_find_report(ost_peers *peers, uint64_t group, uint64_t count, ost_report *report)
+bool ost_peers_find_report(ost_peers *peers, uint64_t group, uint64_t epoch, ost_report *report)
 {
     take_lock();
-    const ost_epoch *ending = ost_epochs_find(&peers->endings, group);
-    const bool found = ending && ending->count >= count && ending->report;
+    const ost_epoch *entry = ost_epochs_find(&peers->epochs, group);
+    const bool found = entry && entry->epoch >= epoch && entry->report;
     if (found)
-        *report = *ending->report;
+        *report = *entry->report;
     drop_lock();
     return found;
 }

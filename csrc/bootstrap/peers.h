@@ -1,9 +1,10 @@
-/* The other ranks on this host: their doorbells and records, short notes to and from them, and
- * their fate.
+/* The node-local peers: their bells and flight records, control messages to and from them, and
+ * whether they are alive.
  *
- * A rank links to every rank that is already running when it starts, so any two whose lives
- * overlap see each other end. A thread of its own takes in the mail and rings this rank's bell.
- * Every call is thread-safe and none waits for a peer. */
+ * Each rank listens on an abstract Unix socket, and connects at its start to every rank that is
+ * already running. This is where a dead peer is noticed: the kernel closes its socket, and no
+ * disconnect message came first. A thread, "ost-peers", reads the sockets and rings this rank's
+ * bell. Every call is thread-safe, and none waits for a peer. */
 #ifndef OST_BOOTSTRAP_PEERS_H
 #define OST_BOOTSTRAP_PEERS_H
 
@@ -25,10 +26,10 @@ typedef enum {
     OST_PEER_ALIVE,
     OST_PEER_LEFT, /* it shut down */
     OST_PEER_DIED,
-    OST_PEER_ENDED, /* it exited unseen, and its launcher says so */
+    OST_PEER_ENDED, /* it exited before it connected, and its launcher says so */
 } ost_peer_state;
 
-/* A later note from one sender on one subject replaces an earlier one that was not taken. */
+/* A later message from one sender with one tag replaces an earlier one that was not taken. */
 typedef struct {
     uint64_t tag;
     uint64_t value;
@@ -45,48 +46,50 @@ typedef struct {
 /* Only one may be open in a process. */
 OST_CHECKED ost_status ost_peers_open(ost_peers **opened, const ost_peers_settings *settings,
                                       ost_error *error);
-/* Says goodbye and closes the sockets. Bells and records stay mapped until ost_peers_free. */
+/* Sends the disconnect messages and closes the sockets. Bells and records stay mapped until
+ * ost_peers_free. */
 void ost_peers_close(ost_peers *peers);
 void ost_peers_free(ost_peers *peers);
 
-/* NULL until that rank is linked. This rank's own are always there. */
+/* NULL until that rank is connected. This rank's own are always there. */
 ost_bell *ost_peers_bell(const ost_peers *peers, int32_t rank);
 ost_record *ost_peers_record(const ost_peers *peers, int32_t rank);
 
 /* Everything that a rank sent has arrived before it is reported gone. */
 ost_peer_state ost_peers_state(ost_peers *peers, int32_t rank);
 
-/* OST_ERR_BACKEND if linking has gone wrong for good, as when ranks differ on the job's size. */
+/* OST_ERR_BACKEND if connecting has failed for good, as when ranks differ on the job's size. */
 OST_CHECKED ost_status ost_peers_check(ost_peers *peers, ost_error *error);
 
-/* False if the note could not go yet. `descriptor`, or -1, stays the caller's. */
-bool ost_peers_send(ost_peers *peers, int32_t rank, ost_control_message note, int descriptor);
+/* False if the message could not be sent yet. `descriptor`, or -1, stays the caller's. */
+bool ost_peers_send(ost_peers *peers, int32_t rank, ost_control_message control, int descriptor);
 
-/* Copies the waiting note from `rank` on `note->subject`, if there is one, and leaves it there. */
-bool ost_peers_peek(ost_peers *peers, int32_t rank, ost_control_message *note);
-/* Removes that note if it is still the same, and returns its descriptor to the caller: -1 if it had
- * none, and OST_DESCRIPTOR_LOST if this process had too many files open to receive it. */
-int ost_peers_take(ost_peers *peers, int32_t rank, ost_control_message note);
+/* Copies the waiting message from `rank` that has `control->tag`, if there is one, and leaves it in
+ * the inbox. */
+bool ost_peers_peek(ost_peers *peers, int32_t rank, ost_control_message *control);
+/* Removes that message if it has not been replaced, and returns its descriptor to the caller: -1 if
+ * it had none, and OST_DESCRIPTOR_LOST if this process had too many files open to receive it. */
+int ost_peers_take(ost_peers *peers, int32_t rank, ost_control_message control);
 
-/* How many of the group's communicators have ended, counting all that peers have sent word of. */
+/* The group's last epoch that has ended, by this rank's knowledge or a peer's report; or 0. */
 uint64_t ost_peers_last_epoch(ost_peers *peers, uint64_t group);
 
-/* Records that the group's communicator number `count`, from 1, has ended. A `cause` is sent to the
- * linked `members`, unless a member has reported this ending already. Returns whether it was. */
-bool ost_peers_end_epoch(ost_peers *peers, uint64_t group, uint64_t count, const ost_ranks *members,
+/* Records that the group's `epoch` has ended. A `cause` is sent to the connected `members`, unless
+ * a member has already reported it. Returns whether it was sent. */
+bool ost_peers_end_epoch(ost_peers *peers, uint64_t group, uint64_t epoch, const ost_ranks *members,
                          const ost_error *cause);
 
-/* The number of the group's last communicator that is known to have failed, or 0. */
+/* The group's last epoch that is known to have failed, or 0. */
 uint64_t ost_peers_last_failed_epoch(ost_peers *peers, uint64_t group);
 
-/* Records the report of a rank that is not linked. */
-void ost_peers_take_report(ost_peers *peers, uint64_t group, uint64_t count, int32_t reporter,
+/* Records a failure that was reported over the OOB channel. */
+void ost_peers_take_report(ost_peers *peers, uint64_t group, uint64_t epoch, int32_t reporter,
                            const ost_error *cause);
 
 /* Changes whenever a peer reports a failure. */
 uint64_t ost_peers_count_reports(const ost_peers *peers);
 
-/* Whether a peer has reported the failure of that communicator, or of a later one. */
-bool ost_peers_find_report(ost_peers *peers, uint64_t group, uint64_t count, ost_report *report);
+/* Whether a peer has reported the failure of that epoch, or of a later one. */
+bool ost_peers_find_report(ost_peers *peers, uint64_t group, uint64_t epoch, ost_report *report);
 
 #endif

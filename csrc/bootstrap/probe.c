@@ -4,75 +4,76 @@
 
 #include "base/clock.h"
 
-static int64_t patience_of(const ost_store_rendezvous *among)
+static int64_t timeout_of(const ost_store_rendezvous *rendezvous)
 {
-    return OST_SECOND + 2 * ost_oob_latency(among->oob) + among->size * OST_MILLISECOND;
+    return OST_SECOND + 2 * ost_oob_latency(rendezvous->oob) + rendezvous->size * OST_MILLISECOND;
 }
 
-/* Members are overdue together, and must not all write to all. Earlier ones get a head start, and
- * one that has been asked waits for the asker's verdict. */
-static bool is_its_turn(const ost_overdue_call *call, int64_t now)
+/* The members are overdue at the same time, and must not all write to all. Earlier members start
+ * first, and a member that has been probed waits for the prober's report. */
+static bool may_start(const ost_overdue_call *call, int64_t now)
 {
-    const ost_store_rendezvous *among = call->among;
-    const int doublings = among->position ? 32 - __builtin_clz((unsigned)among->position) : 0;
+    const ost_store_rendezvous *rendezvous = call->rendezvous;
+    const int doublings =
+        rendezvous->position ? 32 - __builtin_clz((unsigned)rendezvous->position) : 0;
     const int64_t asked_at = call->counters->asked_at;
-    return now - call->due_at >= ost_oob_latency(among->oob) * 2 * doublings &&
-           (!asked_at || now - asked_at > 2 * patience_of(among));
+    return now - call->due_at >= ost_oob_latency(rendezvous->oob) * 2 * doublings &&
+           (!asked_at || now - asked_at > 2 * timeout_of(rendezvous));
 }
 
-static void ask(ost_probe *roll, const ost_overdue_call *call, int64_t now)
+static void send_requests(ost_probe *probe, const ost_overdue_call *call, int64_t now)
 {
-    const ost_store_rendezvous *among = call->among;
-    roll->tag = ost_oob_new_tag(among->oob);
-    roll->is_urgent = call->is_urgent;
-    roll->ends_at = now + patience_of(among);
-    roll->replies[among->position] = OST_REPLY_POSTED;
-    for (int32_t member = 0; member < among->size; member++) {
-        const ost_oob_header question = ost_oob_probe_header(
-            call->counters, call->lane, call->number, roll->tag, (uint64_t)member);
-        if (member != among->position)
-            ost_oob_send(among->oob, among->members[member].rank, question, NULL, 0);
+    const ost_store_rendezvous *rendezvous = call->rendezvous;
+    probe->tag = ost_oob_new_tag(rendezvous->oob);
+    probe->is_urgent = call->is_urgent;
+    probe->ends_at = now + timeout_of(rendezvous);
+    probe->replies[rendezvous->position] = OST_REPLY_POSTED;
+    for (int32_t member = 0; member < rendezvous->size; member++) {
+        const ost_oob_header request = ost_oob_probe_header(
+            call->counters, call->lane, call->number, probe->tag, (uint64_t)member);
+        if (member != rendezvous->position)
+            ost_oob_send(rendezvous->oob, rendezvous->members[member].rank, request, NULL, 0);
     }
 }
 
-/* An excerpt is only a help, so one that finds no memory is dropped. */
-static void keep_excerpt(ost_probe *roll, int32_t size, uint64_t member,
-                         const ost_oob_message *answer)
+/* An excerpt only improves a message, so it is dropped if memory is short. */
+static void keep_excerpt(ost_probe *probe, int32_t size, uint64_t member,
+                         const ost_oob_message *reply)
 {
-    const ost_excerpt *excerpt = (const ost_excerpt *)answer->body;
-    if (answer->body_bytes != sizeof *excerpt || !ost_excerpt_is_sound(excerpt) ||
-        (!roll->excerpts && !(roll->excerpts = calloc((size_t)size, sizeof *excerpt))))
+    const ost_excerpt *excerpt = (const ost_excerpt *)reply->body;
+    if (reply->body_bytes != sizeof *excerpt || !ost_excerpt_is_sound(excerpt) ||
+        (!probe->excerpts && !(probe->excerpts = calloc((size_t)size, sizeof *excerpt))))
         return;
-    roll->excerpts[member] = *excerpt;
-    roll->excerpts[member].rank = answer->header.sender;
+    probe->excerpts[member] = *excerpt;
+    probe->excerpts[member].rank = reply->header.sender;
 }
 
-bool ost_probe_advance(ost_probe *roll, const ost_overdue_call *call, int64_t now)
+bool ost_probe_advance(ost_probe *probe, const ost_overdue_call *call, int64_t now)
 {
-    const ost_store_rendezvous *among = call->among;
-    if (!roll->replies) {
-        if (!call->is_urgent && !is_its_turn(call, now))
+    const ost_store_rendezvous *rendezvous = call->rendezvous;
+    if (!probe->replies) {
+        if (!call->is_urgent && !may_start(call, now))
             return false;
-        if (!(roll->replies = calloc((size_t)among->size, 1)))
+        if (!(probe->replies = calloc((size_t)rendezvous->size, 1)))
             return true;
-        ask(roll, call, now);
+        send_requests(probe, call, now);
     }
-    for (ost_oob_message *answer; (answer = ost_oob_take(among->oob, roll->tag)); free(answer)) {
-        const uint64_t *values = answer->header.values;
-        if (values[1] < (uint64_t)among->size) {
+    for (ost_oob_message *reply; (reply = ost_oob_take(rendezvous->oob, probe->tag)); free(reply)) {
+        const uint64_t *values = reply->header.values;
+        if (values[1] < (uint64_t)rendezvous->size) {
             /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it has a byte for each member */
-            roll->replies[values[1]] =
+            probe->replies[values[1]] =
                 values[0] > call->number ? OST_REPLY_POSTED : OST_REPLY_BEHIND;
-            keep_excerpt(roll, among->size, values[1], answer);
+            keep_excerpt(probe, rendezvous->size, values[1], reply);
         }
-        roll->answers++;
+        probe->reply_count++;
     }
-    return roll->answers >= among->size - 1 || now >= roll->ends_at;
+    return probe->reply_count >= rendezvous->size - 1 || now >= probe->ends_at;
 }
 
-void ost_probe_free(ost_probe *roll)
+void ost_probe_free(ost_probe *probe)
 {
-    free(roll->replies);
-    free(roll->excerpts);
-    *roll = (ost_probe){0};
+    free(probe->replies);
+    free(probe->excerpts);
+    *probe = (ost_probe){0};
 }

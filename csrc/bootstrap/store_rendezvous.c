@@ -3,87 +3,81 @@
 #include <stdlib.h>
 #include <string.h>
 
-static ost_oob_header header_of(const ost_store_rendezvous *store_rendezvous)
+static ost_oob_header header_of(const ost_store_rendezvous *rendezvous)
 {
-    return (ost_oob_header){.tag = store_rendezvous->tag,
-                            .values = {store_rendezvous->session_id, store_rendezvous->number,
-                                       store_rendezvous->last_failed}};
+    return (ost_oob_header){
+        .tag = rendezvous->tag,
+        .values = {rendezvous->session_id, rendezvous->epoch, rendezvous->last_failed}};
 }
 
-/* Letters from a communicator that has failed are dropped. Those whose writer knows that this one
- * has are left for the next. */
-static ost_oob_message *take(const ost_store_rendezvous *store_rendezvous)
+/* Messages from an epoch that has failed are dropped. Those whose sender knows that this epoch has
+ * failed are left for the next one. */
+static ost_oob_message *take(const ost_store_rendezvous *rendezvous)
 {
     for (;;) {
-        ost_oob_message *message = ost_oob_take_below(store_rendezvous->oob, store_rendezvous->tag,
-                                                      store_rendezvous->number);
-        if (!message || message->header.values[1] > store_rendezvous->last_failed)
+        ost_oob_message *message =
+            ost_oob_take_below(rendezvous->oob, rendezvous->tag, rendezvous->epoch);
+        if (!message || message->header.values[1] > rendezvous->last_failed)
             return message;
         free(message);
     }
 }
 
-bool ost_store_rendezvous_advance(ost_store_rendezvous *store_rendezvous,
+bool ost_store_rendezvous_advance(ost_store_rendezvous *rendezvous,
                                   char unique_id[OST_UNIQUE_ID_BYTES])
 {
     ost_oob_message *message;
-    if (store_rendezvous->position == 0) {
-        for (; (message = take(store_rendezvous)); free(message))
-            store_rendezvous->arrivals++;
-        return store_rendezvous->arrivals >= store_rendezvous->size - 1;
+    if (rendezvous->position == 0) {
+        for (; (message = take(rendezvous)); free(message))
+            rendezvous->arrivals++;
+        return rendezvous->arrivals >= rendezvous->size - 1;
     }
-    if (!store_rendezvous->written)
-        ost_oob_send(store_rendezvous->oob, store_rendezvous->members[0].rank,
-                     header_of(store_rendezvous), NULL, 0);
-    store_rendezvous->written = true;
-    message = take(store_rendezvous);
+    if (!rendezvous->written)
+        ost_oob_send(rendezvous->oob, rendezvous->members[0].rank, header_of(rendezvous), NULL, 0);
+    rendezvous->written = true;
+    message = take(rendezvous);
     if (message && message->body_bytes == OST_UNIQUE_ID_BYTES) {
         memcpy(unique_id, message->body, OST_UNIQUE_ID_BYTES);
-        store_rendezvous->session_id = message->header.values[0];
+        rendezvous->session_id = message->header.values[0];
     }
     free(message);
-    return store_rendezvous->session_id != 0;
+    return rendezvous->session_id != 0;
 }
 
-void ost_store_rendezvous_complete(ost_store_rendezvous *store_rendezvous,
+void ost_store_rendezvous_complete(ost_store_rendezvous *rendezvous,
                                    const char unique_id[OST_UNIQUE_ID_BYTES])
 {
-    store_rendezvous->session_id = ost_oob_new_tag(store_rendezvous->oob) | 1U;
-    const ost_oob_header header = header_of(store_rendezvous);
-    for (int32_t member = 1; member < store_rendezvous->size; member++)
-        ost_oob_send(store_rendezvous->oob, store_rendezvous->members[member].rank, header,
-                     unique_id, OST_UNIQUE_ID_BYTES);
+    rendezvous->session_id = ost_oob_new_tag(rendezvous->oob) | 1U;
+    const ost_oob_header header = header_of(rendezvous);
+    for (int32_t member = 1; member < rendezvous->size; member++)
+        ost_oob_send(rendezvous->oob, rendezvous->members[member].rank, header, unique_id,
+                     OST_UNIQUE_ID_BYTES);
 }
 
-void ost_store_rendezvous_leave(const ost_store_rendezvous *store_rendezvous,
-                                const uint64_t calls[2])
+void ost_store_rendezvous_leave(const ost_store_rendezvous *rendezvous, const uint64_t calls[2])
 {
-    const ost_oob_header header = {
-        .tag = store_rendezvous->session_id,
-        .values = {calls[0], calls[1], (uint64_t)store_rendezvous->position}};
-    const int32_t told = store_rendezvous->position == 0 ? store_rendezvous->size : 1;
-    for (int32_t member = 0; store_rendezvous->session_id && member < told; member++)
-        if (member != store_rendezvous->position)
-            ost_oob_send(store_rendezvous->oob, store_rendezvous->members[member].rank, header,
-                         NULL, 0);
+    const ost_oob_header header = {.tag = rendezvous->session_id,
+                                   .values = {calls[0], calls[1], (uint64_t)rendezvous->position}};
+    const int32_t described = rendezvous->position == 0 ? rendezvous->size : 1;
+    for (int32_t member = 0; rendezvous->session_id && member < described; member++)
+        if (member != rendezvous->position)
+            ost_oob_send(rendezvous->oob, rendezvous->members[member].rank, header, NULL, 0);
 }
 
-int32_t ost_store_rendezvous_find_departed(ost_store_rendezvous *store_rendezvous, bool lane,
+int32_t ost_store_rendezvous_find_departed(ost_store_rendezvous *rendezvous, bool lane,
                                            uint64_t number)
 {
-    if (!store_rendezvous->session_id)
+    if (!rendezvous->session_id)
         return -1;
     for (ost_oob_message *message;
-         (message = ost_oob_take(store_rendezvous->oob, store_rendezvous->session_id));
-         free(message)) {
+         (message = ost_oob_take(rendezvous->oob, rendezvous->session_id)); free(message)) {
         const uint64_t *values = message->header.values;
-        for (size_t i = 0; i < 2 && values[2] < (uint64_t)store_rendezvous->size; i++) {
-            if (!store_rendezvous->departed[i] || values[i] < store_rendezvous->departed_after[i]) {
-                store_rendezvous->departed[i] = (int32_t)values[2] + 1;
-                store_rendezvous->departed_after[i] = values[i];
+        for (size_t i = 0; i < 2 && values[2] < (uint64_t)rendezvous->size; i++) {
+            if (!rendezvous->departed[i] || values[i] < rendezvous->departed_after[i]) {
+                rendezvous->departed[i] = (int32_t)values[2] + 1;
+                rendezvous->departed_after[i] = values[i];
             }
         }
     }
-    return store_rendezvous->departed_after[lane] < number ? store_rendezvous->departed[lane] - 1
-                                                           : -1;
+    return rendezvous->departed_after[lane] < number ? rendezvous->departed[lane] - 1 : -1;
 }

@@ -1,10 +1,10 @@
-/* What the core asks of a back end.
+/* The interface of a backend.
  *
- * A transport joins either all members of a group, for its collectives, or one pair of them, for
- * their sends and receives. Where a pair cannot meet by itself, its sends and receives go on the
- * transport of all members. The core brings the members together first, and afterwards orders
- * requests, keeps their deadlines and watches for lost peers. Unless a function says otherwise,
- * it is called with the communicator's lock held and must not wait for a peer. */
+ * A transport connects either all members of a group, for its collectives, or one pair of them, for
+ * their sends and receives. Where a pair cannot connect by itself, its sends and receives use the
+ * transport of all members. The core runs the rendezvous first. Afterwards it orders the requests,
+ * keeps their deadlines and watches for lost peers. Unless a function says otherwise, it is called
+ * with the communicator's lock held, and must not wait for a peer. */
 #ifndef OST_COMM_BACKEND_H
 #define OST_COMM_BACKEND_H
 
@@ -25,11 +25,11 @@ typedef enum {
 typedef struct {
     int32_t size, position; /* within the transport; a rank paired with itself has size 1 */
     bool pairwise;
-    /* The members share no memory: `area` is this rank's alone, and of what `prepare` wrote it has
-     * only the first OST_UNIQUE_ID_BYTES. */
+    /* `area` is then this rank's alone, and of what `prepare` wrote on the first member it has only
+     * the first OST_UNIQUE_ID_BYTES. */
     bool no_shared_memory;
-    /* If they are apart, how they can write to each other. Without it the core has not seen them
-     * come either, so connecting may never end. */
+    /* With no shared memory: how the members can write to each other. If it is NULL, there has been
+     * no rendezvous either, so connecting may never end. */
     ost_oob *oob;
     uint64_t session_id; /* for ost_session_tag */
     bool check;          /* the job wants calls compared */
@@ -46,30 +46,29 @@ typedef struct {
 struct ost_backend {
     const char *name;
     bool on_device;     /* it runs on a device's streams, and has the second set of functions */
-    bool needs_oob;     /* it needs an office and a token, even within a host */
-    bool objects_only;  /* it carries barriers, objects and comparisons, by letters alone */
+    bool needs_oob;     /* it needs the OOB channel and a session id, even within a host */
+    bool objects_only;  /* it carries only barriers, objects and comparisons, as OOB messages */
     bool needs_polling; /* nothing moves, and no bell rings, unless `advance` is called */
     bool has_fast_path; /* a step with a few KiB takes about a microsecond, and calls no library */
-    /* Optional if it is always apart. */
+    /* Optional if it `needs_oob`. */
     size_t (*shared_bytes)(int32_t size, bool pairwise);
     /* Optional. Runs on the first member before the others see the area. */
     ost_status (*prepare)(const ost_transport_params *params, ost_error *error);
-    /* Runs once every member has come, or at once if there is no telling. */
+    /* Runs once every member has arrived, or at once if there is no rendezvous. */
     ost_status (*open)(const ost_transport_params *params, ost_transport **opened,
                        ost_error *error);
     /* Takes a bounded step with the oldest collective, the oldest send or the oldest receive.
      * OST_CONNECT finishes once the transport is ready for use. */
     ost_step (*advance)(ost_transport *transport, ost_request *request, ost_error *error);
-    /* Whether a blocked request is waiting for that member. Not asked if the members are apart,
-     * and optional if they always are. */
+    /* Whether a blocked request is waiting for that member. It is not called if the members share
+     * no memory, and is optional if the backend `needs_oob`. */
     bool (*awaits)(const ost_transport *transport, const ost_request *request, int32_t member);
-    /* After it, the back end touches no request unless it has set OST_HELD_BY_DEVICE. */
+    /* After it, the backend touches no request unless it has set OST_HELD_BY_DEVICE. */
     void (*close)(ost_transport *transport, bool abort);
 
-    /* The rest is for back ends that run on a device's streams, and NULL for the others. There
-     * `advance` only finds out whether a launched request has finished. If the members' digests do
-     * not add up, it sets the request's `agreement`, and stays blocked until the core clears that.
-     */
+    /* The rest is for backends that are `on_device`, and NULL for the others. There `advance` only
+     * finds out whether a launched request has finished. If the members' digests do not add up to
+     * zero, it sets the request's `agreement`, and stays blocked until the core clears that. */
 
     /* Readies a request on a connected transport. `launch` always follows, even after a close. */
     ost_status (*accept)(ost_transport *transport, ost_request *request, ost_error *error);

@@ -60,7 +60,7 @@ static ost_status find_or_make(ost_job *job, uint64_t id, const ost_ranks *membe
     comm->position = ost_ranks_find(members, job->settings.rank);
     if (comm->position >= 0 && members->size > 1 && !ost_job_is_inherited(job))
         comm->peers = job->peers;
-    comm->number = 1 + (comm->peers ? ost_peers_last_epoch(comm->peers, id) : 0);
+    comm->epoch = 1 + (comm->peers ? ost_peers_last_epoch(comm->peers, id) : 0);
     comm->references = 1;
     comm->device = OST_ANY_DEVICE;
     pthread_mutex_init(&comm->lock, NULL);

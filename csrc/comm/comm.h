@@ -1,4 +1,4 @@
-/* A communicator: what all handles on one group share, and its life from first use to close. */
+/* A communicator: the state that all handles on one group share. */
 #ifndef OST_COMM_COMM_H
 #define OST_COMM_COMM_H
 
@@ -13,7 +13,7 @@ enum { OST_OPTIONS_BYTES = 192 };
 
 typedef enum { OST_LOCALITY_UNKNOWN, OST_NODE_LOCAL, OST_INTER_NODE } ost_locality;
 
-/* The links of one back end. */
+/* The links for CPU memory, or those for device memory. */
 typedef struct {
     ost_link *whole;
     ost_link **pairs; /* by position; allocated at the first send or receive */
@@ -33,12 +33,12 @@ struct ost_comm {
     ost_ranks members;
     int32_t position; /* of this rank, or -1 */
     ost_peers *peers; /* NULL if this rank has no other member to hear from */
-    uint64_t number;  /* counts the group's communicators, from 1 */
+    uint64_t epoch;   /* counts the group's communicators, from 1; see epochs.h */
 
     _Atomic ost_locality locality; /* of the members; set once, by route.c */
-    bool wants_one_host;           /* the runtime's: it is yet to warn if the members span hosts */
-    /* The runtime's too: its thread that is in a blocking collective, on the host and on a device.
-     */
+    bool wants_one_host; /* for the Python layer: it has yet to warn if the members span hosts */
+    /* For the Python layer too: its thread that is in a blocking collective, on the CPU and on a
+     * device. */
     const void *blocked_threads[2];
 
     /* Under the job's lock. */
@@ -87,7 +87,7 @@ ost_comm *ost_comms_retain_first(ost_job *job, size_t bucket);
 void ost_comm_retain(ost_comm *comm);
 void ost_comm_release(ost_comm *comm);
 
-/* Gives the device back end's options. False if the communicator already has or uses others. */
+/* Gives the device backend's options. False if the communicator already has or uses others. */
 bool ost_comm_configure(ost_comm *comm, const char options[OST_OPTIONS_BYTES]);
 
 /* Waits for this rank's pending operations, though for no peer's close, and ends the communicator.

@@ -197,8 +197,8 @@ ost_status ost_comparison_explain(const ost_request *request, ost_error *cause)
     return OST_ERR_MISMATCH;
 }
 
-/* A sender's excerpt takes a while through the store. Receives go on meanwhile, but not for long.
- */
+/* A sender's excerpt takes a while through the store. Receives go on meanwhile, for one interval at
+ * most. */
 static bool awaits_excerpt(const ost_request *request, ost_error *cause)
 {
     const ost_lane *lane = request->lane;
@@ -225,7 +225,8 @@ static bool awaits_details(const ost_request *request, int64_t now)
 ost_step ost_comparison_resolve(ost_request *request, ost_error *cause)
 {
     const ost_link *link = request->lane->link;
-    /* A doubt may come up at every comparison of a correct program, so only one member asks. */
+    /* OST_CALLS_MAY_DIFFER can come up at every comparison of a correct program, so only one member
+     * probes for it. */
     const bool asks =
         request->agreement == OST_CALLS_DIFFER || (!link->pairwise && link->position == 0);
     const int64_t now = ost_now();

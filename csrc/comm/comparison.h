@@ -1,25 +1,26 @@
-/* Comparing the members' calls on a device, without making any call wait for them.
+/* Compares the members' calls on a device, without making any call wait for the other members.
  *
- * Each call adds a digest and an entry of history. Histories lie in shared memory within a host.
+ * Each call adds a digest and an entry of history. Node-local members keep their histories in
+ * shared memory.
  *
- * The back end adds up the digests of collectives from time to time, and marks the request if their
- * sum is not zero. The histories then name the call; between hosts they come with the answers to a
- * roll call. A pair's receiver compares the histories themselves, and between hosts its sender
- * writes to it. Everything here needs the communicator's lock. */
+ * From time to time the backend all-reduces the digests of collectives, and marks the request if
+ * their sum is not zero. The histories then name the call; between hosts they come in the replies
+ * to a status probe. For sends, the receiver compares the histories themselves; between hosts, the
+ * sender sends its history over the OOB channel. Everything here needs the communicator's lock. */
 #ifndef OST_COMM_COMPARISON_H
 #define OST_COMM_COMPARISON_H
 
 #include "comm/link.h"
 
-/* What the link needs behind the back end's share of its area, which it then must be told of: on
- * the first member before the others see it, and on all before the first call. */
+/* The bytes that the histories need behind the backend's share of the link's area. Attach that
+ * memory on the first member before the others see it, and on all members before the first call. */
 size_t ost_comparison_bytes(const ost_link *link);
 void ost_comparison_attach(ost_link *link, void *area);
 
 /* For a request that has just been queued. It sets the request's digest. */
 void ost_comparison_add(ost_link *link, ost_request *request);
 
-/* For a blocked request that the back end has marked. OST_STEP_ADVANCED clears the mark. */
+/* For a blocked request that the backend has marked. OST_STEP_ADVANCED clears the mark. */
 ost_step ost_comparison_resolve(ost_request *request, ost_error *cause);
 
 /* Fails if the lane's calls up to `number` are known to differ, by what is at hand. */

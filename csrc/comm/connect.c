@@ -5,7 +5,7 @@
 #include "comm/comparison.h"
 #include "comm/route.h"
 
-static ost_status place(ost_link *link, const ost_op *op, ost_error *error)
+static ost_status choose_transport_kind(ost_link *link, const ost_op *op, ost_error *error)
 {
     const ost_locality locality = ost_route_locality(link->comm, op);
     if (locality == OST_LOCALITY_UNKNOWN)
@@ -41,8 +41,8 @@ static ost_transport_params params_of(const ost_link *link)
                                   .options = link->comm->has_options ? link->comm->options : NULL};
 }
 
-/* Of the link's area. The histories follow. */
-static size_t backends_bytes(const ost_link *link)
+/* The backend's share of the link's area. The histories follow it. */
+static size_t backend_area_bytes(const ost_link *link)
 {
     const ost_backend *backend = link->backend;
     const size_t bytes =
@@ -52,7 +52,7 @@ static size_t backends_bytes(const ost_link *link)
 
 static void attach_histories(ost_link *link)
 {
-    ost_comparison_attach(link, (char *)link->shm_rendezvous.area + backends_bytes(link));
+    ost_comparison_attach(link, (char *)link->shm_rendezvous.area + backend_area_bytes(link));
 }
 
 static ost_status prepare(const ost_link *link, ost_error *error)
@@ -61,7 +61,7 @@ static ost_status prepare(const ost_link *link, ost_error *error)
     return params.area && link->backend->prepare ? link->backend->prepare(&params, error) : OST_OK;
 }
 
-static ost_status meet(ost_link *link, bool *complete, ost_error *error)
+static ost_status rendezvous_in_shm(ost_link *link, bool *complete, ost_error *error)
 {
     if (link->position == 0 && !link->shm_rendezvous.area) {
         OST_TRY(ost_shm_rendezvous_create(&link->shm_rendezvous, error));
@@ -72,7 +72,7 @@ static ost_status meet(ost_link *link, bool *complete, ost_error *error)
     return ost_shm_rendezvous_advance(&link->shm_rendezvous, complete, error);
 }
 
-static ost_status come_together_apart(ost_link *link, bool *complete, ost_error *error)
+static ost_status rendezvous_without_shm(ost_link *link, bool *complete, ost_error *error)
 {
     ost_shm_rendezvous *shm_rendezvous = &link->shm_rendezvous;
     if (!shm_rendezvous->area)
@@ -95,13 +95,13 @@ static ost_status come_together_apart(ost_link *link, bool *complete, ost_error 
 ost_status ost_connect_advance(ost_link *link, const ost_op *op, ost_error *error)
 {
     if (link->kind == OST_LINK_UNDECIDED)
-        OST_TRY(place(link, op, error));
+        OST_TRY(choose_transport_kind(link, op, error));
     if (link->kind == OST_LINK_UNDECIDED)
         return OST_OK;
-    link->shm_rendezvous.area_bytes = backends_bytes(link) + ost_comparison_bytes(link);
+    link->shm_rendezvous.area_bytes = backend_area_bytes(link) + ost_comparison_bytes(link);
     bool complete;
-    OST_TRY(link->kind == OST_LINK_SHM ? meet(link, &complete, error)
-                                       : come_together_apart(link, &complete, error));
+    OST_TRY(link->kind == OST_LINK_SHM ? rendezvous_in_shm(link, &complete, error)
+                                       : rendezvous_without_shm(link, &complete, error));
     if (!complete)
         return OST_OK;
     attach_histories(link);

@@ -1,5 +1,7 @@
-/* A link's way to its transport: finding where the members are, and bringing them together.
- * Everything here needs the communicator's lock. */
+/* Connecting a link: finding which hosts its members are on, running the rendezvous, and opening
+ * the backend's transport. A backend's unique id, such as NCCL's, is exchanged here: the first
+ * member writes it in `prepare`, and it reaches the others in shared memory or in the store
+ * rendezvous. Everything here needs the communicator's lock. */
 #ifndef OST_COMM_CONNECT_H
 #define OST_COMM_CONNECT_H
 

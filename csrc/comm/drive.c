@@ -44,7 +44,7 @@ static ost_step inspect_front(ost_request *request, ost_lane *front, int64_t now
     if (!ost_liveness_is_overdue(front->head, request->stalled_since + request->timeout, now))
         return OST_STEP_BLOCKED;
     describe_front(front->head, request->timeout, cause);
-    /* The answers would be stale by the time the front is overdue itself. */
+    /* The replies would be stale by the time the front is overdue itself. */
     ost_probe_free(&front->probe);
     return OST_STEP_FAILED;
 }
@@ -131,12 +131,12 @@ bool ost_lane_drive(ost_lane *lane, int64_t now)
         return true;
     if (request->awaits_order && link->transport)
         return await_order(link, request, now);
-    /* The look is repeated until the members have met, and once after: only then is it sure that
-     * those who came are not here for the next communicator. */
+    /* Peers' failures are checked for until the rendezvous is complete, and once after. Only then
+     * is it certain that the members which arrived are not in the next epoch. */
     request->begun = link->transport != NULL;
     ost_error cause;
     ost_step step = advance(link, request, &cause);
-    /* Look once more after finding trouble: what a peer did before it went must still count. */
+    /* Step once more after finding trouble: what a peer did before it left must still count. */
     if (step == OST_STEP_BLOCKED && now &&
         ost_failure_inspect(link, request, now, &cause) != OST_OK &&
         (step = advance(link, request, &cause)) == OST_STEP_BLOCKED) {
@@ -148,7 +148,7 @@ bool ost_lane_drive(ost_lane *lane, int64_t now)
         return false;
     request->stalled_since = 0;
     if (step == OST_STEP_FAILED) {
-        /* A member that named the call first has closed its history, but has sent its verdict. */
+        /* A member that named the call first has closed its history, but has sent its report. */
         if (request->agreement == OST_CALLS_AGREE ||
             !ost_failure_propagate_any(link->comm, link, request))
             ost_failure_declare(link->comm, request, &cause);
@@ -168,7 +168,7 @@ bool ost_lane_drive(ost_lane *lane, int64_t now)
     return true;
 }
 
-enum { FAST_PATH_BYTES = 16 << 10, INSTANT_BYTES = 64, INSTANT_POLLS = 8 };
+enum { FAST_PATH_BYTES = 16 << 10, AT_ONCE_BYTES = 64, AT_ONCE_POLLS = 8 };
 
 /* Of one part. Where a rank has both sides, they are equal. */
 static size_t bytes_of(const ost_op *op)
@@ -202,8 +202,8 @@ bool ost_link_fast_path(ost_link *link, ost_request *request, int polls)
             ost_relax();
         step = link->backend->advance(link->transport, request, &cause);
     }
-    request->finished_at_once = step == OST_STEP_FINISHED && polled <= INSTANT_POLLS &&
-                                bytes_of(&request->op) <= INSTANT_BYTES;
+    request->finished_at_once = step == OST_STEP_FINISHED && polled <= AT_ONCE_POLLS &&
+                                bytes_of(&request->op) <= AT_ONCE_BYTES;
     if (step == OST_STEP_FAILED)
         ost_failure_declare(link->comm, request, &cause);
     else if (step == OST_STEP_FINISHED)

@@ -10,14 +10,14 @@
 #include "comm/remote_query.h"
 #include "comm/unhandled.h"
 
-static void take_over(const ost_comm *comm, const ost_error *posted, int32_t reporter,
-                      ost_error *cause)
+static void translate_remote_error(const ost_comm *comm, const ost_error *posted, int32_t reporter,
+                                   ost_error *cause)
 {
     *cause = *posted;
     if (posted->status == OST_ERR_MISMATCH || posted->status == OST_ERR_TIMEOUT ||
         posted->status == OST_ERR_PEER_LOST)
         return;
-    /* The trouble is the reporter's own; to this rank it is a member that left. */
+    /* The fault is local to the reporter. To this rank, the reporter is a member that left. */
     ost_error_set(cause, OST_ERR_PEER_LOST, "rank %d left the group: %s", reporter,
                   posted->message);
     cause->names_call = posted->names_call;
@@ -30,7 +30,7 @@ static bool read_control_block(const ost_link *link, ost_error *cause)
     int32_t reporter;
     const ost_error *posted = ost_shm_rendezvous_failure(&link->shm_rendezvous, &reporter);
     if (posted)
-        take_over(link->comm, posted, reporter, cause);
+        translate_remote_error(link->comm, posted, reporter, cause);
     return posted != NULL;
 }
 
@@ -40,18 +40,18 @@ static bool read_report(ost_comm *comm, ost_error *cause)
     if (reports == comm->reports_seen)
         return false;
     ost_report report;
-    const bool found = ost_peers_find_report(comm->peers, comm->id, comm->number, &report);
+    const bool found = ost_peers_find_report(comm->peers, comm->id, comm->epoch, &report);
     if (found)
-        take_over(comm, &report.cause, report.reporter, cause);
+        translate_remote_error(comm, &report.cause, report.reporter, cause);
     else
         comm->reports_seen = reports;
     return found;
 }
 
-/* Sets `where` to the link on whose board the failure stands, if it does on one. */
+/* Sets `where` to the link whose control block holds the failure, or to NULL. */
 static bool read_any(ost_comm *comm, const ost_link **where, ost_error *cause)
 {
-    /* Asked first, as a peer writes its boards before it reports. */
+    /* Read first, as a peer writes its control blocks before it sends a report. */
     const bool reported = read_report(comm, cause);
     if (*where && read_control_block(*where, cause))
         return true;
@@ -82,7 +82,7 @@ void ost_failure_locate(const ost_comm *comm, const char *group_name, const char
                       *group_name ? " " : "", members, comm->job->settings.rank);
 }
 
-/* What a failure takes with it. */
+/* Which kinds of call a failure ends. */
 typedef struct {
     bool has_returned; /* a call that had returned */
     bool is_dropped;   /* one that nobody can wait for */
@@ -103,7 +103,7 @@ static void add_request(loss *lost, const ost_request *request)
                            (request->overlaps ? request->was_awaited : is_dropped);
 }
 
-static loss assess(const ost_comm *comm, const ost_error *cause)
+static loss assess_loss(const ost_comm *comm, const ost_error *cause)
 {
     /* Replays, and calls that finished before they were compared, are in no lane. */
     const bool is_late = cause->is_late && comm->device >= 0;
@@ -120,7 +120,7 @@ static loss assess(const ost_comm *comm, const ost_error *cause)
 
 static void note_if_unhandled(ost_comm *comm, const ost_error *cause)
 {
-    const loss lost = assess(comm, cause);
+    const loss lost = assess_loss(comm, cause);
     if (lost.is_dropped)
         comm->job->settings.report(&comm->failure);
     /* Programs post a receive for a message that may never come, and leave it at their end. And one
@@ -136,10 +136,10 @@ static void note_if_unhandled(ost_comm *comm, const ost_error *cause)
                                                  .was_printed = lost.is_dropped});
 }
 
-static void write_to_the_unlinked(const ost_comm *comm, const ost_error *cause)
+static void notify_over_oob(const ost_comm *comm, const ost_error *cause)
 {
     const ost_oob_header report = {
-        .type = OST_OOB_FAILURE, .tag = comm->id, .values = {comm->number}};
+        .type = OST_OOB_FAILURE, .tag = comm->id, .values = {comm->epoch}};
     for (int32_t i = 0; comm->job->oob && i < comm->members.size; i++) {
         const int32_t rank = ost_ranks_at(&comm->members, i);
         if (!ost_peers_bell(comm->peers, rank))
@@ -149,8 +149,8 @@ static void write_to_the_unlinked(const ost_comm *comm, const ost_error *cause)
 
 /* A peer that learns of the failure elsewhere than on the request's link is in another call, which
  * is not the one at fault. */
-static void tell_peers(ost_comm *comm, const ost_request *request, const char *call,
-                       const ost_error *cause)
+static void notify_peers(ost_comm *comm, const ost_request *request, const char *call,
+                         const ost_error *cause)
 {
     ost_error passed_on = *cause;
     if (request && !cause->names_call) {
@@ -161,16 +161,17 @@ static void tell_peers(ost_comm *comm, const ost_request *request, const char *c
     for (ost_link *link = comm->links; link; link = link->next)
         ost_shm_rendezvous_leave(&link->shm_rendezvous, link == own ? cause : &passed_on);
     if (comm->peers &&
-        ost_peers_end_epoch(comm->peers, comm->id, comm->number, &comm->members, &passed_on))
-        write_to_the_unlinked(comm, &passed_on);
+        ost_peers_end_epoch(comm->peers, comm->id, comm->epoch, &comm->members, &passed_on))
+        notify_over_oob(comm, &passed_on);
 }
 
 void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_error *cause)
 {
     if (comm->failed)
         return;
-    /* Whatever ends the wait of a rank that is turning the others away, it knows the real cause. */
-    if (request && request->lane && request->lane->link->shm_rendezvous.next_turned_away)
+    /* A first member that failed to create the segment knows the real cause, whatever ended its
+     * wait. */
+    if (request && request->lane && request->lane->link->shm_rendezvous.next_refused)
         cause = &request->lane->link->shm_rendezvous.shortage;
     ost_error mismatch;
     if (request && request->lane && cause->status != OST_ERR_MISMATCH &&
@@ -188,7 +189,7 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
     ost_record_comm_failed(comm, request);
     note_if_unhandled(comm, cause);
     comm->failed = true;
-    tell_peers(comm, request, call, cause);
+    notify_peers(comm, request, call, cause);
     ost_links_close(comm, cause);
 }
 

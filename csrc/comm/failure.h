@@ -1,5 +1,5 @@
-/* Finding out why a request is stuck, and ending its communicator with a message that says so.
- * Everything here needs the communicator's lock. */
+/* Failing a communicator: finding out why a request is stuck, wording the error, and telling the
+ * peers. Everything here needs the communicator's lock. */
 #ifndef OST_COMM_FAILURE_H
 #define OST_COMM_FAILURE_H
 
@@ -14,12 +14,13 @@ OST_CHECKED ost_status ost_failure_inspect(ost_link *link, ost_request *request,
  * `request` is the call to name in the message, or NULL. */
 void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_error *cause);
 
-/* Gives a failed communicator's error, for the program to hear. This one needs no lock. */
+/* Copies a failed communicator's error, for the program to raise. This function needs no lock. */
 ost_status ost_failure_report(const ost_comm *comm, ost_error *error);
 
 /* False if ost_failure_propagate is sure to find nothing. */
 bool ost_failure_has_remote_report(const ost_link *link);
-/* Declares the failure that a peer has posted on this link or has sent word of, if there is one. */
+/* Declares the failure that a peer has posted in this link's control block or has reported by
+ * message, if there is one. */
 bool ost_failure_propagate(ost_link *link, const ost_request *request);
 /* The same, looking on all links, and on `link` first. `link` and `request` may be NULL. */
 bool ost_failure_propagate_any(ost_comm *comm, const ost_link *link, const ost_request *request);

@@ -11,7 +11,7 @@ static void count_fork(void)
     ost_forks++;
 }
 
-static void watch_forks(void)
+static void register_fork_handler(void)
 {
     pthread_atfork(NULL, NULL, count_fork);
 }
@@ -19,7 +19,7 @@ static void watch_forks(void)
 unsigned ost_count_forks(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
+    pthread_once(&once, register_fork_handler);
     return ost_forks;
 }
 
@@ -36,7 +36,7 @@ void ost_job_release(ost_job *job)
         ost_oob_free(job->oob);
     if (job->peers)
         ost_peers_free(job->peers);
-    ost_segment_detach(&job->lone_record);
+    ost_segment_detach(&job->private_record);
     for (ost_closed_lane *lane; (lane = job->closed_lanes); free(lane))
         job->closed_lanes = lane->next;
     free(job->hosts);

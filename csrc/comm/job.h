@@ -1,4 +1,4 @@
-/* This process's part in a job: its place, its peers, its communicators and its threads. */
+/* A job: this process's rank, its peers, its communicators and its threads. */
 #ifndef OST_COMM_JOB_H
 #define OST_COMM_JOB_H
 
@@ -10,14 +10,13 @@
 typedef struct {
     int32_t rank, size, local_rank;
     int64_t timeout;
-    bool check;               /* compare calls on the back ends that do not always do so */
+    bool check;               /* compare calls on the backends that do not always do so */
     bool check_before_launch; /* on a device, also on the host before each is launched */
-    /* If not NULL, the ranks have nothing in common but these OST_UNIQUE_ID_BYTES, which are
-     * good for one transport of the device back end among all of them. There is no host back end.
-     */
+    /* If not NULL, the ranks have nothing in common but these OST_UNIQUE_ID_BYTES, which are good
+     * for one transport of the device backend among all of them. There is then no host backend. */
     const void *unique_id;
     const ost_backend *host_backend, *device_backend;
-    /* Called from any thread, with a lock held, for a failure that no caller is waiting to hear. */
+    /* Prints a failure that no caller is waiting for. Called from any thread, with a lock held. */
     void (*report)(const ost_error *failure);
 } ost_job_settings;
 
@@ -27,18 +26,18 @@ typedef struct {
     const char *socket_prefix;
     int32_t generation; /* how many jobs with that prefix this process has run before */
     uint64_t host;
-    /* The message for what cannot be done: anything with a peer if there is none, and else host
-     * tensors on the far back end. */
+    /* The message for what this job cannot do: any call with a peer if `socket_prefix` is NULL, and
+     * else a call with CPU tensors on the inter-node backend. */
     const char *limitation;
 
     /* The rest is for a job that may span hosts. */
     uint64_t address;  /* of this rank's mailbox; 0 if there is none */
     const void *hosts; /* a uint64_t for each rank, or NULL if they are not known yet */
-    const ost_backend *inter_node_backend; /* for host memory among ranks on several hosts */
-    bool never_shm;                        /* and among those on one */
+    const ost_backend *inter_node_backend; /* for CPU memory, among ranks on several hosts */
+    bool never_shm;                        /* use it among node-local ranks too */
 } ost_bootstrap_params;
 
-/* Requests that take turns; see ordering.h. */
+/* Requests that are ordered across groups; see ordering.h. */
 typedef struct {
     pthread_mutex_t lock; /* no other is taken while it is held */
     ost_request *first, *last;
@@ -60,8 +59,8 @@ typedef struct ost_job {
     ost_peers *peers; /* NULL if there are none */
     ost_oob *oob;     /* NULL if all ranks are on this host */
 
-    ost_record *record; /* NULL until it has joined, unless it has an introduction */
-    ost_segment lone_record;
+    ost_record *record; /* NULL until it has joined, unless it has a unique id */
+    ost_segment private_record;
     ost_bell *bell;
     bool crowded; /* ranks outnumber cores */
     uint64_t world_hash;
@@ -69,21 +68,22 @@ typedef struct ost_job {
     _Atomic bool stopped;
     _Atomic size_t references;
     ost_progress progress;
-    ost_order_queue lines[2]; /* on the host; on devices */
+    ost_order_queue order_queues[2]; /* for CPU tensors; for devices */
 
     pthread_mutex_t lock; /* guards these two; never take a communicator's lock while holding it */
     ost_comm *comms[OST_COMM_BUCKETS];
-    ost_closed_lane *closed_lanes; /* see verify.h */
-    ost_bell lone_bell;
+    ost_closed_lane *closed_lanes; /* see lane_summary.h */
+    ost_bell private_bell;
 } ost_job;
 
-/* Nobody else learns of it yet. The caller gets one reference. */
+/* No peer learns of the job yet. The caller gets one reference. */
 OST_CHECKED ost_status ost_job_start(ost_job **started, const ost_job_settings *settings,
                                      ost_error *error);
 
 /* Claims this rank's place among its peers, and waits for none of them. It comes before the first
- * communicator, and is not thread-safe. If it makes an office, the caller provides the clerk. */
-OST_CHECKED ost_status ost_job_join(ost_job *job, const ost_bootstrap_params *peering,
+ * communicator, and is not thread-safe. If it opens an OOB channel, the caller provides the OOB
+ * thread. */
+OST_CHECKED ost_status ost_job_join(ost_job *job, const ost_bootstrap_params *params,
                                     ost_error *error);
 
 /* Refuses new operations, lets pending ones go on while they keep finishing, and then ends every

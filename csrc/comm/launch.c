@@ -10,21 +10,21 @@
 
 typedef enum { CONNECT, COMPARE } purpose;
 
-/* A request that the host waits for before `request` is launched. */
-static void make_connect_request(ost_request *connect_request, const ost_request *request,
-                                 purpose to)
+/* Makes a request that connects, or compares calls, and that must finish before `request` is
+ * launched. */
+static void make_preliminary(ost_request *preliminary, const ost_request *request, purpose to)
 {
-    ost_request_init(connect_request);
-    connect_request->op = request->op;
-    connect_request->comm = request->comm;
-    connect_request->group_name = request->group_name;
-    connect_request->timeout = request->timeout;
-    connect_request->strategy = request->strategy;
-    connect_request->compare_only = to == COMPARE;
-    connect_request->backend =
+    ost_request_init(preliminary);
+    preliminary->op = request->op;
+    preliminary->comm = request->comm;
+    preliminary->group_name = request->group_name;
+    preliminary->timeout = request->timeout;
+    preliminary->strategy = request->strategy;
+    preliminary->compare_only = to == COMPARE;
+    preliminary->backend =
         to == COMPARE ? request->comm->job->settings.host_backend : request->backend;
     if (to == CONNECT)
-        connect_request->op.kind = OST_CONNECT;
+        preliminary->op.kind = OST_CONNECT;
 }
 
 static ost_status find_readiness(const ost_request *request, bool *ready, ost_error *error)
@@ -37,12 +37,12 @@ static ost_status find_readiness(const ost_request *request, bool *ready, ost_er
 }
 
 /* All are posted before any is awaited, so the order in which peers list theirs cannot matter. */
-static ost_status run_connect_requests(ost_request *const *requests, size_t count, purpose to,
-                                       ost_waiter *waiter, ost_error *error)
+static ost_status run_preliminaries(ost_request *const *requests, size_t count, purpose to,
+                                    ost_waiter *waiter, ost_error *error)
 {
-    ost_request *connect_requests = calloc(count, sizeof *connect_requests);
+    ost_request *preliminaries = calloc(count, sizeof *preliminaries);
     ost_request **list = calloc(count, sizeof(ost_request *));
-    ost_status status = connect_requests && list ? OST_OK : ost_fail_memory(error);
+    ost_status status = preliminaries && list ? OST_OK : ost_fail_memory(error);
     size_t posted = 0;
     for (size_t i = 0; status == OST_OK && i < count; i++) {
         if (to == COMPARE && !requests[i]->comm->job->settings.check_before_launch)
@@ -53,7 +53,7 @@ static ost_status run_connect_requests(ost_request *const *requests, size_t coun
             status = find_readiness(requests[i], &ready, error);
         if (status != OST_OK || ready)
             continue;
-        make_connect_request(list[posted] = &connect_requests[posted], requests[i], to);
+        make_preliminary(list[posted] = &preliminaries[posted], requests[i], to);
         if ((status = ost_post(list[posted], error)) == OST_OK)
             posted++;
     }
@@ -63,7 +63,7 @@ static ost_status run_connect_requests(ost_request *const *requests, size_t coun
         ost_cancel(list[i], status == OST_ERR_INTERRUPTED
                                 ? "was interrupted"
                                 : "gave up after a failure on another group");
-    free(connect_requests);
+    free(preliminaries);
     free(list);
     return status;
 }
@@ -74,7 +74,7 @@ static ost_status connect_all(ost_request *const *requests, size_t count, ost_wa
     bool ready = true;
     for (size_t i = 0; ready && i < count; i++)
         OST_TRY(find_readiness(requests[i], &ready, error));
-    return ready ? OST_OK : run_connect_requests(requests, count, CONNECT, waiter, error);
+    return ready ? OST_OK : run_preliminaries(requests, count, CONNECT, waiter, error);
 }
 
 static ost_status accept(ost_request *request, ost_error *error)
@@ -153,10 +153,11 @@ static ost_status check_one_device(const ost_request *request, ost_request *cons
     return OST_OK;
 }
 
-/* The watchdog ends a wait that lasts: whichever request it fails leaves the line. */
-static bool has_followed(void *tag)
+/* The progress thread ends a wait that lasts too long: whichever request it fails leaves the
+ * queue. */
+static bool has_followed(void *context)
 {
-    ost_request *request = tag;
+    ost_request *request = context;
     const ost_request *earlier = ost_ordering_lock_earlier(request);
     if (!earlier)
         return true;
@@ -182,7 +183,7 @@ static void follow_earlier(ost_request *request, ost_waiter *waiter)
 }
 
 /* A captured request runs only when its graph does, so nothing can wait for it. */
-static void step_out_of_line(ost_request *request)
+static void leave_order_queue(ost_request *request)
 {
     ost_comm_lock(request->comm);
     if (request->is_ordered)
@@ -205,7 +206,7 @@ ost_status ost_launch(ost_request *const *requests, size_t count, ost_waiter *wa
             OST_TRY(check_one_device(requests[i], requests, count, error));
     }
     if (check && requests[0]->op.kind != OST_CONNECT)
-        OST_TRY(run_connect_requests(requests, count, COMPARE, waiter, error));
+        OST_TRY(run_preliminaries(requests, count, COMPARE, waiter, error));
     OST_TRY(connect_all(requests, count, waiter, error));
     if (requests[0]->op.kind == OST_CONNECT)
         return OST_OK;
@@ -223,14 +224,14 @@ ost_status ost_launch(ost_request *const *requests, size_t count, ost_waiter *wa
             backend->launch(requests, i, waiter, &ignored);
         return status;
     }
-    const bool takes_turns = requests[0]->ordering != OST_ORDER_NEVER;
-    if (takes_turns)
+    const bool is_ordered = requests[0]->ordering != OST_ORDER_NEVER;
+    if (is_ordered)
         follow_earlier(requests[0], waiter);
     if (backend->launch(requests, count, waiter, error) != OST_OK)
         return fail_all(requests, count, error);
-    for (size_t i = 0; takes_turns && i < count; i++)
+    for (size_t i = 0; is_ordered && i < count; i++)
         if (requests[i]->captured)
-            step_out_of_line(requests[i]);
+            leave_order_queue(requests[i]);
     for (size_t i = 0; i < count; i++)
         OST_TRY(ost_outcome(requests[i], error));
     return OST_OK;

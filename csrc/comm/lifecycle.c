@@ -17,8 +17,8 @@
 /* How long shutdown waits for the next pending operation to finish. */
 static const int64_t GRACE = 2 * OST_SECOND;
 
-/* A failure counts even if only another member has seen it so far: otherwise that member's next
- * handle would connect afresh while this rank's joined the old communicator. */
+/* A failure counts even if only another member has seen it so far. Otherwise that member's next
+ * handle would start a new epoch while this rank's handle joined the old one. */
 static bool is_working(ost_comm *comm)
 {
     if (comm->peers)
@@ -55,9 +55,10 @@ static void end(ost_comm *comm, const char *how)
                       comm->job->settings.rank, how);
         ost_failure_declare(comm, pending, &cause);
     }
-    /* So that a failure among members who have yet to close is not taken for the next one's. */
+    /* So that a failure among members that have yet to close is not taken for one of the next
+     * epoch. */
     if (comm->peers && comm->connected)
-        ost_peers_end_epoch(comm->peers, comm->id, comm->number, &comm->members, NULL);
+        ost_peers_end_epoch(comm->peers, comm->id, comm->epoch, &comm->members, NULL);
     ost_links_close(comm, NULL);
     comm->closed = true;
     ost_comm_unlock(comm);
@@ -65,9 +66,9 @@ static void end(ost_comm *comm, const char *how)
 }
 
 /* It drives the lanes itself: in a signal handler, the thread that should do so is this one. */
-static bool has_drained(void *tag)
+static bool has_drained(void *context)
 {
-    ost_comm *comm = tag;
+    ost_comm *comm = context;
     ost_comm_lock(comm);
     ost_links_drive(comm);
     const bool drained = comm->pending == 0;
@@ -116,10 +117,10 @@ static bool outnumbers_cores(int32_t ranks)
 }
 
 /* For a job in which no other rank could read it. */
-static ost_status make_lone_record(ost_job *job, ost_error *error)
+static ost_status make_private_record(ost_job *job, ost_error *error)
 {
-    OST_TRY(ost_segment_create(&job->lone_record, sizeof *job->record, NULL, error));
-    job->record = job->lone_record.base;
+    OST_TRY(ost_segment_create(&job->private_record, sizeof *job->record, NULL, error));
+    job->record = job->private_record.base;
     ost_record_open(job->record, ost_hash_mix((uint64_t)ost_now()), job->settings.rank,
                     job->settings.size);
     return OST_OK;
@@ -134,20 +135,20 @@ ost_status ost_job_start(ost_job **started, const ost_job_settings *settings, os
     if (settings->unique_id) {
         job->settings.unique_id =
             memcpy(job->unique_id, settings->unique_id, sizeof job->unique_id);
-        if (make_lone_record(job, error) != OST_OK) {
+        if (make_private_record(job, error) != OST_OK) {
             free(job);
             return OST_ERR_BACKEND;
         }
     }
-    job->bell = &job->lone_bell;
+    job->bell = &job->private_bell;
     job->crowded = outnumbers_cores(settings->size);
     const ost_ranks world = ost_ranks_range(0, settings->size);
     job->world_hash = ost_ranks_hash(&world);
     job->forks_before = ost_count_forks();
     job->references = 1;
     pthread_mutex_init(&job->lock, NULL);
-    for (size_t i = 0; i < OST_LENGTH(job->lines); i++)
-        pthread_mutex_init(&job->lines[i].lock, NULL);
+    for (size_t i = 0; i < OST_LENGTH(job->order_queues); i++)
+        pthread_mutex_init(&job->order_queues[i].lock, NULL);
     ost_progress_init(&job->progress, job->bell);
     *started = job;
     return OST_OK;
@@ -162,49 +163,49 @@ static void find_root_cause(ost_oob *oob, const ost_oob_settings *own, bool quer
         found);
 }
 
-static ost_status open_oob(ost_job *job, const ost_bootstrap_params *peering, ost_error *error)
+static ost_status open_oob(ost_job *job, const ost_bootstrap_params *params, ost_error *error)
 {
     const ost_oob_settings settings = {.rank = job->settings.rank,
                                        .size = job->settings.size,
-                                       .address = peering->address,
-                                       .host = peering->host,
-                                       .all_started = peering->hosts != NULL,
+                                       .address = params->address,
+                                       .host = params->host,
+                                       .all_started = params->hosts != NULL,
                                        .peers = job->peers,
                                        .find_root_cause = find_root_cause};
     OST_TRY(ost_oob_open(&job->oob, &settings, error));
-    if (!peering->hosts)
+    if (!params->hosts)
         return OST_OK;
     if (!(job->hosts = calloc((size_t)settings.size, sizeof *job->hosts)))
         return ost_fail_memory(error);
-    memcpy(job->hosts, peering->hosts, (size_t)settings.size * sizeof *job->hosts);
+    memcpy(job->hosts, params->hosts, (size_t)settings.size * sizeof *job->hosts);
     int32_t node_local = 0;
     for (int32_t rank = 0; rank < settings.size; rank++)
-        node_local += job->hosts[rank] == peering->host;
+        node_local += job->hosts[rank] == params->host;
     job->crowded = outnumbers_cores(node_local);
     return OST_OK;
 }
 
-ost_status ost_job_join(ost_job *job, const ost_bootstrap_params *peering, ost_error *error)
+ost_status ost_job_join(ost_job *job, const ost_bootstrap_params *params, ost_error *error)
 {
-    job->peering = *peering;
+    job->peering = *params;
     job->peering.socket_prefix = job->peering.limitation = NULL;
     job->peering.hosts = NULL;
-    snprintf(job->limitation, sizeof job->limitation, "%s", peering->limitation);
-    if (peering->socket_prefix) {
-        const ost_peers_settings settings = {.prefix = peering->socket_prefix,
-                                             .generation = peering->generation,
+    snprintf(job->limitation, sizeof job->limitation, "%s", params->limitation);
+    if (params->socket_prefix) {
+        const ost_peers_settings settings = {.prefix = params->socket_prefix,
+                                             .generation = params->generation,
                                              .rank = job->settings.rank,
                                              .size = job->settings.size,
-                                             .host = peering->host,
-                                             .among_hosts = peering->address != 0};
+                                             .host = params->host,
+                                             .among_hosts = params->address != 0};
         OST_TRY(ost_peers_open(&job->peers, &settings, error));
         job->progress.bell = job->bell = ost_peers_bell(job->peers, settings.rank);
         job->record = ost_peers_record(job->peers, settings.rank);
     } else {
-        OST_TRY(make_lone_record(job, error));
+        OST_TRY(make_private_record(job, error));
     }
-    if (job->peers && peering->address)
-        OST_TRY(open_oob(job, peering, error));
+    if (job->peers && params->address)
+        OST_TRY(open_oob(job, params, error));
     job->joined = true;
     return OST_OK;
 }
@@ -214,11 +215,11 @@ typedef struct {
     size_t count;
     size_t pending;
     int64_t deadline;
-} winding_down;
+} shutdown_wait;
 
-static bool has_wound_down(void *tag)
+static bool has_drained_all(void *context)
 {
-    winding_down *state = tag;
+    shutdown_wait *state = context;
     size_t pending = 0;
     for (size_t i = 0; i < state->count; i++)
         if (!ost_job_is_inherited(state->jobs[i]))
@@ -230,28 +231,28 @@ static bool has_wound_down(void *tag)
 }
 
 /* So that ranks on other hosts blame whoever made this one fail, rather than this one. */
-static void leave_last_words(const ost_job *job)
+static void announce_root_cause(const ost_job *job)
 {
-    ost_root_cause lead;
+    ost_root_cause root_cause;
     ost_root_cause_of_self(
         &(ost_chain_query){.peers = job->peers, .own = job->settings.rank, .are_gone = true},
-        &lead);
-    ost_oob_announce_root_cause(job->oob, &lead);
+        &root_cause);
+    ost_oob_announce_root_cause(job->oob, &root_cause);
 }
 
 void ost_jobs_stop(ost_job *const *jobs, size_t count, ost_waiter *waiter)
 {
     for (size_t i = 0; i < count; i++)
         jobs[i]->stopped = !ost_job_is_inherited(jobs[i]);
-    ost_waiter_poll(waiter, has_wound_down,
-                    &(winding_down){.jobs = jobs, .count = count, .pending = SIZE_MAX});
+    ost_waiter_poll(waiter, has_drained_all,
+                    &(shutdown_wait){.jobs = jobs, .count = count, .pending = SIZE_MAX});
     for (size_t i = 0; i < count; i++) {
         ost_job *job = jobs[i];
         if (!job->stopped)
             continue;
         waiter->on_slow_call(waiter);
-        if (job->oob && job->record->failure_stands)
-            leave_last_words(job);
+        if (job->oob && job->record->unrecovered_failure)
+            announce_root_cause(job);
         ost_comms_close(job);
         ost_recorder_stop(job);
         ost_progress_stop(&job->progress);

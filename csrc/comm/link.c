@@ -18,7 +18,7 @@ static void choose_rendezvous(ost_link *link)
         return;
     link->store_rendezvous = (ost_store_rendezvous){.oob = job->oob,
                                                     .tag = link->tag,
-                                                    .number = link->comm->number,
+                                                    .epoch = link->comm->epoch,
                                                     .size = link->size,
                                                     .position = link->position,
                                                     .members = link->members};
@@ -48,7 +48,7 @@ static ost_status make_link(const ost_request *request, bool pairwise, ost_link 
         .peers = comm->job->peers,
         .tag = ost_hash_add(comm->id, ost_hash_bytes(name, strlen(name)) + pairwise),
         .group = comm->id,
-        .number = comm->number,
+        .epoch = comm->epoch,
         .size = size,
         .position = link->position,
         .members = link->members,
@@ -75,8 +75,9 @@ static ost_status make_link(const ost_request *request, bool pairwise, ost_link 
 static bool belongs_to_a_pair(const ost_request *request)
 {
     const ost_op *op = &request->op;
-    /* By method: a pair is connected by an OST_CONNECT that stands in for a send or receive. An
-     * introduction serves only the link of all members, but a rank needs none to itself. */
+    /* This goes by method, since a pair is connected by an OST_CONNECT that stands in for a send or
+     * receive. A job's unique id serves only the link of all members, but a rank needs no id to
+     * send to itself. */
     return ost_rules[op->method].pairwise &&
            (!request->comm->job->settings.unique_id || op->root == op->position);
 }

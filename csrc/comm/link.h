@@ -1,5 +1,5 @@
-/* A communicator's connection through one back end, among all members or one pair, and the queues
- * of requests on it. Everything here needs the communicator's lock. */
+/* A link is a communicator's connection through one backend, among all members or between one pair.
+ * It has two lanes, which are queues of requests. Everything here needs the communicator's lock. */
 #ifndef OST_COMM_LINK_H
 #define OST_COMM_LINK_H
 
@@ -13,8 +13,8 @@ struct ost_lane {
     ost_link *link;
     ost_request *head, *tail;
     ost_probe probe;
-    ost_stall_slot *stall; /* where its oldest request is shown while that stands still, or NULL */
-    int64_t stall_renewal;
+    ost_stall_slot *stall; /* where its oldest request is published while it is stalled, or NULL */
+    int64_t republish_at;
     _Atomic int waiters; /* threads that drive it themselves; changed without the lock */
     /* On a device; see comparison.h. */
     ost_digest total;       /* of all its calls */
@@ -22,13 +22,13 @@ struct ost_lane {
     uint64_t matched;       /* the last call that the members' histories have been compared to */
 };
 
-/* How the members come together. */
+/* The link's rendezvous. */
 typedef enum {
     OST_LINK_UNDECIDED, /* their hosts are not known yet */
-    OST_LINK_SHM,       /* round shared memory */
-    OST_LINK_OOB,       /* by letters */
-    /* By the job's introduction. They cannot be observed: nothing tells whether one has come, has
-     * failed or has gone, and none is ever blamed. */
+    OST_LINK_SHM,       /* see shm_rendezvous.h */
+    OST_LINK_OOB,       /* see store_rendezvous.h */
+    /* None: the members have only the job's unique id. Nothing tells whether one of them has
+     * arrived, failed or left, and none is ever blamed. */
     OST_LINK_UNIQUE_ID,
 } ost_link_kind;
 
@@ -36,7 +36,7 @@ typedef enum {
 struct ost_link {
     ost_link *next;
     ost_comm *comm;
-    const ost_backend *backend; /* for host memory, a guess until `kind` is known */
+    const ost_backend *backend; /* for CPU memory, a guess until `kind` is decided */
     bool pairwise;
     int32_t size, position; /* of `members`, and of this rank among them */
     ost_link_kind kind;
@@ -53,7 +53,7 @@ struct ost_link {
     ost_progress_counters counters;
     ost_histories
         *histories;   /* NULL unless calls on a device are compared, and once it is closed */
-    pthread_t caller; /* with them: the thread that made the last call */
+    pthread_t caller; /* with histories: the thread that made the last call */
     ost_transport *transport; /* NULL until all members have come, and once it is closed */
     ost_lane lanes[2];        /* collectives or sends; receives */
     ost_member members[];

@@ -5,8 +5,9 @@
 #include "comm/stalls.h"
 #include "comm/strategy_check.h"
 
-/* Without shared memory nothing shows whether a dead member had done its part. By now it would. */
-static const int64_t BENEFIT_OF_DOUBT = 200 * OST_MILLISECOND;
+/* Without shared memory nothing shows whether a dead member had done its part. After this long, its
+ * data would have arrived. */
+static const int64_t DEATH_GRACE = 200 * OST_MILLISECOND;
 static const int64_t SLOWEST_STORE = 3 * OST_SECOND;
 
 static ost_peer_state state_of(const ost_link *link, int32_t member)
@@ -14,17 +15,19 @@ static ost_peer_state state_of(const ost_link *link, int32_t member)
     const int32_t rank = link->members[member].rank;
     if (member == link->position)
         return OST_PEER_ALIVE;
-    /* Asking after a rank that is not linked takes a system call, and here most are not. */
+    /* Checking a rank that is not connected takes a system call, and on such a link most are
+     * not. */
     if (link->kind != OST_LINK_SHM && !ost_peers_bell(link->comm->job->peers, rank))
         return OST_PEER_UNSEEN;
     return ost_peers_state(link->comm->job->peers, rank);
 }
 
-/* These two say how an awaited member went, or give NULL if it may still come. */
+/* These two say how an awaited member was lost, or give NULL if it may still come. */
 
-static const char *fate_nearby(const ost_link *link, const ost_request *request, int32_t member)
+static const char *describe_node_local_loss(const ost_link *link, const ost_request *request,
+                                            int32_t member)
 {
-    /* A death dooms a group's meeting, even that of a member who has come. */
+    /* A death fails a group's rendezvous, even if the dead member had arrived. */
     const bool awaited = ost_link_awaits(link, request, member);
     if (!awaited && link->shm_rendezvous.control && (link->transport || link->pairwise))
         return NULL;
@@ -35,37 +38,38 @@ static const char *fate_nearby(const ost_link *link, const ost_request *request,
         return "exited";
     if (awaited && state == OST_PEER_LEFT)
         return "exited or shut down";
-    /* A member may finish meeting, and close, before this rank has read its greeting. */
+    /* A member may finish the rendezvous, and close, before this rank has read its hello. */
     if (!awaited || !link->transport ||
         !ost_shm_rendezvous_was_left_by(&link->shm_rendezvous, member))
         return NULL;
     return "closed the group, or shut down,";
 }
 
-static const char *fate_afar(ost_link *link, int32_t member, int64_t waited)
+static const char *describe_inter_node_loss(ost_link *link, int32_t member, int64_t waited)
 {
     const ost_peer_state state = state_of(link, member);
-    if (state == OST_PEER_DIED && waited >= BENEFIT_OF_DOUBT)
+    if (state == OST_PEER_DIED && waited >= DEATH_GRACE)
         return "died";
     if (link->transport || member == link->position)
         return NULL;
     ost_store_rendezvous *store_rendezvous = &link->store_rendezvous;
     const int32_t rank = link->members[member].rank;
-    /* A rank says goodbye only to those that it has heard from. */
-    if (store_rendezvous->position == 0 && state == OST_PEER_UNSEEN && waited >= BENEFIT_OF_DOUBT)
+    /* A rank sends its disconnect message only to ranks that it has heard from. */
+    if (store_rendezvous->position == 0 && state == OST_PEER_UNSEEN && waited >= DEATH_GRACE)
         ost_oob_find_host(store_rendezvous->oob, rank, &(uint64_t){0});
-    const bool said_goodbye = ost_oob_peer_has_left(store_rendezvous->oob, rank);
-    if (!said_goodbye && state != OST_PEER_LEFT)
+    const bool has_disconnected = ost_oob_peer_has_left(store_rendezvous->oob, rank);
+    if (!has_disconnected && state != OST_PEER_LEFT)
         return NULL;
-    /* It may have been introduced, and have left, while this rank's introduction is in the mail.
-     * None can be before the first member, whose goodbye follows its other letters. */
+    /* The member may have got the unique id, and left, while this rank's copy is still on its way.
+     * That cannot be so on the first member, nor once the first member's disconnect has arrived,
+     * which follows its other messages. */
     if (!store_rendezvous->peer_left_at)
         store_rendezvous->peer_left_at = ost_now();
-    const int64_t longest_mail = SLOWEST_STORE + 2 * ost_oob_latency(store_rendezvous->oob) +
-                                 10 * OST_MILLISECOND * store_rendezvous->size;
-    const bool doomed = store_rendezvous->position == 0 || (member == 0 && said_goodbye) ||
-                        ost_now() - store_rendezvous->peer_left_at > longest_mail;
-    return doomed ? "exited or shut down" : NULL;
+    const int64_t longest_delay = SLOWEST_STORE + 2 * ost_oob_latency(store_rendezvous->oob) +
+                                  10 * OST_MILLISECOND * store_rendezvous->size;
+    const bool is_lost = store_rendezvous->position == 0 || (member == 0 && has_disconnected) ||
+                         ost_now() - store_rendezvous->peer_left_at > longest_delay;
+    return is_lost ? "exited or shut down" : NULL;
 }
 
 static ost_status find_lost_members(ost_link *link, const ost_request *request, int64_t waited,
@@ -75,16 +79,17 @@ static ost_status find_lost_members(ost_link *link, const ost_request *request, 
         &link->store_rendezvous, ost_request_peer_lane(request), request->number);
     ost_status status = OST_OK;
     for (int32_t member = 0; member < link->size; member++) {
-        const char *fate = member == departed           ? "closed the group, or shut down,"
-                           : link->kind == OST_LINK_SHM ? fate_nearby(link, request, member)
-                                                        : fate_afar(link, member, waited);
-        if (!fate)
+        const char *loss = member == departed ? "closed the group, or shut down,"
+                           : link->kind == OST_LINK_SHM
+                               ? describe_node_local_loss(link, request, member)
+                               : describe_inter_node_loss(link, member, waited);
+        if (!loss)
             continue;
         const int32_t rank = link->members[member].rank;
         if (status == OST_OK)
-            status = ost_fail(cause, OST_ERR_PEER_LOST, "rank %d %s", rank, fate);
+            status = ost_fail(cause, OST_ERR_PEER_LOST, "rank %d %s", rank, loss);
         else
-            ost_error_append(cause, " and rank %d %s", rank, fate);
+            ost_error_append(cause, " and rank %d %s", rank, loss);
         ost_error_blame(cause, rank);
     }
     if (status == OST_OK)
@@ -95,7 +100,7 @@ static ost_status find_lost_members(ost_link *link, const ost_request *request, 
     return status;
 }
 
-static void explain_silence(const ost_link *link, const ost_request *request, ost_error *cause)
+static void explain_no_reply(const ost_link *link, const ost_request *request, ost_error *cause)
 {
     const uint8_t *replies = request->lane->probe.replies;
     for (int32_t member = 0; member < link->size; member++) {
@@ -135,7 +140,7 @@ void ost_liveness_describe_timeout(const ost_link *link, const ost_request *requ
         ost_error_append(cause, "the other members");
     if (link->pairwise)
         ost_error_append(cause, request->op.kind == OST_RECV ? " to send" : " to receive");
-    explain_silence(link, request, cause);
+    explain_no_reply(link, request, cause);
     if (request->is_ordered)
         ost_error_append(cause, "; under this communi_parallel_mode, ranks must call their groups "
                                 "in the same order");
@@ -155,7 +160,7 @@ ost_status ost_liveness_inspect(ost_link *link, const ost_request *request, int6
     if (link->kind != OST_LINK_UNIQUE_ID) {
         if (link->size > 1 && !link->transport)
             OST_TRY(ost_peers_check(link->comm->job->peers, cause));
-        /* A transport that needs no more letters outlives the store. */
+        /* A transport that needs no more OOB messages outlives the store. */
         if (ost_link_uses_oob(link) && (!link->transport || link->backend->objects_only))
             OST_TRY(ost_oob_check(link->store_rendezvous.oob, cause));
         OST_TRY(ost_stall_check(request->lane, cause));

@@ -1,5 +1,6 @@
-/* Finding the members that a blocked request waits for in vain, and wording that. Everything here
- * needs the communicator's lock. */
+/* Turns a blocked request into an error when an awaited member is lost or the request times out.
+ * peers.h notices node-local deaths; the OOB channel and the status probe cover other hosts.
+ * Everything here needs the communicator's lock. */
 #ifndef OST_COMM_LIVENESS_H
 #define OST_COMM_LIVENESS_H
 
@@ -12,7 +13,7 @@ OST_CHECKED ost_status ost_liveness_inspect(ost_link *link, const ost_request *r
 /* Whether `due_at` has passed and it is known, as far as it can be, whom `request` waits for. */
 bool ost_liveness_is_overdue(const ost_request *request, int64_t due_at, int64_t now);
 
-/* Words the timeout of the blocked `request`, blaming the ranks at the root of it. */
+/* Describes the timeout of the blocked `request`, and blames the ranks at its root. */
 void ost_liveness_describe_timeout(const ost_link *link, const ost_request *request, int64_t waited,
                                    ost_error *cause);
 

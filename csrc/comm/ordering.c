@@ -2,12 +2,13 @@
 
 #include "comm/route.h"
 
-static ost_order_queue *line_of(const ost_request *request)
+static ost_order_queue *queue_of(const ost_request *request)
 {
-    return &request->comm->job->lines[request->backend->on_device];
+    return &request->comm->job->order_queues[request->backend->on_device];
 }
 
-/* Until its members' hosts are known a group may span them, so it can stop counting in the line. */
+/* Until its members' hosts are known a group may be inter-node, so a queued request can stop
+ * counting. */
 static bool counts(const ost_request *request)
 {
     return request->ordering == OST_ORDER_ALWAYS || request->comm->locality != OST_NODE_LOCAL;
@@ -20,15 +21,15 @@ void ost_ordering_enqueue(ost_request *request)
         (request->ordering == OST_ORDER_INTER_NODE &&
          ost_route_locality(request->comm, op) == OST_NODE_LOCAL))
         return;
-    ost_order_queue *line = line_of(request);
-    pthread_mutex_lock(&line->lock);
+    ost_order_queue *queue = queue_of(request);
+    pthread_mutex_lock(&queue->lock);
     request->is_ordered = true;
-    request->awaits_order = line->last != NULL;
+    request->awaits_order = queue->last != NULL;
     request->later = NULL;
-    request->earlier = line->last;
-    *(line->last ? &line->last->later : &line->first) = request;
-    line->last = request;
-    pthread_mutex_unlock(&line->lock);
+    request->earlier = queue->last;
+    *(queue->last ? &queue->last->later : &queue->first) = request;
+    queue->last = request;
+    pthread_mutex_unlock(&queue->lock);
 }
 
 void ost_ordering_show_waiting(const ost_request *request, bool is_waiting)
@@ -38,13 +39,13 @@ void ost_ordering_show_waiting(const ost_request *request, bool is_waiting)
 
 void ost_ordering_dequeue(ost_request *request)
 {
-    ost_order_queue *line = line_of(request);
-    pthread_mutex_lock(&line->lock);
+    ost_order_queue *queue = queue_of(request);
+    pthread_mutex_lock(&queue->lock);
     const bool is_awaited = request->later != NULL;
-    *(request->earlier ? &request->earlier->later : &line->first) = request->later;
-    *(request->later ? &request->later->earlier : &line->last) = request->earlier;
+    *(request->earlier ? &request->earlier->later : &queue->first) = request->later;
+    *(request->later ? &request->later->earlier : &queue->last) = request->earlier;
     request->earlier = request->later = NULL;
-    pthread_mutex_unlock(&line->lock);
+    pthread_mutex_unlock(&queue->lock);
     request->is_ordered = request->awaits_order = false;
     if (request->lane->head == request)
         ost_ordering_show_waiting(request, false);
@@ -54,34 +55,34 @@ void ost_ordering_dequeue(ost_request *request)
 
 ost_lane *ost_ordering_find_front(const ost_request *request)
 {
-    ost_order_queue *line = line_of(request);
-    pthread_mutex_lock(&line->lock);
-    const ost_request *front = counts(request) ? line->first : request;
+    ost_order_queue *queue = queue_of(request);
+    pthread_mutex_lock(&queue->lock);
+    const ost_request *front = counts(request) ? queue->first : request;
     while (front != request && !counts(front))
         front = front->later;
     ost_lane *lane = front == request ? NULL : front->lane;
     if (lane)
         ost_comm_retain(front->comm);
-    pthread_mutex_unlock(&line->lock);
+    pthread_mutex_unlock(&queue->lock);
     return lane;
 }
 
 const ost_request *ost_ordering_lock_earlier(const ost_request *request)
 {
-    ost_order_queue *line = line_of(request);
+    ost_order_queue *queue = queue_of(request);
     for (;;) {
-        pthread_mutex_lock(&line->lock);
+        pthread_mutex_lock(&queue->lock);
         const ost_request *earlier = request->earlier;
         ost_comm *comm = earlier ? earlier->comm : NULL;
         if (comm)
             ost_comm_retain(comm);
-        pthread_mutex_unlock(&line->lock);
+        pthread_mutex_unlock(&queue->lock);
         if (!comm)
             return NULL;
         ost_comm_lock(comm);
-        pthread_mutex_lock(&line->lock);
+        pthread_mutex_lock(&queue->lock);
         const bool has_stayed = request->earlier == earlier;
-        pthread_mutex_unlock(&line->lock);
+        pthread_mutex_unlock(&queue->lock);
         if (has_stayed)
             return earlier;
         ost_comm_unlock(comm);

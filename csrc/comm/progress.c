@@ -5,14 +5,14 @@
 #include "comm/drive.h"
 #include "comm/failure.h"
 
-static const int64_t DEVICE_WATCH_INTERVAL = 10 * OST_MILLISECOND;
-/* Brief, and with no yielding: this thread takes its time from one that computes, and a sleeper
- * that is woken gets a core sooner than one that has yielded. */
+static const int64_t DEVICE_POLL_INTERVAL = 10 * OST_MILLISECOND;
+/* Brief, and with no yielding: this thread takes its time from one that computes, and a sleeping
+ * thread that is woken gets a core sooner than one that has yielded. */
 static const int64_t SPIN = 20 * OST_MICROSECOND;
 
 typedef struct {
     int64_t armed_at;
-    int64_t watch_at; /* the time, if devices are due a look, else 0 */
+    int64_t device_poll_at; /* the time if devices are to be polled, else 0 */
     bool advanced;
     bool has_host_work, needs_polling;
 } sweep;
@@ -25,8 +25,8 @@ static void drive_lane(ost_lane *lane, sweep *pass)
         pass->advanced |= ost_lane_drive(lane, pass->armed_at);
         pass->has_host_work |= lane->head != NULL;
         pass->needs_polling |= lane->link->backend->needs_polling;
-    } else if (pass->watch_at) {
-        while (ost_lane_drive(lane, pass->watch_at))
+    } else if (pass->device_poll_at) {
+        while (ost_lane_drive(lane, pass->device_poll_at))
             continue;
     }
 }
@@ -40,8 +40,9 @@ static bool drive_comm(ost_comm *comm, sweep *pass)
     for (ost_link *link = comm->links; link; link = link->next) {
         for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
             drive_lane(&link->lanes[i], pass);
-        if (link->replay_timeout && pass->watch_at && !link->lanes[0].head && !link->lanes[1].head)
-            ost_failure_guard_replays(link, pass->watch_at);
+        if (link->replay_timeout && pass->device_poll_at && !link->lanes[0].head &&
+            !link->lanes[1].head)
+            ost_failure_guard_replays(link, pass->device_poll_at);
         has_graphs |= link->replay_timeout != 0;
     }
     const bool busy = comm->adopted = comm->pending > 0 || has_graphs;
@@ -88,20 +89,21 @@ static void *run(void *argument)
     const ost_backoff fresh = {.bell = progress->bell, .spin = SPIN};
     ost_backoff backoff = fresh;
     ost_comm *list = NULL;
-    int64_t next_watch = 0, rest_until = 0;
-    while (take_arrivals(progress, &list, rest_until)) {
+    int64_t next_device_poll = 0, sleep_until = 0;
+    while (take_arrivals(progress, &list, sleep_until)) {
         const int64_t now = ost_now();
-        sweep pass = {.armed_at = backoff.armed_at, .watch_at = now >= next_watch ? now : 0};
-        if (pass.watch_at)
-            next_watch = now + DEVICE_WATCH_INTERVAL;
+        sweep pass = {.armed_at = backoff.armed_at,
+                      .device_poll_at = now >= next_device_poll ? now : 0};
+        if (pass.device_poll_at)
+            next_device_poll = now + DEVICE_POLL_INTERVAL;
         drive_all(&list, &pass);
         if (pass.has_host_work) {
             backoff.wakeup = pass.needs_polling ? OST_WAKEUP_POLL : OST_WAKEUP_BELL;
             ost_backoff_step(&backoff, pass.advanced);
-            rest_until = 0;
+            sleep_until = 0;
         } else {
             backoff = fresh;
-            rest_until = list ? next_watch : OST_FOREVER;
+            sleep_until = list ? next_device_poll : OST_FOREVER;
         }
     }
     return NULL;

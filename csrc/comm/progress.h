@@ -1,5 +1,6 @@
-/* The thread that drives requests which no caller is waiting for, and watches those on devices.
- * It starts with the first such request and sleeps while there are none, and no graphs. */
+/* The progress thread. It drives the requests that no caller is waiting for, and is the watchdog of
+ * those on devices. It starts with the first such request, and sleeps while there are no requests
+ * and no graphs. */
 #ifndef OST_COMM_PROGRESS_H
 #define OST_COMM_PROGRESS_H
 

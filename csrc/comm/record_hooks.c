@@ -7,7 +7,7 @@
 #include "comm/recorder.h"
 
 /* Looking up the members' arrivals adds less than a hundredth to a call of so many ticks. */
-static const int64_t WORTH_A_LOOK = 200000, AND_PER_MEMBER = 20000;
+static const int64_t SLOW_CALL_TICKS = 200000, TICKS_PER_MEMBER = 20000;
 
 #define OUT_OF_LINE __attribute__((noinline))
 #define SET(field, value) atomic_store_explicit(&(field), (value), memory_order_release)
@@ -28,7 +28,7 @@ void ost_record_link_opened(ost_link *link, const ost_request *request)
     ost_link_description description = {.pairwise = link->pairwise,
                                         .on_device = link->backend->on_device,
                                         .tag = link->tag,
-                                        .epoch = link->comm->number,
+                                        .epoch = link->comm->epoch,
                                         .size = size,
                                         .step = size > 1 ? members[1].rank - members[0].rank : 0};
     for (int32_t i = 0; i < size; i++) {
@@ -103,7 +103,7 @@ static size_t count_elements(const ost_op *op)
     return count;
 }
 
-static void charge_latecomers(const ost_link *link, const ost_request *request)
+static void add_late_arrivals(const ost_link *link, const ost_request *request)
 {
     ost_comm *comm = link->comm;
     ost_totals *totals = &comm->totals;
@@ -122,19 +122,19 @@ static void charge_latecomers(const ost_link *link, const ost_request *request)
     }
 }
 
-OUT_OF_LINE static void add_up_the_rest(const ost_link *link, const ost_request *request,
-                                        int64_t taken)
+OUT_OF_LINE static void update_totals(const ost_link *link, const ost_request *request,
+                                      int64_t taken)
 {
     ost_comm *comm = link->comm;
     if (!request->compare_only) {
         comm->totals.calls++;
         comm->totals.bytes += count_elements(&request->op) * request->op.dtype.size;
     }
-    const uint64_t failure_stands = link->record->failure_stands;
-    if (failure_stands && request->ordinal >= failure_stands)
-        link->record->failure_stands = 0;
-    if (taken > WORTH_A_LOOK + link->size * AND_PER_MEMBER && comm->peers)
-        charge_latecomers(link, request);
+    const uint64_t unrecovered_failure = link->record->unrecovered_failure;
+    if (unrecovered_failure && request->ordinal >= unrecovered_failure)
+        link->record->unrecovered_failure = 0;
+    if (taken > SLOW_CALL_TICKS + link->size * TICKS_PER_MEMBER && comm->peers)
+        add_late_arrivals(link, request);
 }
 
 void ost_record_call_ended(const ost_link *link, const ost_request *request)
@@ -156,9 +156,9 @@ void ost_record_call_ended(const ost_link *link, const ost_request *request)
         return;
     ost_totals *totals = &link->comm->totals;
     totals->time += taken;
-    if (request->op.kind != OST_ALL_REDUCE || request->compare_only || taken > WORTH_A_LOOK ||
-        link->record->failure_stands) {
-        add_up_the_rest(link, request, taken);
+    if (request->op.kind != OST_ALL_REDUCE || request->compare_only || taken > SLOW_CALL_TICKS ||
+        link->record->unrecovered_failure) {
+        update_totals(link, request, taken);
         return;
     }
     totals->calls++;
@@ -167,7 +167,7 @@ void ost_record_call_ended(const ost_link *link, const ost_request *request)
 
 static uint64_t identify(const ost_comm *comm)
 {
-    return ost_hash_add(comm->id, comm->number);
+    return ost_hash_add(comm->id, comm->epoch);
 }
 
 static void record_failure(const ost_comm *comm)

@@ -1,4 +1,4 @@
-/* Entering links, calls and failures in the rank's record and in their communicator's totals.
+/* Enters links, calls and failures in the flight record and in their communicator's totals.
  * Everything here needs the communicator's lock. */
 #ifndef OST_COMM_RECORD_HOOKS_H
 #define OST_COMM_RECORD_HOOKS_H
@@ -17,10 +17,10 @@ void ost_record_call_ended(const ost_link *link, const ost_request *request);
 
 /* For a communicator whose `failure` has just been set. `request` may be NULL. */
 void ost_record_comm_failed(ost_comm *comm, const ost_request *request);
-/* Without the lock: the program is being told of that failure, maybe many calls later. */
+/* Needs no lock. That failure is being raised to the program, maybe many calls later. */
 void ost_record_failure_raised(const ost_comm *comm);
 
-/* How a trail names the group: by the request's label, or else by its members. */
+/* How a wait chain names the group: by the request's label, or else by its members. */
 void ost_name_group(const ost_comm *comm, const ost_request *request, char name[OST_LABEL_BYTES]);
 
 #endif

@@ -10,7 +10,8 @@
 #include "base/thread.h"
 #include "record/record_file.h"
 
-/* Of ranks that died or were blamed, and so may never write their own. */
+/* A rank also writes the records of this many peers that died or were blamed, and so may never
+ * write their own. */
 enum { MOST_OTHERS = 8 };
 
 static const int SIGNALS[] = {SIGUSR2, SIGTERM};
@@ -47,7 +48,7 @@ static void write_all(const ost_job *job, const char *occasion)
     write_one(job->record, occasion);
     ost_recorded_failure failure;
     /* A lost rank that still looks alive from here has been recorded by whoever saw it go. */
-    if (!job->record->failure_stands || !ost_seqlock_read(&job->record->failure, &failure) ||
+    if (!job->record->unrecovered_failure || !ost_seqlock_read(&job->record->failure, &failure) ||
         failure.error.status == OST_ERR_PEER_LOST)
         failure.error.culprit_count = 0;
     for (int32_t rank = 0, others = 0; job->peers && rank < job->settings.size; rank++) {

@@ -1,4 +1,4 @@
-/* When the records of the process's job go to files: on a failure, at a signal, and at the end. */
+/* Writes flight records to files: on a failure, at a signal, and at the end of the job. */
 #ifndef OST_COMM_RECORDER_H
 #define OST_COMM_RECORDER_H
 

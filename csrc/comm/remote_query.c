@@ -5,10 +5,10 @@
 #include "comm/stalls.h"
 #include "diagnose/root_cause.h"
 
-static const int64_t LONGEST_PURSUIT = 2 * OST_SECOND, INTEREST = OST_SECOND;
-enum { MESSAGES_IN_A_PURSUIT = 8 };
+static const int64_t LONGEST_QUERY = 2 * OST_SECOND, QUERY_LIFETIME = OST_SECOND;
+enum { MESSAGES_PER_QUERY = 8 };
 
-static ost_chain_query tracker_of(const ost_comm *comm, bool queries_remote)
+static ost_chain_query query_of(const ost_comm *comm, bool queries_remote)
 {
     const ost_job *job = comm->job;
     return (ost_chain_query){.peers = job->peers,
@@ -17,18 +17,18 @@ static ost_chain_query tracker_of(const ost_comm *comm, bool queries_remote)
                              .queries_remote = queries_remote};
 }
 
-static void pursue(const ost_request *request, ost_root_cause *lead)
+static void follow_chain(const ost_request *request, ost_root_cause *root_cause)
 {
-    const ost_chain_query tracker = tracker_of(request->comm, true);
+    const ost_chain_query query = query_of(request->comm, true);
     ost_error missing = {0};
     ost_link_blame_awaited(request->lane->link, request, &missing);
-    ost_root_cause_find(&tracker, &missing, lead);
+    ost_root_cause_find(&query, &missing, root_cause);
 }
 
 bool ost_remote_query_probe(const ost_request *request, int64_t due_at, bool is_urgent, int64_t now)
 {
     const ost_link *link = request->lane->link;
-    const ost_overdue_call call = {.among = &link->store_rendezvous,
+    const ost_overdue_call call = {.rendezvous = &link->store_rendezvous,
                                    .counters = &link->counters,
                                    .lane = ost_request_peer_lane(request),
                                    .number = request->number,
@@ -43,30 +43,31 @@ bool ost_remote_query_show_stall(const ost_request *request, int64_t due_at, int
     const ost_job *job = request->comm->job;
     if (!ost_link_uses_oob(lane->link))
         return ost_stall_publish(lane, NULL, now);
-    if (now - job->record->asked_at > INTEREST + 4 * ost_oob_latency(job->oob)) {
-        /* The answers would be stale by the time this call is overdue itself. */
+    if (now - job->record->asked_at > QUERY_LIFETIME + 4 * ost_oob_latency(job->oob)) {
+        /* The replies would be stale by the time this call is overdue itself. */
         if (now < due_at && lane->probe.is_urgent)
             ost_probe_free(&lane->probe);
         return ost_stall_publish(lane, NULL, now);
     }
     if (!ost_remote_query_probe(request, due_at, true, now))
         return ost_stall_publish(lane, NULL, now);
-    ost_root_cause lead;
-    pursue(request, &lead);
-    if (lead.culprit_count == 0)
-        ost_text_append(lead.description, sizeof lead.description, "nobody that it knows of");
-    return ost_stall_publish(lane, &lead, now);
+    ost_root_cause root_cause;
+    follow_chain(request, &root_cause);
+    if (root_cause.culprit_count == 0)
+        ost_text_append(root_cause.description, sizeof root_cause.description,
+                        "nobody that it knows of");
+    return ost_stall_publish(lane, &root_cause, now);
 }
 
 bool ost_remote_query_is_pending(const ost_request *request, int64_t due_at, int64_t now)
 {
     const ost_oob *oob = request->comm->job->oob;
     if (!oob || !request->comm->peers ||
-        now > due_at + LONGEST_PURSUIT + MESSAGES_IN_A_PURSUIT * ost_oob_latency(oob))
+        now > due_at + LONGEST_QUERY + MESSAGES_PER_QUERY * ost_oob_latency(oob))
         return false;
-    ost_root_cause lead;
-    pursue(request, &lead);
-    return lead.is_unfinished;
+    ost_root_cause root_cause;
+    follow_chain(request, &root_cause);
+    return root_cause.is_unfinished;
 }
 
 static bool blames(const ost_error *error, int32_t rank)
@@ -77,8 +78,8 @@ static bool blames(const ost_error *error, int32_t rank)
     return false;
 }
 
-/* A trail that ends at this rank, or at all the missing ones and more, has gone round a cycle that
- * is too young to show, or that crosses hosts. */
+/* A chain that ends at this rank, or at all the missing ranks and more, has gone round a cycle that
+ * is too recent to be published, or that crosses hosts. */
 static bool has_looped(const ost_error *missing, const ost_error *ends, int32_t own)
 {
     bool has_all = true;
@@ -92,16 +93,16 @@ void ost_remote_query_explain_timeout(const ost_request *request, ost_error *err
     const ost_comm *comm = request->comm;
     if (!comm->peers || error->culprit_count == 0)
         return;
-    const ost_chain_query tracker = tracker_of(comm, false);
+    const ost_chain_query query = query_of(comm, false);
     const ost_error before = *error;
-    ost_root_cause lead;
-    ost_root_cause_find(&tracker, error, &lead);
+    ost_root_cause root_cause;
+    ost_root_cause_find(&query, error, &root_cause);
     char group[OST_LABEL_BYTES];
     ost_name_group(comm, request, group);
-    if (lead.has_details)
-        ost_error_append(error, "; rank %d waits on %s for %s", tracker.own, group,
-                         lead.description);
-    if (!lead.is_cycle && has_looped(&before, error, tracker.own)) {
+    if (root_cause.has_details)
+        ost_error_append(error, "; rank %d waits on %s for %s", query.own, group,
+                         root_cause.description);
+    if (!root_cause.is_cycle && has_looped(&before, error, query.own)) {
         error->culprit_count = before.culprit_count;
         memcpy(error->culprits, before.culprits, sizeof error->culprits);
     }
@@ -111,10 +112,10 @@ void ost_remote_query_explain_loss(const ost_comm *comm, ost_error *error)
 {
     if (!comm->peers)
         return;
-    ost_chain_query tracker = tracker_of(comm, false);
-    tracker.are_gone = true;
-    ost_root_cause lead;
-    ost_root_cause_find(&tracker, error, &lead);
-    if (lead.has_details)
-        ost_error_append(error, "; that is %s", lead.description);
+    ost_chain_query query = query_of(comm, false);
+    query.are_gone = true;
+    ost_root_cause root_cause;
+    ost_root_cause_find(&query, error, &root_cause);
+    if (root_cause.has_details)
+        ost_error_append(error, "; that is %s", root_cause.description);
 }

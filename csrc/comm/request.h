@@ -18,7 +18,7 @@ enum {
     OST_REQUEST_FAILED = 8,
 };
 
-/* When a collective waits for those of other groups that were called before it; see ordering.h. */
+/* When a collective waits for the earlier collectives of other groups; see ordering.h. */
 typedef enum { OST_ORDER_NEVER, OST_ORDER_INTER_NODE, OST_ORDER_ALWAYS } ost_ordering;
 
 typedef struct ost_request {
@@ -32,21 +32,21 @@ typedef struct ost_request {
     bool overlaps;     /* the call returns a task; on a device, it runs beside that stream */
     bool compare_only; /* check that the members agree on `op`, but move nothing */
     ost_ordering ordering;
-    uint64_t strategy; /* that its group was made by, or 0; see watch/declarations.h */
+    uint64_t strategy; /* that made its group, or 0; see fingerprint.h */
 
     _Atomic unsigned state;
     struct ost_request *next;
     ost_lane *lane;
     ost_call call;     /* of `op`, as it was posted */
     uint64_t number;   /* counts the calls in its lane, from 1 */
-    uint64_t ordinal;  /* and those of its rank */
+    uint64_t ordinal;  /* counts the calls of its rank, from 1 */
     int64_t posted_at; /* in ticks */
     bool begun;
     bool on_fast_path;     /* its first step is sure to be followed by another at once */
     bool finished_at_once; /* it finished within a fraction of a microsecond */
     bool captured;         /* it went into a device's graph, and runs only when that is replayed */
     int64_t stalled_since;
-    void *backend_data; /* the back end's */
+    void *backend_data; /* the backend's */
     /* On a device; see comparison.h. */
     ost_digest digest;
     ost_agreement agreement;
@@ -54,7 +54,7 @@ typedef struct ost_request {
     int64_t doubted_at;
     bool was_awaited; /* a stream has been ordered after it */
     bool is_ordered, awaits_order;
-    struct ost_request *earlier, *later; /* in the line, and under its lock */
+    struct ost_request *earlier, *later; /* in the ordering queue, and under its lock */
 } ost_request;
 
 static inline void ost_request_init(ost_request *request)
@@ -83,7 +83,7 @@ static inline bool ost_request_has_failed(const ost_request *request)
     return request->state & OST_REQUEST_FAILED;
 }
 
-/* A send meets the peer's lane of receives; all else meets its first lane. */
+/* The peer's lane that faces the request: that of receives for a send, and else the first. */
 static inline bool ost_request_peer_lane(const ost_request *request)
 {
     return request->op.kind == OST_SEND;

@@ -57,9 +57,9 @@ typedef struct {
     ost_error *error;
 } search;
 
-static bool is_over(void *tag)
+static bool is_over(void *context)
 {
-    search *state = tag;
+    search *state = context;
     return locate_members(state->comm, &state->awaited) != OST_LOCALITY_UNKNOWN ||
            ost_now() > state->deadline ||
            ost_oob_check(state->comm->job->oob, state->error) != OST_OK;

@@ -4,8 +4,8 @@
 #include "comm/record_hooks.h"
 #include "diagnose/deadlock.h"
 
-static const int64_t WORTH_SHOWING = 20 * OST_MILLISECOND;
-static const int64_t RENEWAL = 200 * OST_MILLISECOND;
+static const int64_t PUBLISH_AFTER = 20 * OST_MILLISECOND;
+static const int64_t REPUBLISH_INTERVAL = 200 * OST_MILLISECOND;
 static const int64_t SEARCH_INTERVAL = 500 * OST_MILLISECOND;
 
 static ost_stall_slot *take_slot(ost_record *record)
@@ -23,16 +23,16 @@ static void add_absent(ost_stall *stall, int32_t rank)
         stall->absent[stall->absent_count++] = rank;
 }
 
-static void take_attendance(const ost_link *link, const ost_request *request, ost_stall *stall)
+static void list_absent_members(const ost_link *link, const ost_request *request, ost_stall *stall)
 {
     for (int32_t member = 0; member < link->size; member++) {
         const int32_t rank = link->members[member].rank;
         const ost_record *record = ost_peers_record(link->comm->peers, rank);
         if (!record && link->kind != OST_LINK_SHM) {
             stall->spans_hosts = true;
-        } else if (record && (member == link->position ||
-                              ost_record_has_posted(record, stall->tag, stall->members_lane,
-                                                    stall->number))) {
+        } else if (record &&
+                   (member == link->position ||
+                    ost_record_has_posted(record, stall->tag, stall->peer_lane, stall->number))) {
             const uint64_t posted = record->posted;
             stall->latest = posted > stall->latest ? posted : stall->latest;
             stall->present++;
@@ -47,23 +47,23 @@ static void take_attendance(const ost_link *link, const ost_request *request, os
             add_absent(stall, link->members[member].rank);
 }
 
-bool ost_stall_publish(ost_lane *lane, const ost_root_cause *lead, int64_t now)
+bool ost_stall_publish(ost_lane *lane, const ost_root_cause *root_cause, int64_t now)
 {
     const ost_link *link = lane->link;
     const ost_request *request = lane->head;
-    if (!link->comm->peers || now - request->stalled_since < WORTH_SHOWING)
+    if (!link->comm->peers || now - request->stalled_since < PUBLISH_AFTER)
         return false;
-    const bool is_due = lead || now >= lane->stall_renewal;
+    const bool is_due = root_cause || now >= lane->republish_at;
     if (is_due && !lane->stall)
         lane->stall = take_slot(link->comm->job->record);
     if (is_due)
-        lane->stall_renewal = now + RENEWAL;
+        lane->republish_at = now + REPUBLISH_INTERVAL;
     if (is_due && lane->stall) {
         ost_stall stall = {.since = request->stalled_since,
                            .tag = link->tag,
                            .number = request->number,
                            .strategy = request->strategy,
-                           .members_lane = ost_request_peer_lane(request),
+                           .peer_lane = ost_request_peer_lane(request),
                            .pairwise = link->pairwise,
                            .on_device = link->backend->on_device,
                            .overlaps = request->overlaps,
@@ -71,11 +71,11 @@ bool ost_stall_publish(ost_lane *lane, const ost_root_cause *lead, int64_t now)
                            .needs_everyone = !link->transport || (link->kind == OST_LINK_SHM &&
                                                                   !link->backend->on_device),
                            .size = link->size};
-        take_attendance(link, request, &stall);
+        list_absent_members(link, request, &stall);
         ost_name_group(link->comm, request, stall.group);
         ost_op_describe(&request->op, stall.call, sizeof stall.call);
-        if (lead)
-            stall.lead = *lead;
+        if (root_cause)
+            stall.root_cause = *root_cause;
         ost_seqlock_write(&lane->stall->stall, &stall);
     }
     if (lane->stall)
@@ -88,7 +88,7 @@ void ost_stall_clear(ost_lane *lane)
     lane->stall->looked_at = 0;
     lane->stall->is_taken = false;
     lane->stall = NULL;
-    lane->stall_renewal = 0;
+    lane->republish_at = 0;
 }
 
 static bool is_regrouping(const ost_record *record)
@@ -97,7 +97,8 @@ static bool is_regrouping(const ost_record *record)
 }
 
 /* A rank that regroups can fail only the groups that it has made, and this may be a newer one. */
-static ost_status find_regrouper(const ost_link *link, const ost_stall *stall, ost_error *cause)
+static ost_status find_regrouping_member(const ost_link *link, const ost_stall *stall,
+                                         ost_error *cause)
 {
     for (int32_t i = 0; !is_regrouping(link->record) && i < stall->absent_count; i++) {
         const ost_record *theirs = ost_peers_record(link->comm->peers, stall->absent[i]);
@@ -116,13 +117,13 @@ ost_status ost_stall_check(const ost_lane *lane, ost_error *cause)
     const ost_stall_slot *slot = lane->stall;
     if (!slot)
         return OST_OK;
-    if (slot->condemned != lane->head->stalled_since)
-        return find_regrouper(lane->link, &slot->stall.value, cause);
-    const ost_record *judges = ost_peers_record(lane->link->comm->peers, slot->judge);
-    return judges && ost_seqlock_read(&judges->deadlock, cause) ? cause->status : OST_OK;
+    if (slot->deadlocked_since != lane->head->stalled_since)
+        return find_regrouping_member(lane->link, &slot->stall.value, cause);
+    const ost_record *detector = ost_peers_record(lane->link->comm->peers, slot->detected_by);
+    return detector && ost_seqlock_read(&detector->deadlock, cause) ? cause->status : OST_OK;
 }
 
-void ost_blocked_thread_publish(ost_blocked_thread *sleeper, ost_request *const *requests,
+void ost_blocked_thread_publish(ost_blocked_thread *blocked, ost_request *const *requests,
                                 size_t count)
 {
     const ost_job *job = requests[0]->comm->job;
@@ -137,21 +138,21 @@ void ost_blocked_thread_publish(ost_blocked_thread *sleeper, ost_request *const 
             stalls |= 1U << (requests[i]->lane->stall - record->stalls);
         ost_comm_unlock(comm);
     }
-    for (size_t i = 0; !sleeper->shown && i < OST_BLOCKED_THREADS; i++)
-        if (atomic_compare_exchange_strong(&record->sleepers[i], &(uint32_t){0},
+    for (size_t i = 0; !blocked->shown && i < OST_BLOCKED_THREADS; i++)
+        if (atomic_compare_exchange_strong(&record->blocked_threads[i], &(uint32_t){0},
                                            OST_THREAD_BLOCKED))
-            sleeper->shown = &record->sleepers[i];
-    if (sleeper->shown)
-        *sleeper->shown = stalls;
+            blocked->shown = &record->blocked_threads[i];
+    if (blocked->shown)
+        *blocked->shown = stalls;
     const int64_t now = ost_now();
-    if (now >= sleeper->next_search) {
+    if (now >= blocked->next_search) {
         ost_deadlock_search(job->peers, job->settings.rank, now);
-        sleeper->next_search = now + SEARCH_INTERVAL;
+        blocked->next_search = now + SEARCH_INTERVAL;
     }
 }
 
-void ost_blocked_thread_clear(ost_blocked_thread *sleeper)
+void ost_blocked_thread_clear(ost_blocked_thread *blocked)
 {
-    *sleeper->shown = 0;
-    sleeper->shown = NULL;
+    *blocked->shown = 0;
+    blocked->shown = NULL;
 }

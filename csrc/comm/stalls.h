@@ -1,4 +1,5 @@
-/* Showing the host's other ranks which calls stand still, and which threads wait for them. */
+/* Publishes in the flight record which calls are stalled, and which threads wait for them.
+ * Node-local peers build the wait-for graph from that. */
 #ifndef OST_COMM_STALLS_H
 #define OST_COMM_STALLS_H
 
@@ -6,25 +7,25 @@
 
 /* These need the communicator's lock. */
 
-/* Call it at each look at a lane's blocked request. Returns whether it has gone through the members
- * anew, which it does a few times a second. `lead` may be NULL. */
-bool ost_stall_publish(ost_lane *lane, const ost_root_cause *lead, int64_t now);
+/* Call it at each poll of a lane's blocked request. Returns whether it has listed the absent
+ * members anew, which it does a few times a second. `root_cause` may be NULL. */
+bool ost_stall_publish(ost_lane *lane, const ost_root_cause *root_cause, int64_t now);
 /* For a lane that has a `stall`, when its request moves on or ends. */
 void ost_stall_clear(ost_lane *lane);
 /* The OST_ERR_TIMEOUT if some rank has found the lane's request to be part of a deadlock, or the
  * OST_ERR_PEER_LOST if an absent member is regrouping instead. */
 OST_CHECKED ost_status ost_stall_check(const ost_lane *lane, ost_error *cause);
 
-/* A thread's long wait. Zeroed, nothing shows it yet. No lock is held for these. */
+/* A thread's long wait. Zeroed, it is not published yet. No lock is held for these. */
 typedef struct {
     _Atomic uint32_t *shown;
     int64_t next_search;
 } ost_blocked_thread;
 
 /* Call it a few times a second, each time just after the threads have been counted. */
-void ost_blocked_thread_publish(ost_blocked_thread *sleeper, ost_request *const *requests,
+void ost_blocked_thread_publish(ost_blocked_thread *blocked, ost_request *const *requests,
                                 size_t count);
 /* For one that is `shown`. */
-void ost_blocked_thread_clear(ost_blocked_thread *sleeper);
+void ost_blocked_thread_clear(ost_blocked_thread *blocked);
 
 #endif

@@ -5,18 +5,19 @@
 #include "record/fingerprint.h"
 
 /* What `theirs` has declared last that `own` has not, if it lacks `strategy`. */
-static const ost_fingerprint *find_rival(const ost_record *own, uint64_t strategy,
-                                         const ost_record *theirs)
+static const ost_fingerprint *find_conflicting(const ost_record *own, uint64_t strategy,
+                                               const ost_record *theirs)
 {
-    if (!theirs || own->declared > OST_FINGERPRINTS)
+    if (!theirs || own->fingerprint_count > OST_FINGERPRINTS)
         return NULL;
-    const ost_fingerprint *rival = NULL;
-    for (int32_t i = ost_fingerprint_count(theirs); !rival && i-- > 0;)
-        if (!ost_fingerprint_find(own, theirs->declarations[i].hash))
-            rival = &theirs->declarations[i];
+    const ost_fingerprint *conflicting = NULL;
+    for (int32_t i = ost_fingerprint_count(theirs); !conflicting && i-- > 0;)
+        if (!ost_fingerprint_find(own, theirs->fingerprints[i].hash))
+            conflicting = &theirs->fingerprints[i];
     /* Asked last, as the rank may be declaring both just now. */
-    return rival && !ost_fingerprint_find(theirs, strategy) && theirs->declared <= OST_FINGERPRINTS
-               ? rival
+    return conflicting && !ost_fingerprint_find(theirs, strategy) &&
+                   theirs->fingerprint_count <= OST_FINGERPRINTS
+               ? conflicting
                : NULL;
 }
 
@@ -42,12 +43,12 @@ static void append_both(int32_t rank, const char *text, int32_t other, const cha
 typedef struct {
     ost_peers *peers;
     uint64_t hashes[2];
-} rivalry;
+} conflict;
 
 /* Only a rank of this host that has one strategy of the two takes part. */
 static ost_vote vote_of(const void *context, int32_t rank)
 {
-    const rivalry *between = context;
+    const conflict *between = context;
     const ost_record *record = ost_peers_record(between->peers, rank);
     const bool has_first = record && ost_fingerprint_find(record, between->hashes[0]);
     const bool has_second = record && ost_fingerprint_find(record, between->hashes[1]);
@@ -55,12 +56,12 @@ static ost_vote vote_of(const void *context, int32_t rank)
 }
 
 static ost_status fail(const ost_job *job, const ost_fingerprint *own, int32_t other,
-                       const ost_fingerprint *rival, ost_error *error)
+                       const ost_fingerprint *conflicting, ost_error *error)
 {
     ost_error_set(error, OST_ERR_MISMATCH, "%s", "");
-    append_both(job->settings.rank, own->text, other, rival->text, error);
+    append_both(job->settings.rank, own->text, other, conflicting->text, error);
     ost_blame_minority(job->settings.size, vote_of,
-                       &(rivalry){job->peers, {own->hash, rival->hash}}, error);
+                       &(conflict){job->peers, {own->hash, conflicting->hash}}, error);
     return OST_ERR_MISMATCH;
 }
 
@@ -73,12 +74,12 @@ ost_status ost_strategies_compare(const ost_link *link, const ost_request *reque
     for (int32_t member = 0; own && member < link->size; member++) {
         const int32_t rank = link->members[member].rank;
         const ost_record *theirs = ost_peers_record(job->peers, rank);
-        const ost_fingerprint *rival = find_rival(job->record, own->hash, theirs);
+        const ost_fingerprint *conflicting = find_conflicting(job->record, own->hash, theirs);
         /* With other axes it may be a second strategy, and the member just slow to build this. */
-        if (rival && rival->span == own->span &&
-            (rival->names == own->names ||
-             (request->stalled_since && is_stalled_in(theirs, rival->hash))))
-            return fail(job, own, rank, rival, error);
+        if (conflicting && conflicting->span == own->span &&
+            (conflicting->names == own->names ||
+             (request->stalled_since && is_stalled_in(theirs, conflicting->hash))))
+            return fail(job, own, rank, conflicting, error);
     }
     return OST_OK;
 }
@@ -90,19 +91,20 @@ void ost_strategies_hint(const ost_link *link, const ost_request *request, ost_e
         link->comm->peers ? ost_fingerprint_find(job->record, request->strategy) : NULL;
     for (int32_t i = 0; own && i < error->culprit_count; i++) {
         const int32_t rank = error->culprits[i];
-        const ost_fingerprint *rival =
-            find_rival(job->record, own->hash, ost_peers_record(job->peers, rank));
-        ost_root_cause lead;
+        const ost_fingerprint *conflicting =
+            find_conflicting(job->record, own->hash, ost_peers_record(job->peers, rank));
+        ost_root_cause root_cause;
         /* Only its last is known, and one over other ranks may well stand beside this one. */
-        const bool is_far_rival = job->oob && ost_oob_find_lead(job->oob, rank, &lead) &&
-                                  lead.strategy && lead.strategy_span == own->span &&
-                                  job->record->declared <= OST_FINGERPRINTS &&
-                                  !ost_fingerprint_find(job->record, lead.strategy);
-        if (!rival && !is_far_rival)
+        const bool conflicts_remotely =
+            job->oob && ost_oob_find_root_cause(job->oob, rank, &root_cause) &&
+            root_cause.strategy && root_cause.strategy_span == own->span &&
+            job->record->fingerprint_count <= OST_FINGERPRINTS &&
+            !ost_fingerprint_find(job->record, root_cause.strategy);
+        if (!conflicting && !conflicts_remotely)
             continue;
         ost_error_append(error, "; ");
-        append_both(job->settings.rank, own->text, rank, rival ? rival->text : lead.strategy_text,
-                    error);
+        append_both(job->settings.rank, own->text, rank,
+                    conflicting ? conflicting->text : root_cause.strategy_text, error);
         return;
     }
 }

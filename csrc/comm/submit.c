@@ -42,9 +42,10 @@ ost_status ost_admit(const ost_request *request, ost_error *error)
                       device, bound);
         return refuse(request, error);
     }
-    const ost_backend *far = comm->job->peering.inter_node_backend;
-    if (far && far->objects_only && device == OST_HOST && ost_op_has_tensors(&request->op) &&
-        ost_route_on_host(request->comm, &request->op) == far) {
+    const ost_backend *inter_node = comm->job->peering.inter_node_backend;
+    if (inter_node && inter_node->objects_only && device == OST_HOST &&
+        ost_op_has_tensors(&request->op) &&
+        ost_route_on_host(request->comm, &request->op) == inter_node) {
         ost_route_refuse_tensors(comm->job, error);
         return refuse(request, error);
     }
@@ -141,7 +142,7 @@ typedef struct {
     bool advanced;
     bool over;
     bool needs_polling;
-    ost_blocked_thread sleeper;
+    ost_blocked_thread blocked;
 } wait_state;
 
 static void time_out(const ost_lane *lane, int64_t waited)
@@ -183,7 +184,7 @@ static ost_status drive_all(wait_state *wait, int64_t armed_at, ost_error *error
     return OST_OK;
 }
 
-static ost_status keep_wait_state(wait_state *wait, ost_waiter *waiter, ost_error *error)
+static ost_status wait_loop(wait_state *wait, ost_waiter *waiter, ost_error *error)
 {
     const ost_job *job = wait->requests[0]->comm->job;
     ost_backoff backoff = {.bell = job->bell, .spin = job->crowded ? 0 : SPIN, .yield = YIELD};
@@ -211,7 +212,7 @@ static ost_status keep_wait_state(wait_state *wait, ost_waiter *waiter, ost_erro
         if (!ost_waiter_tick(waiter, backoff.now))
             return ost_fail(error, OST_ERR_INTERRUPTED, "the wait was interrupted");
         if (waiter->asked == backoff.now && waiter->started != backoff.now)
-            ost_blocked_thread_publish(&wait->sleeper, wait->requests, wait->count);
+            ost_blocked_thread_publish(&wait->blocked, wait->requests, wait->count);
     }
 }
 
@@ -245,10 +246,10 @@ ost_status ost_wait(ost_request *const *requests, size_t count, int64_t limit, o
     for (size_t i = 0; i < count; i++)
         requests[i]->lane->waiters++;
     wait_state wait = {.requests = requests, .count = count, .limit = limit};
-    const ost_status status = keep_wait_state(&wait, waiter, error);
+    const ost_status status = wait_loop(&wait, waiter, error);
     waiter->thread_count = NULL;
-    if (wait.sleeper.shown)
-        ost_blocked_thread_clear(&wait.sleeper);
+    if (wait.blocked.shown)
+        ost_blocked_thread_clear(&wait.blocked);
     for (size_t i = 0; i < count; i++)
         stop_driving(requests[i]);
     return status;

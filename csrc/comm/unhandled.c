@@ -24,7 +24,7 @@ static void forget_parents(void)
     reserve.handle = 0;
 }
 
-static void watch_forks(void)
+static void register_fork_handler(void)
 {
     pthread_atfork(NULL, NULL, forget_parents);
 }
@@ -32,7 +32,7 @@ static void watch_forks(void)
 static void acquire(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
+    pthread_once(&once, register_fork_handler);
     pthread_mutex_lock(&lock);
 }
 

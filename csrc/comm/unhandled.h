@@ -1,5 +1,6 @@
-/* The process's failures that came after their calls had returned, until the program deals with
- * them. Any thread may call, with a communicator's lock held or not. */
+/* Unhandled failures: those that came after their calls had returned, and that the program has not
+ * dealt with yet. They refuse saves and set the exit status. Any thread may call, with a
+ * communicator's lock held or not. */
 #ifndef OST_COMM_UNHANDLED_H
 #define OST_COMM_UNHANDLED_H
 

@@ -95,18 +95,18 @@ static lane_totals add_up(const ost_lane_summary *first, const ost_lane_summary 
         return (lane_totals){0};
     lane_totals totals = {first, first->size, first, first, .all_closed = true};
     ost_digest sum = {0};
-    bool is_level = true;
+    bool have_equal_counts = true;
     for (const ost_lane_summary *each = first; each < first + first->size; each++) {
         ost_digest_add(&sum, each->total);
-        is_level &= each->count == first->count;
+        have_equal_counts &= each->count == first->count;
         totals.behind = each->count < totals.behind->count ? each : totals.behind;
         totals.ahead = each->due > totals.ahead->due ? each : totals.ahead;
         totals.all_closed &= each->is_closed != 0;
     }
     totals.lacks_calls = totals.behind->is_idle && totals.behind->count < totals.ahead->due;
-    totals.agreement = totals.lacks_calls ? OST_CALLS_DIFFER
-                       : is_level         ? ost_digest_agreement(sum)
-                                          : OST_CALLS_MAY_DIFFER;
+    totals.agreement = totals.lacks_calls  ? OST_CALLS_DIFFER
+                       : have_equal_counts ? ost_digest_agreement(sum)
+                                           : OST_CALLS_MAY_DIFFER;
     return totals;
 }
 
@@ -145,11 +145,11 @@ typedef struct {
     list own;
     const ost_lane_excerpt *excerpts;
     size_t excerpt_count;
-} judging;
+} verification;
 
 static void add_excerpt(ost_lane *lane, void *context)
 {
-    judging *state = context;
+    verification *state = context;
     ost_lane_excerpt added = {.key = ost_comparison_key(lane)};
     const lane_totals totals = find_totals(state->all, state->count, added.key);
     if (totals.agreement == OST_CALLS_AGREE)
@@ -163,7 +163,7 @@ static void add_excerpt(ost_lane *lane, void *context)
 ost_lane_excerpt *ost_verify_excerpts(ost_job *job, const ost_lane_summary *all, size_t count,
                                       size_t *excerpt_count)
 {
-    judging state = {.all = all, .count = count, .own = list_of(sizeof(ost_lane_excerpt))};
+    verification state = {.all = all, .count = count, .own = list_of(sizeof(ost_lane_excerpt))};
     pthread_mutex_lock(&job->lock);
     for (const ost_closed_lane *each = job->closed_lanes; each; each = each->next)
         if (find_totals(all, count, each->summary.key).agreement != OST_CALLS_AGREE)
@@ -177,7 +177,7 @@ ost_lane_excerpt *ost_verify_excerpts(ost_job *job, const ost_lane_summary *all,
     return (ost_lane_excerpt *)state.own.items;
 }
 
-static ost_status compare_excerpts(const judging *state, const lane_totals *totals,
+static ost_status compare_excerpts(const verification *state, const lane_totals *totals,
                                    ost_error *cause)
 {
     list found = list_of(sizeof(ost_excerpt));
@@ -199,7 +199,7 @@ static ost_vote count_of(const void *context, int32_t member)
     return (ost_vote){summary->rank, summary->count};
 }
 
-static ost_status judge(const judging *state, const lane_totals *totals, ost_error *cause)
+static ost_status check_lane(const verification *state, const lane_totals *totals, ost_error *cause)
 {
     if (totals->agreement == OST_CALLS_AGREE)
         return OST_OK;
@@ -222,27 +222,27 @@ static ost_status judge(const judging *state, const lane_totals *totals, ost_err
     return OST_ERR_MISMATCH;
 }
 
-static void judge_open_lane(ost_lane *lane, void *context)
+static void check_open_lane(ost_lane *lane, void *context)
 {
-    const judging *state = context;
+    const verification *state = context;
     const lane_totals totals = find_totals(state->all, state->count, ost_comparison_key(lane));
     ost_error cause;
     /* A member that has found it already knows more, and has sent no excerpt. */
-    if (judge(state, &totals, &cause) == OST_OK ||
+    if (check_lane(state, &totals, &cause) == OST_OK ||
         ost_failure_propagate_any(lane->link->comm, lane->link, NULL))
         return;
     cause.is_late = true;
     ost_failure_declare(lane->link->comm, NULL, &cause);
 }
 
-/* A closed lane is judged until all its members have closed it. */
-static void judge_closed_lanes(ost_job *job, const judging *state)
+/* A closed lane is kept, and checked again, until all its members have closed it. */
+static void check_closed_lanes(ost_job *job, const verification *state)
 {
     pthread_mutex_lock(&job->lock);
     for (ost_closed_lane **place = &job->closed_lanes, *each; (each = *place);) {
         const lane_totals totals = find_totals(state->all, state->count, each->summary.key);
         ost_error cause;
-        const bool differs = judge(state, &totals, &cause) != OST_OK;
+        const bool differs = check_lane(state, &totals, &cause) != OST_OK;
         if (differs) {
             ost_error_prepend(&cause, "closed group %s, rank %d: ", each->members,
                               job->settings.rank);
@@ -265,11 +265,11 @@ ost_status ost_verify_compare(ost_job *job, const ost_lane_summary *all, size_t 
                               const ost_lane_excerpt *excerpts, size_t excerpt_count,
                               ost_error *error)
 {
-    judging state = {
+    verification state = {
         .all = all, .count = count, .excerpts = excerpts, .excerpt_count = excerpt_count};
-    if (!visit_lanes(job, judge_open_lane, &state))
+    if (!visit_lanes(job, check_open_lane, &state))
         return ost_fail_memory(error);
-    judge_closed_lanes(job, &state);
+    check_closed_lanes(job, &state);
     return OST_OK;
 }
 
@@ -293,9 +293,9 @@ static void drive_comm(ost_comm *comm, void *context)
         }
 }
 
-static bool has_drained(void *tag)
+static bool has_drained(void *context)
 {
-    draining *state = tag;
+    draining *state = context;
     state->is_pending = false;
     state->has_memory = ost_comms_visit(state->job, drive_comm, state);
     return !state->is_pending || !state->has_memory;

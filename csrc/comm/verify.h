@@ -1,14 +1,14 @@
-/* Making sure that the calls which a rank has issued went right.
+/* The steps of verify(), which confirms that the calls a rank has issued went right.
  *
- * The latest calls on a device are not compared yet. The ranks that verify together show each other
- * a summary of every lane on the host, so that nothing is launched, and closed groups count too. A
- * mismatch fails its group and becomes an unhandled failure. */
+ * The latest calls on a device have not been compared yet. The ranks that verify together exchange
+ * a summary of every lane through CPU memory, so nothing is launched, and closed groups count too.
+ * A mismatch fails its group and becomes an unhandled failure. */
 #ifndef OST_COMM_VERIFY_H
 #define OST_COMM_VERIFY_H
 
 #include "comm/lane_summary.h"
 
-/* A lane that only the members' excerpts can judge, with this rank's. */
+/* This rank's excerpt of a lane for which the summaries do not settle whether the members agree. */
 typedef struct {
     uint64_t key;
     ost_excerpt excerpt;
@@ -25,7 +25,8 @@ bool ost_verify_has_doubts(ost_lane_summary *all, size_t count);
 ost_lane_excerpt *ost_verify_excerpts(ost_job *job, const ost_lane_summary *all, size_t count,
                                       size_t *excerpt_count);
 
-/* Judges this rank's lanes whose members all take part, from all ranks' summaries and excerpts. */
+/* Checks each lane of this rank whose members all take part, from all ranks' summaries and
+ * excerpts. */
 OST_CHECKED ost_status ost_verify_compare(ost_job *job, const ost_lane_summary *all, size_t count,
                                           const ost_lane_excerpt *excerpts, size_t excerpt_count,
                                           ost_error *error);

@@ -7,14 +7,14 @@
 
 enum { STEPS_SHOWN = 6 };
 
-#define TELL(lead, ...)          \
-    ((lead)->has_details = true, \
-     ost_text_append((lead)->description, sizeof(lead)->description, __VA_ARGS__))
+#define DESCRIBE(root_cause, ...)      \
+    ((root_cause)->has_details = true, \
+     ost_text_append((root_cause)->description, sizeof(root_cause)->description, __VA_ARGS__))
 
-static void tell_rank(const ost_chain_query *tracker, int32_t rank, ost_root_cause *lead)
+static void describe_rank(const ost_chain_query *query, int32_t rank, ost_root_cause *root_cause)
 {
-    lead->has_details |= ost_describe_rank(tracker->peers, tracker->own, rank, lead->description,
-                                           sizeof lead->description);
+    root_cause->has_details |= ost_describe_rank(
+        query->peers, query->own, rank, root_cause->description, sizeof root_cause->description);
 }
 
 static void blame_all(const int32_t *ranks, int32_t count, ost_error *error)
@@ -23,19 +23,20 @@ static void blame_all(const int32_t *ranks, int32_t count, ost_error *error)
         ost_error_blame(error, ranks[i]);
 }
 
-static void take_culprits(const ost_error *error, ost_root_cause *lead)
+static void take_culprits(const ost_error *error, ost_root_cause *root_cause)
 {
-    lead->culprit_count =
+    root_cause->culprit_count =
         error->culprit_count < OST_LISTED_RANKS ? error->culprit_count : OST_LISTED_RANKS;
-    memcpy(lead->culprits, error->culprits, (size_t)lead->culprit_count * sizeof *lead->culprits);
+    memcpy(root_cause->culprits, error->culprits,
+           (size_t)root_cause->culprit_count * sizeof *root_cause->culprits);
 }
 
-/* A failure of others' making, after which the rank has finished no call. One that `own` has raised
- * too does not explain why the rank stays away now. */
-static bool read_excuse(ost_peers *peers, int32_t own, const ost_graph_rank *each,
-                        ost_recorded_failure *failure)
+/* Reads a failure that other ranks caused, after which this rank has finished no call. A failure
+ * that `own` has raised too does not explain why the rank is absent now. */
+static bool read_earlier_failure(ost_peers *peers, int32_t own, const ost_graph_rank *each,
+                                 ost_recorded_failure *failure)
 {
-    if (!each->record || !each->record->failure_stands ||
+    if (!each->record || !each->record->unrecovered_failure ||
         !ost_seqlock_read(&each->record->failure, failure) || failure->error.culprit_count == 0 ||
         failure->error.status == OST_ERR_INTERRUPTED)
         return false;
@@ -43,24 +44,25 @@ static bool read_excuse(ost_peers *peers, int32_t own, const ost_graph_rank *eac
            ost_peers_record(peers, own)->failure_raised != failure->communicator;
 }
 
-static void tell_excuse(const ost_chain_query *tracker, int32_t rank,
-                        const ost_recorded_failure *failure, ost_root_cause *lead)
+static void describe_earlier_failure(const ost_chain_query *query, int32_t rank,
+                                     const ost_recorded_failure *failure,
+                                     ost_root_cause *root_cause)
 {
     const ost_error *error = &failure->error;
-    take_culprits(error, lead);
-    TELL(lead, ", which %s on %s",
-         error->status == OST_ERR_MISMATCH  ? "met a mismatch"
-         : error->status == OST_ERR_TIMEOUT ? "timed out"
-                                            : "failed",
-         failure->label);
+    take_culprits(error, root_cause);
+    DESCRIBE(root_cause, ", which %s on %s",
+             error->status == OST_ERR_MISMATCH  ? "met a mismatch"
+             : error->status == OST_ERR_TIMEOUT ? "timed out"
+                                                : "failed",
+             failure->label);
     const int32_t other = error->culprits[error->culprit_count > 1 && error->culprits[0] == rank];
     if (other == rank)
         return;
-    TELL(lead, error->status == OST_ERR_MISMATCH ? " with " : " because of ");
-    tell_rank(tracker, other, lead);
-    if (ost_peers_record(tracker->peers, other) &&
-        ost_peers_state(tracker->peers, other) == OST_PEER_DIED)
-        TELL(lead, ", which died");
+    DESCRIBE(root_cause, error->status == OST_ERR_MISMATCH ? " with " : " because of ");
+    describe_rank(query, other, root_cause);
+    if (ost_peers_record(query->peers, other) &&
+        ost_peers_state(query->peers, other) == OST_PEER_DIED)
+        DESCRIBE(root_cause, ", which died");
 }
 
 static double seconds_since(int64_t time)
@@ -68,7 +70,7 @@ static double seconds_since(int64_t time)
     return (double)(ost_now() - time) / (double)OST_SECOND;
 }
 
-static bool is_looked_after(const ost_record *record)
+static bool is_polling(const ost_record *record)
 {
     ost_stall stall;
     for (int32_t slot = 0; slot < OST_STALLS; slot++)
@@ -77,190 +79,198 @@ static bool is_looked_after(const ost_record *record)
     return false;
 }
 
-static bool has_sleeper(const ost_record *record)
+static bool has_blocked_thread(const ost_record *record)
 {
     for (size_t i = 0; i < OST_BLOCKED_THREADS; i++)
-        if (record->sleepers[i])
+        if (record->blocked_threads[i])
             return true;
     return false;
 }
 
-static void tell_doings(const ost_record *record, ost_root_cause *lead)
+static void describe_activity(const ost_record *record, ost_root_cause *root_cause)
 {
     ost_identity identity;
     ost_recorded_call last;
     if (!ost_record_read_call(record, record->posted, &last)) {
         if (ost_seqlock_read(&record->identity, &identity))
-            TELL(lead, ", which has been outside any call for %.1f s, ever since it joined",
-                 seconds_since(identity.joined_at.time));
+            DESCRIBE(root_cause,
+                     ", which has been outside any call for %.1f s, ever since it joined",
+                     seconds_since(identity.joined_at.time));
         return;
     }
     const ost_tick_scale scale = ost_record_scale(record);
-    const bool runs = is_looked_after(record);
-    const bool is_inside = has_sleeper(record) || (!last.ended_at && !runs);
-    TELL(lead,
-         !is_inside ? ", which has been outside any call for %.1f s, since "
-         : runs     ? ", which has been busy for %.1f s in "
-                    : ", which seems to be stopped or starved, %.1f s into ",
-         seconds_since(ost_ticks_to_time(&scale, last.ended_at ? last.ended_at : last.began_at)));
-    ost_call_describe(&last.call, lead->description, sizeof lead->description);
+    const bool runs = is_polling(record);
+    const bool is_inside = has_blocked_thread(record) || (!last.ended_at && !runs);
+    DESCRIBE(
+        root_cause,
+        !is_inside ? ", which has been outside any call for %.1f s, since "
+        : runs     ? ", which has been busy for %.1f s in "
+                   : ", which seems to be stopped or starved, %.1f s into ",
+        seconds_since(ost_ticks_to_time(&scale, last.ended_at ? last.ended_at : last.began_at)));
+    ost_call_describe(&last.call, root_cause->description, sizeof root_cause->description);
     ost_link_description link;
     if (ost_record_read_link(record, last.link, &link))
-        TELL(lead, " on %s", link.label);
+        DESCRIBE(root_cause, " on %s", link.label);
 }
 
 /* For a rank whose wait spans hosts, and is not known to await anyone on this one. */
-static void lead_afar(const ost_chain_query *tracker, const ost_graph_rank *each,
-                      const ost_stall *stall, ost_root_cause *lead)
+static void describe_inter_node_wait(const ost_chain_query *query, const ost_graph_rank *each,
+                                     const ost_stall *stall, ost_root_cause *root_cause)
 {
-    TELL(lead, ", which waits on %s for %s", stall->group,
-         stall->lead.culprit_count ? stall->lead.description : "members on other hosts");
-    lead->is_unfinished = stall->lead.is_unfinished || !*stall->lead.description;
-    if (lead->is_unfinished && tracker->queries_remote)
+    DESCRIBE(root_cause, ", which waits on %s for %s", stall->group,
+             stall->root_cause.culprit_count ? stall->root_cause.description
+                                             : "members on other hosts");
+    root_cause->is_unfinished = stall->root_cause.is_unfinished || !*stall->root_cause.description;
+    if (root_cause->is_unfinished && query->queries_remote)
         each->record->asked_at = ost_now();
-    if (stall->lead.culprit_count) {
-        lead->culprit_count = stall->lead.culprit_count;
-        memcpy(lead->culprits, stall->lead.culprits, sizeof lead->culprits);
+    if (stall->root_cause.culprit_count) {
+        root_cause->culprit_count = stall->root_cause.culprit_count;
+        memcpy(root_cause->culprits, stall->root_cause.culprits, sizeof root_cause->culprits);
     }
 }
 
-/* False if the trail goes on within the survey. */
-static bool find_end(const ost_chain_query *tracker, const ost_wait_graph *survey,
-                     const ost_graph_rank *each, ost_root_cause *lead)
+/* False if the chain goes on within the graph. */
+static bool find_end(const ost_chain_query *query, const ost_wait_graph *graph,
+                     const ost_graph_rank *each, ost_root_cause *root_cause)
 {
     for (int32_t w = each->first_wait; w < each->first_wait + each->wait_count; w++)
-        if (survey->waits[w].awaited_count > 0 || !survey->waits[w].is_complete)
+        if (graph->waits[w].awaited_count > 0 || !graph->waits[w].is_complete)
             return false;
-    if (!each->record && tracker->oob && ost_oob_find_lead(tracker->oob, each->rank, lead) &&
-        (!tracker->are_gone || lead->is_leaving))
+    if (!each->record && query->oob &&
+        ost_oob_find_root_cause(query->oob, each->rank, root_cause) &&
+        (!query->are_gone || root_cause->is_leaving))
         return true;
-    *lead = (ost_root_cause){.culprit_count = 1, .culprits = {each->rank}};
-    tell_rank(tracker, each->rank, lead);
+    *root_cause = (ost_root_cause){.culprit_count = 1, .culprits = {each->rank}};
+    describe_rank(query, each->rank, root_cause);
     if (!each->record)
         return true;
-    const ost_peer_state state = ost_peers_state(tracker->peers, each->rank);
+    const ost_peer_state state = ost_peers_state(query->peers, each->rank);
     ost_recorded_failure failure;
     if (each->wait_count > 0)
-        lead_afar(tracker, each, &survey->waits[each->first_wait].stall, lead);
-    else if (read_excuse(tracker->peers, tracker->own, each, &failure))
-        tell_excuse(tracker, each->rank, &failure, lead);
-    else if (!tracker->are_gone && state != OST_PEER_ALIVE)
-        TELL(lead, state == OST_PEER_DIED ? ", which died" : ", which has exited or shut down");
-    else if (!tracker->are_gone)
-        tell_doings(each->record, lead);
+        describe_inter_node_wait(query, each, &graph->waits[each->first_wait].stall, root_cause);
+    else if (read_earlier_failure(query->peers, query->own, each, &failure))
+        describe_earlier_failure(query, each->rank, &failure, root_cause);
+    else if (!query->are_gone && state != OST_PEER_ALIVE)
+        DESCRIBE(root_cause,
+                 state == OST_PEER_DIED ? ", which died" : ", which has exited or shut down");
+    else if (!query->are_gone)
+        describe_activity(each->record, root_cause);
     return true;
 }
 
-/* The ranks before the one that the story is about. */
-static void tell_way(const ost_wait_graph *survey, int32_t end, ost_root_cause *lead)
+/* Describes the ranks of the chain before its `end`. */
+static void describe_chain(const ost_wait_graph *graph, int32_t end, ost_root_cause *root_cause)
 {
     int32_t way[OST_GRAPH_RANKS], steps = 0;
-    for (int32_t at = end; survey->ranks[at].via >= 0; at = survey->waits[way[steps++]].owner)
-        way[steps] = survey->ranks[at].via;
-    for (int32_t told = 0; told < steps; told++) {
-        const ost_graph_wait *wait = &survey->waits[way[steps - 1 - told]];
-        if (told < STEPS_SHOWN || told == steps - 1)
-            TELL(lead, "rank %d, which waits on %s for ", survey->ranks[wait->owner].rank,
-                 wait->stall.group);
-        else if (told == STEPS_SHOWN)
-            TELL(lead, "others, and in the end for ");
+    for (int32_t at = end; graph->ranks[at].via >= 0; at = graph->waits[way[steps++]].owner)
+        way[steps] = graph->ranks[at].via;
+    for (int32_t described = 0; described < steps; described++) {
+        const ost_graph_wait *wait = &graph->waits[way[steps - 1 - described]];
+        if (described < STEPS_SHOWN || described == steps - 1)
+            DESCRIBE(root_cause, "rank %d, which waits on %s for ", graph->ranks[wait->owner].rank,
+                     wait->stall.group);
+        else if (described == STEPS_SHOWN)
+            DESCRIBE(root_cause, "others, and in the end for ");
     }
 }
 
 /* Blames the ends that are final, or if there are none, those that are still being looked into. */
-static bool blame_ends(const ost_chain_query *tracker, const ost_wait_graph *survey,
-                       ost_error *error, ost_root_cause *lead)
+static bool blame_ends(const ost_chain_query *query, const ost_wait_graph *graph, ost_error *error,
+                       ost_root_cause *root_cause)
 {
-    int32_t told = -1;
+    int32_t described = -1;
     ost_root_cause end;
-    ost_chain_query follower = *tracker;
-    for (int32_t i = 0; i < survey->rank_count; i++) {
-        if (!find_end(&follower, survey, &survey->ranks[i], &end))
+    ost_chain_query narrowed = *query;
+    for (int32_t i = 0; i < graph->rank_count; i++) {
+        if (!find_end(&narrowed, graph, &graph->ranks[i], &end))
             continue;
-        /* One open trail is pursued at a time, or every group of a large job would be asking. */
-        if (end.is_unfinished && follower.queries_remote && !survey->ranks[i].record)
-            ost_oob_query_root_cause(tracker->oob, survey->ranks[i].rank);
-        follower.queries_remote &= !end.is_unfinished;
-        if (told < 0 || (lead->is_unfinished && !end.is_unfinished)) {
-            *lead = (ost_root_cause){.is_unfinished = end.is_unfinished};
-            tell_way(survey, told = i, lead);
-            ost_text_append(lead->description, sizeof lead->description, "%s", end.description);
-            lead->has_details |= end.has_details;
+        /* One unfinished chain is queried at a time, or every group of a large job would send
+         * queries. */
+        if (end.is_unfinished && narrowed.queries_remote && !graph->ranks[i].record)
+            ost_oob_query_root_cause(query->oob, graph->ranks[i].rank);
+        narrowed.queries_remote &= !end.is_unfinished;
+        if (described < 0 || (root_cause->is_unfinished && !end.is_unfinished)) {
+            *root_cause = (ost_root_cause){.is_unfinished = end.is_unfinished};
+            describe_chain(graph, described = i, root_cause);
+            ost_text_append(root_cause->description, sizeof root_cause->description, "%s",
+                            end.description);
+            root_cause->has_details |= end.has_details;
             error->culprit_count = 0;
         }
-        if (end.is_unfinished == lead->is_unfinished)
+        if (end.is_unfinished == root_cause->is_unfinished)
             blame_all(end.culprits, end.culprit_count, error);
         ost_error_sort_culprits(error);
     }
-    return told >= 0;
+    return described >= 0;
 }
 
-bool ost_root_cause_blame_cycles(ost_wait_graph *survey, ost_peers *peers, int32_t own,
+bool ost_root_cause_blame_cycles(ost_wait_graph *graph, ost_peers *peers, int32_t own,
                                  ost_error *error)
 {
     ost_recorded_failure failure;
-    for (int32_t i = 0; i < survey->rank_count; i++) {
-        if (!survey->ranks[i].is_stuck || !read_excuse(peers, own, &survey->ranks[i], &failure))
+    for (int32_t i = 0; i < graph->rank_count; i++) {
+        if (!graph->ranks[i].is_stuck ||
+            !read_earlier_failure(peers, own, &graph->ranks[i], &failure))
             continue;
         blame_all(failure.error.culprits, failure.error.culprit_count, error);
         return true;
     }
-    return ost_cycles_blame(survey, error);
+    return ost_cycles_blame(graph, error);
 }
 
 /* A rank in the cycle keeps blaming those who are missing, unless the evidence points at fewer. */
-static void blame_cycles(const ost_chain_query *tracker, ost_wait_graph *survey, ost_error *error,
-                         ost_root_cause *lead)
+static void blame_cycles(const ost_chain_query *query, ost_wait_graph *graph, ost_error *error,
+                         ost_root_cause *root_cause)
 {
-    for (int32_t i = 0; i < survey->rank_count; i++)
-        survey->ranks[i].is_stuck = true;
-    if (!ost_cycles_isolate(survey))
+    for (int32_t i = 0; i < graph->rank_count; i++)
+        graph->ranks[i].is_stuck = true;
+    if (!ost_cycles_isolate(graph))
         return;
-    lead->is_cycle = true;
-    TELL(lead, "rank %d, and there is a cycle: ", survey->ranks[0].rank);
-    ost_cycle_describe(survey, tracker->peers, tracker->own, lead->description,
-                       sizeof lead->description);
+    root_cause->is_cycle = true;
+    DESCRIBE(root_cause, "rank %d, and there is a cycle: ", graph->ranks[0].rank);
+    ost_cycle_describe(graph, query->peers, query->own, root_cause->description,
+                       sizeof root_cause->description);
     bool is_in_it = false;
-    for (int32_t i = 0; i < survey->rank_count; i++)
-        is_in_it |= survey->ranks[i].is_stuck && survey->ranks[i].rank == tracker->own;
+    for (int32_t i = 0; i < graph->rank_count; i++)
+        is_in_it |= graph->ranks[i].is_stuck && graph->ranks[i].rank == query->own;
     ost_error found = {0};
-    if (ost_root_cause_blame_cycles(survey, tracker->peers, tracker->own, &found) &&
+    if (ost_root_cause_blame_cycles(graph, query->peers, query->own, &found) &&
         (!is_in_it || found.culprit_count < error->culprit_count)) {
         error->culprit_count = 0;
         blame_all(found.culprits, found.culprit_count, error);
     }
 }
 
-void ost_root_cause_find(const ost_chain_query *tracker, ost_error *error, ost_root_cause *lead)
+void ost_root_cause_find(const ost_chain_query *query, ost_error *error, ost_root_cause *root_cause)
 {
-    *lead = (ost_root_cause){0};
+    *root_cause = (ost_root_cause){0};
     const ost_error missing = *error;
-    for (ost_wait_filter following = tracker->are_gone ? OST_FOLLOW_NOTHING : OST_FOLLOW_DEVICES;;
-         following = OST_FOLLOW_BLOCKING) {
-        ost_wait_graph *survey = ost_wait_graph_build(tracker->peers, missing.culprits,
-                                                      missing.culprit_count, following, ost_now());
-        const bool has_ends = survey && blame_ends(tracker, survey, error, lead);
-        if (has_ends && survey->wait_count == 0 && missing.culprit_count > OST_GRAPH_RANKS)
+    for (ost_wait_filter filter = query->are_gone ? OST_WAITS_NONE : OST_WAITS_WITH_DEVICES;;
+         filter = OST_WAITS_BLOCKING) {
+        ost_wait_graph *graph = ost_wait_graph_build(query->peers, missing.culprits,
+                                                     missing.culprit_count, filter, ost_now());
+        const bool has_ends = graph && blame_ends(query, graph, error, root_cause);
+        if (has_ends && graph->wait_count == 0 && missing.culprit_count > OST_GRAPH_RANKS)
             blame_all(missing.culprits + OST_GRAPH_RANKS, missing.culprit_count - OST_GRAPH_RANKS,
                       error);
-        if (survey && !has_ends && following == OST_FOLLOW_BLOCKING)
-            blame_cycles(tracker, survey, error, lead);
-        free(survey);
-        if (has_ends || following != OST_FOLLOW_DEVICES)
+        if (graph && !has_ends && filter == OST_WAITS_BLOCKING)
+            blame_cycles(query, graph, error, root_cause);
+        free(graph);
+        if (has_ends || filter != OST_WAITS_WITH_DEVICES)
             break;
     }
-    take_culprits(error, lead);
+    take_culprits(error, root_cause);
 }
 
-void ost_root_cause_of_self(const ost_chain_query *tracker, ost_root_cause *lead)
+void ost_root_cause_of_self(const ost_chain_query *query, ost_root_cause *root_cause)
 {
-    ost_error start = {.culprit_count = 1, .culprits = {tracker->own}};
-    ost_root_cause_find(tracker, &start, lead);
-    lead->is_leaving = tracker->are_gone;
-    ost_place place;
-    if (ost_seqlock_read(&ost_peers_record(tracker->peers, tracker->own)->place, &place)) {
-        lead->strategy = place.declaration.hash;
-        lead->strategy_span = place.declaration.span;
-        memcpy(lead->strategy_text, place.declaration.text, sizeof lead->strategy_text);
+    ost_error start = {.culprit_count = 1, .culprits = {query->own}};
+    ost_root_cause_find(query, &start, root_cause);
+    root_cause->is_leaving = query->are_gone;
+    ost_strategy_position place;
+    if (ost_seqlock_read(&ost_peers_record(query->peers, query->own)->place, &place)) {
+        root_cause->strategy = place.fingerprint.hash;
+        root_cause->strategy_span = place.fingerprint.span;
+        memcpy(root_cause->strategy_text, place.fingerprint.text, sizeof root_cause->strategy_text);
     }
 }

@@ -1,5 +1,6 @@
-/* Following missing ranks, through whatever they wait for or failed on, to those at the root. Any
- * thread may call, with or without a communicator's lock. */
+/* Follows wait chains: from the ranks that a call is missing, through whatever those ranks wait for
+ * or failed on, to the ranks at the root. Any thread may call, with or without a communicator's
+ * lock. */
 #ifndef OST_DIAGNOSE_ROOT_CAUSE_H
 #define OST_DIAGNOSE_ROOT_CAUSE_H
 
@@ -10,21 +11,22 @@ typedef struct {
     ost_peers *peers;
     ost_oob *oob; /* NULL if all ranks are on this host */
     int32_t own;
-    bool
-        are_gone; /* the ranks have left the group, so what they wait for now is beside the point */
-    /* Where the trail leaves the host, have the next part of it looked into. Ask again later. */
+    bool are_gone; /* the ranks have left the group, so their present waits do not matter */
+    /* Where the chain leaves the host, query the next part of it. Call again later for the
+     * answer. */
     bool queries_remote;
 } ost_chain_query;
 
-/* Replaces the error's culprits with those at the ends of their trails, and words one trail. A rank
- * of which nothing is known is its own end. */
-void ost_root_cause_find(const ost_chain_query *tracker, ost_error *error, ost_root_cause *lead);
+/* Replaces the error's culprits with the ranks at the ends of their wait chains, and describes one
+ * chain. A chain ends at a rank of which nothing is known. */
+void ost_root_cause_find(const ost_chain_query *query, ost_error *error,
+                         ost_root_cause *root_cause);
 
-/* The trail from this rank itself, for one on another host. */
-void ost_root_cause_of_self(const ost_chain_query *tracker, ost_root_cause *lead);
+/* The wait chain that starts at this rank, for a peer on another host. */
+void ost_root_cause_of_self(const ost_chain_query *query, ost_root_cause *root_cause);
 
 /* As ost_cycles_blame, unless one of the stuck ranks is only dealing with an earlier failure. */
-bool ost_root_cause_blame_cycles(ost_wait_graph *survey, ost_peers *peers, int32_t own,
+bool ost_root_cause_blame_cycles(ost_wait_graph *graph, ost_peers *peers, int32_t own,
                                  ost_error *error);
 
 #endif

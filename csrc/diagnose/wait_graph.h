@@ -1,4 +1,5 @@
-/* Who waits for whom on this host, read from the records while their ranks run on. */
+/* The wait-for graph of this host: which rank waits for which. It is read from the flight records
+ * while their ranks keep running. */
 #ifndef OST_DIAGNOSE_WAIT_GRAPH_H
 #define OST_DIAGNOSE_WAIT_GRAPH_H
 
@@ -9,11 +10,11 @@
 enum { OST_GRAPH_RANKS = 256, OST_GRAPH_WAITS = 512 };
 
 typedef enum {
-    OST_FOLLOW_NOTHING,
+    OST_WAITS_NONE,
     /* Stalls that a thread has long been waiting for, and that only an absent member can end. */
-    OST_FOLLOW_CERTAIN,
-    OST_FOLLOW_BLOCKING, /* all that hold up a thread or its stream */
-    OST_FOLLOW_DEVICES,  /* and those beside its stream, for which it may be waiting out of sight */
+    OST_WAITS_CERTAIN,
+    OST_WAITS_BLOCKING,     /* all that hold up a thread or its stream */
+    OST_WAITS_WITH_DEVICES, /* and asynchronous ones on a device, which it may wait for unseen */
 } ost_wait_filter;
 
 typedef struct {
@@ -40,9 +41,10 @@ typedef struct {
 
 /* Follows the waits of distinct `ranks`. Returns NULL if memory is short; free() the result. */
 ost_wait_graph *ost_wait_graph_build(ost_peers *peers, const int32_t *ranks, int32_t count,
-                                     ost_wait_filter following, int64_t now);
+                                     ost_wait_filter filter, int64_t now);
 
-/* Appends "rank 3 (pp=1, tp=1, host a)", with as much as `own` or the rank's record tells. */
+/* Appends "rank 3 (pp=1, tp=1, host a)", with as much as the rank's record, or that of `own`,
+ * tells. Returns whether there was more to say than "rank 3". */
 bool ost_describe_rank(ost_peers *peers, int32_t own, int32_t rank, char *text, size_t capacity);
 
 #endif

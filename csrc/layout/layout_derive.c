@@ -127,14 +127,14 @@ typedef struct {
  * then of the next size with what is left. Each size divides the one before, so all stay aligned.
  */
 static void pack_hosts(const ost_layout *layout, host_queue *queues, int32_t host_count,
-                       const int32_t *following, int32_t *placed)
+                       const int32_t *filter, int32_t *placed)
 {
     int32_t block = layout->cells.size;
     for (int32_t k = 0; k <= layout->shape.count; k++) {
         for (host_queue *queue = queues; queue < queues + host_count; queue++) {
             for (const int32_t left = queue->count % block; queue->count > left; queue->count--) {
                 *placed++ = ost_ranks_at(&layout->cells, queue->next);
-                queue->next = following[queue->next];
+                queue->next = filter[queue->next];
             }
         }
         if (k < layout->shape.count)
@@ -147,19 +147,19 @@ ost_status ost_layout_place(ost_layout *result, const ost_layout *layout, const 
 {
     const int32_t size = layout->cells.size;
     host_queue *queues = calloc((size_t)host_count, sizeof *queues);
-    int32_t *following = calloc((size_t)size, sizeof *following); /* next cell on the same host */
+    int32_t *filter = calloc((size_t)size, sizeof *filter); /* next cell on the same host */
     ost_ranks placed = ost_ranks_adopt(calloc((size_t)size, sizeof *placed.list), size);
-    const bool allocated = queues && following && placed.list;
+    const bool allocated = queues && filter && placed.list;
     if (allocated) {
         for (int32_t cell = size - 1; cell >= 0; cell--) {
             host_queue *queue = &queues[hosts[cell]];
-            following[cell] = queue->next;
+            filter[cell] = queue->next;
             *queue = (host_queue){.next = cell, .count = queue->count + 1};
         }
-        pack_hosts(layout, queues, host_count, following, placed.list);
+        pack_hosts(layout, queues, host_count, filter, placed.list);
     }
     free(queues);
-    free(following);
+    free(filter);
     if (allocated)
         return ost_layout_init(result, &layout->shape, &placed, error);
     ost_ranks_free(&placed);

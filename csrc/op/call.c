@@ -7,8 +7,8 @@
 #include "op/blame.h"
 #include "op/shape_code.h"
 
-/* In the order in which a difference is reported: a later field means nothing if an earlier one
- * differs. */
+/* The fields, in the order in which a difference is reported: a later field means nothing if an
+ * earlier one differs. */
 typedef enum { OPERATION, MEMORY, TYPE, ROOT, REDUCTION, SIZE, SHAPE } field;
 
 static const char *const FIELD_NAMES[] = {
@@ -17,7 +17,7 @@ static const char *const FIELD_NAMES[] = {
     [SHAPE] = "shape",
 };
 
-enum { PARTIES_SHOWN = 6 };
+enum { VALUES_SHOWN = 6 };
 
 static ost_dtype dtype_of(const ost_call *call)
 {
@@ -86,8 +86,8 @@ static ost_vote vote_of(const void *context, int32_t member)
 {
     const column *of = context;
     const ost_shown_call *shown = &of->calls[member];
-    const bool abstains = of->on == SHAPE && ost_shape_code_ndim(shown->call->shape) != of->ndim;
-    return (ost_vote){abstains ? -1 : shown->rank, value_of(shown->call, of->on)};
+    const bool is_exempt = of->on == SHAPE && ost_shape_code_ndim(shown->call->shape) != of->ndim;
+    return (ost_vote){is_exempt ? -1 : shown->rank, value_of(shown->call, of->on)};
 }
 
 static bool is_unanimous(const column *votes)
@@ -131,7 +131,7 @@ static void append_value(const ost_call *call, field of, ost_error *error)
 }
 
 /* Sets the culprits to those who agree with `member`. False if it is not the first of them. */
-static bool list_party(const column *votes, int32_t member, ost_error *error)
+static bool list_agreeing_ranks(const column *votes, int32_t member, ost_error *error)
 {
     const ost_vote own = vote_of(votes, member);
     error->culprit_count = 0;
@@ -152,11 +152,11 @@ static ost_status compare_column(const column *votes, ost_error *error)
         return OST_OK;
     ost_error_set(error, OST_ERR_MISMATCH, "the members disagree on the %s",
                   FIELD_NAMES[votes->on]);
-    for (int32_t member = 0, parties = 0; member < votes->size && parties < PARTIES_SHOWN;
+    for (int32_t member = 0, values_seen = 0; member < votes->size && values_seen < VALUES_SHOWN;
          member++) {
-        if (!list_party(votes, member, error))
+        if (!list_agreeing_ranks(votes, member, error))
             continue;
-        ost_error_append(error, parties++ == 0 ? ": " : "; ");
+        ost_error_append(error, values_seen++ == 0 ? ": " : "; ");
         ost_error_append_culprits(error);
         ost_error_append(error, " ");
         append_value(votes->calls[member].call, votes->on, error);

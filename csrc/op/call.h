@@ -1,4 +1,5 @@
-/* What members must agree on about an operation, in a form that they can show each other. */
+/* A call: the part of an operation on which the members must agree, in a form that they can
+ * exchange and compare. */
 #ifndef OST_OP_CALL_H
 #define OST_OP_CALL_H
 
@@ -6,8 +7,8 @@
 
 #include "op/op.h"
 
-/* benchmarks/overhead.py builds a copy without what every call does for safety's sake, to time it.
- */
+/* benchmarks/overhead.py turns this off in a copy, to time what comparing and recording add to each
+ * call. */
 #ifndef OST_CHECKS_ENABLED
 #define OST_CHECKS_ENABLED true
 #endif
@@ -49,7 +50,7 @@ static inline ost_call ost_call_of(const ost_op *op)
     };
 }
 
-/* For a record, which does show those. */
+/* For the flight record, which does show the direction and the peer. */
 static inline ost_call ost_call_as_made(const ost_op *op)
 {
     ost_call call = ost_call_of(op);

@@ -96,71 +96,72 @@ static void store_floats(char *to, const float *restrict block, size_t count, os
         memcpy(to, block, count * sizeof *block);
 }
 
-static void convert_as_floats(ost_conversion move, int32_t divisor)
+static void convert_as_floats(ost_conversion conversion, int32_t divisor)
 {
     float block[BLOCK];
-    load_floats(block, move.from, move.count, move.from_type);
+    load_floats(block, conversion.from, conversion.count, conversion.from_type);
     if (divisor != 1)
-        for (size_t i = 0; i < move.count; i++)
+        for (size_t i = 0; i < conversion.count; i++)
             block[i] /= (float)divisor;
-    store_floats(move.to, block, move.count, move.to_type);
+    store_floats(conversion.to, block, conversion.count, conversion.to_type);
 }
 
-static void convert_as_doubles(ost_conversion move, int32_t divisor)
+static void convert_as_doubles(ost_conversion conversion, int32_t divisor)
 {
     float narrow[BLOCK];
     double wide[BLOCK];
-    if (move.from_type == OST_FLOAT64) {
-        memcpy(wide, move.from, move.count * sizeof *wide);
+    if (conversion.from_type == OST_FLOAT64) {
+        memcpy(wide, conversion.from, conversion.count * sizeof *wide);
     } else {
-        load_floats(narrow, move.from, move.count, move.from_type);
-        for (size_t i = 0; i < move.count; i++)
+        load_floats(narrow, conversion.from, conversion.count, conversion.from_type);
+        for (size_t i = 0; i < conversion.count; i++)
             wide[i] = narrow[i];
     }
     if (divisor != 1)
-        for (size_t i = 0; i < move.count; i++)
+        for (size_t i = 0; i < conversion.count; i++)
             wide[i] /= divisor;
-    if (move.to_type == OST_FLOAT64) {
-        memcpy(move.to, wide, move.count * sizeof *wide);
+    if (conversion.to_type == OST_FLOAT64) {
+        memcpy(conversion.to, wide, conversion.count * sizeof *wide);
     } else {
-        for (size_t i = 0; i < move.count; i++)
+        for (size_t i = 0; i < conversion.count; i++)
             narrow[i] = (float)wide[i];
-        store_floats(move.to, narrow, move.count, move.to_type);
+        store_floats(conversion.to, narrow, conversion.count, conversion.to_type);
     }
 }
 
-static void convert(const ost_conversion *move, int32_t divisor)
+static void convert(const ost_conversion *conversion, int32_t divisor)
 {
-    const size_t to_size = ost_dtype_of(move->to_type).size;
-    const size_t from_size = ost_dtype_of(move->from_type).size;
-    for (size_t at = 0; at < move->count; at += BLOCK) {
-        ost_conversion block = *move;
+    const size_t to_size = ost_dtype_of(conversion->to_type).size;
+    const size_t from_size = ost_dtype_of(conversion->from_type).size;
+    for (size_t at = 0; at < conversion->count; at += BLOCK) {
+        ost_conversion block = *conversion;
         block.to += at * to_size;
         block.from += at * from_size;
-        block.count = move->count - at < BLOCK ? move->count - at : BLOCK;
-        if (move->to_type == OST_FLOAT64 || move->from_type == OST_FLOAT64)
+        block.count = conversion->count - at < BLOCK ? conversion->count - at : BLOCK;
+        if (conversion->to_type == OST_FLOAT64 || conversion->from_type == OST_FLOAT64)
             convert_as_doubles(block, divisor);
         else
             convert_as_floats(block, divisor);
     }
 }
 
-void ost_convert_all(const ost_conversion *moves, size_t count, int32_t divisor)
+void ost_convert_all(const ost_conversion *conversions, size_t count, int32_t divisor)
 {
     /* A framework may have turned on flush-to-zero, and in one rank only. */
     fenv_t mode;
     fegetenv(&mode);
     fesetenv(FE_DFL_ENV);
-    for (const ost_conversion *move = moves; move < moves + count; move++) {
-        const size_t bytes = move->count * ost_dtype_of(move->to_type).size;
+    for (const ost_conversion *conversion = conversions; conversion < conversions + count;
+         conversion++) {
+        const size_t bytes = conversion->count * ost_dtype_of(conversion->to_type).size;
         if (bytes == 0)
             continue;
-        if (!move->from)
-            memset(move->to, 0, bytes);
-        else if (move->to_type == move->from_type && divisor == 1)
-            ost_copy(move->to, move->from, bytes);
+        if (!conversion->from)
+            memset(conversion->to, 0, bytes);
+        else if (conversion->to_type == conversion->from_type && divisor == 1)
+            ost_copy(conversion->to, conversion->from, bytes);
         else
-            convert(move, divisor);
+            convert(conversion, divisor);
     }
     fesetenv(&mode);
 }

@@ -1,5 +1,4 @@
-/* Copies that may change the element type, which is how tensors get into and out of flat buffers.
- */
+/* Copies that may convert the element type. They carry tensors into and out of flat buffers. */
 #ifndef OST_OP_CONVERT_H
 #define OST_OP_CONVERT_H
 
@@ -19,7 +18,7 @@ typedef struct {
     ost_type to_type, from_type; /* neither is OST_OPAQUE */
 } ost_conversion;
 
-/* On host memory. No move's output overlaps another move. */
-void ost_convert_all(const ost_conversion *moves, size_t count, int32_t divisor);
+/* For CPU memory. No conversion's output may overlap another conversion. */
+void ost_convert_all(const ost_conversion *conversions, size_t count, int32_t divisor);
 
 #endif

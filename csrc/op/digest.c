@@ -3,7 +3,8 @@
 #include "base/hash.h"
 #include "op/shape_code.h"
 
-/* Members of these know only the sizes of their own parts, so one may be even and another not. */
+/* In these operations a member knows only the sizes of its own parts, so one member's call may be
+ * even and another's uneven. */
 static bool has_private_sizes(const ost_op *op)
 {
     return op->kind == OST_ALL_TO_ALL || op->kind == OST_GATHER || op->kind == OST_SCATTER;
@@ -14,7 +15,7 @@ static uint64_t weigh_flow(uint64_t salt, int32_t from, int32_t to, size_t count
     return (ost_hash_mix(salt ^ ((uint64_t)from << 32U | (uint32_t)to)) | 1U) * count;
 }
 
-/* What a member sends counts for it, and what it expects against it. */
+/* What a member sends is added, and what it expects is subtracted. */
 static uint64_t balance_flows(const ost_op *op, uint64_t salt)
 {
     const int32_t own = op->position;

@@ -13,9 +13,8 @@ typedef struct {
     uint64_t exemptions; /* not zero in a sum if the shapes may rightly differ */
 } ost_digest;
 
-/* `call` is that of `op`. `seed` is equal on the members, and keeps the call from cancelling
- * against another. The members of
- * a send are the sender and the receiver. */
+/* `call` is that of `op`. `seed` is equal on the members, and keeps one call's digest from
+ * cancelling another's. The members of a send are the sender and the receiver. */
 ost_digest ost_digest_of(const ost_op *op, const ost_call *call, uint64_t seed);
 
 static inline void ost_digest_add(ost_digest *sum, ost_digest term)

@@ -65,7 +65,7 @@ const char *ost_redop_name(ost_redop redop);
 /* The scalars that a reduction works on: uint8 for bool, the parts of a complex number. */
 ost_dtype ost_dtype_scalar(ost_dtype dtype);
 
-/* OST_ERR_VALUE unless every back end has this reduction. */
+/* OST_ERR_VALUE unless every backend has this reduction. */
 OST_CHECKED ost_status ost_dtype_check_reduction(ost_dtype dtype, ost_redop redop,
                                                  ost_error *error);
 

@@ -1,5 +1,5 @@
-/* A member's latest calls in one lane of a device's link. Digests show that the members' calls
- * differ; their histories show which call did, and how. */
+/* A member's latest calls in one lane of a link on a device. Digests show that the members' calls
+ * differ; their histories show which call differed, and how. */
 #ifndef OST_OP_HISTORY_H
 #define OST_OP_HISTORY_H
 
@@ -12,8 +12,9 @@ enum {
     OST_HISTORY_CALLS = 1024,      /* a host may be far ahead of its device */
 };
 
-/* Calls 1, 2, 4 and so on bring a comparison, and then those at each interval. A pair's is half as
- * long, which leaves the other half for the sender's excerpt to arrive. */
+/* Calls 1, 2, 4 and so on are followed by a comparison, and then one call in each interval. A
+ * pair's interval is half as long, which leaves the other half for the sender's excerpt to
+ * arrive. */
 static inline bool ost_is_comparison_due(uint64_t number, bool pairwise)
 {
     return (number & (number - 1)) == 0 || number % (OST_COMPARISON_INTERVAL >> pairwise) == 0;
@@ -46,7 +47,7 @@ typedef struct {
 void ost_history_read(const ost_history *history, uint64_t last, int32_t rank, bool receives,
                       ost_excerpt *excerpt);
 
-/* For one that came through a store. */
+/* Whether an excerpt that came through a store is safe to use. */
 bool ost_excerpt_is_sound(const ost_excerpt *excerpt);
 
 /* Compares the calls that are in all the members' excerpts. An OST_ERR_MISMATCH describes the first

@@ -17,7 +17,7 @@ typedef enum {
     OST_RECV,
     OST_BARRIER,
     OST_CONNECT,
-    /* These reach a back end as one of the kinds above. */
+    /* These reach a backend as one of the kinds above. */
     OST_SEND_PARTIAL,
     OST_RECV_PARTIAL,
     OST_ALL_GATHER_PARTIAL,
@@ -68,7 +68,7 @@ enum { OST_HOST = -1, OST_ANY_DEVICE = -2 /* an empty CUDA tensor that names no 
 
 /* Validated: sizes fit, and buffers overlap only in place, as the whole or as this rank's part. */
 typedef struct {
-    ost_kind kind;   /* what a back end does */
+    ost_kind kind;   /* what a backend does */
     ost_kind method; /* what the user called */
     ost_redop redop;
     ost_dtype dtype;

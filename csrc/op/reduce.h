@@ -1,4 +1,4 @@
-/* Element-wise reduction and copying of host memory. */
+/* Element-wise reduction and copying of CPU memory. */
 #ifndef OST_OP_REDUCE_H
 #define OST_OP_REDUCE_H
 

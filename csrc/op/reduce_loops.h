@@ -162,7 +162,8 @@ INLINE void reduce_block(ost_type type, ost_redop redop, const ost_reduction *re
 
 INLINE lanes load_tail(ost_type type, const char *from, size_t bytes)
 {
-    /* A loss or a norm. Reading a vector straight after writing a part of it would stall. */
+    /* For a few scalars, such as a loss or a norm. Reading a vector straight after writing a part
+     * of it would stall the processor. */
     if (bytes <= sizeof(uint64_t) && step_bytes(type) == VECTOR_BYTES) {
         uint64_t word = 0;
         memcpy(&word, from, bytes);

@@ -249,8 +249,9 @@ static ost_status check_own_part(const ost_args *args, const ost_op *op, ost_err
                   rule->send.parted ? "this rank's part of " : "", args->send.name, sent);
 }
 
-/* Wrong splits seldom are wrong in one place. The comparison, which is sure to fail, tells every
- * member and names a pair, where a refusal would leave the others waiting. */
+/* Wrong splits are seldom wrong on one rank alone. The comparison of the members' calls is sure to
+ * fail, and it tells every member and names a pair. A refusal here would leave the others
+ * waiting. */
 static bool leaves_own_part_to_members(const ost_args *args, const ost_op *op)
 {
     return args->send.counts && args->recv.counts && op->size > 1 &&
@@ -288,8 +289,8 @@ static ost_status take_shapes(const ost_args *args, ost_op *op, ost_error *error
     const ost_tensor *received = own_tensor(&args->recv, op->position);
     const bool sends_joined = rule->send.parted && !args->send.is_list;
     const bool receives_joined = rule->recv.parted && !args->recv.is_list;
-    /* A buffer of all parts counts only where there is nothing else. Its rows are those of a part.
-     */
+    /* The shape of a buffer of all parts is used only if the call has no other buffer. Its rows are
+     * those of a part. */
     const uint32_t sent_code = sends_joined && !receives_joined ? 0 : ost_shape_code(sent);
     const uint32_t received_code = receives_joined ? 0 : ost_shape_code(received);
     if (sent->count == received->count && ost_shape_codes_conflict(sent_code, received_code))

@@ -25,7 +25,7 @@ typedef struct {
     int64_t root;
     int64_t slices, slice; /* `num` and `id` of the partial operations */
     ost_buffer send, recv;
-    /* Whether the members will compare calls on host memory, and on a device. */
+    /* Whether the members will compare calls on CPU memory, and on a device. */
     bool compared_on_host, compared_on_device;
 } ost_args;
 

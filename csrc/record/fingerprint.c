@@ -22,15 +22,15 @@ uint64_t ost_fingerprint_hash(const ost_layout *layout)
 
 int32_t ost_fingerprint_count(const ost_record *record)
 {
-    const int32_t declared = record->declared;
-    return declared < OST_FINGERPRINTS ? declared : OST_FINGERPRINTS;
+    const int32_t fingerprint_count = record->fingerprint_count;
+    return fingerprint_count < OST_FINGERPRINTS ? fingerprint_count : OST_FINGERPRINTS;
 }
 
 const ost_fingerprint *ost_fingerprint_find(const ost_record *record, uint64_t hash)
 {
     for (int32_t i = ost_fingerprint_count(record); i-- > 0;)
-        if (record->declarations[i].hash == hash)
-            return &record->declarations[i];
+        if (record->fingerprints[i].hash == hash)
+            return &record->fingerprints[i];
     return NULL;
 }
 
@@ -62,11 +62,11 @@ static ost_fingerprint describe(const ost_layout *layout, uint64_t hash)
 void ost_fingerprint_record(ost_record *record, int32_t rank, const ost_layout *layout,
                             uint64_t hash)
 {
-    if (record->place.value.declaration.hash == hash)
+    if (record->place.value.fingerprint.hash == hash)
         return;
-    ost_place place = {.declaration = describe(layout, hash),
-                       .own_cell = ost_layout_find(layout, rank),
-                       .axis_count = layout->shape.count};
+    ost_strategy_position place = {.fingerprint = describe(layout, hash),
+                                   .own_cell = ost_layout_find(layout, rank),
+                                   .axis_count = layout->shape.count};
     for (int32_t k = 0; k < place.axis_count; k++) {
         place.degrees[k] = layout->shape.axes[k].degree;
         snprintf(place.names[k], sizeof place.names[k], "%s", layout->shape.axes[k].name);
@@ -74,18 +74,18 @@ void ost_fingerprint_record(ost_record *record, int32_t rank, const ost_layout *
     if (!layout->cells.list)
         place.cells = layout->cells;
     ost_seqlock_write(&record->place, &place);
-    if (ost_fingerprint_find(record, hash) || record->declared > OST_FINGERPRINTS)
+    if (ost_fingerprint_find(record, hash) || record->fingerprint_count > OST_FINGERPRINTS)
         return;
-    if (record->declared < OST_FINGERPRINTS)
-        record->declarations[record->declared] = place.declaration;
-    record->declared++;
+    if (record->fingerprint_count < OST_FINGERPRINTS)
+        record->fingerprints[record->fingerprint_count] = place.fingerprint;
+    record->fingerprint_count++;
 }
 
 bool ost_fingerprint_describe_rank(const ost_record *record, int32_t rank, char *text,
                                    size_t capacity)
 {
     ost_identity owner;
-    ost_place place;
+    ost_strategy_position place;
     if (!ost_seqlock_read(&record->identity, &owner) || !ost_seqlock_read(&record->place, &place))
         return false;
     int32_t cell = owner.rank == rank     ? place.own_cell
@@ -96,12 +96,12 @@ bool ost_fingerprint_describe_rank(const ost_record *record, int32_t rank, char 
     int32_t coords[OST_MAX_AXES];
     for (int32_t k = place.axis_count - 1; k >= 0; cell /= place.degrees[k--])
         coords[k] = cell % place.degrees[k];
-    bool is_told = false;
+    bool has_any = false;
     for (int32_t k = 0; k < place.axis_count; k++) {
         if (place.degrees[k] == 1)
             continue;
-        ost_text_append(text, capacity, "%s%s=%d", is_told ? ", " : "", place.names[k], coords[k]);
-        is_told = true;
+        ost_text_append(text, capacity, "%s%s=%d", has_any ? ", " : "", place.names[k], coords[k]);
+        has_any = true;
     }
-    return is_told;
+    return has_any;
 }

@@ -4,7 +4,7 @@
 
 #include "base/clock.h"
 
-/* A rank that runs looks at its stalls ten times as often. */
+/* A running rank polls its stalls ten times as often. */
 static const int64_t STALE = 500 * OST_MILLISECOND;
 enum { BEING_LISTED = 1, ARRIVALS_SEARCHED = 64 };
 
@@ -16,7 +16,7 @@ void ost_record_open(ost_record *record, uint64_t job, int32_t rank, int32_t siz
     ost_seqlock_write(&record->identity, &identity);
 }
 
-/* In turn, so that a closed link stays listed for as long as can be. */
+/* Slots are used round-robin, so that a closed link stays listed for as long as possible. */
 ost_listing *ost_record_list_link(ost_record *record, ost_link_description *description)
 {
     for (int tries = 0; tries < OST_LISTED_LINKS; tries++) {
@@ -49,9 +49,9 @@ void ost_record_failure(ost_record *record, const ost_recorded_failure *failure)
 {
     if (record->is_terminated)
         return;
-    if (!record->failure_stands)
+    if (!record->unrecovered_failure)
         ost_seqlock_write(&record->failure, failure);
-    record->failure_stands = 1 + record->posted;
+    record->unrecovered_failure = 1 + record->posted;
 }
 
 ost_tick_scale ost_record_scale(const ost_record *record)

@@ -1,7 +1,8 @@
-/* What a rank has done and is waiting for, in memory that the ranks of its host can read.
+/* The flight record: what a rank has done and is waiting for, in memory that its node-local peers
+ * can read.
  *
- * They can do so while the rank sleeps, is stopped or is dead. Only the rank itself writes, except
- * where a field says otherwise. It holds no pointers, and zeroed it is empty. */
+ * They can read it while the rank sleeps, is stopped or is dead. Only the rank itself writes,
+ * except where a field says otherwise. A record holds no pointers, and zeroed it is empty. */
 #ifndef OST_RECORD_RECORD_H
 #define OST_RECORD_RECORD_H
 
@@ -28,7 +29,7 @@ typedef struct {
     char host[72];
 } ost_identity;
 
-/* The flags of a recorded call. The rest of that word is the low bits of its link's subject. */
+/* The flags of a recorded call. The rest of that word is the low bits of its link's tag. */
 enum { OST_RECORDED_RECEIVE = 1, OST_RECORDED_CHECK = 2, OST_RECORDED_FAILED = 4 };
 enum { OST_RECORDED_FLAG_BITS = 8 };
 
@@ -64,41 +65,41 @@ typedef struct {
     OST_SEQLOCKED(ost_link_description) description;
 } ost_listing;
 
-/* Where the trail from one or more ranks ends. It travels between hosts. */
+/* The end of the wait chain that starts at one or more ranks. It can be sent to other hosts. */
 typedef struct {
     int32_t culprit_count, culprits[OST_LISTED_RANKS];
-    uint32_t is_unfinished; /* it ends at a group that spans hosts, whose members are being asked */
+    uint32_t is_unfinished; /* it ends at an inter-node group, whose members are being probed */
     uint32_t is_cycle, is_leaving; /* the latter if its rank was leaving the job */
     uint32_t has_details;          /* the description says more than "rank 3" */
     char description[640];         /* "rank 2, which waits on 'tp' for rank 3, which ..." */
-    uint64_t strategy; /* of the rank that it starts from: the one declared last, or 0 */
+    uint64_t strategy;             /* of the chain's first rank: the one built last, or 0 */
     uint64_t strategy_span;
     char strategy_text[OST_LAYOUT_TEXT_BYTES];
 } ost_root_cause;
 
-/* A call that has stood still for a while. */
+/* A stall: a call that has made no progress for a while. */
 typedef struct {
     int64_t since;
     uint64_t tag, number, strategy;
-    bool members_lane; /* where the members post their side of it */
+    bool peer_lane; /* where the members post their side of it */
     bool pairwise, on_device, overlaps, is_ordered;
     bool needs_everyone; /* it cannot finish before every member has posted */
     bool spans_hosts;
-    bool all_posted; /* so `absent` lists those that the back end waits for */
+    bool all_posted; /* so `absent` lists the members that the backend waits for */
     int32_t size;
     int32_t present; /* members on this host that have posted it */
     uint64_t latest; /* the most calls that any of those has made in all */
     int32_t absent_count, absent[OST_LISTED_RANKS]; /* on this host, as of the last look */
     char group[OST_LABEL_BYTES], call[96];
-    ost_root_cause lead; /* through the members on other hosts, if they have been asked */
+    ost_root_cause root_cause; /* through the members on other hosts, if they have been asked */
 } ost_stall;
 
 typedef struct {
     _Atomic bool is_taken;
-    _Atomic int64_t looked_at; /* when its rank last drove it; 0 while the slot is not in use */
-    /* Written by a rank that has found a deadlock: itself, then the `since` of the stall. */
-    _Atomic int32_t judge;
-    _Atomic int64_t condemned;
+    _Atomic int64_t looked_at; /* when its rank last polled it; 0 while the slot is not in use */
+    /* Written by the rank that detects a deadlock: its own rank, then the `since` of the stall. */
+    _Atomic int32_t detected_by;
+    _Atomic int64_t deadlocked_since;
     OST_SEQLOCKED(ost_stall) stall;
 } ost_stall_slot;
 
@@ -116,44 +117,44 @@ typedef struct {
     char text[OST_LAYOUT_TEXT_BYTES];
 } ost_fingerprint;
 
-/* The strategy that was declared last. */
+/* The strategy that the rank built last, and the rank's position in it. */
 typedef struct {
-    ost_fingerprint declaration;
+    ost_fingerprint fingerprint;
     int32_t own_cell, axis_count, degrees[OST_MAX_AXES];
     char names[OST_MAX_AXES][32];
     ost_ranks cells; /* of size 0 unless they are strided */
-} ost_place;
+} ost_strategy_position;
 
 typedef struct ost_record {
     _Alignas(128) ost_call_entry ring[OST_RECORDED_CALLS];
     _Atomic uint64_t posted;
-    /* 1 plus `posted` as of the failure, until a later call succeeds; then 0. */
-    _Atomic uint64_t failure_stands;
+    /* 1 plus `posted` at the time of a failure, until a later call succeeds; then 0. */
+    _Atomic uint64_t unrecovered_failure;
     _Atomic uint64_t failure_raised; /* the communicator whose failure was raised last */
 
     _Alignas(128) OST_SEQLOCKED(ost_identity) identity;
     _Atomic bool is_terminated; /* it has had a SIGTERM, and lives on only to write its file */
     _Atomic uint32_t links_listed, links_unlisted;
     _Atomic uint64_t open_tags[OST_LISTED_LINKS];
-    ost_listing links[OST_LISTED_LINKS]; /* the first stands in for all that find no room */
+    ost_listing links[OST_LISTED_LINKS]; /* the first is shared by all that find no room */
 
     _Atomic int32_t threads; /* that could make a call, as last counted */
-    /* For each thread in a long wait, OST_THREAD_BLOCKED and a bit for each stall that it waits
-     * for. */
-    _Atomic uint32_t sleepers[OST_BLOCKED_THREADS];
-    _Atomic int64_t asked_at; /* written by any rank whose trail ends here, at other hosts */
+    /* For each thread in a long wait: OST_THREAD_BLOCKED, and a bit for each stall that the thread
+     * waits for. */
+    _Atomic uint32_t blocked_threads[OST_BLOCKED_THREADS];
+    _Atomic int64_t asked_at; /* by any rank whose wait chain leaves the host here */
     ost_stall_slot stalls[OST_STALLS];
 
     OST_SEQLOCKED(ost_recorded_failure) failure; /* the first since a call succeeded */
     OST_SEQLOCKED(ost_error) deadlock;
 
-    /* Of its last regrouping, which is still going on if it ended before it began. */
+    /* The times of its last regroup(), which is still running if it ended before it began. */
     _Atomic int64_t regrouping_began, regrouping_ended;
     OST_SEQLOCKED(ost_error) regrouping;
 
-    _Atomic int32_t declared; /* beyond OST_FINGERPRINTS they are only counted */
-    ost_fingerprint declarations[OST_FINGERPRINTS];
-    OST_SEQLOCKED(ost_place) place;
+    _Atomic int32_t fingerprint_count; /* beyond OST_FINGERPRINTS they are only counted */
+    ost_fingerprint fingerprints[OST_FINGERPRINTS];
+    OST_SEQLOCKED(ost_strategy_position) place;
 } ost_record;
 
 enum { OST_THREAD_BLOCKED = 1U << OST_STALLS };
@@ -164,7 +165,8 @@ void ost_record_open(ost_record *record, uint64_t job, int32_t rank, int32_t siz
 ost_listing *ost_record_list_link(ost_record *record, ost_link_description *description);
 void ost_record_unlist_link(ost_record *record, const ost_listing *listing);
 
-/* Kept unless an earlier failure still stands, or the rank is being terminated. */
+/* Keeps the failure, unless the rank has not recovered from an earlier one or is being
+ * terminated. */
 void ost_record_failure(ost_record *record, const ost_recorded_failure *failure);
 
 /* Reading, by any rank. */
@@ -183,7 +185,7 @@ bool ost_record_read_link(const ost_record *record, uint32_t serial, ost_link_de
 /* The tick at which the rank posted that call, if it is one of its last few; else 0. */
 int64_t ost_record_find_arrival(const ost_record *record, uint64_t tag, bool lane, uint64_t number);
 
-/* A stall that its rank has looked at lately. */
+/* False unless the slot holds a stall that its rank has polled lately. */
 bool ost_record_read_stall(const ost_record *record, int32_t slot, int64_t now, ost_stall *stall);
 
 #endif

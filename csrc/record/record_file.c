@@ -10,17 +10,17 @@
 #include "base/clock.h"
 #include "record/fingerprint.h"
 
-/* A thread that has waited so long has shown itself. */
-static const int64_t SLEEPER_SHOWN = 300 * OST_MILLISECOND;
+/* A thread that has waited this long is listed in `blocked_threads`. */
+static const int64_t BLOCKED_THREAD_DELAY = 300 * OST_MILLISECOND;
 
 typedef struct {
     FILE *file;
     const ost_record *record;
     ost_tick_scale scale;
-    int64_t epoch; /* turns ost_now's times into those of the calendar */
-} sheet;
+    int64_t clock_offset; /* turns ost_now's times into those of the calendar */
+} writer;
 
-static void put_text(const sheet *out, const char *key, const char *text)
+static void put_text(const writer *out, const char *key, const char *text)
 {
     fprintf(out->file, ", \"%s\": \"", key);
     for (const char *at = text; *at; at++) {
@@ -32,18 +32,18 @@ static void put_text(const sheet *out, const char *key, const char *text)
     putc('"', out->file);
 }
 
-static void put_number(const sheet *out, const char *key, int64_t number)
+static void put_number(const writer *out, const char *key, int64_t number)
 {
     fprintf(out->file, ", \"%s\": %" PRId64, key, number);
 }
 
-static void put_flag(const sheet *out, const char *key, bool flag)
+static void put_flag(const writer *out, const char *key, bool flag)
 {
     if (flag)
         fprintf(out->file, ", \"%s\": true", key);
 }
 
-static void put_ranks(const sheet *out, const char *key, const int32_t *ranks, int32_t count)
+static void put_ranks(const writer *out, const char *key, const int32_t *ranks, int32_t count)
 {
     fprintf(out->file, ", \"%s\": [", key);
     for (int32_t i = 0; i < count; i++)
@@ -51,7 +51,7 @@ static void put_ranks(const sheet *out, const char *key, const int32_t *ranks, i
     putc(']', out->file);
 }
 
-static void put_header(const sheet *out, const ost_identity *identity, const char *occasion)
+static void put_header(const writer *out, const ost_identity *identity, const char *occasion)
 {
     fprintf(out->file,
             "{\"format\": \"orthostrat-record\", \"version\": 1, \"job\": \"%016" PRIx64 "\"",
@@ -63,29 +63,29 @@ static void put_header(const sheet *out, const ost_identity *identity, const cha
     char coordinates[192] = "";
     ost_fingerprint_describe_rank(out->record, identity->rank, coordinates, sizeof coordinates);
     put_text(out, "coordinates", coordinates);
-    ost_place place;
+    ost_strategy_position place;
     put_text(out, "strategy",
-             ost_seqlock_read(&out->record->place, &place) ? place.declaration.text : "");
-    put_number(out, "joined", out->epoch + identity->joined_at.time);
-    put_number(out, "written", out->epoch + ost_now());
+             ost_seqlock_read(&out->record->place, &place) ? place.fingerprint.text : "");
+    put_number(out, "joined", out->clock_offset + identity->joined_at.time);
+    put_number(out, "written", out->clock_offset + ost_now());
     put_text(out, "occasion", occasion);
     fputs("}\n", out->file);
 }
 
-static void put_failure(const sheet *out)
+static void put_failure(const writer *out)
 {
     ost_recorded_failure failure;
     if (!ost_seqlock_read(&out->record->failure, &failure))
         return;
     fputs("{\"line\": \"failure\"", out->file);
-    put_number(out, "time", out->epoch + failure.at);
+    put_number(out, "time", out->clock_offset + failure.at);
     put_text(out, "message", failure.error.message);
     put_ranks(out, "culprits", failure.error.culprits, failure.error.culprit_count);
-    put_flag(out, "recovered", !out->record->failure_stands);
+    put_flag(out, "recovered", !out->record->unrecovered_failure);
     fputs("}\n", out->file);
 }
 
-static void put_link(const sheet *out, uint32_t place)
+static void put_link(const writer *out, uint32_t place)
 {
     const ost_listing *listing = &out->record->links[place];
     ost_link_description link;
@@ -106,29 +106,29 @@ static void put_link(const sheet *out, uint32_t place)
     fputs("}\n", out->file);
 }
 
-/* Whether the call's lane has long stood still with no thread waiting for it. Of a call on a device
- * that cannot be told. */
+/* Whether the call's lane has long been stalled with no thread waiting for it. That cannot be known
+ * for a call on a device. */
 static bool is_in_background(const ost_record *record, const ost_recorded_call *call)
 {
     ost_link_description link;
     if (call->ended_at || !ost_record_read_link(record, call->link, &link) || link.on_device)
         return false;
     const bool sends = link.pairwise && !(call->flags & OST_RECORDED_RECEIVE);
-    uint32_t slept_on = 0;
+    uint32_t awaited_stalls = 0;
     for (size_t i = 0; i < OST_BLOCKED_THREADS; i++)
-        slept_on |= record->sleepers[i];
+        awaited_stalls |= record->blocked_threads[i];
     for (int32_t slot = 0; slot < OST_STALLS; slot++) {
         const int64_t looked_at = record->stalls[slot].looked_at;
         ost_stall stall;
         if (looked_at && ost_seqlock_read(&record->stalls[slot].stall, &stall) &&
-            stall.tag == link.tag && stall.members_lane == sends)
-            return looked_at - stall.since > SLEEPER_SHOWN && !(slept_on >> slot & 1U) &&
-                   !(stall.is_ordered && slept_on);
+            stall.tag == link.tag && stall.peer_lane == sends)
+            return looked_at - stall.since > BLOCKED_THREAD_DELAY &&
+                   !(awaited_stalls >> slot & 1U) && !(stall.is_ordered && awaited_stalls);
     }
     return false;
 }
 
-static void put_call(const sheet *out, uint64_t ordinal)
+static void put_call(const writer *out, uint64_t ordinal)
 {
     ost_recorded_call call;
     if (!ost_record_read_call(out->record, ordinal, &call))
@@ -139,9 +139,9 @@ static void put_call(const sheet *out, uint64_t ordinal)
     put_text(out, "call", text);
     put_number(out, "link", call.link);
     put_number(out, "number", (int64_t)call.number);
-    put_number(out, "began", out->epoch + ost_ticks_to_time(&out->scale, call.began_at));
+    put_number(out, "began", out->clock_offset + ost_ticks_to_time(&out->scale, call.began_at));
     if (call.ended_at)
-        put_number(out, "ended", out->epoch + ost_ticks_to_time(&out->scale, call.ended_at));
+        put_number(out, "ended", out->clock_offset + ost_ticks_to_time(&out->scale, call.ended_at));
     put_flag(out, "receive", call.flags & OST_RECORDED_RECEIVE);
     put_flag(out, "check", call.flags & OST_RECORDED_CHECK);
     put_flag(out, "failed", call.flags & OST_RECORDED_FAILED);
@@ -149,7 +149,7 @@ static void put_call(const sheet *out, uint64_t ordinal)
     fputs("}\n", out->file);
 }
 
-static void put_all(const sheet *out, const ost_identity *identity, const char *occasion)
+static void put_all(const writer *out, const ost_identity *identity, const char *occasion)
 {
     const uint64_t last = out->record->posted;
     put_header(out, identity, occasion);
@@ -167,20 +167,20 @@ bool ost_record_write(const ost_record *record, const char *folder, const char *
 {
     ost_identity identity = {0};
     ost_seqlock_read(&record->identity, &identity);
-    char draft[PATH_MAX + 32];
+    char temporary[PATH_MAX + 32];
     if (snprintf(path, PATH_MAX, "%s/rank%d-%08" PRIx32 "-%d.jsonl", folder, identity.rank,
                  (uint32_t)identity.job, identity.pid) >= PATH_MAX) {
         errno = ENAMETOOLONG;
         return false;
     }
-    snprintf(draft, sizeof draft, "%s.%ld.draft", path, syscall(SYS_gettid));
+    snprintf(temporary, sizeof temporary, "%s.%ld.draft", path, syscall(SYS_gettid));
     struct timespec today;
     clock_gettime(CLOCK_REALTIME, &today);
-    const int64_t epoch = today.tv_sec * OST_SECOND + today.tv_nsec - ost_now();
-    const sheet out = {.file = fopen(draft, "wxe"),
-                       .record = record,
-                       .scale = ost_record_scale(record),
-                       .epoch = epoch};
+    const int64_t clock_offset = today.tv_sec * OST_SECOND + today.tv_nsec - ost_now();
+    const writer out = {.file = fopen(temporary, "wxe"),
+                        .record = record,
+                        .scale = ost_record_scale(record),
+                        .clock_offset = clock_offset};
     if (!out.file)
         return false;
     struct stat earlier;
@@ -188,10 +188,10 @@ bool ost_record_write(const ost_record *record, const char *folder, const char *
         fchmod(fileno(out.file), earlier.st_mode & ALLPERMS);
     put_all(&out, &identity, occasion);
     const bool is_whole = !ferror(out.file);
-    if (fclose(out.file) == 0 && is_whole && rename(draft, path) == 0)
+    if (fclose(out.file) == 0 && is_whole && rename(temporary, path) == 0)
         return true;
     const int reason = errno;
-    unlink(draft);
+    unlink(temporary);
     errno = reason;
     return false;
 }

@@ -59,14 +59,14 @@ static ost_error error;
 ost_job *start_rank(int32_t rank, int32_t size, uint64_t address)
 {
     const ost_job_settings settings = {.rank = rank, .size = size};
-    const ost_bootstrap_params peering = {.socket_prefix = "",
-                                          .host = (uint64_t)rank,
-                                          .limitation = "",
-                                          .address = address,
-                                          .inter_node_backend = &ost_store_backend};
+    const ost_bootstrap_params params = {.socket_prefix = "",
+                                         .host = (uint64_t)rank,
+                                         .limitation = "",
+                                         .address = address,
+                                         .inter_node_backend = &ost_store_backend};
     ost_job *job;
-    return ost_job_start(&job, &settings, &error) || ost_job_join(job, &peering, &error) ? NULL
-                                                                                         : job;
+    return ost_job_start(&job, &settings, &error) || ost_job_join(job, &params, &error) ? NULL
+                                                                                        : job;
 }
 
 ost_request *post_barrier(ost_job *job, int32_t first, int32_t stride, int32_t count)
@@ -90,8 +90,8 @@ ost_request *post_barrier(ost_job *job, int32_t first, int32_t stride, int32_t c
     return ost_post(request, &error) ? NULL : request;
 }
 
-/* Lets the rank and its clerk act once. Returns how many calls are pending, or -1. */
-int take_turn(ost_job *job, ost_request **requests, int count, ost_store_transport *transport,
+/* Lets the rank and its OOB thread take one step. Returns how many calls are pending, or -1. */
+int step_rank(ost_job *job, ost_request **requests, int count, ost_store_transport *transport,
               int64_t now)
 {
     int pending = 0;

@@ -1,13 +1,13 @@
-/* Fuzzes what reads letters, for AddressSanitizer: letters JOBS SEED.
+/* Fuzzes the readers of OOB messages, for AddressSanitizer: oob_fuzzer JOBS SEED.
  *
- * In each job three ranks on hosts of their own make calls, and the store spoils a few letters. A
- * call may then fail or stand still, but no memory may be misused. */
+ * In each job three ranks on hosts of their own make calls, and the store corrupts a few messages.
+ * A call may then fail or stall, but there may be no memory error. */
 #include "backends/store/store.h"
 #include "bootstrap/oob_thread.h"
 #include "comm/link.h"
 #include "ranks.h"
 
-enum { SIZE = 3, CALLS = 5, TURNS = 40, MOST_MESSAGES = 512, MOST_BYTES = 8192, OVERDUE_TURN = 30 };
+enum { SIZE = 3, CALLS = 5, STEPS = 40, MOST_MESSAGES = 512, MOST_BYTES = 8192, OVERDUE_STEP = 30 };
 
 typedef struct {
     size_t length;
@@ -24,12 +24,12 @@ typedef struct {
 } player;
 
 static player players[SIZE];
-static uint64_t state, spoils_one_in;
+static uint64_t state, corrupts_one_in;
 
-static void spoil(message *each)
+static void corrupt(message *each)
 {
     const size_t at = draw(&state, each->length);
-    /* Most bytes of a long letter are text, which nothing interprets. */
+    /* Most bytes of a long message are text, which nothing interprets. */
     const size_t early = at % (sizeof(ost_oob_header) + 64);
     switch (draw(&state, 4)) {
     case 0:
@@ -60,14 +60,14 @@ static ost_status post(ost_store_transport *transport, int32_t rank, uint64_t ad
     (void)transport, (void)address, (void)error;
     if (rank < 0 || rank >= SIZE)
         return OST_OK;
-    const bool is_spoilt = spoils_one_in && draw(&state, spoils_one_in) == 0;
-    const bool is_doubled = is_spoilt && draw(&state, 4) == 0;
+    const bool is_corrupt = corrupts_one_in && draw(&state, corrupts_one_in) == 0;
+    const bool is_doubled = is_corrupt && draw(&state, 4) == 0;
     for (int copy = 0; copy <= is_doubled; copy++) {
         REQUIRE(players[rank].waiting < MOST_MESSAGES && length <= MOST_BYTES, "");
         message *each = &players[rank].mailbox[players[rank].waiting++];
         memcpy(each->bytes, bytes, each->length = length);
-        if (is_spoilt && !is_doubled)
-            spoil(each);
+        if (is_corrupt && !is_doubled)
+            corrupt(each);
     }
     return OST_OK;
 }
@@ -78,7 +78,7 @@ static ost_status collect(ost_store_transport *transport, ost_oob *oob, ost_erro
     for (size_t i = 0; i < own->waiting; i++) {
         const message *each = &own->mailbox[i];
         void *exact = memcpy(malloc(each->length + !each->length), each->bytes, each->length);
-        /* A real clerk stops at a bad letter. Going on reaches more code. */
+        /* The real OOB thread stops at a bad message. Going on reaches more code. */
         const ost_status ignored = ost_oob_receive(oob, exact, each->length, error);
         (void)ignored;
         free(exact);
@@ -112,7 +112,7 @@ static void post_next(player *own, int32_t rank)
 }
 
 /* The last rank has no part in the transfer. Returns whether it has finished all its calls. */
-static bool take_turn(int32_t rank, int64_t now, bool is_overdue)
+static bool step_rank(int32_t rank, int64_t now, bool is_overdue)
 {
     player *own = &players[rank];
     ost_request *last = own->posted ? &own->requests[own->posted - 1] : NULL;
@@ -140,15 +140,15 @@ static bool run_job(int32_t generation)
     }
     int32_t done = 0;
     const int64_t start = ost_now();
-    for (int64_t turn = 0; turn < TURNS && done < SIZE; turn++) {
+    for (int64_t tick = 0; tick < STEPS && done < SIZE; tick++) {
         done = 0;
         for (int32_t rank = 0; rank < SIZE; rank++)
-            done += take_turn(rank, start + turn * OST_SECOND, turn >= OVERDUE_TURN);
+            done += step_rank(rank, start + tick * OST_SECOND, tick >= OVERDUE_STEP);
     }
     for (int32_t rank = 0; rank < SIZE; rank++) {
         ost_abort(players[rank].world);
         for (int32_t other = rank; other < SIZE; other++)
-            take_turn(other, start + TURNS * OST_SECOND, true);
+            step_rank(other, start + STEPS * OST_SECOND, true);
         leave(players[rank].world);
     }
     return done == SIZE;
@@ -156,13 +156,13 @@ static bool run_job(int32_t generation)
 
 int main(int count, char **arguments)
 {
-    REQUIRE(count == 3, "letters JOBS SEED");
+    REQUIRE(count == 3, "oob_fuzzer JOBS SEED");
     const int32_t jobs = (int32_t)strtol(arguments[1], NULL, 10);
     state = strtoull(arguments[2], NULL, 10);
-    REQUIRE(run_job(0), "with no letter spoilt");
+    REQUIRE(run_job(0), "with no message corrupted");
     int32_t disturbed = 0;
     for (int32_t job = 1; job <= jobs; job++) {
-        spoils_one_in = 2 + draw(&state, 30);
+        corrupts_one_in = 2 + draw(&state, 30);
         disturbed += !run_job(job);
     }
     printf("%d of %d jobs were disturbed\n", disturbed, jobs);

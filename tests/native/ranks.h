@@ -44,21 +44,21 @@ static inline bool settle_nothing(ost_waiter *waiter)
     return true;
 }
 
-/* Returns the communicator of all ranks. The peering's prefix and limitation are filled in. */
-static inline ost_comm *join(int32_t rank, int32_t size, ost_bootstrap_params peering)
+/* Returns the communicator of all ranks. The prefix and limitation of `params` are filled in. */
+static inline ost_comm *join(int32_t rank, int32_t size, ost_bootstrap_params params)
 {
     static const ost_backend no_device = {.settle = settle_nothing};
     const ost_job_settings settings = {
         .rank = rank, .size = size, .host_backend = &ost_shm_backend, .device_backend = &no_device};
     char prefix[64];
     snprintf(prefix, sizeof prefix, "orthostrat-test/%d", getpid());
-    peering.socket_prefix = prefix;
-    peering.limitation = "";
+    params.socket_prefix = prefix;
+    params.limitation = "";
     const ost_ranks members = ost_ranks_range(0, size);
     ost_error error;
     ost_job *job;
     ost_comm *world;
-    REQUIRE(!ost_job_start(&job, &settings, &error) && !ost_job_join(job, &peering, &error) &&
+    REQUIRE(!ost_job_start(&job, &settings, &error) && !ost_job_join(job, &params, &error) &&
                 !ost_comm_acquire(job, 0, &members, &world, &error),
             error.message);
     return world;

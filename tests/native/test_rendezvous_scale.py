@@ -12,7 +12,7 @@ from orthostrat._job.store_transport import KeyValueMailbox
 
 NATIVE = Path(__file__).parent
 CSRC = NATIVE.parents[1] / "csrc"
-TURN_NANOSECONDS, MOST_TURNS = 10**6, 30
+STEP_NANOSECONDS, MOST_STEPS = 10**6, 30
 
 
 class CountingStore:
@@ -44,7 +44,7 @@ POST = CFUNCTYPE(c_int, c_void_p, c_int, c_uint64, c_void_p, c_size_t, c_void_p)
 COLLECT = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)
 
 
-class Carrier(ctypes.Structure):
+class Transport(ctypes.Structure):
     _fields_ = (("find", FIND), ("post", POST), ("collect", COLLECT))
 
 
@@ -65,7 +65,7 @@ def ranks(tmp_path_factory):
     loaded.start_rank.restype = loaded.post_barrier.restype = c_void_p
     loaded.start_rank.argtypes = [c_int, c_int, c_uint64]
     loaded.post_barrier.argtypes = [c_void_p, c_int, c_int, c_int]
-    loaded.take_turn.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_int64]
+    loaded.step_rank.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_int64]
     loaded.receive.argtypes = [c_void_p, c_char_p, c_size_t]
     return loaded
 
@@ -87,18 +87,18 @@ def count_operations(ranks, size):
         address[0] = box.find(rank)
         return 0
 
-    def post(_, rank, address, letter, length, __):
-        box.post(rank, address, ctypes.string_at(letter, length))
+    def post(_, rank, address, message, length, __):
+        box.post(rank, address, ctypes.string_at(message, length))
         return 0
 
     def collect(*_):
-        return any(ranks.receive(job, letter, len(letter)) for letter in box.collect())
+        return any(ranks.receive(job, message, len(message)) for message in box.collect())
 
-    carrier = ctypes.byref(Carrier(FIND(find), POST(post), COLLECT(collect)))
-    for turn in range(MOST_TURNS):
+    transport = ctypes.byref(Transport(FIND(find), POST(post), COLLECT(collect)))
+    for step in range(MOST_STEPS):
         pending = set()
-        for box, job, calls in members:  # noqa: B007  The carrier uses `box`.
-            pending.add(ranks.take_turn(job, calls, 3, carrier, turn * TURN_NANOSECONDS))
+        for box, job, calls in members:  # noqa: B007  The transport uses `box`.
+            pending.add(ranks.step_rank(job, calls, 3, transport, step * STEP_NANOSECONDS))
         assert -1 not in pending
         if pending == {0}:
             return [store.operations for store in stores]

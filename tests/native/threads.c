@@ -147,7 +147,8 @@ static void run_program(ost_comm *const comms[2], int32_t rank)
         finish_well(calls[i]);
 }
 
-/* Blocking and in place. Sizes take the rushed path, or lend, which now and then a rank cannot. */
+/* Blocking and in place. The sizes take the fast path or the zero-copy one, which now and then a
+ * rank cannot use. */
 static void run_in_place(ost_comm *comm, int32_t rank)
 {
     enum { MOST = 70000 };
@@ -184,7 +185,7 @@ static void run_failures(ost_comm *const comms[2], int32_t rank)
     }
     for (int32_t other = 0; rank == 0 && other < size; other++) {
         const ost_record *record = ost_peers_record(comms[0]->job->peers, other);
-        for (char path[PATH_MAX]; other && !record->failure_stands; ost_sleep(OST_MILLISECOND))
+        for (char path[PATH_MAX]; other && !record->unrecovered_failure; ost_sleep(OST_MILLISECOND))
             REQUIRE(ost_record_write(record, ".", "request", path), path);
     }
     pthread_barrier_wait(&all);
