@@ -1,3 +1,4 @@
+/* CRC-32C, by the processor's instruction where it has one, and else by tables. */
 #include "checkpoint/checksums.h"
 
 #include <pthread.h>

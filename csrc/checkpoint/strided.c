@@ -1,25 +1,26 @@
+/* Packs and unpacks strided tensors. */
 #include "checkpoint/strided.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-ost_reach ost_strided_reach(const ost_tensor *tensor, size_t start, size_t stop)
+ost_byte_range ost_strided_extent(const ost_tensor *tensor, size_t start, size_t stop)
 {
     const size_t size = tensor->dtype.size;
     if (tensor->contiguous)
-        return (ost_reach){(int64_t)(start * size), (stop - start) * size};
-    ost_reach reach = {0, size};
+        return (ost_byte_range){(int64_t)(start * size), (stop - start) * size};
+    ost_byte_range extent = {0, size};
     for (int32_t k = 0; k < tensor->ndim; k++) {
         const int64_t across = (tensor->dims[k] - 1) * tensor->steps[k];
-        reach.first += across < 0 ? across : 0;
-        reach.bytes += (size_t)llabs(across);
+        extent.first += across < 0 ? across : 0;
+        extent.bytes += (size_t)llabs(across);
     }
-    return reach;
+    return extent;
 }
 
-bool ost_strided_may_overlap(const ost_tensor *tensor)
+bool ost_strided_may_alias(const ost_tensor *tensor)
 {
-    /* None does if each dimension steps over all that the finer ones cover. */
+    /* No elements alias if each dimension steps over all that the finer ones cover. */
     for (int32_t k = 0; !tensor->contiguous && k < tensor->ndim; k++) {
         int64_t covered = tensor->dtype.size;
         for (int32_t finer = 0; finer < tensor->ndim; finer++)
@@ -95,7 +96,7 @@ static void copy_row(char *to, int64_t to_step, const char *from, int64_t from_s
 {
     if (to_step == (int64_t)size && from_step == to_step)
         memcpy(to, from, count * size);
-    /* With a constant size, an element costs a move and not a call. */
+    /* With a constant size, memcpy compiles to one instruction instead of a call. */
     else if (size == 2)
         copy_each(to, to_step, from, from_step, count, 2);
     else if (size == 4)
@@ -122,28 +123,28 @@ static void copy(const ost_tensor *tensor, size_t start, size_t stop, char *to, 
         memcpy(to, from, (stop - start) * size);
         return;
     }
-    const int64_t first = ost_strided_reach(tensor, start, stop).first;
+    const int64_t first = ost_strided_extent(tensor, start, stop).first;
     const int64_t step = tensor->steps[tensor->ndim - 1];
     const size_t width = (size_t)tensor->dims[tensor->ndim - 1];
     for (size_t at = start, count; at < stop; at += count) {
         count = width - at % width < stop - at ? width - at % width : stop - at;
-        const int64_t spread = offset_of(tensor, at) - first;
+        const int64_t strided = offset_of(tensor, at) - first;
         const size_t packed = (at - start) * size;
         if (packs)
-            copy_row(to + packed, (int64_t)size, from + spread, step, count, size);
+            copy_row(to + packed, (int64_t)size, from + strided, step, count, size);
         else
-            copy_row(to + spread, step, from + packed, (int64_t)size, count, size);
+            copy_row(to + strided, step, from + packed, (int64_t)size, count, size);
     }
 }
 
-void ost_strided_pack(const ost_tensor *tensor, size_t start, size_t stop, const char *reached,
+void ost_strided_pack(const ost_tensor *tensor, size_t start, size_t stop, const char *extent_data,
                       char *packed)
 {
-    copy(tensor, start, stop, packed, reached, true);
+    copy(tensor, start, stop, packed, extent_data, true);
 }
 
-void ost_strided_unpack(const ost_tensor *tensor, size_t start, size_t stop, char *reached,
+void ost_strided_unpack(const ost_tensor *tensor, size_t start, size_t stop, char *extent_data,
                         const char *packed)
 {
-    copy(tensor, start, stop, reached, packed, false);
+    copy(tensor, start, stop, extent_data, packed, false);
 }

@@ -1,5 +1,5 @@
-/* Copies between a tensor of any strides and its elements packed in C order. A stretch is the
- * elements [start, stop) in that order, and is not empty. */
+/* Copies between a tensor of any strides and its elements packed in C order. `start` and `stop`
+ * give a range of elements in that order, which is not empty. */
 #ifndef OST_CHECKPOINT_STRIDED_H
 #define OST_CHECKPOINT_STRIDED_H
 
@@ -9,13 +9,14 @@
 typedef struct {
     int64_t first;
     size_t bytes;
-} ost_reach;
+} ost_byte_range;
 
-/* Memory that contains the stretch: exactly it if the tensor is contiguous. */
-ost_reach ost_strided_reach(const ost_tensor *tensor, size_t start, size_t stop);
+/* The extent of a range: memory that contains its elements, and no more if the tensor is
+ * contiguous. */
+ost_byte_range ost_strided_extent(const ost_tensor *tensor, size_t start, size_t stop);
 
 /* Whether two elements may share memory, as those of a broadcast view do. */
-bool ost_strided_may_overlap(const ost_tensor *tensor);
+bool ost_strided_may_alias(const ost_tensor *tensor);
 
 /* A tensor's elements and nothing else, as `count` planes of `height` rows of `width` bytes. */
 typedef struct {
@@ -25,16 +26,16 @@ typedef struct {
     size_t dims[OST_MAX_DIMS], steps[OST_MAX_DIMS];
 } ost_planes;
 
-/* For a tensor that is not contiguous, and whose elements do not overlap. */
+/* Only for a tensor that is not contiguous, and whose elements do not alias each other. */
 ost_planes ost_strided_planes(const ost_tensor *tensor);
 
-/* Where a plane starts in the reach of the whole tensor. */
+/* Where a plane starts in the extent of the whole tensor. */
 size_t ost_planes_offset(const ost_planes *planes, size_t number);
 
-/* `reached` is host memory that holds the stretch's reach. */
-void ost_strided_pack(const ost_tensor *tensor, size_t start, size_t stop, const char *reached,
+/* `extent_data` is CPU memory that holds the range's extent. */
+void ost_strided_pack(const ost_tensor *tensor, size_t start, size_t stop, const char *extent_data,
                       char *packed);
-void ost_strided_unpack(const ost_tensor *tensor, size_t start, size_t stop, char *reached,
+void ost_strided_unpack(const ost_tensor *tensor, size_t start, size_t stop, char *extent_data,
                         const char *packed);
 
 #endif

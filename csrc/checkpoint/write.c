@@ -1,3 +1,4 @@
+/* Writes data through a window, so that the checksums cover exactly the bytes written. */
 #include "checkpoint/write.h"
 
 #include <errno.h>

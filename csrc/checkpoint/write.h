@@ -1,4 +1,4 @@
-/* Writes a stretch of a part to its file. */
+/* Writes a range of a saved part to its file. */
 #ifndef OST_CHECKPOINT_WRITE_H
 #define OST_CHECKPOINT_WRITE_H
 

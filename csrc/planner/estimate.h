@@ -1,8 +1,8 @@
-/* The step time and peak memory of one choice. */
+/* The step time and peak memory of one configuration. */
 #ifndef OST_PLANNER_ESTIMATE_H
 #define OST_PLANNER_ESTIMATE_H
 
-#include "planner/footprint.h"
+#include "planner/memory.h"
 #include "planner/timing.h"
 
 typedef struct {
@@ -13,8 +13,9 @@ typedef struct {
     ost_memory memory; /* of the fullest stage */
 } ost_estimate;
 
-/* Checks the choice and the cut first. A cut of no stages is made even. */
-OST_CHECKED ost_status ost_estimate_of(const ost_problem *problem, const ost_choice *choice,
-                                       ost_cut *cut, ost_estimate *estimate, ost_error *error);
+/* Checks the configuration and the partition first. A partition with no stages is made even. */
+OST_CHECKED ost_status ost_estimate_of(const ost_problem *problem, const ost_config *config,
+                                       ost_partition *partition, ost_estimate *estimate,
+                                       ost_error *error);
 
 #endif

@@ -1,8 +1,9 @@
+/* Counts a model's parameters and FLOPs. */
 #include "planner/problem.h"
 
 #include <math.h>
 
-ost_status ost_model_settle(ost_model *model, ost_error *error)
+ost_status ost_model_resolve(ost_model *model, ost_error *error)
 {
     if (!model->head_dim && model->hidden % model->heads)
         return ost_fail(error, OST_ERR_VALUE,
@@ -26,7 +27,7 @@ ost_status ost_model_settle(ost_model *model, ost_error *error)
     return OST_OK;
 }
 
-/* The widths of what a layer's first and third products give. */
+/* The summed output widths of a layer's QKV projection and of its first feed-forward matmul. */
 static double widened(const ost_model *model)
 {
     return (model->heads + 2.0 * model->kv_heads) * model->head_dim +

@@ -56,10 +56,10 @@ typedef struct {
 } ost_problem;
 
 /* Gives the sizes that are 0 their usual values, and checks that all agree. */
-OST_CHECKED ost_status ost_model_settle(ost_model *model, ost_error *error);
+OST_CHECKED ost_status ost_model_resolve(ost_model *model, ost_error *error);
 
-/* Parameters that one of `mp` ranks holds. Whoever cuts a vocabulary pads it, here to parts of a
- * multiple of 8 rows. */
+/* The parameters that one of `mp` ranks holds. A vocabulary that is split is padded, so that each
+ * rank's part is a multiple of 8 rows. */
 double ost_model_layer_parameters(const ost_model *model, int32_t mp);
 double ost_model_table_parameters(const ost_model *model, int32_t mp);
 double ost_model_norm_parameters(const ost_model *model);
@@ -67,7 +67,7 @@ double ost_model_parameters(const ost_model *model);
 
 /* How many keys are multiplied with a query, on average. Only flash attention skips masked ones. */
 double ost_model_keys_per_query(const ost_model *model);
-/* Of a forward and a backward pass, with nothing recomputed. */
+/* The FLOPs of a forward and a backward pass, with nothing recomputed. */
 double ost_model_flops_per_token(const ost_model *model);
 
 /* The bytes of a device that a plan may fill. */

@@ -1,10 +1,11 @@
+/* Enumerates the degrees of dp, mp and pp, or hill-climbs among them. */
 #include "planner/search.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 typedef struct {
-    ost_choice degrees;
+    ost_config degrees;
     bool is_tried, fits;
     double cost;
 } candidate;
@@ -34,7 +35,7 @@ static ost_status check_fixed_degrees(const ost_tuner *tuner, ost_error *error)
         given++;
     }
     if (given == OST_LENGTH(fixed) && product != devices)
-        return ost_choice_refuse(tuner->problem, &tuner->fixed, OST_FAULT_DEVICES, error);
+        return ost_config_refuse(tuner->problem, &tuner->fixed, OST_VIOLATION_DEVICES, error);
     if (devices % product)
         return ost_fail(error, OST_ERR_STRATEGY, "devices (%d) is not divisible by %s (%s)",
                         devices, axes, degrees);
@@ -43,7 +44,7 @@ static ost_status check_fixed_degrees(const ost_tuner *tuner, ost_error *error)
 
 static ost_status list_degrees(search *state, ost_error *error)
 {
-    const ost_choice *fixed = &state->tuner->fixed;
+    const ost_config *fixed = &state->tuner->fixed;
     const int32_t devices = state->tuner->problem->cluster.devices;
     ost_options dps, pps;
     ost_options_dividing(&dps, devices, fixed->dp);
@@ -64,17 +65,18 @@ static ost_status list_degrees(search *state, ost_error *error)
     return OST_OK;
 }
 
-/* Only sizes with hundreds of divisors come near this, which takes some seconds. */
+/* Only sizes with hundreds of divisors come near this limit, at which a search takes some
+ * seconds. */
 static ost_status check_effort(const search *state, ost_error *error)
 {
     enum { MOST_BILLIONS = 20 };
     const ost_problem *problem = state->tuner->problem;
-    const ost_choice *fixed = &state->tuner->fixed;
+    const ost_config *fixed = &state->tuner->fixed;
     ost_options micro_batches, shardings;
     double effort = 0;
     for (int32_t k = 0; k < state->count; k++) {
-        const ost_choice *degrees = &state->candidates[k].degrees;
-        if (ost_choice_degrees_fault(problem, degrees))
+        const ost_config *degrees = &state->candidates[k].degrees;
+        if (ost_config_degrees_violation(problem, degrees))
             continue;
         ost_options_dividing(&micro_batches, problem->global_batch / degrees->dp,
                              fixed->micro_batch);
@@ -103,7 +105,7 @@ static ost_status try_once(search *state, candidate *each, ost_error *error)
     if (isinf(tuned.cost))
         return OST_OK;
     state->found_any = true;
-    return state->listener->hear(state->listener, &tuned, error);
+    return state->listener->on_result(state->listener, &tuned, error);
 }
 
 static ost_status try_all(search *state, ost_error *error)
@@ -123,15 +125,15 @@ static bool differ_by_a_prime(int32_t a, int32_t b)
     return divisors.count == 2;
 }
 
-/* With one degree the same, what a second loses the third gains. */
-static bool is_one_move(const ost_choice *from, const ost_choice *to)
+/* Whether one prime factor passes from one axis to another. The third axis keeps its degree. */
+static bool is_neighbour(const ost_config *from, const ost_config *to)
 {
     if (from->dp == to->dp)
         return differ_by_a_prime(from->mp, to->mp);
     return (from->mp == to->mp || from->pp == to->pp) && differ_by_a_prime(from->dp, to->dp);
 }
 
-/* From the first possible candidate, or the last. */
+/* Hill-climbs from the first possible candidate, or from the last. */
 static ost_status climb(search *state, bool from_last, ost_error *error)
 {
     candidate *best = NULL;
@@ -143,7 +145,7 @@ static ost_status climb(search *state, bool from_last, ost_error *error)
         here = best;
         for (int32_t k = 0; k < state->count; k++) {
             candidate *next = &state->candidates[k];
-            if (!is_one_move(&here->degrees, &next->degrees))
+            if (!is_neighbour(&here->degrees, &next->degrees))
                 continue;
             OST_TRY(try_once(state, next, error));
             if (next->fits == best->fits ? next->cost < best->cost : next->fits)
@@ -153,7 +155,7 @@ static ost_status climb(search *state, bool from_last, ost_error *error)
     return OST_OK;
 }
 
-/* Sharding without a pipeline, and deep pipelines, often lie in different valleys. */
+/* Sharding without a pipeline, and a deep pipeline, are often separate local optima. */
 static ost_status climb_from_both_ends(search *state, ost_error *error)
 {
     OST_TRY(climb(state, false, error));
@@ -162,12 +164,12 @@ static ost_status climb_from_both_ends(search *state, ost_error *error)
 
 static ost_status refuse_all(const ost_tuner *tuner, ost_error *error)
 {
-    const ost_choice *nearest = &tuner->at_fault;
+    const ost_config *nearest = &tuner->nearest;
     const ost_problem *problem = tuner->problem;
-    const ost_status status = ost_choice_refuse(problem, nearest, tuner->fault, error);
+    const ost_status status = ost_config_refuse(problem, nearest, tuner->violation, error);
     ost_error_prepend(error, "no layout of %d devices is possible; with dp=%d mp=%d pp=%d, ",
                       problem->cluster.devices, nearest->dp, nearest->mp, nearest->pp);
-    if (tuner->fault == OST_FAULT_LAYERS || tuner->fault == OST_FAULT_BATCH)
+    if (tuner->violation == OST_VIOLATION_LAYERS || tuner->violation == OST_VIOLATION_BATCH)
         ost_error_append(
             error,
             ". dp must divide global_batch (%d), and mp both kv_heads (%d) and ffn_hidden (%d)",

@@ -1,3 +1,4 @@
+/* Models the time of a training step. */
 #include "planner/timing.h"
 
 /* Adam reads a gradient and three states, and writes them and a weight; clipping reads once more.
@@ -8,7 +9,7 @@ static double total(const ost_time *time)
 {
     double sum = 0;
 #define ADD(name) sum += time->name;
-    OST_TIME_USES(ADD)
+    OST_TIME_BREAKDOWN(ADD)
 #undef ADD
     return sum;
 }
@@ -16,7 +17,7 @@ static double total(const ost_time *time)
 static void add(ost_time *sum, const ost_time *time, double times)
 {
 #define ADD(name) sum->name += times * time->name;
-    OST_TIME_USES(ADD)
+    OST_TIME_BREAKDOWN(ADD)
 #undef ADD
 }
 
@@ -30,53 +31,55 @@ static double gradient_bytes(const ost_problem *problem, double parameters)
     return parameters * (problem->gradient_fp32_sync ? OST_GRADIENT_BYTES : OST_WEIGHT_BYTES);
 }
 
-static ost_time time_on_mp(const ost_problem *problem, const ost_choice *choice,
-                           const ost_work *work, const ost_wire *mp, const ost_part *part)
+static ost_time time_on_mp(const ost_problem *problem, const ost_config *config,
+                           const ost_compute_cost *compute, const ost_axis_cost *mp,
+                           const ost_module_cost *module)
 {
     /* Sequence parallelism makes a reduce-scatter and an all-gather of each all-reduce. */
-    const int32_t calls = choice->mp == 1 ? 0 : choice->sequence_parallel ? 2 : 1;
-    const double sum = calls == 2 ? 2 * ost_wire_all_gather(mp, work->hidden_bytes)
-                                  : ost_wire_all_reduce(mp, work->hidden_bytes);
+    const int32_t calls = config->mp == 1 ? 0 : config->sequence_parallel ? 2 : 1;
+    const double sum = calls == 2 ? 2 * ost_all_gather_seconds(mp, compute->hidden_bytes)
+                                  : ost_all_reduce_seconds(mp, compute->hidden_bytes);
     ost_time time = {
-        .compute = part->forward + part->backward,
-        .recompute = part->recompute,
-        .mp = part->sums * sum,
+        .compute = module->forward + module->backward,
+        .recompute = module->recompute,
+        .mp = module->all_reduces * sum,
     };
-    const double launches = part->launches + part->sums * calls;
+    const double launches = module->launches + module->all_reduces * calls;
     time.launch = beyond(launches * problem->constants.launch_seconds, total(&time));
     return time;
 }
 
-/* What traffic adds to a pass of length `cover` that it runs beside. */
+/* The time that communication adds to a pass of length `cover` with which it overlaps. */
 static double exposed(const ost_problem *problem, double traffic, double cover)
 {
     return traffic - problem->constants.overlap_efficiency * (traffic < cover ? traffic : cover);
 }
 
-/* Adds the traffic along dp, and the update. Only a layer has neighbours, behind whose kernels it
- * can hide that traffic. It cannot hide behind mp's, which needs the same links. */
-static void add_dp(const ost_problem *problem, const ost_choice *choice, const ost_wires *wires,
-                   const ost_part *part, bool is_layer, ost_part_time *time)
+/* Adds the communication along dp, and the optimizer's update. Only a layer's communication can
+ * overlap with the kernels of other layers. It cannot overlap with mp's, which needs the same
+ * links. */
+static void add_dp(const ost_problem *problem, const ost_config *config, const ost_comm_cost *comm,
+                   const ost_module_cost *module, bool is_layer, ost_module_time *time)
 {
-    const bool streams = ost_choice_shards(choice, OST_SHARD_GRADIENTS);
+    const bool streams = ost_config_shards(config, OST_SHARD_GRADIENTS);
     const bool overlaps = is_layer && problem->overlap_gradients;
-    const double kernels = part->forward + part->backward + part->recompute;
-    const double stretch = is_layer ? (kernels + time->each.launch) / kernels : 0;
-    const double forward = stretch * part->forward;
-    const double backward = stretch * (part->backward + part->recompute);
+    const double kernels = module->forward + module->backward + module->recompute;
+    const double slowdown = is_layer ? (kernels + time->each.launch) / kernels : 0;
+    const double forward = slowdown * module->forward;
+    const double backward = slowdown * (module->backward + module->recompute);
 
-    /* Unless they leave one by one, a stage's layers travel in one call. */
+    /* Unless they are reduced one by one, a stage's layers are reduced in one call. */
     const double together =
-        is_layer && !overlaps && !streams ? (double)problem->model.layers / choice->pp : 1;
-    const double weights = together * OST_WEIGHT_BYTES * part->parameters;
-    const double gradients = together * gradient_bytes(problem, part->parameters);
-    const double scatter = ost_wire_all_gather(&wires->shards, gradients) / together;
-    const double gather = ost_wire_all_gather(&wires->shards, weights) / together;
+        is_layer && !overlaps && !streams ? (double)problem->model.layers / config->pp : 1;
+    const double weights = together * OST_WEIGHT_BYTES * module->parameters;
+    const double gradients = together * gradient_bytes(problem, module->parameters);
+    const double scatter = ost_all_gather_seconds(&comm->shards, gradients) / together;
+    const double gather = ost_all_gather_seconds(&comm->shards, weights) / together;
     const double across =
-        ost_wire_all_reduce(&wires->copies, gradients / choice->sharding) / together;
+        ost_all_reduce_seconds(&comm->replicas, gradients / config->sharding) / together;
 
     if (streams) {
-        const bool regathers = ost_choice_shards(choice, OST_SHARD_WEIGHTS);
+        const bool regathers = ost_config_shards(config, OST_SHARD_WEIGHTS);
         const double in_backward = scatter + (regathers ? gather : 0);
         time->each.dp = exposed(problem, in_backward, backward);
         time->once.dp = exposed(problem, across, overlaps ? beyond(backward, in_backward) : 0);
@@ -86,67 +89,67 @@ static void add_dp(const ost_problem *problem, const ost_choice *choice, const o
                         exposed(problem, gather, overlaps ? forward : 0);
     }
     time->once.optimizer =
-        ost_work_traffic_seconds(problem, UPDATE_BYTES * part->parameters / choice->sharding);
+        ost_memory_access_seconds(problem, UPDATE_BYTES * module->parameters / config->sharding);
 }
 
 /* A rank sends its share of the states forward and of their gradient back, once for each chunk.
  * Without sequence parallelism, the receivers then gather the shares. */
-static double transfer_seconds(const ost_choice *choice, const ost_work *work,
-                               const ost_wires *wires)
+static double p2p_seconds(const ost_config *config, const ost_compute_cost *compute,
+                          const ost_comm_cost *comm)
 {
-    if (choice->pp == 1)
+    if (config->pp == 1)
         return 0;
     const double gather =
-        choice->sequence_parallel ? 0 : ost_wire_all_gather(&wires->mp, work->hidden_bytes);
-    return 2.0 * choice->interleave *
-           (ost_wire_send(&wires->pp, work->hidden_bytes / choice->mp) + gather);
+        config->sequence_parallel ? 0 : ost_all_gather_seconds(&comm->mp, compute->hidden_bytes);
+    return 2.0 * config->interleave *
+           (ost_send_seconds(&comm->pp, compute->hidden_bytes / config->mp) + gather);
 }
 
-static double forward_share(const ost_part *part)
+static double forward_share(const ost_module_cost *module)
 {
-    return part->forward / (part->forward + part->backward + part->recompute);
+    return module->forward / (module->forward + module->backward + module->recompute);
 }
 
-ost_timing ost_timing_of(const ost_problem *problem, const ost_choice *choice, const ost_work *work,
-                         const ost_wires *wires)
+ost_timing ost_timing_of(const ost_problem *problem, const ost_config *config,
+                         const ost_compute_cost *compute, const ost_comm_cost *comm)
 {
     const ost_model *model = &problem->model;
     ost_timing timing = {
-        .embedding.each = time_on_mp(problem, choice, work, &wires->mp, &work->embedding),
-        .layer.each = time_on_mp(problem, choice, work, &wires->mp, &work->layer),
-        .head.each = time_on_mp(problem, choice, work, &wires->mp, &work->head),
-        .transfers = transfer_seconds(choice, work, wires),
-        .micro_batches = ost_choice_micro_batches(problem, choice),
-        .forward_share = forward_share(&work->layer),
-        .stages = choice->pp,
-        .chunks = choice->interleave,
+        .embedding.each = time_on_mp(problem, config, compute, &comm->mp, &compute->embedding),
+        .layer.each = time_on_mp(problem, config, compute, &comm->mp, &compute->layer),
+        .head.each = time_on_mp(problem, config, compute, &comm->mp, &compute->head),
+        .p2p = p2p_seconds(config, compute, comm),
+        .micro_batches = ost_config_micro_batches(problem, config),
+        .forward_share = forward_share(&compute->layer),
+        .stages = config->pp,
+        .chunks = config->interleave,
     };
     /* The loss needs each token's largest logit, its target's and their sum. */
-    timing.head.each.mp += 3 * ost_wire_all_reduce(&wires->mp, 4 * work->tokens);
-    add_dp(problem, choice, wires, &work->embedding, false, &timing.embedding);
-    add_dp(problem, choice, wires, &work->layer, true, &timing.layer);
-    add_dp(problem, choice, wires, &work->head, false, &timing.head);
-    if (model->tied_embeddings && choice->pp > 1) {
-        const double table = ost_model_table_parameters(model, choice->mp);
+    timing.head.each.mp += 3 * ost_all_reduce_seconds(&comm->mp, 4 * compute->tokens);
+    add_dp(problem, config, comm, &compute->embedding, false, &timing.embedding);
+    add_dp(problem, config, comm, &compute->layer, true, &timing.layer);
+    add_dp(problem, config, comm, &compute->head, false, &timing.head);
+    if (model->tied_embeddings && config->pp > 1) {
+        const double table = ost_model_table_parameters(model, config->mp);
         timing.embedding.once.pp = timing.head.once.pp =
-            ost_wire_send(&wires->pp, gradient_bytes(problem, table));
+            ost_send_seconds(&comm->pp, gradient_bytes(problem, table));
     }
-    timing.each = (ost_order_queue){timing.transfers, total(&timing.layer.each)};
-    timing.once = (ost_order_queue){0, total(&timing.layer.once)};
-    timing.way_through = total(&timing.embedding.each) + model->layers * timing.each.per_layer +
-                         total(&timing.head.each) + choice->pp * timing.transfers;
+    timing.each = (ost_linear){timing.p2p, total(&timing.layer.each)};
+    timing.once = (ost_linear){0, total(&timing.layer.once)};
+    timing.round_trip = total(&timing.embedding.each) + model->layers * timing.each.per_layer +
+                        total(&timing.head.each) + config->pp * timing.p2p;
     return timing;
 }
 
 static double at_ends(const ost_timing *timing, int32_t stage, bool is_once)
 {
-    const ost_part_time *first = &timing->embedding, *last = &timing->head;
+    const ost_module_time *first = &timing->embedding, *last = &timing->head;
     return (stage == 0 ? total(is_once ? &first->once : &first->each) : 0) +
            (stage == timing->stages - 1 ? total(is_once ? &last->once : &last->each) : 0);
 }
 
 /* How many more micro-batches a stage sends forward before its first one must have come back. */
-static int32_t lead(int32_t later_stages, int32_t micro_batches)
+static int32_t warmup_micro_batches(int32_t later_stages, int32_t micro_batches)
 {
     return later_stages < micro_batches ? later_stages : micro_batches - 1;
 }
@@ -154,19 +157,19 @@ static int32_t lead(int32_t later_stages, int32_t micro_batches)
 static double path_seconds(const void *context, int32_t stage, int32_t before, int32_t layers)
 {
     const ost_timing *timing = context;
-    const double own = ost_line_at(timing->each, layers) + at_ends(timing, stage, false);
-    const double busy = timing->micro_batches * own + ost_line_at(timing->once, layers) +
+    const double own = ost_linear_at(timing->each, layers) + at_ends(timing, stage, false);
+    const double busy = timing->micro_batches * own + ost_linear_at(timing->once, layers) +
                         at_ends(timing, stage, true);
     /* Interleaved stages are equal, and wait for one chunk of each other stage. */
     if (timing->chunks > 1)
-        return busy + (timing->way_through - own) / timing->chunks;
+        return busy + (timing->round_trip - own) / timing->chunks;
     const double earlier = stage == 0 ? 0
-                                      : total(&timing->embedding.each) + stage * timing->transfers +
+                                      : total(&timing->embedding.each) + stage * timing->p2p +
                                             before * timing->each.per_layer;
     /* While its first micro-batch is in the later stages it has only forward passes to do, and
      * while its last one is, only backward passes. With few micro-batches that is the same wait. */
-    const double later = stage == timing->stages - 1 ? 0 : timing->way_through - earlier - own;
-    const int32_t ahead = lead(timing->stages - 1 - stage, timing->micro_batches);
+    const double later = stage == timing->stages - 1 ? 0 : timing->round_trip - earlier - own;
+    const int32_t ahead = warmup_micro_batches(timing->stages - 1 - stage, timing->micro_batches);
     const double first_wait = beyond(later, ahead * own * timing->forward_share);
     const double last_wait = beyond(later, ahead * own * (1 - timing->forward_share));
     return earlier + busy + first_wait + (ahead + 1 < timing->micro_batches ? last_wait : 0);
@@ -177,68 +180,71 @@ ost_stage_cost ost_timing_cost(const ost_timing *timing)
     return (ost_stage_cost){path_seconds, timing};
 }
 
-/* A path is at least a way through, over the chunks, and this many of the stage's micro-batches. */
+/* A stage's path takes at least one round trip divided by the chunks, plus this many of its own
+ * micro-batches. */
 static double least_repeats(int32_t micro_batches, int32_t chunks, int32_t later_stages,
                             double forward)
 {
-    const double hidden = chunks > 1 ? 0 : lead(later_stages, micro_batches) * forward;
+    const double hidden =
+        chunks > 1 ? 0 : warmup_micro_batches(later_stages, micro_batches) * forward;
     return micro_batches - 1.0 / chunks - hidden;
 }
 
-static ost_order_queue floor_line(const ost_timing *timing, int32_t later_stages, double each,
+static ost_linear bound_by_layers(const ost_timing *timing, int32_t later_stages, double each,
                                   double once)
 {
     const double repeats =
         least_repeats(timing->micro_batches, timing->chunks, later_stages, timing->forward_share);
-    return (ost_order_queue){
-        .base = timing->way_through / timing->chunks + repeats * (timing->transfers + each) + once,
+    return (ost_linear){
+        .base = timing->round_trip / timing->chunks + repeats * (timing->p2p + each) + once,
         .per_layer = repeats * timing->each.per_layer + timing->once.per_layer,
     };
 }
 
-ost_order_queue ost_timing_stage_floor(const ost_timing *timing, int32_t stage)
+ost_linear ost_timing_stage_bound(const ost_timing *timing, int32_t stage)
 {
-    return floor_line(timing, timing->stages - 1 - stage, at_ends(timing, stage, false),
-                      at_ends(timing, stage, true));
+    return bound_by_layers(timing, timing->stages - 1 - stage, at_ends(timing, stage, false),
+                           at_ends(timing, stage, true));
 }
 
-double ost_timing_floor(const ost_timing *timing, int32_t layers)
+double ost_timing_lower_bound(const ost_timing *timing, int32_t layers)
 {
     const int32_t stages = timing->stages, fullest = (layers + stages - 1) / stages;
     const double each = total(&timing->embedding.each) + total(&timing->head.each);
     const double once = total(&timing->embedding.once) + total(&timing->head.once);
-    const ost_order_queue mean = floor_line(timing, stages - 1, each / stages, once / stages);
+    const ost_linear mean = bound_by_layers(timing, stages - 1, each / stages, once / stages);
     const double by_mean = mean.base + mean.per_layer * layers / stages;
-    const double by_fullest = ost_line_at(floor_line(timing, stages - 1, 0, 0), fullest);
+    const double by_fullest = ost_linear_at(bound_by_layers(timing, stages - 1, 0, 0), fullest);
     return by_mean > by_fullest ? by_mean : by_fullest;
 }
 
-double ost_timing_floor_of_work(const ost_problem *problem, const ost_choice *choice,
-                                const ost_work *work)
+double ost_timing_compute_bound(const ost_problem *problem, const ost_config *config,
+                                const ost_compute_cost *compute)
 {
-    const ost_part *layer = &work->layer;
+    const ost_module_cost *layer = &compute->layer;
     const double device = layer->forward + layer->backward + layer->recompute;
     const double host = layer->launches * problem->constants.launch_seconds;
-    const double repeats = least_repeats(ost_choice_micro_batches(problem, choice),
-                                         choice->interleave, choice->pp - 1, forward_share(layer));
-    return (1.0 / choice->interleave + repeats / choice->pp) * problem->model.layers *
+    const double repeats = least_repeats(ost_config_micro_batches(problem, config),
+                                         config->interleave, config->pp - 1, forward_share(layer));
+    return (1.0 / config->interleave + repeats / config->pp) * problem->model.layers *
            (device > host ? device : host);
 }
 
-static void add_part(const ost_timing *timing, ost_time *sum, const ost_part_time *part,
-                     int32_t count)
+static void add_module(const ost_timing *timing, ost_time *sum, const ost_module_time *module,
+                       int32_t count)
 {
-    add(sum, &part->each, (double)count * timing->micro_batches);
-    add(sum, &part->once, count);
+    add(sum, &module->each, (double)count * timing->micro_batches);
+    add(sum, &module->once, count);
 }
 
-ost_time ost_timing_uses(const ost_timing *timing, int32_t stage, int32_t layers, double seconds)
+ost_time ost_timing_breakdown(const ost_timing *timing, int32_t stage, int32_t layers,
+                              double seconds)
 {
-    ost_time uses = {.pp = timing->micro_batches * timing->transfers};
-    add_part(timing, &uses, &timing->embedding, stage == 0);
-    add_part(timing, &uses, &timing->layer, layers);
-    add_part(timing, &uses, &timing->head, stage == timing->stages - 1);
+    ost_time breakdown = {.pp = timing->micro_batches * timing->p2p};
+    add_module(timing, &breakdown, &timing->embedding, stage == 0);
+    add_module(timing, &breakdown, &timing->layer, layers);
+    add_module(timing, &breakdown, &timing->head, stage == timing->stages - 1);
     if (timing->stages > 1)
-        uses.bubble = beyond(seconds, total(&uses));
-    return uses;
+        breakdown.bubble = beyond(seconds, total(&breakdown));
+    return breakdown;
 }

@@ -6,46 +6,49 @@
 #ifndef OST_PLANNER_TIMING_H
 #define OST_PLANNER_TIMING_H
 
-#include "planner/cuts.h"
-#include "planner/wires.h"
-#include "planner/work.h"
+#include "planner/comm_cost.h"
+#include "planner/compute_cost.h"
+#include "planner/partition.h"
 
-#define OST_TIME_USES(X) X(compute) X(recompute) X(launch) X(mp) X(pp) X(bubble) X(dp) X(optimizer)
+#define OST_TIME_BREAKDOWN(X) \
+    X(compute) X(recompute) X(launch) X(mp) X(pp) X(bubble) X(dp) X(optimizer)
 
 typedef struct {
 #define OST_TIME_FIELD(name) double name;
-    OST_TIME_USES(OST_TIME_FIELD)
+    OST_TIME_BREAKDOWN(OST_TIME_FIELD)
 } ost_time;
 
 typedef struct {
     ost_time each; /* per micro-batch */
     ost_time once; /* per step */
-} ost_part_time;
+} ost_module_time;
 
 typedef struct {
-    ost_part_time embedding, layer, head;
-    /* The sums of those: per micro-batch and per step, in a stage at neither end. */
-    ost_order_queue each, once;
-    double transfers;     /* of any stage, per micro-batch */
-    double way_through;   /* one micro-batch's, all stages forward and back */
+    ost_module_time embedding, layer, head;
+    /* Their totals per micro-batch and per step, in a stage that is neither first nor last. */
+    ost_linear each, once;
+    double p2p;           /* a stage's sends and receives, per micro-batch */
+    double round_trip;    /* of one micro-batch, forward and back through all stages */
     double forward_share; /* of a stage's time for a micro-batch */
     int32_t micro_batches, stages, chunks;
 } ost_timing;
 
-ost_timing ost_timing_of(const ost_problem *problem, const ost_choice *choice, const ost_work *work,
-                         const ost_wires *wires);
+ost_timing ost_timing_of(const ost_problem *problem, const ost_config *config,
+                         const ost_compute_cost *compute, const ost_comm_cost *comm);
 
-/* A stage's path. It borrows `timing`. */
+/* The time of a stage's path. The result borrows `timing`. */
 ost_stage_cost ost_timing_cost(const ost_timing *timing);
-/* That path is no shorter than this, whatever the other stages hold. */
-ost_order_queue ost_timing_stage_floor(const ost_timing *timing, int32_t stage);
-/* No cut of the layers gives a shorter step. */
-double ost_timing_floor(const ost_timing *timing, int32_t layers);
-/* The same before any wires are known, as if communication and the model's ends were free. */
-double ost_timing_floor_of_work(const ost_problem *problem, const ost_choice *choice,
-                                const ost_work *work);
+/* A lower bound on that path, whatever the other stages hold. */
+ost_linear ost_timing_stage_bound(const ost_timing *timing, int32_t stage);
+/* A lower bound on the step, for any partition of the layers. */
+double ost_timing_lower_bound(const ost_timing *timing, int32_t layers);
+/* A lower bound that needs no communication costs: it takes communication, the embedding and the
+ * head to be free. */
+double ost_timing_compute_bound(const ost_problem *problem, const ost_config *config,
+                                const ost_compute_cost *compute);
 
 /* What a stage spends a step of `seconds` on. */
-ost_time ost_timing_uses(const ost_timing *timing, int32_t stage, int32_t layers, double seconds);
+ost_time ost_timing_breakdown(const ost_timing *timing, int32_t stage, int32_t layers,
+                              double seconds);
 
 #endif

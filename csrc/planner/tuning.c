@@ -1,11 +1,12 @@
-/* Options are tried simplest first, and only a strictly better one replaces the best so far.
- * Branches are left out only where a lower bound shows that they hold nothing better. */
+/* Branch and bound over the options for given degrees. Options are tried simplest first, and only a
+ * strictly better one replaces the best so far. A branch is skipped only where a lower bound shows
+ * that it holds nothing better. */
 #include "planner/tuning.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-#include "planner/footprint.h"
+#include "planner/memory.h"
 #include "planner/timing.h"
 
 typedef struct {
@@ -13,14 +14,14 @@ typedef struct {
     const ost_problem *problem;
     ost_tuned *best;
     ost_options micro_batches, interleaves, shardings;
-    ost_wires wires[OST_MAX_OPTIONS][OST_PLAN_ORDERS]; /* by sharding */
-    /* The choice in hand. */
-    ost_choice choice;
-    ost_work work;
-    ost_cut even, uneven;
-    ost_order_queue bytes[OST_PLAN_MAX_LAYERS];
+    ost_comm_cost comm[OST_MAX_OPTIONS][OST_PLAN_ORDERS]; /* by sharding */
+    /* The configuration that is being tried. */
+    ost_config config;
+    ost_compute_cost compute;
+    ost_partition even, uneven;
+    ost_linear bytes[OST_PLAN_MAX_LAYERS];
     bool even_fits;
-    ost_cutter cutter;
+    ost_partitioner partitioner;
 } tuning;
 
 void ost_options_dividing(ost_options *options, int32_t number, int32_t fixed)
@@ -42,45 +43,47 @@ static bool allows(int32_t fixed, int32_t value)
     return fixed == OST_FREE || fixed == value;
 }
 
-static bool is_impossible(ost_tuner *tuner, const ost_choice *choice, ost_fault fault)
+static bool is_impossible(ost_tuner *tuner, const ost_config *config, ost_violation violation)
 {
-    if (fault > tuner->fault) {
-        tuner->fault = fault;
-        tuner->at_fault = *choice;
+    if (violation > tuner->violation) {
+        tuner->violation = violation;
+        tuner->nearest = *config;
     }
-    return fault != OST_FAULT_NONE;
+    return violation != OST_VIOLATION_NONE;
 }
 
-static void offer(tuning *state, const ost_cut *cut, bool fits, double cost)
+static void offer(tuning *state, const ost_partition *partition, bool fits, double cost)
 {
     ost_tuned *best = state->best;
     if (fits == best->fits ? cost >= best->cost : best->fits)
         return;
-    best->choice = state->choice;
+    best->config = state->config;
     best->fits = fits;
     best->cost = cost;
-    best->cut.stages = cut->stages;
-    for (int32_t stage = 0; stage < cut->stages; stage++)
-        best->cut.layers[stage] = cut->layers[stage];
+    best->partition.stages = partition->stages;
+    for (int32_t stage = 0; stage < partition->stages; stage++)
+        best->partition.layers[stage] = partition->layers[stage];
 }
 
-static bool may_cut_unevenly(const tuning *state)
+static bool may_be_uneven(const tuning *state)
 {
-    return state->tuner->cuts_unevenly && state->choice.interleave == 1 && state->choice.pp > 1;
+    return state->tuner->allows_uneven && state->config.interleave == 1 && state->config.pp > 1;
 }
 
 static void limit_stages_to(tuning *state, double bytes)
 {
-    ost_cutter *cutter = &state->cutter;
-    for (int32_t stage = 0; stage < cutter->stages; stage++)
-        cutter->most[stage] = ost_line_most_layers(state->bytes[stage], bytes, cutter->layers);
+    ost_partitioner *partitioner = &state->partitioner;
+    for (int32_t stage = 0; stage < partitioner->stages; stage++)
+        partitioner->most[stage] =
+            ost_linear_max_layers(state->bytes[stage], bytes, partitioner->layers);
 }
 
-/* Only if a cut is better than the best so far, which `fits` or not as this would. */
-static void offer_best_cut(tuning *state, ost_stage_cost cost, bool fits)
+/* Offers the best uneven partition, if it beats the best result so far. `fits` says whether it
+ * would fit. */
+static void offer_best_partition(tuning *state, ost_stage_cost cost, bool fits)
 {
     const double bound = state->best->fits == fits ? state->best->cost : INFINITY;
-    const double found = ost_cutter_find(&state->cutter, cost, bound, &state->uneven);
+    const double found = ost_partitioner_find(&state->partitioner, cost, bound, &state->uneven);
     if (found < bound)
         offer(state, &state->uneven, fits, found);
 }
@@ -90,60 +93,60 @@ static bool cannot_win(const tuning *state, double least_seconds)
     return state->best->fits && least_seconds >= state->best->cost;
 }
 
-/* Whether that much for each layer rules a choice out, however the layers are cut. */
+/* Whether that many bytes per layer rule the configuration out, for any partition. */
 static bool is_too_large(const tuning *state, double least_per_layer)
 {
-    const int32_t stages = state->choice.pp;
+    const int32_t stages = state->config.pp;
     const int32_t fullest = (state->problem->model.layers + stages - 1) / stages;
     const double least = fullest * least_per_layer;
     return least > ost_problem_capacity(state->problem) &&
            (state->best->fits || least >= state->best->cost);
 }
 
-/* Fills in `bytes`. If no cut fits, offers the smallest instead and returns false. */
-static bool weigh(tuning *state)
+/* Fills in `bytes`. If no partition fits, offers the smallest instead and returns false. */
+static bool check_memory(tuning *state)
 {
-    const ost_choice *choice = &state->choice;
+    const ost_config *config = &state->config;
     const double capacity = ost_problem_capacity(state->problem);
-    for (int32_t stage = 0; stage < choice->pp; stage++)
-        state->bytes[stage] = ost_footprint_line(state->problem, choice, &state->work, stage);
+    for (int32_t stage = 0; stage < config->pp; stage++)
+        state->bytes[stage] = ost_memory_by_layers(state->problem, config, &state->compute, stage);
     const ost_stage_cost bytes = ost_stage_cost_by_lines(state->bytes);
-    const double even = ost_cut_cost(&state->even, bytes, NULL);
+    const double even = ost_partition_cost(&state->even, bytes, NULL);
     state->even_fits = even <= capacity;
     if (state->even_fits)
         return true;
     offer(state, &state->even, false, even);
-    if (!may_cut_unevenly(state))
+    if (!may_be_uneven(state))
         return false;
     limit_stages_to(state, capacity);
-    if (ost_cutter_has_room(&state->cutter))
+    if (ost_partitioner_has_room(&state->partitioner))
         return true;
     if (!state->best->fits) {
         limit_stages_to(state, state->best->cost);
-        offer_best_cut(state, bytes, false);
+        offer_best_partition(state, bytes, false);
     }
     return false;
 }
 
-static void try_cuts(tuning *state, const ost_timing *timing)
+static void try_partitions(tuning *state, const ost_timing *timing)
 {
     const ost_stage_cost seconds = ost_timing_cost(timing);
     if (state->even_fits)
-        offer(state, &state->even, true, ost_cut_cost(&state->even, seconds, NULL));
-    if (!may_cut_unevenly(state))
+        offer(state, &state->even, true, ost_partition_cost(&state->even, seconds, NULL));
+    if (!may_be_uneven(state))
         return;
     limit_stages_to(state, ost_problem_capacity(state->problem));
-    int32_t *most = state->cutter.most;
-    for (int32_t stage = 0; state->best->fits && stage < state->choice.pp; stage++)
-        most[stage] = ost_line_most_layers(ost_timing_stage_floor(timing, stage), state->best->cost,
-                                           most[stage]);
-    offer_best_cut(state, seconds, true);
+    int32_t *most = state->partitioner.most;
+    for (int32_t stage = 0; state->best->fits && stage < state->config.pp; stage++)
+        most[stage] = ost_linear_max_layers(ost_timing_stage_bound(timing, stage),
+                                            state->best->cost, most[stage]);
+    offer_best_partition(state, seconds, true);
 }
 
 /* Whether an earlier order places the ranks alike, as they differ only in axes of degree 1. */
-static bool repeats_an_order(const ost_choice *choice, int32_t order)
+static bool repeats_an_order(const ost_config *config, int32_t order)
 {
-    const int32_t degrees[] = {[OST_PP] = choice->pp, [OST_DP] = choice->dp, [OST_MP] = choice->mp};
+    const int32_t degrees[] = {[OST_PP] = config->pp, [OST_DP] = config->dp, [OST_MP] = config->mp};
     int32_t keys[OST_PLAN_ORDERS] = {0};
     for (int32_t each = 0; each <= order; each++)
         for (int32_t k = 0; k < OST_PLAN_AXES; k++)
@@ -155,79 +158,80 @@ static bool repeats_an_order(const ost_choice *choice, int32_t order)
     return false;
 }
 
-static void try_orders(tuning *state, const ost_wires wires[OST_PLAN_ORDERS])
+static void try_orders(tuning *state, const ost_comm_cost comm[OST_PLAN_ORDERS])
 {
-    ost_choice *choice = &state->choice;
-    bool is_weighed = false;
-    const ost_order_queue last =
-        ost_footprint_line(state->problem, choice, &state->work, choice->pp - 1);
+    ost_config *config = &state->config;
+    bool has_checked_memory = false;
+    const ost_linear last =
+        ost_memory_by_layers(state->problem, config, &state->compute, config->pp - 1);
     if (is_too_large(state, last.per_layer))
         return;
-    for (choice->order = 0; choice->order < OST_PLAN_ORDERS; choice->order++) {
-        if (!wires[choice->order].mp.members)
+    for (config->order = 0; config->order < OST_PLAN_ORDERS; config->order++) {
+        if (!comm[config->order].mp.members)
             continue;
         const ost_timing timing =
-            ost_timing_of(state->problem, choice, &state->work, &wires[choice->order]);
-        if (cannot_win(state, ost_timing_floor(&timing, state->problem->model.layers)))
+            ost_timing_of(state->problem, config, &state->compute, &comm[config->order]);
+        if (cannot_win(state, ost_timing_lower_bound(&timing, state->problem->model.layers)))
             continue;
-        if (!is_weighed && !weigh(state))
+        if (!has_checked_memory && !check_memory(state))
             return;
-        is_weighed = true;
-        try_cuts(state, &timing);
+        has_checked_memory = true;
+        try_partitions(state, &timing);
     }
 }
 
 static void try_shardings(tuning *state)
 {
-    ost_choice *choice = &state->choice;
+    ost_config *config = &state->config;
     const int32_t fixed = state->tuner->fixed.sharding_stage;
     for (int32_t stage = OST_SHARD_OPTIMIZER; stage <= OST_SHARD_WEIGHTS; stage++) {
         for (int32_t k = 0; allows(fixed, stage) && k < state->shardings.count; k++) {
-            choice->sharding = state->shardings.values[k];
-            choice->sharding_stage = stage;
-            if (!is_impossible(state->tuner, choice, ost_choice_sharding_fault(choice)))
-                try_orders(state, state->wires[k]);
+            config->sharding = state->shardings.values[k];
+            config->sharding_stage = stage;
+            if (!is_impossible(state->tuner, config, ost_config_sharding_violation(config)))
+                try_orders(state, state->comm[k]);
         }
     }
 }
 
 static void try_interleaves(tuning *state)
 {
-    ost_choice *choice = &state->choice;
-    state->work = ost_work_of(state->problem, choice);
+    ost_config *config = &state->config;
+    state->compute = ost_compute_cost_of(state->problem, config);
     for (int32_t k = 0; k < state->interleaves.count; k++) {
-        choice->interleave = state->interleaves.values[k];
-        const ost_fault fault = ost_choice_interleave_fault(state->problem, choice);
-        if (!is_impossible(state->tuner, choice, fault) &&
-            !cannot_win(state, ost_timing_floor_of_work(state->problem, choice, &state->work)) &&
-            !is_too_large(state, state->work.layer.kept_bytes))
+        config->interleave = state->interleaves.values[k];
+        const ost_violation violation = ost_config_interleave_violation(state->problem, config);
+        if (!is_impossible(state->tuner, config, violation) &&
+            !cannot_win(state, ost_timing_compute_bound(state->problem, config, &state->compute)) &&
+            !is_too_large(state, state->compute.layer.activation_bytes))
             try_shardings(state);
     }
 }
 
 static void try_micro_batches(tuning *state)
 {
-    ost_choice *choice = &state->choice;
+    ost_config *config = &state->config;
     for (int32_t k = 0; k < state->micro_batches.count; k++) {
-        choice->micro_batch = state->micro_batches.values[k];
-        if (!is_impossible(state->tuner, choice, ost_choice_batch_fault(state->problem, choice)))
+        config->micro_batch = state->micro_batches.values[k];
+        if (!is_impossible(state->tuner, config,
+                           ost_config_batch_violation(state->problem, config)))
             try_interleaves(state);
     }
 }
 
-/* Those that are not to be tried are left with no members. */
-static void lay_wires(tuning *state)
+/* An order that is not to be tried is marked by costs with no members. */
+static void fill_comm_costs(tuning *state)
 {
-    ost_choice *choice = &state->choice;
+    ost_config *config = &state->config;
     const int32_t fixed = state->tuner->fixed.order;
     for (int32_t order = 0; order < OST_PLAN_ORDERS; order++) {
-        const bool is_tried = fixed == OST_FREE ? !repeats_an_order(choice, order) : fixed == order;
-        choice->order = order;
+        const bool is_tried = fixed == OST_FREE ? !repeats_an_order(config, order) : fixed == order;
+        config->order = order;
         for (int32_t k = 0; k < state->shardings.count; k++) {
-            choice->sharding = state->shardings.values[k];
-            state->wires[k][order] = is_tried && choice->dp % choice->sharding == 0
-                                         ? ost_wires_of(state->problem, choice)
-                                         : (ost_wires){0};
+            config->sharding = state->shardings.values[k];
+            state->comm[k][order] = is_tried && config->dp % config->sharding == 0
+                                        ? ost_comm_cost_of(state->problem, config)
+                                        : (ost_comm_cost){0};
         }
     }
 }
@@ -235,31 +239,31 @@ static void lay_wires(tuning *state)
 static void try_everything(tuning *state)
 {
     const ost_problem *problem = state->problem;
-    const ost_choice *fixed = &state->tuner->fixed;
-    ost_choice *choice = &state->choice;
+    const ost_config *fixed = &state->tuner->fixed;
+    ost_config *config = &state->config;
     const int32_t layers = problem->model.layers;
-    ost_options_dividing(&state->micro_batches, problem->global_batch / choice->dp,
+    ost_options_dividing(&state->micro_batches, problem->global_batch / config->dp,
                          fixed->micro_batch);
-    ost_options_dividing(&state->interleaves, layers / choice->pp, fixed->interleave);
-    ost_options_dividing(&state->shardings, choice->dp,
-                         fixed->sharding == OST_SHARD_ALL_OF_DP ? choice->dp : fixed->sharding);
-    ost_cut_evenly(&state->even, layers, choice->pp);
-    state->cutter.layers = layers;
-    state->cutter.stages = choice->pp;
-    lay_wires(state);
-    for (choice->recompute = 0; choice->recompute < OST_RECOMPUTE_KINDS; choice->recompute++)
-        for (choice->sequence_parallel = 0; choice->sequence_parallel <= 1;
-             choice->sequence_parallel++)
-            if (allows(fixed->recompute, choice->recompute) &&
-                allows(fixed->sequence_parallel, choice->sequence_parallel))
+    ost_options_dividing(&state->interleaves, layers / config->pp, fixed->interleave);
+    ost_options_dividing(&state->shardings, config->dp,
+                         fixed->sharding == OST_SHARD_ALL_OF_DP ? config->dp : fixed->sharding);
+    ost_partition_evenly(&state->even, layers, config->pp);
+    state->partitioner.layers = layers;
+    state->partitioner.stages = config->pp;
+    fill_comm_costs(state);
+    for (config->recompute = 0; config->recompute < OST_RECOMPUTE_KINDS; config->recompute++)
+        for (config->sequence_parallel = 0; config->sequence_parallel <= 1;
+             config->sequence_parallel++)
+            if (allows(fixed->recompute, config->recompute) &&
+                allows(fixed->sequence_parallel, config->sequence_parallel))
                 try_micro_batches(state);
 }
 
-ost_status ost_tune(ost_tuner *tuner, const ost_choice *degrees, ost_tuned *best, ost_error *error)
+ost_status ost_tune(ost_tuner *tuner, const ost_config *degrees, ost_tuned *best, ost_error *error)
 {
     best->fits = false;
     best->cost = INFINITY;
-    if (is_impossible(tuner, degrees, ost_choice_degrees_fault(tuner->problem, degrees)))
+    if (is_impossible(tuner, degrees, ost_config_degrees_violation(tuner->problem, degrees)))
         return OST_OK;
     tuning *state = malloc(sizeof *state);
     if (!state)
@@ -267,7 +271,7 @@ ost_status ost_tune(ost_tuner *tuner, const ost_choice *degrees, ost_tuned *best
     state->tuner = tuner;
     state->problem = tuner->problem;
     state->best = best;
-    state->choice = *degrees;
+    state->config = *degrees;
     try_everything(state);
     free(state);
     return OST_OK;

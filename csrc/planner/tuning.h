@@ -1,9 +1,10 @@
-/* The best way to train with given degrees: all other choices, and the cut of the layers. */
+/* Finds the best way to train with given degrees: the rest of the configuration, and the
+ * partition. */
 #ifndef OST_PLANNER_TUNING_H
 #define OST_PLANNER_TUNING_H
 
-#include "planner/choice.h"
-#include "planner/cuts.h"
+#include "planner/config.h"
+#include "planner/partition.h"
 
 /* In a field of `fixed`: the search chooses. */
 enum { OST_FREE = -2 };
@@ -21,23 +22,23 @@ enum { OST_FREE = -2 };
 
 typedef struct {
     const ost_problem *problem;
-    ost_choice fixed;
-    bool cuts_unevenly;
-    /* The impossible choice that came nearest to being possible. */
-    ost_fault fault;
-    ost_choice at_fault;
+    ost_config fixed;
+    bool allows_uneven;
+    /* The impossible configuration that came nearest to being possible. */
+    ost_violation violation;
+    ost_config nearest;
 } ost_tuner;
 
 typedef struct {
-    ost_choice choice;
-    ost_cut cut;
+    ost_config config;
+    ost_partition partition;
     bool fits;
     double cost; /* seconds if it fits, and else bytes */
 } ost_tuned;
 
-/* Finds the fastest choice that fits or, failing that, the smallest. Only the degrees of `degrees`
- * are read. `best->cost` is infinite if no choice is possible. */
-OST_CHECKED ost_status ost_tune(ost_tuner *tuner, const ost_choice *degrees, ost_tuned *best,
+/* Finds the fastest configuration that fits or, failing that, the smallest. It reads only dp, mp
+ * and pp of `degrees`. `best->cost` is infinite if no configuration is possible. */
+OST_CHECKED ost_status ost_tune(ost_tuner *tuner, const ost_config *degrees, ost_tuned *best,
                                 ost_error *error);
 
 /* No number up to OST_PLAN_MAX_SIZE has more divisors. */

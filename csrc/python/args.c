@@ -1,10 +1,11 @@
+/* Parses fast-call arguments, integers and lists of ranks. */
 #include "python/args.h"
 
 #include "python/errors.h"
 
 static int intern_names(ost_py_signature *signature)
 {
-    /* Backwards, so that the first entry is set only once all are. */
+    /* The first entry marks the signature as interned, so it is set last. */
     for (int i = OST_PY_MAX_PARAMETERS - 1; i >= 0; i--)
         if (signature->names[i] &&
             !(signature->interned[i] = PyUnicode_InternFromString(signature->names[i])))

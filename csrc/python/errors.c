@@ -1,3 +1,4 @@
+/* Turns an ost_error into a Python exception. */
 #include "python/errors.h"
 
 #include "comm/recorder.h"
@@ -41,7 +42,7 @@ void ost_py_raise(const ost_error *error)
 {
     if (error->unhandled)
         ost_unhandled_note_raised(error->unhandled);
-    /* Whatever ends the process next, the record is on file by then. */
+    /* Write the flight record now, since the exception may end the process. */
     if (error->status >= OST_ERR_BACKEND)
         ost_recorder_flush();
     /* A signal handler's exception, which is what interrupted the wait, takes precedence. */

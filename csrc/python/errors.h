@@ -14,12 +14,12 @@ void ost_py_raise(const ost_error *error);
 
 PyObject *ost_py_list_culprits(const ost_error *error);
 
-/* Prints a failure that no caller is waiting to hear. It needs no GIL. */
+/* Prints the failure of a background operation that nobody waits for. It needs no GIL. */
 void ost_py_report_failure(const ost_error *failure);
 
 /* Removes the pending exception and returns it, or NULL if there is none. */
 PyObject *ost_py_take_exception(void);
-/* Undoes that, and takes over the reference. */
+/* Makes such an exception pending again, and takes over the reference. */
 void ost_py_restore_exception(PyObject *exception);
 
 /* 0 for OST_OK; otherwise raises and returns -1. */

@@ -1,3 +1,4 @@
+/* Releases the GIL during slow calls, and checks for signals. */
 #include "python/gil.h"
 
 static void on_slow_call(ost_waiter *base)
@@ -9,7 +10,8 @@ static void on_slow_call(ost_waiter *base)
 
 int32_t ost_py_own_threads;
 
-/* Counts too many rather than too few if the clerk is starting or ending. */
+/* The program's Python threads. While the OOB thread starts or ends, the count may be too high, but
+ * is never too low. */
 static int32_t count_threads(void)
 {
     int32_t count = 0;

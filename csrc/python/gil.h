@@ -13,7 +13,8 @@ typedef struct {
 
 ost_py_waiter ost_py_waiter_begin(void);
 
-/* Python threads of the library's that never make a call, and so cannot end a deadlock. */
+/* The number of the library's own Python threads. They make no collective call, so they cannot end
+ * a deadlock. */
 extern int32_t ost_py_own_threads;
 
 /* Takes the GIL back. If the wait was interrupted, the handler's exception is then set. */

@@ -1,3 +1,4 @@
+/* Helpers that every file of the extension uses: adding types, and calling Python modules. */
 #include "python/module.h"
 
 PyTypeObject *ost_py_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base)

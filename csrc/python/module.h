@@ -2,7 +2,10 @@
  *
  * Functions in this folder need the GIL and follow CPython's convention: NULL or -1 with an
  * exception set. A job's sockets, threads and libraries belong to the process, so the module is
- * loaded once per process and each file keeps its own types in file-level variables. */
+ * loaded once per process and each file keeps its own types in file-level variables.
+ *
+ * A subfolder includes only this folder and the subfolders before it: layout, tensor, backends,
+ * job, settings, group, collectives, strategy, context, training, tools, init. */
 #ifndef OST_PYTHON_MODULE_H
 #define OST_PYTHON_MODULE_H
 
@@ -44,7 +47,7 @@ int ost_py_add_tensor_bytes(PyObject *module);
 int ost_py_add_verify(PyObject *module);
 int ost_py_add_view(PyObject *module);
 
-/* Makes a heap type, adds it to the module and returns a reference that is kept for good. */
+/* Makes a heap type and adds it to the module. The caller keeps the reference for ever. */
 PyTypeObject *ost_py_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base);
 
 /* C reaches Python modules only through the next two functions. Give `module` and `name` as string

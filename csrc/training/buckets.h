@@ -1,8 +1,8 @@
-/* Sorts gradients into the buckets that leave together. */
+/* Sorts gradients into buckets, each of which is reduced as one unit. */
 #ifndef OST_TRAINING_BUCKETS_H
 #define OST_TRAINING_BUCKETS_H
 
-#include "training/slot.h"
+#include "training/tensor_meta.h"
 
 typedef struct {
     bool enabled; /* otherwise each gradient is a bucket */
@@ -14,17 +14,17 @@ typedef struct {
     size_t cap; /* bytes that a bucket of several gradients may have, or 0 */
 } ost_fusion;
 
-/* A bucket has one element type. They are numbered in the order of their first gradients, and
- * bucket b has the gradients members[starts[b]] up to members[starts[b + 1]], rising. */
+/* A bucket has one element type. Buckets are numbered in the order of their first gradients, and
+ * bucket b has the gradients indices[starts[b]] up to indices[starts[b + 1]], in rising order. */
 typedef struct {
     size_t count;
-    size_t *starts, *members;
+    size_t *starts, *indices;
     size_t *bucket_of; /* by gradient */
 } ost_buckets;
 
 /* Free the result even after a failure. */
-OST_CHECKED ost_status ost_buckets_plan(ost_buckets *buckets, const ost_slot *slots, size_t count,
-                                        const ost_fusion *fusion, ost_error *error);
+OST_CHECKED ost_status ost_buckets_assign(ost_buckets *buckets, const ost_tensor_meta *metas,
+                                          size_t count, const ost_fusion *fusion, ost_error *error);
 void ost_buckets_free(ost_buckets *buckets);
 
 #endif

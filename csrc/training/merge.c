@@ -1,3 +1,4 @@
+/* Merges changed weights into their master copy, on the CPU. */
 #include "training/merge.h"
 
 #include <string.h>

@@ -15,10 +15,10 @@ typedef struct {
     ost_type master_type, type;
 } ost_merge;
 
-/* On host memory. */
+/* Runs the merge on CPU memory. */
 void ost_merge_run(const ost_merge *merge);
 
-/* Whether the master, rounded, differs from `known`. On host memory; it ignores `weights`. */
+/* Whether the master, rounded, differs from `known`. It reads CPU memory, and ignores `weights`. */
 bool ost_merge_master_has_changed(const ost_merge *merge);
 
 /* merge_kernel.c */
@@ -26,7 +26,7 @@ bool ost_merge_master_has_changed(const ost_merge *merge);
 /* CUDA C++ that includes no header. */
 extern const char ost_merge_kernel_source[];
 
-/* As ost_cuda_prepare. */
+/* Compiles and loads the kernel, with the contract of ost_cuda_prepare. */
 OST_CHECKED ost_status ost_merge_prepare(int32_t device, ost_error *error);
 
 /* Queues what ost_merge_run does, on a prepared device, in a capture too. `count` is above 0. */

@@ -1,4 +1,4 @@
-/* A merge on a device. It rounds as moves do. */
+/* The merge as a CUDA kernel. It rounds exactly as ost_convert_all does. */
 #include "training/merge.h"
 
 #include "device/memory.h"

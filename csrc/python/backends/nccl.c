@@ -27,7 +27,7 @@ static int load_nccl(void)
     return result;
 }
 
-/* Connecting would refuse them too, but only once the peers are involved. */
+/* Connecting would refuse bad options too, but only after the peers have begun to connect. */
 static int check_options(const ost_comm *comm)
 {
     ost_nccl_options options;

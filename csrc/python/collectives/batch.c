@@ -1,3 +1,4 @@
+/* The batch type, and each thread's list of collected work. */
 #include "python/collectives/batch.h"
 
 #include "python/collectives/dispatch.h"
@@ -16,7 +17,7 @@ size_t ost_py_open_batches;
 typedef struct {
     PyObject_HEAD
     const collection *entered_in; /* the entering thread's, or NULL */
-    size_t first;                 /* where this block's transfers begin */
+    size_t first;                 /* where this block's work begins in the collection */
 } batch;
 
 bool ost_py_batch_is_open_in_thread(void)
@@ -85,7 +86,7 @@ static PyObject *leave(PyObject *self, PyObject *args)
     return end_block((batch *)self, raised != Py_None, true);
 }
 
-/* For adapters: ends the block without waiting, provided that all its transfers have tasks. */
+/* For adapters: ends the block without waiting, provided that every call in it returned a Task. */
 static PyObject *leave_running(PyObject *self, PyObject *Py_UNUSED(none))
 {
     return end_block((batch *)self, false, false);

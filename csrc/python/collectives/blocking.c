@@ -1,3 +1,4 @@
+/* The error for a second thread in a group's blocking collective. */
 #include "python/collectives/blocking.h"
 
 #include "comm/failure.h"

@@ -1,5 +1,6 @@
-/* Lets one thread at a time into a group's blocking collectives. Two would be matched in whatever
- * order each rank's threads happened to come. Host and CUDA collectives are ordered separately. */
+/* Lets one thread at a time into a group's blocking collectives. Calls from two threads would be
+ * matched in whatever order they arrived on each rank. CPU and CUDA collectives are ordered
+ * separately. */
 #ifndef OST_PYTHON_COLLECTIVES_BLOCKING_H
 #define OST_PYTHON_COLLECTIVES_BLOCKING_H
 

@@ -1,3 +1,4 @@
+/* Connects groups by posting a connect request to each. */
 #include "python/collectives/connect.h"
 
 #include "python/args.h"
@@ -24,13 +25,13 @@ static int prepare(ost_py_work **work, ost_py_connection connection, int32_t dev
     if (!*work)
         return -1;
     ost_request *request = &(*work)->request;
-    if (connection.for_transfers) {
+    if (connection.for_p2p) {
         request->op.method = OST_SEND;
         request->op.root = request->op.size - 1 - request->op.position;
     }
     if (device == OST_HOST && request->backend)
         return 0;
-    /* With no host back end, whatever is not a CUDA tensor goes through the group's device. */
+    /* Without a CPU backend, everything goes through the group's device. */
     request->op.device = device == OST_HOST ? OST_ANY_DEVICE : device;
     request->backend = request->comm->job->settings.device_backend;
     return ost_py_device_prepare(request->comm, &request->op);

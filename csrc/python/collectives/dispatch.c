@@ -1,3 +1,4 @@
+/* Hands requests to the core: CPU requests to comm/submit.h, and CUDA requests to comm/launch.h. */
 #include "python/collectives/dispatch.h"
 
 #include "base/clock.h"
@@ -45,7 +46,7 @@ static ost_status run_alone(ost_request *request, ost_waiter *waiter, ost_error 
     return OST_ERR_VALUE;
 }
 
-/* `requests` has the `on_host` ones first. */
+/* The first `on_host` of the requests are on CPU memory. */
 static ost_status run_together(ost_request *const *requests, size_t count, size_t on_host,
                                bool sync, ost_waiter *waiter, ost_error *error)
 {
@@ -62,7 +63,7 @@ static ost_status run_together(ost_request *const *requests, size_t count, size_
     }
     if (status == OST_OK && sync)
         status = ost_wait(requests, on_host, OST_FOREVER, waiter, error);
-    /* A failure on one group leaves the others' transfers to finish. */
+    /* After a failure on one group, the requests of other groups run to their end. */
     for (size_t i = 0; i < on_host; i++) {
         if (status == OST_ERR_INTERRUPTED && requests[i]->lane)
             ost_cancel(requests[i], "was interrupted");
@@ -71,7 +72,7 @@ static ost_status run_together(ost_request *const *requests, size_t count, size_
     return status;
 }
 
-static ost_status check_overlap(ost_request *const *requests, size_t count, ost_error *error)
+static ost_status check_aliasing(ost_request *const *requests, size_t count, ost_error *error)
 {
     const ost_op **ops = calloc(count, sizeof(ost_op *));
     if (!ops)
@@ -103,7 +104,7 @@ static ost_status run_many(ost_py_work *const *works, size_t count, bool sync, o
         request->overlaps = !sync;
         requests[next[is_on_device(request)]++] = request;
     }
-    ost_status status = count > 1 ? check_overlap(requests, count, error) : OST_OK;
+    ost_status status = count > 1 ? check_aliasing(requests, count, error) : OST_OK;
     if (status == OST_OK)
         status = run_together(requests, count, on_host, sync, waiter, error);
     if (requests != few)
@@ -111,8 +112,8 @@ static ost_status run_many(ost_py_work *const *works, size_t count, bool sync, o
     return status;
 }
 
-/* A framework reuses freed device memory only in the order of its current stream, so what was
- * queued there need not be held, and holding it would raise the peak of memory. */
+/* A framework reuses freed device memory only in the order of its current stream. So tensors that
+ * were queued on that stream need not be held, and holding them would raise the peak of memory. */
 static bool is_safe_to_free(const ost_py_work *work)
 {
     for (size_t i = 0; i < work->held; i++)
@@ -129,12 +130,12 @@ static inline int before_posting(const ost_py_work *work)
                                                                     : 0;
 }
 
-static inline int check_placement(const ost_py_work *work)
+static inline int check_locality(const ost_py_work *work)
 {
-    return work->request.comm->wants_one_host ? ost_py_check_placement(work->group) : 0;
+    return work->request.comm->wants_one_host ? ost_py_check_locality(work->group) : 0;
 }
 
-/* The common case: one blocking call on host memory. */
+/* The common case: one blocking call on CPU memory. */
 static int dispatch_one(ost_py_work *work)
 {
     if (before_posting(work) < 0)
@@ -146,7 +147,7 @@ static int dispatch_one(ost_py_work *work)
     if (ost_py_check(status, &error) < 0)
         return -1;
     ost_py_work_drop_tensors(work);
-    return check_placement(work);
+    return check_locality(work);
 }
 
 /* Not inlined, as its frame would slow the common case. */
@@ -172,7 +173,7 @@ __attribute__((noinline)) static int dispatch_any(ost_py_work *const *works, siz
             ost_py_in_flight_add(works[i]);
     }
     for (size_t i = 0; i < count; i++)
-        if (check_placement(works[i]) < 0)
+        if (check_locality(works[i]) < 0)
             return -1;
     return 0;
 }

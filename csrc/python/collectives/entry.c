@@ -1,3 +1,4 @@
+/* The entry of every collective, send and receive. */
 #include "python/collectives/entry.h"
 
 #include "python/args.h"
@@ -40,16 +41,16 @@ PyObject *ost_py_run(PyObject *group, const ost_py_call *call)
     return work ? start(&work, 1, call->sync_op) : NULL;
 }
 
-PyObject *ost_py_exchange(const ost_py_transfer *transfers, size_t count, PyObject *sync_op,
-                          PyObject *stream)
+PyObject *ost_py_run_p2p(const ost_py_p2p_op *ops, size_t count, PyObject *sync_op,
+                         PyObject *stream)
 {
-    ost_py_work *works[OST_PY_MAX_TRANSFERS] = {0};
+    ost_py_work *works[OST_PY_MAX_P2P_OPS] = {0};
     for (size_t i = 0; i < count; i++) {
-        const ost_py_call call = {.method = transfers[i].sends ? OST_SEND : OST_RECV,
-                                  .tensor = transfers[i].tensor,
-                                  .root = PyLong_FromLong(transfers[i].peer),
+        const ost_py_call call = {.method = ops[i].sends ? OST_SEND : OST_RECV,
+                                  .tensor = ops[i].tensor,
+                                  .root = PyLong_FromLong(ops[i].peer),
                                   .stream = stream};
-        works[i] = call.root ? ost_py_work_new((ost_py_group *)transfers[i].group, &call) : NULL;
+        works[i] = call.root ? ost_py_work_new((ost_py_group *)ops[i].group, &call) : NULL;
         Py_XDECREF(call.root);
         if (!works[i]) {
             ost_py_work_release_all(works, i);

@@ -1,4 +1,5 @@
-/* Where every call is either started or, inside `with batch():`, collected. */
+/* Every collective, send and receive enters here. It is then posted or, inside `with batch():`,
+ * collected. */
 #ifndef OST_PYTHON_COLLECTIVES_ENTRY_H
 #define OST_PYTHON_COLLECTIVES_ENTRY_H
 
@@ -12,14 +13,14 @@ typedef struct {
     PyObject *tensor;
     int32_t peer; /* a position in `group` */
     bool sends;
-} ost_py_transfer;
+} ost_py_p2p_op;
 
-enum { OST_PY_MAX_TRANSFERS = 4 };
+enum { OST_PY_MAX_P2P_OPS = 4 };
 
-/* Validates every transfer, then posts them all; inside `with batch():` it adds them to that
- * batch. Returns None, or one Task for all of them if `sync_op` is false. `sync_op` and `stream`
- * are the caller's arguments, or NULL. `count` is from 0 to OST_PY_MAX_TRANSFERS. */
-PyObject *ost_py_exchange(const ost_py_transfer *transfers, size_t count, PyObject *sync_op,
-                          PyObject *stream);
+/* Validates all the sends and receives, then posts them together; inside `with batch():` it adds
+ * them to that batch. Returns None, or one Task for all of them if `sync_op` is false. `sync_op`
+ * and `stream` are the caller's arguments, or NULL. `count` is from 0 to OST_PY_MAX_P2P_OPS. */
+PyObject *ost_py_run_p2p(const ost_py_p2p_op *ops, size_t count, PyObject *sync_op,
+                         PyObject *stream);
 
 #endif

@@ -1,4 +1,12 @@
-/* Group's methods. Each that moves a tensor only says which argument plays which role. */
+/* The methods of Group: every collective starts here.
+ *
+ * A collective's method only says which argument plays which role, and calls ost_py_run (entry.c).
+ * From there work.c borrows and validates the tensors, and dispatch.c posts the request to the
+ * core.
+ *
+ * To add a collective, add its kind and its row of rules to op/op.h and op/op.c, a function and a
+ * METHOD entry to this file, its signature to orthostrat/_core.pyi, and a case to each backend that
+ * cannot run it as an existing kind. */
 #include "python/group/group.h"
 
 #include "comm/submit.h"
@@ -237,12 +245,12 @@ static PyMethodDef methods[] = {
            "Join in out every member's slice id of num equal slices of its flattened tensor."),
     METHOD(barrier, "*, sync_op=True",
            "Wait until every member has called. It does not wait for GPUs."),
-    METHOD(broadcast_object, "obj, root", "Return the root's object, which travels pickled."),
+    METHOD(broadcast_object, "obj, root", "Return the root's object, which is sent as a pickle."),
     METHOD(all_gather_object, "obj",
-           "Return a list of every member's object, which travel pickled."),
+           "Return a list of every member's object. Each is sent as a pickle."),
     METHOD(connect, "device=None",
-           "Connect now rather than at first use: for host memory, or on that CUDA device."),
-    METHOD(backend_for, "tensor", "The name of the back end that would carry this tensor."),
+           "Connect now rather than at first use: for CPU tensors, or on that CUDA device."),
+    METHOD(backend_for, "tensor", "The name of the backend that would carry this tensor."),
     METHOD(get_group_rank, "global_rank", "That rank's position in the group; -1 on a non-member."),
     METHOD(get_global_rank, "rank", "The global rank at that position; -1 on a non-member."),
     {"mpi_comm", mpi_comm, METH_NOARGS,

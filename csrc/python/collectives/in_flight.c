@@ -1,10 +1,11 @@
+/* The list of CPU work in flight, and the check for aliasing against it. */
 #include "python/collectives/in_flight.h"
 
 #include "comm/failure.h"
 #include "op/aliasing.h"
 #include "python/errors.h"
 
-/* Looking at all would make posting many calls quadratic. */
+/* Checking all earlier work would make posting many calls quadratic. */
 enum { MOST_CHECKED = 64 };
 
 ost_py_work *ost_py_newest_in_flight;
@@ -36,7 +37,7 @@ static bool may_race(const ost_request *earlier, const ost_request *later)
            (earlier->ordering == OST_ORDER_NEVER || later->ordering == OST_ORDER_NEVER);
 }
 
-/* It may be over, and the progress thread yet to notice. */
+/* The request may have finished without the progress thread having noticed. */
 static bool is_still_pending(const ost_request *request)
 {
     if (ost_job_is_inherited(request->comm->job))

@@ -1,5 +1,5 @@
-/* The host calls that are running in the background, so that no other call races with them for a
- * tensor. Everything here needs the GIL. */
+/* Tracks the CPU calls that are running in the background, so that no other call races with them
+ * for a tensor. Everything here needs the GIL. */
 #ifndef OST_PYTHON_COLLECTIVES_IN_FLIGHT_H
 #define OST_PYTHON_COLLECTIVES_IN_FLIGHT_H
 

@@ -20,7 +20,8 @@ static int check_device(PyObject *device)
     return -1;
 }
 
-/* NCCL's own words rarely say what went wrong, and nothing else is known. */
+/* NCCL's message rarely says what went wrong, and nothing else is known, so list the usual
+ * causes. */
 static void add_remedy(const ost_comm *comm)
 {
     if (!comm->failed || !PyErr_ExceptionMatches(PyExc_RuntimeError) ||
@@ -71,15 +72,15 @@ static PyObject *join(PyObject *Py_UNUSED(module), PyObject *args)
     settings.check = check != Py_False;
     if (log != Py_None)
         Py_XSETREF(ost_py_job_log, Py_NewRef(log));
-    ost_job *job = ost_py_job_start_aside(settings);
+    ost_job *job = ost_py_joined_job_start(settings);
     if (!job)
         return NULL;
     ost_py_group *group = connect_world(job, device, nccl_config);
     if (!group) {
-        /* Set aside, or it would cut short the wait for the teardown, as Ctrl-C does. */
+        /* A pending exception would cut short the wait for the teardown, as Ctrl-C does. */
         PyObject *failure =
             PyErr_ExceptionMatches(PyExc_Exception) ? ost_py_take_exception() : NULL;
-        if (ost_py_job_stop_aside(job) == 0)
+        if (ost_py_joined_job_stop(job) == 0)
             ost_py_restore_exception(failure);
         else
             Py_XDECREF(failure);

@@ -1,3 +1,4 @@
+/* broadcast_object and all_gather_object. */
 #include "python/collectives/objects.h"
 
 #include "python/args.h"

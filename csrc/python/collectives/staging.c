@@ -1,3 +1,4 @@
+/* Runs barriers and object collectives through device memory. */
 #include "python/collectives/staging.h"
 
 #include "base/clock.h"

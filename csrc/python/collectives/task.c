@@ -1,3 +1,4 @@
+/* The Task type: waiting for asynchronous work, and polling it. */
 #include "python/collectives/task.h"
 
 #include "base/clock.h"
@@ -9,7 +10,7 @@
 
 typedef struct {
     PyObject_VAR_HEAD
-    ost_request *requests[]; /* each the start of a work; those on the host come first */
+    ost_request *requests[]; /* each is the start of a work; CPU requests come first */
 } task;
 
 static PyTypeObject *task_type;
@@ -168,9 +169,9 @@ static PyObject *is_completed(PyObject *object, PyObject *Py_UNUSED(none))
     Py_RETURN_TRUE;
 }
 
-/* These two are for adapters that do not pass an error on, which then must not count as raised. */
+/* The next two are for adapters that do not pass an error on, so it must not count as raised. */
 
-/* None while it is pending, and then whether it has succeeded. */
+/* None while the task is pending, and then whether it has succeeded. */
 static PyObject *poll_outcome(PyObject *object, PyObject *Py_UNUSED(none))
 {
     const task *self = (task *)object;
@@ -195,7 +196,7 @@ static PyMethodDef methods[] = {
     {"_await_end", await_end, METH_O, NULL},
     {"wait", OST_PY_METHOD(wait), METH_FASTCALL | METH_KEYWORDS,
      "wait($self, /, timeout=None)\n--\n\n"
-     "Wait for host tensors; for CUDA tensors, make the current stream wait. Returns True.\n"
+     "Wait for CPU tensors; for CUDA tensors, make the current stream wait. Returns True.\n"
      "Reaching the timeout fails the group, as any timeout does."},
     {"synchronize", synchronize, METH_NOARGS,
      "synchronize($self, /)\n--\n\nBlock until the operation has finished, on a GPU too."},

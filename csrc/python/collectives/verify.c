@@ -1,4 +1,5 @@
-/* The steps of verify(), which a save takes too, and the exit status after an unhandled failure. */
+/* The steps of verify(), which saving a checkpoint also runs, and the exit status after an
+ * unhandled failure. */
 #include "comm/verify.h"
 
 #include "comm/unhandled.h"
@@ -8,7 +9,7 @@
 #include "python/group/group.h"
 #include "python/job/job.h"
 
-/* Takes over `items`, and returns a bytearray of all members' end to end. */
+/* Takes over `items`, and returns a bytearray of all members' items, concatenated. */
 static PyObject *gather_items(PyObject *group, void *items, size_t bytes)
 {
     PyObject *own = items ? PyBytes_FromStringAndSize(items, (Py_ssize_t)bytes) : PyErr_NoMemory();
@@ -22,7 +23,7 @@ static PyObject *gather_items(PyObject *group, void *items, size_t bytes)
     return joined;
 }
 
-static int judge_lanes(PyObject *group, ost_job *job, PyObject *summaries)
+static int compare_lanes(PyObject *group, ost_job *job, PyObject *summaries)
 {
     ost_lane_summary *all = (ost_lane_summary *)PyByteArray_AS_STRING(summaries);
     const size_t count = (size_t)PyByteArray_GET_SIZE(summaries) / sizeof *all;
@@ -57,7 +58,7 @@ static PyObject *compare_issued(PyObject *Py_UNUSED(module), PyObject *args)
     size_t count = 0;
     ost_lane_summary *own = ost_verify_summarise(job, only_blocking, &count);
     PyObject *summaries = gather_items(group, own, count * sizeof *own);
-    const int result = summaries ? judge_lanes(group, job, summaries) : -1;
+    const int result = summaries ? compare_lanes(group, job, summaries) : -1;
     Py_XDECREF(summaries);
     return result < 0 ? NULL : Py_NewRef(Py_None);
 }

@@ -1,3 +1,4 @@
+/* Turns a call's Python arguments into a validated request. */
 #include "python/collectives/work.h"
 
 #include "device/device.h"
@@ -10,10 +11,10 @@
 #include "python/settings/context.h"
 #include "python/tensor/redop.h"
 
-/* Most calls are over before the next begins, so one spare saves nearly every allocation. */
+/* Most calls end before the next begins, so one spare work saves nearly every allocation. */
 static ost_py_work *spare;
 
-/* One side's Python arguments. */
+/* The Python arguments for what a call sends, or for what it receives. */
 typedef struct {
     PyObject *tensor; /* NULL if this rank takes no part in the side */
     PyObject *list;   /* a tuple of its tensors, if it is a list; owned */
@@ -107,7 +108,7 @@ static int read_scalars(const ost_py_call *call, ost_args *args)
                : ost_py_integer(call->id, "id", &args->slice);
 }
 
-/* Takes a snapshot of a parted side's sequences, which other threads could change. */
+/* For a side with one part per member: copies its sequences, which other threads could change. */
 static int open_side(side *given, PyObject *counts, const char *counts_name)
 {
     if (!given->tensor)
@@ -223,7 +224,7 @@ static int borrow_and_validate(ost_py_work *work, const ost_py_call *call, PyObj
                      .recv.name = call->out ? "out" : "tensor"};
     side send = {0}, recv = {0};
     int result = read_scalars(call, &args);
-    /* With a root out of range no rank can tell its part, so leave that to the validator. */
+    /* With a root out of range no rank can tell its role, so leave the error to the validator. */
     if (result == 0 && args.root >= 0 && args.root < args.size) {
         if (ost_takes_part(rule->send, args.position, args.root))
             send.tensor = call->tensor;
@@ -287,7 +288,7 @@ static int route(ost_py_work *work, PyObject *stream)
             return request->op.kind == OST_CONNECT ? 0 : ost_py_stage(work);
         if (stream)
             PyErr_SetString(PyExc_ValueError,
-                            "stream is for CUDA tensors, but these are on the host");
+                            "stream is for CUDA tensors, but these are CPU tensors");
         return stream ? -1 : 0;
     }
     request->backend = settings->device_backend;

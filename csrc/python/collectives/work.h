@@ -1,4 +1,4 @@
-/* One call's way from Python arguments to a validated request, with all that it keeps alive. */
+/* Work: one call's validated request, with the tensors and objects that it keeps alive. */
 #ifndef OST_PYTHON_COLLECTIVES_WORK_H
 #define OST_PYTHON_COLLECTIVES_WORK_H
 
@@ -29,13 +29,13 @@ typedef struct ost_py_work {
     ost_tensor *tensors;
     ost_py_hold *holds;
     void *extra;                        /* one block for whatever a list or counts need */
-    ost_py_staging *staging;            /* not NULL if a call on the host goes through the device */
+    ost_py_staging *staging;            /* not NULL if a CPU call is staged through the device */
     struct ost_py_work *older, **place; /* see in_flight.h; `place` is NULL unless it is listed */
     ost_tensor two_tensors[2];
     ost_py_hold two_holds[2];
 } ost_py_work;
 
-/* Whether the host waits for the work to finish, as opposed to ordering a stream after it. */
+/* Whether waiting for the work blocks the thread, as opposed to ordering a stream after it. */
 static inline bool ost_py_work_blocks_host(const ost_py_work *work)
 {
     return work->request.op.device == OST_HOST || work->staging;
@@ -56,7 +56,7 @@ static inline void ost_py_work_release_all(ost_py_work *const *works, size_t cou
 /* Frees dropped work that has since finished. */
 void ost_py_work_reclaim(void);
 
-/* Lets go of the tensors. Nothing may be able to touch them any more. */
+/* Releases the tensors. No backend may be able to touch them any more. */
 void ost_py_work_drop_tensors(ost_py_work *work);
 
 /* The stream that the tensors' framework is on now, or the default stream if it names none. */

@@ -1,3 +1,4 @@
+/* The methods of ParallelContext, with their table. */
 #include "python/context/context_methods.h"
 
 #include "python/args.h"
@@ -112,7 +113,7 @@ static int restore_group(ost_py_context *context, PyObject *item)
     return ost_py_context_set_fusion(context, OST_SETTING_FUSION_PERCENTAGES, percentages, name);
 }
 
-/* Not held against the job, so that a checkpoint's context can be opened in any other. */
+/* The state is not checked against the job, so that any job can open a checkpoint's context. */
 static PyObject *set_state(ost_py_context *self, PyObject *args)
 {
     PyObject *given, *groups;
@@ -134,16 +135,16 @@ static PyObject *reduce(ost_py_context *self, PyObject *Py_UNUSED(none))
 static PyObject *check_job(ost_py_context *self, PyObject *Py_UNUSED(none))
 {
     int32_t rank, world_size;
-    if (ost_py_job_place(&rank, &world_size) < 0)
+    if (ost_py_job_rank_and_size(&rank, &world_size) < 0)
         return NULL;
     return none_unless_failed(ost_py_settings_check_job(&self->settings, rank, world_size));
 }
 
-static PyObject *govern(ost_py_context *self, PyObject *group)
+static PyObject *attach(ost_py_context *self, PyObject *group)
 {
     if (ost_py_is_group(group))
-        ost_py_group_govern((ost_py_group *)group, self);
-    else if (!ost_py_strategy_govern(group, self))
+        ost_py_group_set_context((ost_py_group *)group, self);
+    else if (!ost_py_strategy_set_context(group, self))
         return PyErr_Format(PyExc_TypeError, "group must be a Group, not %s",
                             Py_TYPE(group)->tp_name);
     Py_RETURN_NONE;
@@ -158,7 +159,7 @@ static PyObject *new_group(ost_py_context *self, PyObject *args)
     PyObject *group = ost_py_group_new(&members, NULL, name);
     ost_ranks_free(&members);
     if (group)
-        ost_py_group_govern((ost_py_group *)group, self);
+        ost_py_group_set_context((ost_py_group *)group, self);
     return group;
 }
 
@@ -213,9 +214,9 @@ PyMethodDef ost_py_context_methods[] = {
      "Change several settings together. If anything is refused, nothing changes."},
     {"reset", OST_PY_METHOD(reset), METH_VARARGS,
      "reset($self, /, *names)\n--\n\n"
-     "Take back these settings, or with no names all of them and the groups' fusion lists."},
+     "Unset these settings, or with no names all of them and the groups' fusion lists."},
     {"is_set", OST_PY_METHOD(is_set), METH_O,
-     "is_set($self, name, /)\n--\n\nWhether the setting was given, be it with its default value."},
+     "is_set($self, name, /)\n--\n\nWhether the setting was given, even with its default value."},
     {"get_device_num_is_set", OST_PY_METHOD(get_device_num_is_set), METH_NOARGS,
      "get_device_num_is_set($self, /)\n--\n\nMindSpore's name for is_set('device_num')."},
     {"get_global_rank_is_set", OST_PY_METHOD(get_global_rank_is_set), METH_NOARGS,
@@ -269,7 +270,7 @@ PyMethodDef ost_py_context_methods[] = {
     {"_new_group", OST_PY_METHOD(new_group), METH_VARARGS, NULL},
     {"_describe_parameter", describe_parameter, METH_VARARGS | METH_STATIC, NULL},
     {"_fusion", OST_PY_METHOD(ost_py_context_fusion), METH_O, NULL},
-    {"_govern", OST_PY_METHOD(govern), METH_O, NULL},
+    {"_govern", OST_PY_METHOD(attach), METH_O, NULL},
     {"_check_job", OST_PY_METHOD(check_job), METH_NOARGS, NULL},
     {"__getstate__", OST_PY_METHOD(get_state), METH_NOARGS, NULL},
     {"__setstate__", OST_PY_METHOD(set_state), METH_VARARGS, NULL},

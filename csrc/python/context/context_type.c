@@ -55,12 +55,13 @@ static PyObject *read_setting(ost_py_context *context, ost_setting setting)
     if (context->settings.given[setting] ||
         (setting != OST_SETTING_GLOBAL_RANK && setting != OST_SETTING_DEVICE_NUM))
         return ost_py_context_get(context, setting);
-    PyObject *place = ost_py_call_helper("orthostrat._context", "find_place", "()");
-    if (place)
-        Py_SETREF(place, place == Py_None
-                             ? ost_py_context_get(context, setting)
-                             : PySequence_GetItem(place, setting == OST_SETTING_DEVICE_NUM));
-    return place;
+    PyObject *rank_and_size = ost_py_call_helper("orthostrat._context", "find_place", "()");
+    if (rank_and_size)
+        Py_SETREF(rank_and_size,
+                  rank_and_size == Py_None
+                      ? ost_py_context_get(context, setting)
+                      : PySequence_GetItem(rank_and_size, setting == OST_SETTING_DEVICE_NUM));
+    return rank_and_size;
 }
 
 static PyObject *get_attribute(PyObject *self, void *definition)
@@ -106,7 +107,7 @@ static PyMethodDef functions[] = {
     {"get_auto_parallel_context", OST_PY_METHOD(get_process_context), METH_VARARGS | METH_KEYWORDS,
      "get_auto_parallel_context(name)\n--\n\nOne setting of the process-wide context."},
     {"reset_auto_parallel_context", reset_process_context, METH_NOARGS,
-     "reset_auto_parallel_context()\n--\n\nTake back every setting of the process-wide context."},
+     "reset_auto_parallel_context()\n--\n\nUnset every setting of the process-wide context."},
     {0},
 };
 

@@ -1,3 +1,4 @@
+/* Stores and looks up fusion lists by the name of a group. */
 #include "python/context/fusion.h"
 
 #include "python/group/group.h"

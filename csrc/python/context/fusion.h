@@ -7,7 +7,7 @@
 /* `setting` is one of the two lists, and `group` a name, a Group, or NULL for the general one. */
 int ost_py_context_set_fusion(ost_py_context *context, ost_setting setting, PyObject *list,
                               PyObject *group);
-/* (indices, percentages, cap_bytes) as they hold for `group`. */
+/* Returns the (indices, percentages, cap_bytes) that apply to `group`. */
 PyObject *ost_py_context_fusion(ost_py_context *context, PyObject *group);
 
 #endif

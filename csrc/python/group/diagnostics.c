@@ -1,4 +1,5 @@
-/* What a program can ask about its own run: totals, the living, and the flight record. */
+/* Diagnostics for the program: a group's statistics, the live ranks, regrouping and the flight
+ * record. */
 #include "python/group/group.h"
 
 #include "base/clock.h"
@@ -62,7 +63,7 @@ PyObject *ost_py_group_stats(PyObject *self, PyObject *Py_UNUSED(none))
 
 static ost_job *running_job(void)
 {
-    ost_job *job = ost_py_job_joined();
+    ost_job *job = ost_py_job_bootstrapped();
     ost_error error;
     return job && ost_py_check(ost_job_check(job, &error), &error) == 0 ? job : NULL;
 }
@@ -104,7 +105,7 @@ static PyObject *fail_groups(PyObject *Py_UNUSED(module), PyObject *lost)
     ost_comms_fail(job, &cause);
     PyEval_RestoreThread(saved);
     ost_job_release(job);
-    /* The program has heard, or it would not be regrouping. */
+    /* A program that regroups already knows of the failures. */
     ost_unhandled_clear(false);
     Py_RETURN_NONE;
 }

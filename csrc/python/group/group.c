@@ -1,4 +1,4 @@
-/* Making, finding and freeing handles. */
+/* Creates, finds, closes and frees Group handles. */
 #include "python/group/group.h"
 
 #include <structmember.h>
@@ -14,14 +14,14 @@
 static PyTypeObject *group_type;
 static ost_py_group *newest; /* all handles, for get_group */
 static PyObject *world;
-_Thread_local uint64_t ost_py_declaring;
+_Thread_local uint64_t ost_py_current_strategy;
 
 bool ost_py_is_group(PyObject *object)
 {
     return Py_IS_TYPE(object, group_type);
 }
 
-void ost_py_group_govern(ost_py_group *group, ost_py_context *context)
+void ost_py_group_set_context(ost_py_group *group, ost_py_context *context)
 {
     Py_SETREF(group->context, (ost_py_context *)Py_NewRef(context));
 }
@@ -59,7 +59,7 @@ ost_py_group *ost_py_group_in(ost_job *job, const ost_ranks *members, const char
     }
     group->comm = comm;
     group->timeout = comm->job->settings.timeout;
-    group->strategy = ost_py_declaring;
+    group->strategy = ost_py_current_strategy;
     group->context = (ost_py_context *)Py_NewRef(ost_py_process_context);
     if ((group->older = newest))
         newest->newer = group;
@@ -77,7 +77,7 @@ PyObject *ost_py_group_new(const ost_ranks *members, PyObject *channel, PyObject
     ost_error error;
     if (!job || ost_py_check(ost_ranks_check(members, job->settings.size, &error), &error) < 0)
         return NULL;
-    if (!(job = ost_py_job_joined()))
+    if (!(job = ost_py_job_bootstrapped()))
         return NULL;
     ost_py_group *group = ost_py_group_in(job, members, channel_text, (size_t)channel_length);
     if (group && set_label(group, name, channel_text) < 0)
@@ -115,7 +115,8 @@ static int apply_options(const ost_py_group *group)
     return -1;
 }
 
-/* At once rather than at their next use, so that all of them share whatever befalls the new one. */
+/* Gives every other open handle of a closed communicator a new one. They get it at once rather than
+ * at their next use, so that a failure of the new communicator reaches all of them. */
 static int reconnect_handles(ost_comm *closed)
 {
     ost_error error;
@@ -148,7 +149,7 @@ int ost_py_group_close(ost_py_group *group)
     group->closed = finished || comm->closed;
     int result = 0;
     if (comm->closed && !comm->job->stopped)
-        result = comm->job->settings.unique_id ? ost_py_job_stop_aside(comm->job)
+        result = comm->job->settings.unique_id ? ost_py_joined_job_stop(comm->job)
                                                : reconnect_handles(comm);
     ost_comm_release(comm);
     return finished ? result : -1;
@@ -173,7 +174,7 @@ ost_comm *ost_py_group_comm(ost_py_group *group, ost_kind method)
 
 void ost_py_group_explain(const ost_py_group *group, ost_kind method, const char *argument)
 {
-    /* A framework refuses to lend a tensor with an exception of its own choosing. */
+    /* A framework that cannot export a tensor raises an exception of its own choosing. */
     const bool from_framework =
         argument && !PyErr_ExceptionMatches(ost_py_BackendError) &&
         (PyErr_ExceptionMatches(PyExc_BufferError) || PyErr_ExceptionMatches(PyExc_RuntimeError));
@@ -289,7 +290,7 @@ static PyObject *get_group(PyObject *Py_UNUSED(module), PyObject *const *args, P
     ost_py_group *found = id == 0 ? NULL : find_joined((uint64_t)id);
     if (found)
         return Py_NewRef(found);
-    const ost_job *job = id == 0 ? ost_py_job_joined() : ost_py_job();
+    const ost_job *job = id == 0 ? ost_py_job_bootstrapped() : ost_py_job();
     if (!job)
         return NULL;
     PyObject *everyone = id == 0 ? get_world(job) : NULL;

@@ -1,4 +1,4 @@
-/* Group: a handle on the communicator of some ranks. */
+/* Group: a handle on the communicator of some ranks. Its collectives are in python/collectives. */
 #ifndef OST_PYTHON_GROUP_GROUP_H
 #define OST_PYTHON_GROUP_GROUP_H
 
@@ -13,15 +13,15 @@ typedef struct ost_py_group {
     bool closed;
     PyObject *name;                 /* a str, or NULL */
     char label[80];                 /* how messages name the group; may be empty */
-    char *options;                  /* OST_OPTIONS_BYTES for the device back end, or NULL */
+    char *options;                  /* OST_OPTIONS_BYTES for the device backend, or NULL */
     struct ost_py_context *context; /* whose communi_parallel_mode its collectives follow */
-    uint64_t strategy;              /* that it was made by, or 0; see record/fingerprint.h */
+    uint64_t strategy;              /* its strategy's fingerprint (record/fingerprint.h), or 0 */
     PyObject *weak_references;
     struct ost_py_group *older, *newer;
 } ost_py_group;
 
-/* The strategy that this thread's new handles belong to, or 0. */
-extern _Thread_local uint64_t ost_py_declaring;
+/* The fingerprint of the strategy that this thread is building, or 0. New handles record it. */
+extern _Thread_local uint64_t ost_py_current_strategy;
 
 bool ost_py_is_group(PyObject *object);
 
@@ -36,22 +36,22 @@ static inline bool ost_py_group_is_joined(const ost_py_group *group)
  * `name` are str, or NULL for none. The name only labels the group in messages. */
 PyObject *ost_py_group_new(const ost_ranks *members, PyObject *channel, PyObject *name);
 
-/* The same in a given job, with any bytes as the channel. The timeout is the job's. */
+/* A new handle in a given job, with any bytes as the channel. The timeout is the job's. */
 ost_py_group *ost_py_group_in(ost_job *job, const ost_ranks *members, const char *channel,
                               size_t channel_length);
 /* Gives a new handle the caller's `timeout` and `nccl_config`, each of which may be NULL or None.
  */
 int ost_py_group_configure(ost_py_group *group, PyObject *timeout, PyObject *nccl_config);
 
-/* The handle's later collectives follow that context's communi_parallel_mode, as it then is. */
-void ost_py_group_govern(ost_py_group *group, struct ost_py_context *context);
+/* Each later collective of the handle reads communi_parallel_mode from `context`. */
+void ost_py_group_set_context(ost_py_group *group, struct ost_py_context *context);
 
 /* The communicator to call `method` on. Borrowed until Python code runs. Raises for a closed
  * handle and for a rank that is no member. */
 ost_comm *ost_py_group_comm(ost_py_group *group, ost_kind method);
 
-/* Ends the communicator and the handle. Other handles on it get a new communicator. A joined
- * group takes its job with it. */
+/* Ends the communicator and the handle. Other handles on it get a new communicator. Closing a
+ * joined group also stops its job. */
 int ost_py_group_close(ost_py_group *group);
 
 /* Puts the call, the group and the rank in front of the message of the pending exception, if that

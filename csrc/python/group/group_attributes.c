@@ -1,4 +1,5 @@
-/* What a Group says about itself. None of it communicates, so all of it outlives the job. */
+/* The attributes of Group. None of them communicates, so they can be read after the job has
+ * ended. */
 #include "python/group/group.h"
 
 #include "base/clock.h"

@@ -1,3 +1,4 @@
+/* Names a group's backend, and warns of a tensor-parallel group that spans hosts. */
 #include "python/group/locality.h"
 
 #include "comm/failure.h"
@@ -53,7 +54,7 @@ const char *ost_py_guess_backend(const ost_request *request)
     return backend ? backend->name : "the host";
 }
 
-int ost_py_check_placement(const ost_py_group *group)
+int ost_py_check_locality(const ost_py_group *group)
 {
     ost_comm *comm = group->comm;
     const ost_job *job = comm->job;

@@ -1,4 +1,5 @@
-/* Joining the job's other ranks, and the clerk that moves its letters through a Python mailbox. */
+/* Joins the job's other ranks, and runs the OOB thread, which exchanges its messages through a
+ * Python mailbox in the store. */
 #include "python/job/job.h"
 
 #include "bootstrap/oob_thread.h"
@@ -6,9 +7,9 @@
 #include "python/errors.h"
 #include "python/gil.h"
 
-static const char TICKET[] = "orthostrat.job";
+static const char JOB_CAPSULE[] = "orthostrat.job";
 
-/* The clerk's thread holds the GIL only inside these calls. */
+/* The OOB thread holds the GIL only inside this transport's calls. */
 typedef struct {
     ost_store_transport base;
     PyObject *mailbox;
@@ -73,11 +74,11 @@ static ost_status collect(ost_store_transport *transport, ost_oob *oob, ost_erro
 
 static PyObject *serve_messages(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *ticket;
+    PyObject *capsule;
     python_transport transport = {.base = {.find = find, .post = post, .collect = collect}};
-    if (!PyArg_ParseTuple(args, "OO", &ticket, &transport.mailbox))
+    if (!PyArg_ParseTuple(args, "OO", &capsule, &transport.mailbox))
         return NULL;
-    const ost_job *job = PyCapsule_GetPointer(ticket, TICKET);
+    const ost_job *job = PyCapsule_GetPointer(capsule, JOB_CAPSULE);
     if (!job)
         return NULL;
     ost_py_own_threads++;
@@ -88,43 +89,43 @@ static PyObject *serve_messages(PyObject *Py_UNUSED(module), PyObject *args)
     Py_RETURN_NONE;
 }
 
-static void release_ticket(PyObject *ticket)
+static void release_capsule(PyObject *capsule)
 {
-    ost_job_release(PyCapsule_GetPointer(ticket, TICKET));
+    ost_job_release(PyCapsule_GetPointer(capsule, JOB_CAPSULE));
 }
 
-/* Returns the ticket for _serve_messages, if the job has an office. */
+/* If the job has an OOB channel, returns the capsule that the OOB thread's function takes. */
 static PyObject *join_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs)
 {
     static char *keywords[] = {"socket_prefix", "generation", "host",       "limitation", "address",
                                "hosts",         "with_mpi",   "always_far", "local_rank", NULL};
-    ost_bootstrap_params peering = {0};
+    ost_bootstrap_params params = {0};
     unsigned long long host, address = 0;
     const char *hosts = NULL;
     Py_ssize_t hosts_bytes = 0;
     int with_mpi = false, never_shm = false;
     ost_job *job = ost_py_job();
     if (!job || !PyArg_ParseTupleAndKeywords(args, kwargs, "ziKs|Kz#ppi", keywords,
-                                             &peering.socket_prefix, &peering.generation, &host,
-                                             &peering.limitation, &address, &hosts, &hosts_bytes,
+                                             &params.socket_prefix, &params.generation, &host,
+                                             &params.limitation, &address, &hosts, &hosts_bytes,
                                              &with_mpi, &never_shm, &job->settings.local_rank))
         return NULL;
     if (job->joined || (hosts && (size_t)hosts_bytes != sizeof host * (size_t)job->settings.size))
         return PyErr_Format(ost_py_BackendError, "cannot join twice, or with too few hosts");
-    peering.host = host;
-    peering.address = address;
-    peering.hosts = hosts;
-    peering.never_shm = never_shm;
-    peering.inter_node_backend = ost_py_inter_node_backend(with_mpi, address != 0);
+    params.host = host;
+    params.address = address;
+    params.hosts = hosts;
+    params.never_shm = never_shm;
+    params.inter_node_backend = ost_py_inter_node_backend(with_mpi, address != 0);
     ost_error error;
-    if (ost_py_check(ost_job_join(job, &peering, &error), &error) < 0)
+    if (ost_py_check(ost_job_join(job, &params, &error), &error) < 0)
         return NULL;
     if (!job->oob)
         Py_RETURN_NONE;
-    PyObject *ticket = PyCapsule_New(job, TICKET, release_ticket);
-    if (ticket)
+    PyObject *capsule = PyCapsule_New(job, JOB_CAPSULE, release_capsule);
+    if (capsule)
         ost_job_retain(job);
-    return ticket;
+    return capsule;
 }
 
 static PyMethodDef functions[] = {

@@ -1,3 +1,4 @@
+/* Starts and stops this process's job, and the jobs of joined groups. */
 #include "python/job/job.h"
 
 #include "base/clock.h"
@@ -7,9 +8,10 @@
 #include "python/gil.h"
 
 static ost_job *running;
-/* The jobs beside it. There is always room for it behind them, so that all can stop together. */
-static ost_job **aside;
-static size_t aside_count;
+/* The jobs of joined groups. The array has room to append `running`, so that all can stop
+ * together. */
+static ost_job **joined_jobs;
+static size_t joined_job_count;
 PyObject *ost_py_job_log;
 
 ost_job *ost_py_job(void)
@@ -23,7 +25,7 @@ ost_job *ost_py_job(void)
     return running;
 }
 
-ost_job *ost_py_job_joined(void)
+ost_job *ost_py_job_bootstrapped(void)
 {
     while (!running || !(running->joined || ost_job_is_inherited(running))) {
         PyObject *result = ost_py_call_helper("orthostrat._job", "ensure_joined", "()");
@@ -34,7 +36,7 @@ ost_job *ost_py_job_joined(void)
     return running;
 }
 
-int ost_py_job_place(int32_t *rank, int32_t *world_size)
+int ost_py_job_rank_and_size(int32_t *rank, int32_t *world_size)
 {
     const ost_job *job = ost_py_job();
     if (!job)
@@ -64,11 +66,11 @@ int ost_py_read_timeout(PyObject *seconds, int64_t *timeout)
 
 ost_job **ost_py_jobs_retain(size_t *count)
 {
-    ost_job **jobs = PyMem_Calloc(aside_count + 1, sizeof(ost_job *));
+    ost_job **jobs = PyMem_Calloc(joined_job_count + 1, sizeof(ost_job *));
     if (!jobs)
         return (ost_job **)PyErr_NoMemory();
-    for (*count = 0; *count < aside_count; ++*count)
-        ost_job_retain(jobs[*count] = aside[*count]);
+    for (*count = 0; *count < joined_job_count; ++*count)
+        ost_job_retain(jobs[*count] = joined_jobs[*count]);
     if (running)
         ost_job_retain(jobs[(*count)++] = running);
     return jobs;
@@ -109,26 +111,26 @@ static int stop(ost_job *const *jobs, size_t count)
     return PyErr_Occurred() ? -1 : 0;
 }
 
-ost_job *ost_py_job_start_aside(ost_job_settings settings)
+ost_job *ost_py_joined_job_start(ost_job_settings settings)
 {
-    ost_job **grown = PyMem_Realloc(aside, (aside_count + 2) * sizeof(ost_job *));
+    ost_job **grown = PyMem_Realloc(joined_jobs, (joined_job_count + 2) * sizeof(ost_job *));
     if (!grown)
         return (ost_job *)PyErr_NoMemory();
-    aside = grown;
+    joined_jobs = grown;
     settings.report = ost_py_report_failure;
     ost_job *job;
     ost_error error;
     if (ost_py_check(ost_job_start(&job, &settings, &error), &error) < 0)
         return NULL;
     ost_job_retain(job);
-    return aside[aside_count++] = job;
+    return joined_jobs[joined_job_count++] = job;
 }
 
-int ost_py_job_stop_aside(ost_job *job)
+int ost_py_joined_job_stop(ost_job *job)
 {
-    for (size_t i = 0; i < aside_count; i++) {
-        if (aside[i] == job) {
-            aside[i] = aside[--aside_count];
+    for (size_t i = 0; i < joined_job_count; i++) {
+        if (joined_jobs[i] == job) {
+            joined_jobs[i] = joined_jobs[--joined_job_count];
             return stop(&job, 1);
         }
     }
@@ -139,11 +141,11 @@ int ost_py_jobs_stop(bool with_joined)
 {
     ost_job *own = NULL, **jobs = &own;
     size_t count = 0;
-    if (with_joined && aside) {
-        jobs = aside;
-        count = aside_count;
-        aside = NULL;
-        aside_count = 0;
+    if (with_joined && joined_jobs) {
+        jobs = joined_jobs;
+        count = joined_job_count;
+        joined_jobs = NULL;
+        joined_job_count = 0;
     }
     if (running)
         jobs[count++] = running;

@@ -1,4 +1,4 @@
-/* Layout, and the sequences of ranks that it hands out. */
+/* The Layout type, and the sequences of ranks that it returns. */
 #ifndef OST_PYTHON_LAYOUT_LAYOUT_H
 #define OST_PYTHON_LAYOUT_LAYOUT_H
 
@@ -18,7 +18,7 @@ typedef struct {
     PyObject_HEAD
     ost_py_layout *owner;
     ost_axes axes;
-    /* What a strategy asks of the groups that are made from this table. */
+    /* The name that a strategy gives to the groups that are made from this table. */
     PyObject *group_name; /* a str, or NULL for the names of the axes */
 } ost_py_table;
 
@@ -71,7 +71,7 @@ PyObject *ost_py_layout_from_megatron(PyObject *type, PyObject *const *args, Py_
 PyObject *ost_py_layout_to_svg(ost_py_layout *self, PyObject *args, PyObject *kwargs);
 PyObject *ost_py_layout_repr_svg(ost_py_layout *self, PyObject *ignored);
 PyObject *ost_py_layout_group_number(ost_py_layout *self, PyObject *args);
-PyObject *ost_py_layout_spread(ost_py_layout *self, PyObject *args);
+PyObject *ost_py_layout_locality(ost_py_layout *self, PyObject *args);
 PyObject *ost_py_layout_host_parts(ost_py_layout *self, PyObject *args);
 
 /* rank_table.c */

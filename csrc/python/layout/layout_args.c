@@ -1,4 +1,4 @@
-/* Axis names and degrees, from Python's side to the core's. */
+/* Reads axis names and degrees from Python arguments. */
 #include "python/layout/layout.h"
 
 #include "python/args.h"

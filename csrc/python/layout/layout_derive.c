@@ -4,7 +4,7 @@
 #include "python/args.h"
 #include "python/errors.h"
 
-/* Negative indices count from the end, and a repeat lands on the slot of the first. */
+/* Negative indices count from the end. A repeated index counts once, at its first position. */
 static int add_index(ost_pick *pick, ost_axis axis, PyObject *value, PyObject *slots)
 {
     int64_t index;

@@ -55,7 +55,7 @@ PyObject *ost_py_layout_group_number(ost_py_layout *self, PyObject *args)
 }
 
 /* (axes, per_host): the fields of ost_row_spread. */
-PyObject *ost_py_layout_spread(ost_py_layout *self, PyObject *args)
+PyObject *ost_py_layout_locality(ost_py_layout *self, PyObject *args)
 {
     PyObject *names;
     int32_t per_host;

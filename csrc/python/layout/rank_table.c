@@ -130,8 +130,8 @@ static PyObject *view_subscript(ost_py_table *self, PyObject *key)
     return view_item(self, index < 0 ? index + view_length(self) : index);
 }
 
-/* The one index at which `value` could be, which its first rank gives away; -1 if there is none,
- * -2 on failure. */
+/* The only index at which `value` could be, which follows from its first rank. It is -1 if there is
+ * none, and -2 on failure. */
 static Py_ssize_t candidate_index(ost_py_table *self, PyObject *value)
 {
     if (!is_flat(self)) {

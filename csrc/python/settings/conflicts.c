@@ -1,4 +1,4 @@
-/* Settings that cannot hold together, or in the job. */
+/* Refuses settings that conflict with each other or with the job. */
 #include "python/settings/settings.h"
 
 #include "python/errors.h"

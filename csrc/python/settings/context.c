@@ -1,9 +1,9 @@
-/* The type, its all-or-nothing updates, and the process's own context. */
+/* Reads and updates a context. An update changes all of its settings or none. */
 #include "python/settings/context.h"
 
 ost_py_context *ost_py_process_context;
 
-/* A value is NULL where a setting is taken back. */
+/* A value is NULL where the update unsets a setting. */
 typedef struct {
     ost_py_settings values;
     bool changes[OST_SETTING_COUNT];
@@ -17,20 +17,20 @@ static int check_together(const ost_py_context *context, const update *wanted)
     return ost_py_settings_check(&after);
 }
 
-/* Only what changes is held against the job: the rest may be meant for an earlier or later one,
- * and is checked when it is used. */
+/* Only the changed settings are checked against the job. The others may be meant for an earlier or
+ * later job, and are checked when they are used. */
 static int check_job(const ost_py_settings *changes)
 {
     if (!changes->given[OST_SETTING_DEVICE_NUM] && !changes->given[OST_SETTING_GLOBAL_RANK] &&
         !changes->given[OST_SETTING_PIPELINE_STAGES])
         return 0;
-    PyObject *place = ost_py_call_helper("orthostrat._context", "known_place", "()");
-    int rank, world_size, result = place ? 0 : -1;
-    if (place && place != Py_None)
-        result = PyArg_ParseTuple(place, "ii", &rank, &world_size)
+    PyObject *rank_and_size = ost_py_call_helper("orthostrat._context", "known_place", "()");
+    int rank, world_size, result = rank_and_size ? 0 : -1;
+    if (rank_and_size && rank_and_size != Py_None)
+        result = PyArg_ParseTuple(rank_and_size, "ii", &rank, &world_size)
                      ? ost_py_settings_check_job(changes, rank, world_size)
                      : -1;
-    Py_XDECREF(place);
+    Py_XDECREF(rank_and_size);
     return result;
 }
 

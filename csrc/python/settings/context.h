@@ -1,4 +1,5 @@
-/* ParallelContext: how a job trains. */
+/* The state of a ParallelContext, which groups and the training classes read. Its Python type is in
+ * python/context. */
 #ifndef OST_PYTHON_SETTINGS_CONTEXT_H
 #define OST_PYTHON_SETTINGS_CONTEXT_H
 
@@ -6,7 +7,8 @@
 
 #include "comm/request.h"
 
-/* It refers to nothing that could refer back, so whoever holds one need not tell the collector. */
+/* A context cannot be part of a reference cycle, so its holders need not report it to the
+ * collector. */
 typedef struct ost_py_context {
     PyObject_HEAD
     ost_py_settings settings;
@@ -14,14 +16,14 @@ typedef struct ost_py_context {
     ost_ordering ordering;   /* communi_parallel_mode, as every call reads it */
 } ost_py_context;
 
-/* The one that `context=None` means. It lives as long as the process. */
+/* The context that `context=None` means. It lives as long as the process. */
 extern ost_py_context *ost_py_process_context;
 
-/* Sets one setting, or takes it back to not being set if `value` is NULL. */
+/* Sets one setting, or unsets it if `value` is NULL. */
 int ost_py_context_set(ost_py_context *context, ost_setting setting, PyObject *value);
 
 PyObject *ost_py_context_get(ost_py_context *context, ost_setting setting);
-/* `settings` is a dict or NULL. All or nothing. */
+/* `settings` is a dict or NULL. If any entry is refused, nothing changes. */
 int ost_py_context_update(ost_py_context *context, PyObject *settings, bool against_job);
 /* `names` is a tuple; if it is empty, everything is reset. */
 int ost_py_context_reset(ost_py_context *context, PyObject *names);

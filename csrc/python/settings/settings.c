@@ -1,3 +1,4 @@
+/* The table of settings, with each one's name, default and legal values. */
 #include "python/settings/settings.h"
 
 #include "python/args.h"
@@ -173,7 +174,7 @@ static const rule rules[OST_SETTING_COUNT] = {
     [OST_SETTING_GRAD_ACCUMULATION_STEP] = {"grad_accumulation_step", COUNT,
                                             .doc = "How many steps share one reduction."},
     [OST_SETTING_ENABLE_FUSION] = {"enable_all_reduce_fusion", FLAG(false),
-                                   .doc = "Whether gradients travel in buckets."},
+                                   .doc = "Whether gradients are reduced in buckets."},
     [OST_SETTING_FUSION_INDICES] = {"all_reduce_fusion_config", read_indices, .most = INT32_MAX,
                                     .doc = "The index of each bucket's last gradient."},
     [OST_SETTING_FUSION_PERCENTAGES] = {"all_reduce_fusion_split_sizes", read_percentages,
@@ -184,7 +185,7 @@ static const rule rules[OST_SETTING_COUNT] = {
     [OST_SETTING_ENABLE_PARALLEL_OPTIMIZER] = {"enable_parallel_optimizer", FLAG(false),
                                                .doc = "Set to False, nothing is sharded."},
     [OST_SETTING_SHARD_SIZE] = {"optimizer_weight_shard_size", read_shard_size, .initial = -1,
-                                .doc = "How many replicas share out the shards; -1 is all."},
+                                .doc = "How many ranks the state is sharded over; -1 is all."},
     [OST_SETTING_INTEGRATED_SAVE] = {"optimizer_weight_shard_integrated_save", FLAG(false),
                                      .doc = "Whether shards are gathered before they are saved."},
     [OST_SETTING_STRATEGY_LOAD_FILE] = {"strategy_ckpt_load_file", read_path,

@@ -45,15 +45,15 @@ int ost_py_setting_find(PyObject *name);
 /* A new reference to what is stored for the user's `value`, if that is legal by itself. */
 PyObject *ost_py_setting_read(ost_setting setting, PyObject *value);
 
-/* The value or the default. Borrowed. */
+/* The setting's value, or its default. The reference is borrowed. */
 PyObject *ost_py_settings_get(const ost_py_settings *settings, ost_setting setting);
-/* The same for a flag or an integer, and for a mode its position among the names. */
+/* The value of a flag or an integer, or the position of a mode among its names. */
 int64_t ost_py_settings_number(const ost_py_settings *settings, ost_setting setting);
 
 /* Drops every value, so that no setting is set. */
 void ost_py_settings_clear(ost_py_settings *settings);
 
-/* conflicts.c. A setting that is not set contradicts nothing. */
+/* conflicts.c. A setting that is not set conflicts with nothing. */
 
 int ost_py_settings_check(const ost_py_settings *settings);
 int ost_py_settings_check_job(const ost_py_settings *settings, int32_t rank, int32_t world_size);

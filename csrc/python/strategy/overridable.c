@@ -1,3 +1,4 @@
+/* The getter and setter of properties that an instance can override. */
 #include "python/strategy/overridable.h"
 
 PyObject *ost_py_overridable_get(PyObject *self, void *property)

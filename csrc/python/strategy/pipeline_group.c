@@ -1,4 +1,4 @@
-/* PPGroup: a stage of a pipeline, and its links to the stages on either side. */
+/* The PPGroup type: sends and receives between a pipeline stage and the stages on either side. */
 #include "python/strategy/strategy_group.h"
 
 #include "python/args.h"
@@ -21,7 +21,7 @@ static PyObject *post(ost_py_strategy_group *self, PyObject *const tensors[OST_L
         return ost_py_uninitialised((PyObject *)self);
     if (links == Py_None)
         return PyErr_Format(ost_py_StrategyError, "this rank is in no pipeline of the PPGroup");
-    ost_py_transfer transfers[OST_LINK_COUNT];
+    ost_py_p2p_op ops[OST_LINK_COUNT];
     size_t count = 0;
     for (int link = 0; link < OST_LINK_COUNT; link++) {
         if (!tensors[link])
@@ -33,14 +33,14 @@ static PyObject *post(ost_py_strategy_group *self, PyObject *const tensors[OST_L
                                 "%s on stage %S, which is the %s: pass wrap=True to reach the %s",
                                 ost_py_link_roles[link].method, fields[OST_FIELD_STAGE],
                                 with_next ? "last" : "first", with_next ? "first" : "last");
-        transfers[count++] = (ost_py_transfer){.group = PyTuple_GET_ITEM(links, link),
-                                               .tensor = tensors[link],
-                                               .peer = self->state.peers[link],
-                                               .sends = ost_py_link_roles[link].sends};
+        ops[count++] = (ost_py_p2p_op){.group = PyTuple_GET_ITEM(links, link),
+                                       .tensor = tensors[link],
+                                       .peer = self->state.peers[link],
+                                       .sends = ost_py_link_roles[link].sends};
     }
     /* Another thread may initialise `self` again while this one waits. */
     Py_INCREF(links);
-    PyObject *result = ost_py_exchange(transfers, count, options[1], options[2]);
+    PyObject *result = ost_py_run_p2p(ops, count, options[1], options[2]);
     Py_DECREF(links);
     return result;
 }

@@ -1,3 +1,4 @@
+/* Builds a PPGroup's stage, its four links and its embedding group. */
 #include "python/strategy/pipeline_links.h"
 
 #include "python/errors.h"

@@ -1,3 +1,4 @@
+/* The OrthogonalStrategy type and its methods. */
 #include "python/strategy/strategy.h"
 
 #include <structmember.h>
@@ -17,7 +18,7 @@ typedef struct {
 
 static PyTypeObject *strategy_type;
 
-bool ost_py_strategy_govern(PyObject *object, ost_py_context *context)
+bool ost_py_strategy_set_context(PyObject *object, ost_py_context *context)
 {
     if (!PyObject_TypeCheck(object, strategy_type))
         return false;
@@ -178,7 +179,7 @@ static PyObject *strategy_group(strategy *self, PyObject *const *args, Py_ssize_
     PyObject *group = group_along(&state, args, nargs, values[0]);
     release(state);
     if (group && self->context)
-        ost_py_group_govern((ost_py_group *)group, self->context);
+        ost_py_group_set_context((ost_py_group *)group, self->context);
     return group;
 }
 

@@ -10,16 +10,16 @@
 /* All NULL before __init__, which builds a whole new one and then swaps it in, so that a failure
  * changes nothing. */
 typedef struct {
-    ost_job *job; /* the one that it was made in, which may have ended */
+    ost_job *job; /* the job that it was made in, which may have ended */
     ost_py_layout *layout;
-    uint64_t hash;          /* its groups' `strategy` */
+    uint64_t hash;          /* the strategy's fingerprint */
     PyObject *axis_groups;  /* a list of what each axis's factory returned */
     PyObject *fused_groups; /* a dict */
 } ost_py_strategy_state;
 
-/* If `object` is a strategy, the groups that its `group` method makes follow `context` from now on.
- * Returns whether it is one. */
-bool ost_py_strategy_govern(PyObject *object, ost_py_context *context);
+/* If `object` is a strategy, the groups that its `group` method makes later get `context`. Returns
+ * whether it is a strategy. */
+bool ost_py_strategy_set_context(PyObject *object, ost_py_context *context);
 
 /* strategy_build.c */
 

@@ -141,9 +141,9 @@ int ost_py_strategy_build(ost_py_strategy_state *state, PyObject *args, PyObject
     state->fused_groups = state->axis_groups ? PyDict_New() : NULL;
     /* Fusions first: a bad one is then refused before a factory has made groups of its own. */
     const bool outer_keeps_order = ost_py_keeping_order;
-    const uint64_t outer_strategy = ost_py_declaring;
+    const uint64_t outer_strategy = ost_py_current_strategy;
     ost_py_keeping_order = keep_order;
-    ost_py_declaring = state->hash =
+    ost_py_current_strategy = state->hash =
         state->layout ? ost_fingerprint_hash(&state->layout->layout) : 0;
     int result = state->fused_groups ? add_fused_groups(state, fusions) : -1;
     for (int32_t axis = 0; result == 0 && axis < shape.count; axis++) {
@@ -151,7 +151,7 @@ int ost_py_strategy_build(ost_py_strategy_state *state, PyObject *args, PyObject
         result = add_axis_group(state, axis, factory);
     }
     ost_py_keeping_order = outer_keeps_order;
-    ost_py_declaring = outer_strategy;
+    ost_py_current_strategy = outer_strategy;
     if (result == 0 && state->job->record && !ost_job_is_inherited(state->job))
         ost_fingerprint_record(state->job->record, state->job->settings.rank,
                                &state->layout->layout, state->hash);

@@ -19,7 +19,7 @@ static int add_group(PyObject *groups, PyObject *group)
     return result;
 }
 
-/* `owner` is what a factory returned. The groups of a foreign object are its own business. */
+/* `owner` is what a factory returned. Objects of other classes connect their own groups. */
 static int add_groups_of(declared groups, PyObject *owner)
 {
     if (!PyObject_TypeCheck(owner, ost_py_StrategyGroupBase))
@@ -62,7 +62,7 @@ static int connect_groups(declared groups, PyObject *device)
     for (Py_ssize_t position = 0; PyDict_Next(groups.collective, &position, NULL, &group);)
         connections[count++] = (ost_py_connection){.group = group};
     for (Py_ssize_t position = 0; PyDict_Next(groups.pipeline, &position, NULL, &group);)
-        connections[count++] = (ost_py_connection){.group = group, .for_transfers = true};
+        connections[count++] = (ost_py_connection){.group = group, .for_p2p = true};
     const int result = ost_py_connect(connections, count, device);
     free(connections);
     return result;

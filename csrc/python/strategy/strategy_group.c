@@ -1,3 +1,4 @@
+/* StrategyGroupBase, DPGroup, MPGroup and ShardingGroup. */
 #include "python/strategy/strategy_group.h"
 
 #include <structmember.h>
@@ -121,7 +122,7 @@ static PyObject *read_rows(ost_py_membership *member, PyObject *list_of_ranks, i
     Py_DECREF(rows);
     /* The order of the rows shows only in a list of lengths or of groups. */
     if (sizes && (!even || PyList_GET_SIZE(groups) > 1) &&
-        ost_py_require_order(list_of_ranks, "rows that overlap or differ in length") < 0)
+        ost_py_require_order(list_of_ranks, "rows that intersect or differ in length") < 0)
         Py_CLEAR(sizes);
     if (sizes && even)
         Py_SETREF(sizes, PyLong_FromLong(member->longest_row));
@@ -134,7 +135,7 @@ static int build(PyObject *self, PyObject *rows, ost_py_membership *member,
     PyObject **fields = state->fields;
     const char *kind = kind_of(self);
     int32_t job_size;
-    if (ost_py_job_place(&member->rank, &job_size) < 0)
+    if (ost_py_job_rank_and_size(&member->rank, &job_size) < 0)
         return -1;
     member->name = kind ? PyUnicode_FromString(kind) : NULL;
     fields[OST_FIELD_LIST_OF_RANKS] = Py_NewRef(rows);
@@ -357,7 +358,7 @@ int ost_py_add_strategy_group(PyObject *module)
         {&ost_py_MPGroup, "orthostrat.MPGroup",
          "MPGroup" OST_PY_GROUP_SIGNATURE "This rank's tensor-parallel group."},
         {&ost_py_ShardingGroup, "orthostrat.ShardingGroup",
-         "ShardingGroup" OST_PY_GROUP_SIGNATURE "The group that shares out this rank's state."},
+         "ShardingGroup" OST_PY_GROUP_SIGNATURE "This rank's group for sharded optimizer state."},
     };
     for (size_t i = 0; i < OST_LENGTH(kinds); i++) {
         PyType_Slot doc[] = {{Py_tp_doc, kinds[i].doc}, {0, NULL}};

@@ -22,7 +22,7 @@ typedef enum {
     OST_FIELD_NEXT_RANK,
     OST_FIELD_P2P_GROUPS,
     OST_FIELD_EMBEDDING_GROUP,
-    OST_FIELD_LINKS, /* what transfers use: the p2p groups, or groups of one at degree 1 */
+    OST_FIELD_LINKS, /* for sends and receives: p2p_groups, or groups of one at degree 1 */
     OST_FIELD_COUNT,
 } ost_py_group_field;
 
@@ -41,7 +41,7 @@ typedef struct {
     ost_py_group_state state;
 } ost_py_strategy_group;
 
-/* Where this rank stands among the rows. */
+/* This rank's row, and what its groups are made with. */
 typedef struct {
     int32_t rank;
     ost_ranks row;       /* the last that holds the rank, in the order given; empty if none does */
@@ -54,8 +54,8 @@ typedef struct {
 extern PyTypeObject *ost_py_StrategyGroupBase, *ost_py_DPGroup, *ost_py_MPGroup,
     *ost_py_ShardingGroup, *ost_py_PPGroup;
 
-/* The default of `keep_order` while a strategy runs its factories, which, written for Paddle, know
- * nothing of it and may copy their rows. */
+/* The default of `keep_order` while a strategy runs its factories. Factories written for Paddle do
+ * not pass that argument on, and may copy their rows. */
 extern _Thread_local bool ost_py_keeping_order;
 
 #define OST_PY_SUBCLASSABLE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_IMMUTABLETYPE)

@@ -1,3 +1,4 @@
+/* The Buffer type: allocation, views and attributes. */
 #include "python/tensor/buffer.h"
 
 #include "bootstrap/arena.h"
@@ -37,7 +38,7 @@ ost_py_buffer *ost_py_buffer_new(int32_t device, ost_type type, size_t count)
 {
     ost_py_buffer *self = make(NULL, device, type, count);
     ost_error error;
-    /* Even an empty one has an address, which every consumer accepts. */
+    /* An empty buffer gets an address too, since not every consumer accepts NULL. */
     const size_t bytes = (count ? count : 1) * ost_dtype_of(type).size;
     if (self && ost_py_check(allocate(self, bytes, &error), &error) < 0)
         Py_CLEAR(self);
@@ -70,7 +71,8 @@ PyObject *ost_py_buffer_view(ost_py_buffer *buffer, ost_type type, size_t first,
     return (PyObject *)view;
 }
 
-/* It waits for the device, whose work may wait for a call that another thread has yet to make. */
+/* Freeing waits for the device, whose work may wait for a call that another thread has yet to make.
+ * So it runs without the GIL. */
 static void free_on_device(const ost_py_buffer *self)
 {
     PyThreadState *saved = PyEval_SaveThread();
@@ -145,7 +147,7 @@ int ost_py_add_buffer(PyObject *module)
         {Py_tp_methods, ost_py_buffer_methods},
         {Py_tp_getset, attributes},
         {Py_sq_length, length},
-        {Py_bf_getbuffer, ost_py_buffer_lend},
+        {Py_bf_getbuffer, ost_py_buffer_getbuffer},
         {0, NULL}};
     PyType_Spec spec = {.name = "orthostrat._core._Buffer",
                         .basicsize = sizeof(ost_py_buffer),

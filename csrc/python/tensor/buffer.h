@@ -1,4 +1,4 @@
-/* Buffer: a flat tensor in memory of our own, on the host or a CUDA device. */
+/* Buffer: a flat tensor in CPU or CUDA memory that the library allocates. */
 #ifndef OST_PYTHON_TENSOR_BUFFER_H
 #define OST_PYTHON_TENSOR_BUFFER_H
 
@@ -8,24 +8,25 @@
 
 typedef struct ost_py_buffer {
     PyObject_HEAD
-    struct ost_py_buffer *owner; /* of the memory; itself, without a reference, unless a view */
+    struct ost_py_buffer
+        *owner; /* of the memory: the buffer itself (uncounted), unless it is a view */
     char *data;
     Py_ssize_t count;
     ost_type type;
     int32_t device;
-    void *stream; /* an owner's: the one that it was last used on, and that collectives run on */
+    void *stream; /* of an owner: the stream of its last use, on which collectives run */
     bool is_used, is_in_arena;
-    size_t loans;     /* through DLPack, that have not ended */
-    bool was_exposed; /* through the buffer protocol, whose consumers may keep only a reference */
-    bool was_taken;   /* lent or borrowed, since whoever made it last cleared this */
+    size_t exports;    /* DLPack exports that are still alive */
+    bool was_exposed;  /* by the buffer protocol, whose consumers may keep only a reference */
+    bool was_accessed; /* exported or passed to a call since its creator cleared this flag */
 } ost_py_buffer;
 
 extern PyTypeObject *ost_py_Buffer;
 
-/* Its contents are undefined. A device must have been settled. */
+/* The contents are undefined. A CUDA `device` must be an index, not OST_ANY_DEVICE. */
 ost_py_buffer *ost_py_buffer_new(int32_t device, ost_type type, size_t count);
 
-/* On the host, zeroed, and where the ranks of the host can reach it. */
+/* A zeroed CPU buffer in the arena, which node-local ranks can map. */
 ost_py_buffer *ost_py_buffer_new_shared(ost_type type, size_t count);
 
 /* `count` elements from element `first` on, with the memory read as `type`. */
@@ -36,15 +37,15 @@ static inline char *ost_py_buffer_at(const ost_py_buffer *buffer, ost_type type,
     return buffer->data + element * ost_dtype_of(type).size;
 }
 
-/* Call before work on it is queued on `stream`, which then follows the work queued so far. */
+/* Call before queuing work on the buffer. It makes `stream` wait for the buffer's earlier work. */
 int ost_py_buffer_use_on(ost_py_buffer *buffer, void *stream);
 
 /* buffer_export.c */
 
 /* Whether a framework may have a view of it. */
-bool ost_py_buffer_is_lent(const ost_py_buffer *buffer);
+bool ost_py_buffer_is_exported(const ost_py_buffer *buffer);
 
 extern PyMethodDef ost_py_buffer_methods[];
-int ost_py_buffer_lend(PyObject *object, Py_buffer *view, int flags);
+int ost_py_buffer_getbuffer(PyObject *object, Py_buffer *view, int flags);
 
 #endif

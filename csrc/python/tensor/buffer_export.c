@@ -1,4 +1,4 @@
-/* Lends a Buffer of real numbers to frameworks, through DLPack and the buffer protocol. */
+/* Exports a Buffer of real numbers to frameworks, through DLPack and the buffer protocol. */
 #include "python/tensor/buffer.h"
 
 #include "device/device.h"
@@ -15,31 +15,31 @@ typedef struct {
     ost_dl_unversioned unversioned;
     int64_t dim, stride;
     ost_py_buffer *buffer;
-} loan;
+} exported_view;
 
-/* A consumer may let go from any thread, and even after Python has ended. */
-static void end_loan(loan *lent)
+/* A consumer may call the deleter from any thread, and even after Python has ended. */
+static void end_export(exported_view *exported)
 {
     if (Py_IsInitialized()) {
         const PyGILState_STATE state = PyGILState_Ensure();
-        lent->buffer->loans--;
-        Py_DECREF(lent->buffer);
+        exported->buffer->exports--;
+        Py_DECREF(exported->buffer);
         PyGILState_Release(state);
     }
-    free(lent);
+    free(exported);
 }
 
 static void delete_versioned(ost_dl_managed *managed)
 {
-    end_loan(managed->context);
+    end_export(managed->context);
 }
 
 static void delete_unversioned(ost_dl_unversioned *managed)
 {
-    end_loan(managed->context);
+    end_export(managed->context);
 }
 
-/* A consumer renames the capsule when it takes over the loan. */
+/* A consumer renames the capsule when it takes over the duty to call the deleter. */
 static void destroy_capsule(PyObject *capsule)
 {
     if (PyCapsule_IsValid(capsule, VERSIONED))
@@ -69,27 +69,28 @@ static ost_dl_tensor describe(const ost_py_buffer *self)
 
 static PyObject *make_capsule(ost_py_buffer *self, bool versioned)
 {
-    loan *lent = malloc(sizeof *lent);
-    if (!lent)
+    exported_view *exported = malloc(sizeof *exported);
+    if (!exported)
         return PyErr_NoMemory();
     ost_dl_tensor tensor = describe(self);
-    tensor.shape = &lent->dim;
-    tensor.strides = &lent->stride;
-    *lent =
-        (loan){.versioned = {.version = {OST_DL_MAJOR_VERSION, 0},
-                             .context = lent,
-                             .deleter = delete_versioned,
-                             .tensor = tensor},
-               .unversioned = {.tensor = tensor, .context = lent, .deleter = delete_unversioned},
-               .dim = self->count,
-               .stride = 1,
-               .buffer = (ost_py_buffer *)Py_NewRef(self)};
-    self->loans++;
-    self->was_taken = true;
-    PyObject *capsule = versioned ? PyCapsule_New(&lent->versioned, VERSIONED, destroy_capsule)
-                                  : PyCapsule_New(&lent->unversioned, UNVERSIONED, destroy_capsule);
+    tensor.shape = &exported->dim;
+    tensor.strides = &exported->stride;
+    *exported = (exported_view){
+        .versioned = {.version = {OST_DL_MAJOR_VERSION, 0},
+                      .context = exported,
+                      .deleter = delete_versioned,
+                      .tensor = tensor},
+        .unversioned = {.tensor = tensor, .context = exported, .deleter = delete_unversioned},
+        .dim = self->count,
+        .stride = 1,
+        .buffer = (ost_py_buffer *)Py_NewRef(self)};
+    self->exports++;
+    self->was_accessed = true;
+    PyObject *capsule = versioned
+                            ? PyCapsule_New(&exported->versioned, VERSIONED, destroy_capsule)
+                            : PyCapsule_New(&exported->unversioned, UNVERSIONED, destroy_capsule);
     if (!capsule)
-        end_loan(lent);
+        end_export(exported);
     return capsule;
 }
 
@@ -107,7 +108,9 @@ static int refuse_copies(PyObject *self, PyObject *device, PyObject *copy)
         copies = PyObject_RichCompareBool(own, device, Py_NE);
     Py_XDECREF(own);
     if (copies > 0)
-        PyErr_SetString(PyExc_BufferError, "it lends only its own memory; copy the view instead");
+        PyErr_SetString(
+            PyExc_BufferError,
+            "this buffer cannot be exported as a copy or to another device; copy the view instead");
     return copies ? -1 : 0;
 }
 
@@ -147,7 +150,7 @@ PyMethodDef ost_py_buffer_methods[] = {
     {0},
 };
 
-int ost_py_buffer_lend(PyObject *object, Py_buffer *view, int flags)
+int ost_py_buffer_getbuffer(PyObject *object, Py_buffer *view, int flags)
 {
     static const char *const FORMATS[OST_TYPE_COUNT] = {
         [OST_INT8] = "b",    [OST_UINT8] = "B",   [OST_INT32] = "i",
@@ -164,7 +167,7 @@ int ost_py_buffer_lend(PyObject *object, Py_buffer *view, int flags)
     const Py_ssize_t size = ost_dtype_of(self->type).size;
     if (PyBuffer_FillInfo(view, object, self->data, self->count * size, false, flags) < 0)
         return -1;
-    self->was_exposed = self->was_taken = true;
+    self->was_exposed = self->was_accessed = true;
     if (typed) {
         view->format = (char *)FORMATS[self->type];
         view->itemsize = size;
@@ -173,7 +176,7 @@ int ost_py_buffer_lend(PyObject *object, Py_buffer *view, int flags)
     return 0;
 }
 
-bool ost_py_buffer_is_lent(const ost_py_buffer *buffer)
+bool ost_py_buffer_is_exported(const ost_py_buffer *buffer)
 {
-    return buffer->loans > 0 || (buffer->was_exposed && Py_REFCNT(buffer) > 1);
+    return buffer->exports > 0 || (buffer->was_exposed && Py_REFCNT(buffer) > 1);
 }

@@ -1,10 +1,11 @@
+/* Runs copies and conversions on the CPU, or queues them on a CUDA stream. */
 #include "python/tensor/copy.h"
 
 #include "device/memory.h"
 #include "op/tensor.h"
 #include "python/errors.h"
 
-int ost_py_prepare_moves(int32_t device)
+int ost_py_prepare_conversions(int32_t device)
 {
     if (device == OST_HOST)
         return 0;
@@ -17,20 +18,20 @@ int ost_py_prepare_moves(int32_t device)
     return result;
 }
 
-int ost_py_move(int32_t device, const ost_conversion *moves, size_t count, int32_t divisor,
-                void *stream)
+int ost_py_convert(int32_t device, const ost_conversion *conversions, size_t count, int32_t divisor,
+                   void *stream)
 {
     size_t elements = 0;
     for (size_t i = 0; i < count; i++)
-        elements += moves[i].count;
+        elements += conversions[i].count;
     if (elements == 0)
         return 0;
     ost_error error;
     if (device != OST_HOST)
-        return ost_py_check(ost_cuda_convert_all(device, moves, count, divisor, stream, &error),
-                            &error);
+        return ost_py_check(
+            ost_cuda_convert_all(device, conversions, count, divisor, stream, &error), &error);
     PyThreadState *saved = elements >= OST_PY_ELEMENTS_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
-    ost_convert_all(moves, count, divisor);
+    ost_convert_all(conversions, count, divisor);
     if (saved)
         PyEval_RestoreThread(saved);
     return 0;

@@ -1,3 +1,4 @@
+/* Reads element types from DLPack, buffer formats and NumPy descriptors. */
 #include "python/tensor/dtypes.h"
 
 static ost_type sized(ost_dl_dtype given, ost_type of_8, ost_type of_16, ost_type of_32,

@@ -15,7 +15,7 @@ typedef struct {
 } ost_ndarray;
 
 #define OST_NDARRAY_WRITEABLE 0x400U
-/* On what numpy.broadcast_arrays returns, which NumPy lends only for reading. */
+/* Set on the results of numpy.broadcast_arrays, which NumPy exports only for reading. */
 #define OST_NDARRAY_WARNS_ON_WRITE 0x80000000U
 
 #endif

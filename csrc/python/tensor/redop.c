@@ -1,3 +1,4 @@
+/* Reads a reduction from a name or from any framework's ReduceOp. */
 #include "python/tensor/redop.h"
 
 #include <strings.h>

@@ -1,4 +1,4 @@
-/* The `op` argument. */
+/* The `op` argument of the collectives that reduce. */
 #ifndef OST_PYTHON_TENSOR_REDOP_H
 #define OST_PYTHON_TENSOR_REDOP_H
 

@@ -2,7 +2,7 @@
 #include "python/args.h"
 #include "python/tensor/buffer.h"
 
-static bool is_lendable(ost_type type)
+static bool is_exportable(ost_type type)
 {
     return type >= OST_INT8 && type <= OST_FLOAT64 && type != OST_INT16 && type != OST_UINT16;
 }
@@ -20,7 +20,7 @@ static int read_type(PyObject *given, ost_type *type)
     bool found = false;
     for (ost_type each = 0; name && !found && each < OST_TYPE_COUNT; each++) {
         *type = each;
-        found = is_lendable(each) && strlen(name) == (size_t)length &&
+        found = is_exportable(each) && strlen(name) == (size_t)length &&
                 strcmp(strrchr(name, '.') + 1, ost_dtype_name(ost_dtype_of(each)).text) == 0;
     }
     if (name && !found)
@@ -53,7 +53,7 @@ static PyObject *shared_zeros(PyObject *Py_UNUSED(module), PyObject *const *args
 static PyMethodDef functions[] = {
     {"shared_zeros", OST_PY_METHOD(shared_zeros), METH_FASTCALL | METH_KEYWORDS,
      "shared_zeros($module, /, count, dtype='float32')\n--\n\n"
-     "A flat host tensor that the ranks of a host can all-reduce in place without copying it.\n"
+     "A flat CPU tensor that the ranks of a host can all-reduce in place without copying it.\n"
      "Any framework's from_dlpack gives a view of it."},
     {0}};
 

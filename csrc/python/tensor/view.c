@@ -1,3 +1,5 @@
+/* Finds a tensor's memory through NumPy's struct, DLPack, the buffer protocol or a Python
+ * adapter. */
 #include "python/tensor/view.h"
 
 #include "device/device.h"
@@ -125,7 +127,7 @@ static int borrow_numpy(const ost_ndarray *array, ost_tensor *tensor)
 
 static int borrow_own(ost_py_buffer *buffer, ost_tensor *tensor)
 {
-    buffer->was_taken = true;
+    buffer->was_accessed = true;
     tensor->data = buffer->data;
     tensor->dtype = ost_dtype_of(buffer->type);
     tensor->device = buffer->device;
@@ -159,7 +161,7 @@ static int read_dlpack(const ost_dl_tensor *given, ost_tensor *tensor)
     case OST_DL_CUDA_MANAGED:
         return locate_device(tensor);
     default:
-        PyErr_Format(PyExc_ValueError, "it is on DLPack device type %d, not the host or CUDA",
+        PyErr_Format(PyExc_ValueError, "it is on DLPack device type %d, not the CPU or CUDA",
                      given->device_type);
         return -1;
     }
@@ -168,7 +170,7 @@ static int read_dlpack(const ost_dl_tensor *given, ost_tensor *tensor)
 static int read_managed(const ost_dl_managed *managed, ost_tensor *tensor)
 {
     if (managed->version.major != OST_DL_MAJOR_VERSION) {
-        PyErr_Format(PyExc_ValueError, "it speaks DLPack %u, not 1", managed->version.major);
+        PyErr_Format(PyExc_ValueError, "it uses DLPack version %u, not 1", managed->version.major);
         return -1;
     }
     /* Writing to a copy would be lost. */
@@ -185,7 +187,7 @@ static int borrow_by_exchange(PyObject *object, ost_tensor *tensor, ost_py_hold 
     return read_managed(managed, tensor);
 }
 
-/* The capsule is kept as it is, unconsumed, so its own destructor ends the loan. */
+/* The capsule is kept unconsumed, so its own destructor calls the deleter. */
 static int read_capsule(PyObject *capsule, ost_tensor *tensor)
 {
     if (PyCapsule_IsValid(capsule, "dltensor_versioned"))
@@ -208,7 +210,7 @@ static int read_numbers(PyObject *tuple, int64_t *numbers)
     return 0;
 }
 
-/* Reads a _tensors.Interface. */
+/* Reads an orthostrat._interop.tensors.Interface. */
 static int read_interface(PyObject *interface, ost_tensor *tensor)
 {
     unsigned long long address;
@@ -266,8 +268,9 @@ static int refuse_lazy_signs(PyObject *object, ost_type type)
     return 0;
 }
 
-/* A torch view whose storage has been freed, as FSDP frees it, or never had memory, gives its
- * offset as its address. Only an address below all that have proved real is asked about. */
+/* A torch view reports its storage offset as its address if the storage has no memory, as after
+ * FSDP has freed it. Asking torch is slow, so only an address below all known real ones is
+ * checked. */
 static int clear_false_address(PyObject *object, ost_tensor *tensor)
 {
     static uintptr_t lowest_real = (uintptr_t)1 << 40U;
@@ -286,7 +289,7 @@ static int clear_false_address(PyObject *object, ost_tensor *tensor)
     return 0;
 }
 
-/* Paddle's export takes any kind of tensor for a dense one, and reads whatever lies there. */
+/* Paddle exports every kind of tensor as if it were dense, which would read unrelated memory. */
 static int require_dense(PyObject *object)
 {
     PyObject *answer = PyObject_CallMethodNoArgs(object, is_dense_name);
@@ -329,7 +332,8 @@ int ost_py_view_borrow(PyObject *object, PyObject *stream, ost_tensor *tensor, o
 
 int ost_py_view_pin(ost_py_hold *hold)
 {
-    /* torch's loan holds the tensor, whose storage `tensor.data = other` would replace and free. */
+    /* torch's export holds the tensor but not its storage, which `tensor.data = other` would
+     * free. */
     if (!hold->managed || !kind_of(hold->object).is_torch)
         return 0;
     hold->keeper = PyObject_CallMethodNoArgs(hold->object, storage_name);

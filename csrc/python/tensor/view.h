@@ -1,4 +1,4 @@
-/* Borrows any framework's tensor without copying it. */
+/* Borrows any framework's tensor: finds its memory without a copy, and keeps it alive. */
 #ifndef OST_PYTHON_TENSOR_VIEW_H
 #define OST_PYTHON_TENSOR_VIEW_H
 
@@ -27,7 +27,7 @@ int ost_py_view_peek(PyObject *object, ost_tensor *tensor);
 /* Call once on a hold that outlives the call, so that the program cannot swap the memory away. */
 int ost_py_view_pin(ost_py_hold *hold);
 
-/* The stream on which the tensor's framework now works. 1 if it names one, 0 if it does not. */
+/* Finds the current stream of the tensor's framework. Returns 1 if it names one, and else 0. */
 int ost_py_view_stream(const ost_py_hold *hold, int32_t device, void **stream);
 
 #endif

@@ -1,4 +1,4 @@
-/* The core's rule of blame, for disagreements that Python finds. */
+/* Exposes the core's rule for choosing culprits, for disagreements that Python code finds. */
 #include "python/errors.h"
 
 #include "op/blame.h"

@@ -1,11 +1,11 @@
-/* What orthostrat._checkpoint does to the bytes of its files. */
+/* The checksums, reads and writes that orthostrat._checkpoint calls. */
 #include "python/module.h"
 
 #include <errno.h>
 #include <fcntl.h>
 
 #include "checkpoint/checksums.h"
-#include "checkpoint/overlap.h"
+#include "checkpoint/intersection.h"
 #include "checkpoint/write.h"
 #include "python/errors.h"
 
@@ -129,7 +129,7 @@ static int read_sides(PyObject *given, PyObject *wanted_region, ost_saved_part *
     return 0;
 }
 
-static PyObject *read_overlap(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *read_intersection(PyObject *Py_UNUSED(module), PyObject *args)
 {
     ost_saved_part part;
     ost_region wanted;
@@ -144,7 +144,7 @@ static PyObject *read_overlap(PyObject *Py_UNUSED(module), PyObject *args)
         refuse("target");
     } else {
         PyThreadState *saved = PyEval_SaveThread();
-        const ost_read_result result = ost_read_overlap(&part, &wanted, into.buf);
+        const ost_read_result result = ost_read_intersection(&part, &wanted, into.buf);
         PyEval_RestoreThread(saved);
         outcome = conclude(result);
     }
@@ -152,7 +152,7 @@ static PyObject *read_overlap(PyObject *Py_UNUSED(module), PyObject *args)
     return outcome;
 }
 
-static PyObject *request_overlap(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *prefetch_intersection(PyObject *Py_UNUSED(module), PyObject *args)
 {
     ost_saved_part part;
     ost_region wanted;
@@ -161,7 +161,7 @@ static PyObject *request_overlap(PyObject *Py_UNUSED(module), PyObject *args)
         read_sides(saved_part, wanted_region, &part, &wanted) < 0)
         return NULL;
     PyThreadState *saved = PyEval_SaveThread();
-    ost_request_overlap(&part, &wanted);
+    ost_prefetch_intersection(&part, &wanted);
     PyEval_RestoreThread(saved);
     Py_RETURN_NONE;
 }
@@ -182,8 +182,8 @@ static PyObject *start_writeback(PyObject *Py_UNUSED(module), PyObject *args)
 static PyMethodDef functions[] = {
     {"_checksums", checksums, METH_VARARGS, NULL},
     {"_write_with_checksums", write_with_checksums, METH_VARARGS, NULL},
-    {"_read_overlap", read_overlap, METH_VARARGS, NULL},
-    {"_request_overlap", request_overlap, METH_VARARGS, NULL},
+    {"_read_overlap", read_intersection, METH_VARARGS, NULL},
+    {"_request_overlap", prefetch_intersection, METH_VARARGS, NULL},
     {"_start_writeback", start_writeback, METH_VARARGS, NULL},
     {0},
 };

@@ -1,4 +1,4 @@
-/* Private ways to NVRTC and to moves, for the doctor and the tests. */
+/* Private entry points to NVRTC and to conversions, for the doctor and the tests. */
 #include "python/module.h"
 
 #include "device/compiler.h"
@@ -39,7 +39,7 @@ static PyObject *compile(const char *source, PyObject *argument)
     return result;
 }
 
-static PyObject *compile_moves(PyObject *Py_UNUSED(module), PyObject *capability)
+static PyObject *compile_convert(PyObject *Py_UNUSED(module), PyObject *capability)
 {
     return compile(ost_convert_kernel_source, capability);
 }
@@ -49,34 +49,34 @@ static PyObject *compile_merge(PyObject *Py_UNUSED(module), PyObject *capability
     return compile(ost_merge_kernel_source, capability);
 }
 
-static int read_move(PyObject *pair, ost_conversion *move, int32_t *device)
+static int read_conversion(PyObject *pair, ost_conversion *conversion, int32_t *device)
 {
     PyObject *target, *source;
     ost_tensor to, from;
     if (!PyArg_Parse(pair, "(OO)", &target, &source) || ost_py_view_peek(target, &to) < 0 ||
         ost_py_view_peek(source == Py_None ? target : source, &from) < 0)
         return -1;
-    *move = (ost_conversion){to.data, source == Py_None ? NULL : from.data, to.count, to.dtype.type,
-                             from.dtype.type};
+    *conversion = (ost_conversion){to.data, source == Py_None ? NULL : from.data, to.count,
+                                   to.dtype.type, from.dtype.type};
     *device = to.device;
     return 0;
 }
 
-static int run_moves(int32_t device, const ost_conversion *moves, size_t count, int divisor,
-                     void *stream)
+static int run_conversions(int32_t device, const ost_conversion *conversions, size_t count,
+                           int divisor, void *stream)
 {
     ost_error error;
     if (device != OST_HOST && ost_py_check(ost_cuda_resolve_device(&device, 0, &error), &error) < 0)
         return -1;
-    if (ost_py_prepare_moves(device) < 0)
+    if (ost_py_prepare_conversions(device) < 0)
         return -1;
-    return ost_py_move(device, moves, count, divisor, stream);
+    return ost_py_convert(device, conversions, count, divisor, stream);
 }
 
 /* Takes a list of (to, from or None), a divisor and a stream. It trusts them as ost_convert_all
  * does.
  */
-static PyObject *move_all(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *convert_all(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *pairs;
     int divisor;
@@ -84,23 +84,23 @@ static PyObject *move_all(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "O!iK", &PyList_Type, &pairs, &divisor, &stream))
         return NULL;
     const Py_ssize_t count = PyList_GET_SIZE(pairs);
-    ost_conversion *moves = PyMem_Calloc((size_t)count, sizeof *moves);
-    if (!moves)
+    ost_conversion *conversions = PyMem_Calloc((size_t)count, sizeof *conversions);
+    if (!conversions)
         return PyErr_NoMemory();
     int32_t device = OST_HOST;
     int result = 0;
     for (Py_ssize_t i = 0; result == 0 && i < count; i++)
-        result = read_move(PyList_GET_ITEM(pairs, i), &moves[i], &device);
+        result = read_conversion(PyList_GET_ITEM(pairs, i), &conversions[i], &device);
     if (result == 0)
-        result = run_moves(device, moves, (size_t)count, divisor, (void *)stream);
-    PyMem_Free(moves);
+        result = run_conversions(device, conversions, (size_t)count, divisor, (void *)stream);
+    PyMem_Free(conversions);
     return result < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyMethodDef functions[] = {{"_nvrtc", nvrtc, METH_NOARGS, NULL},
-                                  {"_compile_moves", compile_moves, METH_O, NULL},
+                                  {"_compile_moves", compile_convert, METH_O, NULL},
                                   {"_compile_merge", compile_merge, METH_O, NULL},
-                                  {"_move_all", move_all, METH_VARARGS, NULL},
+                                  {"_move_all", convert_all, METH_VARARGS, NULL},
                                   {0}};
 
 int ost_py_add_convert(PyObject *module)

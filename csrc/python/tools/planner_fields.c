@@ -1,3 +1,4 @@
+/* The names and legal ranges of the planner's inputs. */
 #include "python/tools/planner_fields.h"
 
 #include "python/args.h"
@@ -65,18 +66,18 @@ const ost_py_field ost_py_job_fields[] = {
     {0},
 };
 
-const ost_py_field ost_py_choice_fields[] = {
-    FIELD(ost_choice, dp, FROM_1_TO(OST_PLAN_MAX_DEVICES)),
-    FIELD(ost_choice, mp, FROM_1_TO(OST_PLAN_MAX_DEVICES)),
-    FIELD(ost_choice, pp, FROM_1_TO(OST_PLAN_MAX_DEVICES)),
-    FIELD(ost_choice, order, .kind = OST_PY_ORDER),
-    FIELD(ost_choice, micro_batch, SIZE),
-    FIELD(ost_choice, recompute, .kind = OST_PY_RECOMPUTE),
-    FIELD(ost_choice, interleave, FROM_1_TO(OST_PLAN_MAX_LAYERS)),
-    FIELD(ost_choice, sequence_parallel, .kind = OST_PY_FLAG_AS_COUNT),
-    FIELD(ost_choice, sharding, .kind = OST_PY_SHARD_COUNT, .least = 1,
+const ost_py_field ost_py_config_fields[] = {
+    FIELD(ost_config, dp, FROM_1_TO(OST_PLAN_MAX_DEVICES)),
+    FIELD(ost_config, mp, FROM_1_TO(OST_PLAN_MAX_DEVICES)),
+    FIELD(ost_config, pp, FROM_1_TO(OST_PLAN_MAX_DEVICES)),
+    FIELD(ost_config, order, .kind = OST_PY_ORDER),
+    FIELD(ost_config, micro_batch, SIZE),
+    FIELD(ost_config, recompute, .kind = OST_PY_RECOMPUTE),
+    FIELD(ost_config, interleave, FROM_1_TO(OST_PLAN_MAX_LAYERS)),
+    FIELD(ost_config, sequence_parallel, .kind = OST_PY_FLAG_AS_COUNT),
+    FIELD(ost_config, sharding, .kind = OST_PY_SHARD_COUNT, .least = 1,
           .most = OST_PLAN_MAX_DEVICES),
-    FIELD(ost_choice, sharding_stage, FROM_1_TO(OST_SHARD_WEIGHTS)),
+    FIELD(ost_config, sharding_stage, FROM_1_TO(OST_SHARD_WEIGHTS)),
     {0},
 };
 
@@ -217,10 +218,10 @@ PyObject *ost_py_write_fields(const ost_py_field *fields, const void *record)
     return dict;
 }
 
-int ost_py_read_cut(PyObject *stage_layers, ost_cut *cut)
+int ost_py_read_partition(PyObject *stage_layers, ost_partition *partition)
 {
     static const ost_py_field entry = {"an entry of stage_layers", FROM_1_TO(OST_PLAN_MAX_LAYERS)};
-    cut->stages = 0;
+    partition->stages = 0;
     if (stage_layers == Py_None)
         return 0;
     const Py_ssize_t count = PySequence_Check(stage_layers) ? PySequence_Size(stage_layers) : 0;
@@ -231,9 +232,10 @@ int ost_py_read_cut(PyObject *stage_layers, ost_cut *cut)
                      OST_PLAN_MAX_LAYERS);
         return -1;
     }
-    for (; cut->stages < count; cut->stages++) {
-        PyObject *value = PySequence_GetItem(stage_layers, cut->stages);
-        const int result = value ? read_count(&entry, value, &cut->layers[cut->stages]) : -1;
+    for (; partition->stages < count; partition->stages++) {
+        PyObject *value = PySequence_GetItem(stage_layers, partition->stages);
+        const int result =
+            value ? read_count(&entry, value, &partition->layers[partition->stages]) : -1;
         Py_XDECREF(value);
         if (result < 0)
             return -1;

@@ -4,8 +4,8 @@
 
 #include "python/module.h"
 
-#include "planner/choice.h"
-#include "planner/cuts.h"
+#include "planner/config.h"
+#include "planner/partition.h"
 
 typedef struct {
     const char *name;
@@ -25,13 +25,13 @@ typedef struct {
 
 /* Each describes one struct. A dict may have other keys too, and so hold a whole problem. */
 extern const ost_py_field ost_py_model_fields[], ost_py_device_fields[], ost_py_constants_fields[],
-    ost_py_cluster_fields[], ost_py_job_fields[], ost_py_choice_fields[];
+    ost_py_cluster_fields[], ost_py_job_fields[], ost_py_config_fields[];
 
 /* None leaves an optional field as it is, or with `all_optional` any field. */
 int ost_py_read_fields(PyObject *dict, const ost_py_field *fields, bool all_optional, void *record);
 PyObject *ost_py_write_fields(const ost_py_field *fields, const void *record);
 
-/* None is a cut of no stages. */
-int ost_py_read_cut(PyObject *stage_layers, ost_cut *cut);
+/* None is read as a partition with no stages. */
+int ost_py_read_partition(PyObject *stage_layers, ost_partition *partition);
 
 #endif

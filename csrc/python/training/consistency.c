@@ -1,3 +1,4 @@
+/* Exchanges the members' digests, and names the members that differ. */
 #include "python/training/consistency.h"
 
 #include "comm/failure.h"
@@ -9,13 +10,13 @@
 typedef enum { LAYOUT, ORDER_OF_NAMES, ORDER_OF_WEIGHTS, WEIGHTS } aspect;
 
 typedef struct {
-    const ost_py_agreement *agreement;
+    const ost_py_consistency *consistency;
     const ost_ranks *members;
     aspect compared;
 } comparison;
 
-/* As an object, which can travel wherever gradients can. */
-int ost_py_agreement_ask(ost_py_agreement *self, ost_py_group *group)
+/* The digest is sent as an object, because objects can reach every group that gradients can. */
+int ost_py_consistency_post(ost_py_consistency *self, ost_py_group *group)
 {
     if (self->all)
         return 0;
@@ -32,7 +33,7 @@ int ost_py_agreement_ask(ost_py_agreement *self, ost_py_group *group)
     PyObject *task = all ? ost_py_run((PyObject *)group, &call) : NULL;
     if (task) {
         self->all = Py_NewRef(all);
-        self->asking = blocks ? NULL : Py_NewRef(task);
+        self->task = blocks ? NULL : Py_NewRef(task);
     }
     Py_XDECREF(task);
     Py_XDECREF(own);
@@ -40,14 +41,15 @@ int ost_py_agreement_ask(ost_py_agreement *self, ost_py_group *group)
     return self->all ? 0 : -1;
 }
 
-static ost_py_digest digest_of(const ost_py_agreement *self, size_t member)
+static ost_py_digest digest_of(const ost_py_consistency *self, size_t member)
 {
     ost_py_digest digest;
     memcpy(&digest, PyByteArray_AS_STRING(self->all) + member * sizeof digest, sizeof digest);
     return digest;
 }
 
-/* A list of other items says nothing about the order, so it counts as the first member's. */
+/* A list with different items says nothing about the order, so it counts as the first member's
+ * order. */
 static uint64_t order_of(ost_list_hash list, ost_list_hash first)
 {
     return list.unordered == first.unordered ? list.ordered : first.ordered;
@@ -56,8 +58,8 @@ static uint64_t order_of(ost_list_hash list, ost_list_hash first)
 static ost_vote read_vote(const void *context, int32_t member)
 {
     const comparison *self = context;
-    const ost_py_digest own = digest_of(self->agreement, (size_t)member);
-    const ost_py_digest first = digest_of(self->agreement, 0);
+    const ost_py_digest own = digest_of(self->consistency, (size_t)member);
+    const ost_py_digest first = digest_of(self->consistency, 0);
     const uint64_t values[] = {[LAYOUT] = own.layout,
                                [ORDER_OF_NAMES] = order_of(own.names, first.names),
                                [ORDER_OF_WEIGHTS] = order_of(own.weights, first.weights),
@@ -72,7 +74,7 @@ static ost_status compare(const comparison *self, ost_error *error)
     if (error->culprit_count == 0)
         return OST_OK;
     ost_error_append_culprits(error);
-    PyObject *detail = self->agreement->detail;
+    PyObject *detail = self->consistency->detail;
     if (self->compared == LAYOUT && detail && PyUnicode_GET_LENGTH(detail) > 0) {
         ost_error_append(
             error, " the tensors differ: %s; build and convert the model alike on every member",
@@ -80,7 +82,7 @@ static ost_status compare(const comparison *self, ost_error *error)
         return OST_ERR_MISMATCH;
     }
     ost_error_append(error, " %s ",
-                     self->compared == LAYOUT    ? self->agreement->tag
+                     self->compared == LAYOUT    ? self->consistency->subject
                      : self->compared == WEIGHTS ? "the weights"
                                                  : "the positions of the parameters in the list");
     if (usual < 0)
@@ -96,11 +98,11 @@ static ost_status compare(const comparison *self, ost_error *error)
     return OST_ERR_MISMATCH;
 }
 
-int ost_py_agreement_reach(ost_py_agreement *self, ost_py_group *group, const char *caller)
+int ost_py_consistency_verify(ost_py_consistency *self, ost_py_group *group, const char *caller)
 {
-    if (self->is_reached)
+    if (self->is_verified)
         return 0;
-    if (ost_py_agreement_ask(self, group) < 0 || ost_py_task_await(&self->asking) < 0)
+    if (ost_py_consistency_post(self, group) < 0 || ost_py_task_await(&self->task) < 0)
         return -1;
     const aspect last = self->needs_equal_weights ? WEIGHTS : ORDER_OF_WEIGHTS;
     ost_error error;
@@ -111,11 +113,11 @@ int ost_py_agreement_reach(ost_py_agreement *self, ost_py_group *group, const ch
             return ost_py_check(error.status, &error);
         }
     }
-    self->is_reached = true;
+    self->is_verified = true;
     return 0;
 }
 
-bool ost_py_agreement_has_equal_weights(const ost_py_agreement *self)
+bool ost_py_consistency_has_equal_weights(const ost_py_consistency *self)
 {
     const size_t members = (size_t)PyByteArray_GET_SIZE(self->all) / sizeof self->own;
     for (size_t member = 0; member < members; member++)
@@ -124,7 +126,7 @@ bool ost_py_agreement_has_equal_weights(const ost_py_agreement *self)
     return true;
 }
 
-bool ost_py_agreement_can_explain(const ost_py_agreement *self)
+bool ost_py_consistency_can_explain(const ost_py_consistency *self)
 {
     const size_t members = (size_t)PyByteArray_GET_SIZE(self->all) / sizeof self->own;
     for (size_t member = 0; member < members; member++)
@@ -133,10 +135,10 @@ bool ost_py_agreement_can_explain(const ost_py_agreement *self)
     return true;
 }
 
-void ost_py_agreement_clear(ost_py_agreement *self)
+void ost_py_consistency_clear(ost_py_consistency *self)
 {
     Py_CLEAR(self->detail);
     Py_CLEAR(self->all);
-    Py_CLEAR(self->asking);
-    self->is_reached = false;
+    Py_CLEAR(self->task);
+    self->is_verified = false;
 }

@@ -1,3 +1,4 @@
+/* Describes and borrows gradients and parameters through their Python Source objects. */
 #include "python/training/entries.h"
 
 #include "base/hash.h"
@@ -63,12 +64,12 @@ int ost_py_entries_ask(const ost_py_entries *self, size_t index, ost_py_question
     return result < 0 ? explain(self, index) : result;
 }
 
-static ost_slot slot_of(const ost_tensor *tensor)
+static ost_tensor_meta meta_of(const ost_tensor *tensor)
 {
     const size_t bytes = (size_t)tensor->ndim * sizeof *tensor->dims;
-    return (ost_slot){.count = tensor->count,
-                      .dtype = tensor->dtype,
-                      .shape_hash = ost_hash_bytes((const char *)tensor->dims, bytes)};
+    return (ost_tensor_meta){.count = tensor->count,
+                             .dtype = tensor->dtype,
+                             .shape_hash = ost_hash_bytes((const char *)tensor->dims, bytes)};
 }
 
 static ost_status check_memory(const ost_py_entries *self, const ost_tensor *tensor, bool as_output,
@@ -100,12 +101,12 @@ static int hold(ost_py_entries *self, size_t index, PyObject *object, bool as_ou
     return ost_py_check(check_memory(self, tensor, as_output, &error), &error);
 }
 
-static int fill_slot(ost_py_entries *self, size_t index, PyObject *sample, bool as_output)
+static int fill_meta(ost_py_entries *self, size_t index, PyObject *sample, bool as_output)
 {
     ost_tensor tensor;
     if (hold(self, index, sample, as_output, &tensor) < 0)
         return -1;
-    self->slots[index] = slot_of(&tensor);
+    self->metas[index] = meta_of(&tensor);
     if (tensor.count)
         self->device = tensor.device;
     return 0;
@@ -121,14 +122,14 @@ static int describe(ost_py_entries *self, size_t index, bool as_output)
     int result =
         described && PyArg_ParseTuple(described, "iOy#", &kind, &sample, &order, &length) ? 0 : -1;
     if (result == 0 && kind == OST_ENTRY_NONE)
-        self->slots[index].dtype = ost_dtype_of(OST_FLOAT32);
+        self->metas[index].dtype = ost_dtype_of(OST_FLOAT32);
     else if (result == 0)
-        result = fill_slot(self, index, sample, as_output);
+        result = fill_meta(self, index, sample, as_output);
     if (result == 0) {
         self->items[index].kind = (ost_py_entry_kind)kind;
-        self->slots[index].order_hash = ost_hash_bytes(order, (size_t)length);
+        self->metas[index].order_hash = ost_hash_bytes(order, (size_t)length);
         if (kind == OST_ENTRY_FROZEN)
-            self->slots[index].count = 0;
+            self->metas[index].count = 0;
     }
     Py_XDECREF(described);
     return result < 0 ? explain(self, index) : 0;
@@ -143,7 +144,7 @@ int ost_py_entries_unfreeze(ost_py_entries *self, size_t index)
     return result;
 }
 
-int ost_py_entries_refuse_overlap(const ost_py_entries *self, const char *advice)
+int ost_py_entries_refuse_aliasing(const ost_py_entries *self, const char *advice)
 {
     ost_op *ops = PyMem_Calloc(self->count, sizeof *ops);
     const ost_op **list = PyMem_Calloc(self->count, sizeof(ost_op *));
@@ -152,8 +153,8 @@ int ost_py_entries_refuse_overlap(const ost_py_entries *self, const char *advice
     for (size_t i = 0; status == OST_OK && i < self->count; i++) {
         char *data = self->items[i].data;
         ops[i] = (ost_op){.kind = OST_RECV,
-                          .dtype = self->slots[i].dtype,
-                          .recv = {.data = data, .count = data ? self->slots[i].count : 0}};
+                          .dtype = self->metas[i].dtype,
+                          .recv = {.data = data, .count = data ? self->metas[i].count : 0}};
         list[i] = &ops[i];
     }
     if (status == OST_OK &&
@@ -171,9 +172,9 @@ static int init(ost_py_entries *self, const char *name, PyObject *sources, bool 
     if (!sources)
         return -1;
     const size_t count = (size_t)PyTuple_GET_SIZE(sources);
-    self->slots = PyMem_Calloc(count, sizeof *self->slots);
+    self->metas = PyMem_Calloc(count, sizeof *self->metas);
     self->items = PyMem_Calloc(count, sizeof *self->items);
-    if (!self->slots || !self->items) {
+    if (!self->metas || !self->items) {
         PyErr_NoMemory();
         return -1;
     }
@@ -181,7 +182,7 @@ static int init(ost_py_entries *self, const char *name, PyObject *sources, bool 
     for (size_t i = 0; i < count; i++)
         if (describe(self, i, as_outputs) < 0)
             return -1;
-    const int result = ost_py_entries_refuse_overlap(self, "list a tied weight once");
+    const int result = ost_py_entries_refuse_aliasing(self, "list a tied weight once");
     ost_py_entries_release_all(self);
     return result;
 }
@@ -204,9 +205,9 @@ void ost_py_entries_free(ost_py_entries *self)
 {
     ost_py_entries_release_all(self);
     self->count = 0;
-    PyMem_Free(self->slots);
+    PyMem_Free(self->metas);
     PyMem_Free(self->items);
-    self->slots = NULL;
+    self->metas = NULL;
     self->items = NULL;
     Py_CLEAR(self->sources);
 }
@@ -216,7 +217,7 @@ static int borrow(ost_py_entries *self, size_t index, PyObject *object, bool as_
     ost_tensor tensor;
     if (hold(self, index, object, as_output, &tensor) < 0)
         return -1;
-    const ost_slot now = slot_of(&tensor), *then = &self->slots[index];
+    const ost_tensor_meta now = meta_of(&tensor), *then = &self->metas[index];
     if (now.shape_hash == then->shape_hash && ost_dtype_equal(now.dtype, then->dtype))
         return ost_py_view_pin(&self->items[index].hold);
     PyErr_Format(PyExc_ValueError,
@@ -246,7 +247,7 @@ int ost_py_entries_borrow(ost_py_entries *self, size_t index, bool as_output)
     return explain(self, index);
 }
 
-int ost_py_entries_settle(ost_py_entries *self, size_t index, bool is_used)
+int ost_py_entries_commit_zeros(ost_py_entries *self, size_t index, bool is_used)
 {
     PyObject *none =
         PyObject_CallMethod(source_of(self, index), "settle", "O", is_used ? Py_True : Py_False);
@@ -274,11 +275,11 @@ static int stream_of_sample(const ost_py_entries *self, size_t index, void **str
 {
     PyObject *sample = call(self, index, SAMPLE);
     ost_tensor tensor;
-    ost_py_hold loan;
+    ost_py_hold sample_hold;
     int named = !sample ? -1 : sample == Py_None ? 0 : 1;
-    if (named > 0 && (named = ost_py_view_borrow(sample, NULL, &tensor, &loan)) == 0) {
-        named = ost_py_view_stream(&loan, self->device, stream);
-        ost_py_view_release(&loan);
+    if (named > 0 && (named = ost_py_view_borrow(sample, NULL, &tensor, &sample_hold)) == 0) {
+        named = ost_py_view_stream(&sample_hold, self->device, stream);
+        ost_py_view_release(&sample_hold);
     }
     Py_XDECREF(sample);
     return named < 0 ? explain(self, index) : named;
@@ -287,7 +288,7 @@ static int stream_of_sample(const ost_py_entries *self, size_t index, void **str
 int ost_py_entries_stream(const ost_py_entries *self, size_t index, void **stream)
 {
     const ost_py_entry *item = &self->items[index];
-    if (self->device < 0 || self->slots[index].count == 0)
+    if (self->device < 0 || self->metas[index].count == 0)
         return 0;
     return item->is_held ? ost_py_view_stream(&item->hold, self->device, stream)
                          : stream_of_sample(self, index, stream);
@@ -295,9 +296,9 @@ int ost_py_entries_stream(const ost_py_entries *self, size_t index, void **strea
 
 uint64_t ost_py_entries_hash(const ost_py_entries *self, uint64_t hash)
 {
-    for (const ost_slot *slot = self->slots; slot < self->slots + self->count; slot++) {
-        hash = ost_hash_add(ost_hash_add(hash, slot->count), slot->dtype.type);
-        hash = ost_hash_add(ost_hash_add(hash, slot->shape_hash), slot->order_hash);
+    for (const ost_tensor_meta *meta = self->metas; meta < self->metas + self->count; meta++) {
+        hash = ost_hash_add(ost_hash_add(hash, meta->count), meta->dtype.type);
+        hash = ost_hash_add(ost_hash_add(hash, meta->shape_hash), meta->order_hash);
     }
     return hash;
 }

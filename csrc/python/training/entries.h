@@ -3,13 +3,13 @@
 #define OST_PYTHON_TRAINING_ENTRIES_H
 
 #include "python/tensor/view.h"
-#include "training/slot.h"
+#include "training/tensor_meta.h"
 
 /* As orthostrat._interop.gradients numbers them. */
 typedef enum {
     OST_ENTRY_TENSOR,
     OST_ENTRY_PARAMETER, /* it stands for its gradient */
-    OST_ENTRY_FROZEN,    /* a parameter that gets no gradient; its slot is empty */
+    OST_ENTRY_FROZEN,    /* a parameter that gets no gradient; it counts as empty */
     OST_ENTRY_NONE,
 } ost_py_entry_kind;
 
@@ -35,7 +35,7 @@ typedef struct {
     PyObject *sources; /* a tuple, with a Source of orthostrat._interop.gradients for each entry */
     size_t count;
     int32_t device; /* OST_ANY_DEVICE if all are empty */
-    ost_slot *slots;
+    ost_tensor_meta *metas;
     ost_py_entry *items;
     bool count_as_missing; /* all of them, whatever gradients the parameters have */
 } ost_py_entries;
@@ -55,13 +55,13 @@ int ost_py_entries_ask(const ost_py_entries *self, size_t index, ost_py_question
 /* A str such as "grads[3]", followed by the parameter's name if it has one. */
 PyObject *ost_py_entries_label(const ost_py_entries *self, size_t index);
 
-/* Sets an entry's `data`, and refuses a tensor that no longer fits its slot. An output must be
- * writable, and for it new zeros stand in for a missing gradient, until ost_py_entries_settle. */
+/* Sets an entry's `data`, and refuses a tensor whose shape or type has changed. An output must be
+ * writable. If its gradient is missing, new zeros stand in until ost_py_entries_commit_zeros. */
 int ost_py_entries_borrow(ost_py_entries *self, size_t index, bool as_output);
-/* Makes those zeros, now the result, the parameter's gradient, or drops them. */
-int ost_py_entries_settle(ost_py_entries *self, size_t index, bool is_used);
-/* Memory that two entries share would be summed twice. It looks at those that are borrowed. */
-int ost_py_entries_refuse_overlap(const ost_py_entries *self, const char *advice);
+/* Those zeros hold the result by then. This makes them the parameter's gradient, or drops them. */
+int ost_py_entries_commit_zeros(ost_py_entries *self, size_t index, bool is_used);
+/* Refuses borrowed entries that share memory, which would be summed twice. */
+int ost_py_entries_refuse_aliasing(const ost_py_entries *self, const char *advice);
 /* The tensor that is borrowed. */
 static inline PyObject *ost_py_entries_tensor(const ost_py_entries *self, size_t index)
 {

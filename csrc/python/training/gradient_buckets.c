@@ -31,8 +31,8 @@ int ost_py_gradient_sync_read_fusion(ost_py_gradient_sync *self, PyObject *group
     return 0;
 }
 
-/* Those that are not new take no room in it. */
-static int make_plan(const ost_py_gradient_sync *self, ost_buckets *plan)
+/* Gradients that already have a bucket count as empty. */
+static int assign_buckets(const ost_py_gradient_sync *self, ost_buckets *assignment)
 {
     PyObject *indices = PyTuple_GET_ITEM(self->fusion, 0);
     PyObject *percentages = PyTuple_GET_ITEM(self->fusion, 1);
@@ -43,30 +43,31 @@ static int make_plan(const ost_py_gradient_sync *self, ost_buckets *plan)
                          .cap = PyLong_AsSize_t(PyTuple_GET_ITEM(self->fusion, 2))};
     int64_t *numbers = PyMem_New(int64_t, fusion.index_count);
     double *shares = PyMem_New(double, fusion.percentage_count);
-    ost_slot *slots = PyMem_New(ost_slot, grads->count);
+    ost_tensor_meta *metas = PyMem_New(ost_tensor_meta, grads->count);
     fusion.indices = numbers;
     fusion.percentages = shares;
     ost_error error;
     int result = -1;
-    if (!numbers || !shares || !slots) {
+    if (!numbers || !shares || !metas) {
         PyErr_NoMemory();
     } else if (read_lists(indices, percentages, numbers, shares) == 0) {
         for (size_t i = 0; i < grads->count; i++) {
-            slots[i] = grads->slots[i];
-            slots[i].count *= self->gradients[i].is_new;
+            metas[i] = grads->metas[i];
+            metas[i].count *= self->gradients[i].is_new;
         }
-        result = ost_py_check(ost_buckets_plan(plan, slots, grads->count, &fusion, &error), &error);
+        result = ost_py_check(ost_buckets_assign(assignment, metas, grads->count, &fusion, &error),
+                              &error);
     }
     PyMem_Free(numbers);
     PyMem_Free(shares);
-    PyMem_Free(slots);
+    PyMem_Free(metas);
     return result;
 }
 
 static int check_types(const ost_py_reducer *base)
 {
     for (size_t i = 0; i < base->grads.count; i++) {
-        const ost_slot *slot = &base->grads.slots[i];
+        const ost_tensor_meta *meta = &base->grads.metas[i];
         if (base->grads.items[i].kind == OST_ENTRY_NONE) {
             PyErr_Format(PyExc_TypeError,
                          "grads[%zu] is None; list the parameter, whose .grad may be None", i);
@@ -74,11 +75,11 @@ static int check_types(const ost_py_reducer *base)
         }
         ost_error error;
         ost_status status =
-            slot->count ? ost_dtype_check_reduction(slot->dtype, OST_AVG, &error) : OST_OK;
-        if (status == OST_OK && slot->count && base->divisor > 1 &&
-            !ost_type_is_float(slot->dtype.type))
+            meta->count ? ost_dtype_check_reduction(meta->dtype, OST_AVG, &error) : OST_OK;
+        if (status == OST_OK && meta->count && base->divisor > 1 &&
+            !ost_type_is_float(meta->dtype.type))
             status = ost_fail(&error, OST_ERR_VALUE, "loss_repeats cannot divide %s",
-                              ost_dtype_name(slot->dtype).text);
+                              ost_dtype_name(meta->dtype).text);
         if (status != OST_OK) {
             ost_error_prepend(&error, "grads[%zu] cannot be used: ", i);
             return ost_py_check(status, &error);
@@ -87,8 +88,8 @@ static int check_types(const ost_py_reducer *base)
     return 0;
 }
 
-/* The host back ends add 16-bit floats in float32 anyway, so there only a division calls for it. */
-static ost_type type_on_the_wire(const ost_py_reducer *base, ost_type type)
+/* The CPU backends add 16-bit floats in float32 anyway, so there only a division needs float32. */
+static ost_type transfer_type(const ost_py_reducer *base, ost_type type)
 {
     const bool gains = base->device != OST_HOST || base->divisor > 1;
     return base->in_float32 && gains && ost_type_is_half(type) ? OST_FLOAT32 : type;
@@ -108,57 +109,59 @@ static ost_py_buffer *make_buffer(const ost_py_reducer *base, ost_type type, siz
 
 static int lay_out(ost_py_gradient_sync *self, ost_py_bucket *bucket)
 {
-    const ost_slot *slots = self->base.grads.slots;
-    const ost_type type = slots[bucket->members[0]].dtype.type;
-    const ost_type wire = type_on_the_wire(&self->base, type);
+    const ost_tensor_meta *metas = self->base.grads.metas;
+    const ost_type type = metas[bucket->indices[0]].dtype.type;
+    const ost_type sent_as = transfer_type(&self->base, type);
     const size_t alone = self->base.device == OST_HOST ? ALONE_ON_HOST : ALONE_ON_DEVICE;
     size_t small = 0, packed = 0;
     FOR_EACH_MEMBER (index, bucket)
-        small += slots[*index].count > 0 && ost_slot_bytes(&slots[*index]) < alone;
+        small += metas[*index].count > 0 && ost_tensor_meta_bytes(&metas[*index]) < alone;
     FOR_EACH_MEMBER (index, bucket) {
-        const ost_slot *slot = &slots[*index];
+        const ost_tensor_meta *meta = &metas[*index];
         ost_py_gradient *gradient = &self->gradients[*index];
         gradient->is_packed =
-            slot->count > 0 && (wire != type || (small > 1 && ost_slot_bytes(slot) < alone));
+            meta->count > 0 &&
+            (sent_as != type || (small > 1 && ost_tensor_meta_bytes(meta) < alone));
         gradient->offset = packed;
-        packed += gradient->is_packed ? slot->count : 0;
+        packed += gradient->is_packed ? meta->count : 0;
     }
     if (packed == 0 && self->base.divisor == 1)
         return 0;
-    if (ost_py_prepare_moves(self->base.device) < 0)
+    if (ost_py_prepare_conversions(self->base.device) < 0)
         return -1;
-    return packed && !(bucket->buffer = make_buffer(&self->base, wire, packed)) ? -1 : 0;
+    return packed && !(bucket->buffer = make_buffer(&self->base, sent_as, packed)) ? -1 : 0;
 }
 
 void ost_py_bucket_free(ost_py_bucket *bucket)
 {
-    PyMem_Free(bucket->members);
-    bucket->members = NULL;
+    PyMem_Free(bucket->indices);
+    bucket->indices = NULL;
     bucket->count = 0;
     Py_CLEAR(bucket->task);
     Py_CLEAR(bucket->buffer);
 }
 
-/* With the new ones among the gradients of the plan's bucket `number`, which may be none. */
-static int fill(ost_py_gradient_sync *self, ost_py_bucket *bucket, const ost_buckets *plan,
+/* Fills `bucket` with the new gradients of the assignment's bucket `number`. There may be none. */
+static int fill(ost_py_gradient_sync *self, ost_py_bucket *bucket, const ost_buckets *assignment,
                 size_t number)
 {
-    const size_t first = plan->starts[number], end = plan->starts[number + 1];
-    *bucket = (ost_py_bucket){.members = PyMem_New(size_t, end - first)};
-    if (!bucket->members) {
+    const size_t first = assignment->starts[number], end = assignment->starts[number + 1];
+    *bucket = (ost_py_bucket){.indices = PyMem_New(size_t, end - first)};
+    if (!bucket->indices) {
         PyErr_NoMemory();
         return -1;
     }
-    for (const size_t *index = plan->members + first; index < plan->members + end; index++)
+    for (const size_t *index = assignment->indices + first; index < assignment->indices + end;
+         index++)
         if (self->gradients[*index].is_new)
-            bucket->members[bucket->count++] = *index;
+            bucket->indices[bucket->count++] = *index;
     return bucket->count ? lay_out(self, bucket) : 0;
 }
 
-static int append(ost_py_gradient_sync *self, const ost_buckets *plan)
+static int append(ost_py_gradient_sync *self, const ost_buckets *assignment)
 {
     ost_py_bucket *grown =
-        PyMem_Realloc(self->buckets, (self->bucket_count + plan->count) * sizeof *grown);
+        PyMem_Realloc(self->buckets, (self->bucket_count + assignment->count) * sizeof *grown);
     if (!grown) {
         PyErr_NoMemory();
         return -1;
@@ -167,8 +170,8 @@ static int append(ost_py_gradient_sync *self, const ost_buckets *plan)
     size_t end = self->bucket_count;
     int result = 0;
     /* Backward passes finish the last gradients first. */
-    for (size_t number = plan->count; result == 0 && number-- > 0;) {
-        result = fill(self, &grown[end], plan, number);
+    for (size_t number = assignment->count; result == 0 && number-- > 0;) {
+        result = fill(self, &grown[end], assignment, number);
         if (grown[end].count)
             end++;
         else
@@ -186,10 +189,10 @@ static int append(ost_py_gradient_sync *self, const ost_buckets *plan)
 
 int ost_py_gradient_sync_add_buckets(ost_py_gradient_sync *self)
 {
-    ost_buckets plan = {0};
-    const bool failed =
-        check_types(&self->base) < 0 || make_plan(self, &plan) < 0 || append(self, &plan) < 0;
-    ost_buckets_free(&plan);
+    ost_buckets assignment = {0};
+    const bool failed = check_types(&self->base) < 0 || assign_buckets(self, &assignment) < 0 ||
+                        append(self, &assignment) < 0;
+    ost_buckets_free(&assignment);
     if (failed)
         return -1;
     uint64_t hash = ost_py_entries_hash(&self->base.grads, 0);
@@ -205,7 +208,7 @@ static void leave_bucket(ost_py_gradient_sync *self, size_t leaving)
     size_t kept = 0;
     FOR_EACH_MEMBER (index, bucket)
         if (*index != leaving)
-            bucket->members[kept++] = *index;
+            bucket->indices[kept++] = *index;
     bucket->count = kept;
 }
 
@@ -225,7 +228,7 @@ int ost_py_gradient_sync_follow_unfrozen(ost_py_gradient_sync *self)
     }
     if (!has_new)
         return 0;
-    if (ost_py_reducer_agree(&self->base, true) < 0)
+    if (ost_py_reducer_check_members(&self->base, true) < 0)
         return -1;
     for (size_t i = 0; i < grads->count; i++) {
         if (!self->gradients[i].is_new)

@@ -1,5 +1,5 @@
-/* One step of a GradientSync. A call that fails leaves it where it got to, so after Ctrl-C or a
- * refused gradient, `finish` goes on from there and reduces nothing twice. */
+/* One step of a GradientSync. A call that fails keeps its progress, so after Ctrl-C or a refused
+ * gradient, `finish` goes on from there and reduces nothing twice. */
 #include "python/training/gradient_sync.h"
 
 #include "comm/failure.h"
@@ -15,10 +15,10 @@ void ost_py_gradient_sync_begin_step(ost_py_gradient_sync *self)
         FOR_EACH_MEMBER (index, each) {
             ost_py_gradient *gradient = &self->gradients[*index];
             gradient->is_ready = gradient->has_stream = gradient->was_cleared = false;
-            each->unready += self->base.grads.slots[*index].count > 0;
+            each->unready += self->base.grads.metas[*index].count > 0;
         }
     }
-    self->launched = self->landed = 0;
+    self->started = self->finished = 0;
     self->has_refused_twice = self->base.usage.is_posted = false;
     self->may_be_empty = self->base.grads.count_as_missing = false;
 }
@@ -35,8 +35,8 @@ static int take_stream(ost_py_gradient_sync *self, const ost_py_bucket *bucket, 
 }
 
 /* A backward pass may finish a bucket's gradients on several streams. */
-static int follow_members(const ost_py_gradient_sync *self, const ost_py_bucket *bucket,
-                          void *stream)
+static int wait_for_gradient_streams(const ost_py_gradient_sync *self, const ost_py_bucket *bucket,
+                                     void *stream)
 {
     ost_error error;
     FOR_EACH_MEMBER (index, bucket) {
@@ -48,7 +48,8 @@ static int follow_members(const ost_py_gradient_sync *self, const ost_py_bucket 
     return 0;
 }
 
-/* From where each of the bucket's results lies into its gradient. Returns how many there are. */
+/* Lists the conversions that put the bucket's results into its gradients, and returns their
+ * number. */
 static size_t list_unpacking(ost_py_gradient_sync *self, const ost_py_bucket *bucket,
                              bool only_packed)
 {
@@ -56,15 +57,15 @@ static size_t list_unpacking(ost_py_gradient_sync *self, const ost_py_bucket *bu
     size_t count = 0;
     FOR_EACH_MEMBER (index, bucket) {
         const ost_py_gradient *gradient = &self->gradients[*index];
-        const ost_slot *slot = &self->base.grads.slots[*index];
+        const ost_tensor_meta *meta = &self->base.grads.metas[*index];
         char *data = self->base.grads.items[*index].data;
-        const ost_type type = slot->dtype.type;
+        const ost_type type = meta->dtype.type;
         if (gradient->is_packed)
-            self->moves[count++] =
+            self->conversions[count++] =
                 (ost_conversion){data, ost_py_buffer_at(buffer, buffer->type, gradient->offset),
-                                 slot->count, type, buffer->type};
+                                 meta->count, type, buffer->type};
         else if (!only_packed)
-            self->moves[count++] = (ost_conversion){data, data, slot->count, type, type};
+            self->conversions[count++] = (ost_conversion){data, data, meta->count, type, type};
     }
     return count;
 }
@@ -79,10 +80,11 @@ static int post(const ost_py_gradient_sync *self, PyObject *tensor, PyObject **t
 static int pack_and_post(ost_py_gradient_sync *self, ost_py_bucket *bucket, void *stream)
 {
     const size_t count = list_unpacking(self, bucket, true);
-    for (ost_conversion *move = self->moves; move < self->moves + count; move++)
-        *move = (ost_conversion){(char *)move->from, move->to, move->count, move->from_type,
-                                 move->to_type};
-    if (ost_py_move(self->base.device, self->moves, count, 1, stream) < 0)
+    for (ost_conversion *conversion = self->conversions; conversion < self->conversions + count;
+         conversion++)
+        *conversion = (ost_conversion){(char *)conversion->from, conversion->to, conversion->count,
+                                       conversion->from_type, conversion->to_type};
+    if (ost_py_convert(self->base.device, self->conversions, count, 1, stream) < 0)
         return -1;
     return post(self, (PyObject *)bucket->buffer, &bucket->task);
 }
@@ -91,7 +93,7 @@ static int borrow(ost_py_gradient_sync *self, const ost_py_bucket *bucket)
 {
     ost_py_entries *grads = &self->base.grads;
     FOR_EACH_MEMBER (index, bucket) {
-        /* After a refusal, the user may have replaced a gradient that had not left. */
+        /* After a refusal, the user may have replaced a gradient that was not yet posted. */
         if (!bucket->task && !self->gradients[*index].task)
             ost_py_entries_release(grads, *index);
         if (ost_py_entries_borrow(grads, *index, true) < 0)
@@ -100,14 +102,15 @@ static int borrow(ost_py_gradient_sync *self, const ost_py_bucket *bucket)
     return 0;
 }
 
-static int launch(ost_py_gradient_sync *self, ost_py_bucket *bucket)
+static int start_bucket(ost_py_gradient_sync *self, ost_py_bucket *bucket)
 {
     ost_py_reducer *base = &self->base;
     void *stream;
-    /* On the host, posting waits for no peer, and the back end compares sizes meanwhile. */
+    /* On the CPU, posting waits for no peer, and the backend compares sizes meanwhile. */
     if ((!base->copies_weights && ost_py_reducer_compare_weights(base, NULL) < 0) ||
-        ost_py_reducer_agree(base, base->device != OST_HOST) < 0 ||
-        take_stream(self, bucket, &stream) < 0 || follow_members(self, bucket, stream) < 0 ||
+        ost_py_reducer_check_members(base, base->device != OST_HOST) < 0 ||
+        take_stream(self, bucket, &stream) < 0 ||
+        wait_for_gradient_streams(self, bucket, stream) < 0 ||
         (bucket->buffer && !bucket->task && pack_and_post(self, bucket, stream) < 0))
         return -1;
     FOR_EACH_MEMBER (index, bucket) {
@@ -120,7 +123,7 @@ static int launch(ost_py_gradient_sync *self, ost_py_bucket *bucket)
 }
 
 /* Reducing in place must wait while the backward pass can read the same memory. */
-static int has_shared_member(const ost_py_gradient_sync *self, const ost_py_bucket *bucket)
+static int has_shared_gradient(const ost_py_gradient_sync *self, const ost_py_bucket *bucket)
 {
     int answer = 0;
     FOR_EACH_MEMBER (index, bucket)
@@ -130,20 +133,20 @@ static int has_shared_member(const ost_py_gradient_sync *self, const ost_py_buck
 }
 
 /* Other threads may make more buckets ready meanwhile. */
-static int launch_in_order(ost_py_gradient_sync *self)
+static int start_in_order(ost_py_gradient_sync *self)
 {
-    for (; self->launched < self->bucket_count; self->launched++) {
-        ost_py_bucket *bucket = &self->buckets[self->launched];
-        const int waits = bucket->unready > 0 ? 1 : has_shared_member(self, bucket);
+    for (; self->started < self->bucket_count; self->started++) {
+        ost_py_bucket *bucket = &self->buckets[self->started];
+        const int waits = bucket->unready > 0 ? 1 : has_shared_gradient(self, bucket);
         if (waits)
             return waits < 0 ? -1 : 0;
-        if (borrow(self, bucket) < 0 || launch(self, bucket) < 0)
+        if (borrow(self, bucket) < 0 || start_bucket(self, bucket) < 0)
             return -1;
     }
     return 0;
 }
 
-static int land(ost_py_gradient_sync *self, ost_py_bucket *bucket)
+static int finish_bucket(ost_py_gradient_sync *self, ost_py_bucket *bucket)
 {
     void *stream;
     if (take_stream(self, bucket, &stream) < 0 || ost_py_task_await(&bucket->task) < 0)
@@ -152,7 +155,7 @@ static int land(ost_py_gradient_sync *self, ost_py_bucket *bucket)
         if (ost_py_task_await(&self->gradients[*index].task) < 0)
             return -1;
     const size_t count = list_unpacking(self, bucket, self->base.divisor == 1);
-    if (ost_py_move(self->base.device, self->moves, count, self->base.divisor, stream) < 0)
+    if (ost_py_convert(self->base.device, self->conversions, count, self->base.divisor, stream) < 0)
         return -1;
     FOR_EACH_MEMBER (index, bucket)
         ost_py_entries_release(&self->base.grads, *index);
@@ -162,12 +165,12 @@ static int land(ost_py_gradient_sync *self, ost_py_bucket *bucket)
 static void mark_ready(ost_py_gradient_sync *self, size_t index)
 {
     ost_py_gradient *gradient = &self->gradients[index];
-    if (!gradient->is_ready && self->base.grads.slots[index].count > 0)
+    if (!gradient->is_ready && self->base.grads.metas[index].count > 0)
         self->buckets[gradient->bucket].unready--;
     gradient->is_ready = true;
 }
 
-/* Before anything is packed: a forked child does not have the buffers. */
+/* This must run before anything is packed, since a forked child does not have the buffers. */
 static int refuse_forked_child(const ost_py_gradient_sync *self, const char *method)
 {
     const ost_py_group *group = self->base.group;
@@ -191,7 +194,8 @@ static PyObject *refuse_twice(ost_py_gradient_sync *self, size_t index)
     return NULL;
 }
 
-/* Records what may no longer be so when the step ends. */
+/* Records the gradient's stream and whether it is frozen, since both may change before the step
+ * ends. */
 static int note_ready(ost_py_gradient_sync *self, size_t index)
 {
     const ost_py_entries *grads = &self->base.grads;
@@ -229,22 +233,22 @@ PyObject *ost_py_gradient_sync_ready(PyObject *object, PyObject *given)
         return NULL;
     /* On a shared channel, members could start a bucket on either side of the program's call. */
     if (base->busy || !ost_py_reducer_is_due(base) || ost_py_reducer_shares_channel(base) ||
-        ost_py_agreement_has_failed(&base->agreement))
+        ost_py_consistency_has_failed(&base->consistency))
         Py_RETURN_NONE;
     base->busy = true;
-    const int result = launch_in_order(self);
+    const int result = start_in_order(self);
     base->busy = false;
     return result < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static int mark_spoilt(ost_py_gradient_sync *self, size_t index)
+static int mark_modified(ost_py_gradient_sync *self, size_t index)
 {
-    if (!self->spoilt && !self->has_refused_twice)
-        self->spoilt = ost_py_entries_label(&self->base.grads, index);
+    if (!self->modified && !self->has_refused_twice)
+        self->modified = ost_py_entries_label(&self->base.grads, index);
     return PyErr_Occurred() ? -1 : 0;
 }
 
-/* Clearing a gradient that has left does no harm if every member does so. */
+/* Clearing a gradient after its bucket has started does no harm if every member does so. */
 static int check_untouched(ost_py_gradient_sync *self, size_t index)
 {
     const ost_py_entries *grads = &self->base.grads;
@@ -253,28 +257,28 @@ static int check_untouched(ost_py_gradient_sync *self, size_t index)
                      : 1;
     if (answer == 0 && (answer = ost_py_entries_ask(grads, index, OST_SOURCE_IS_MISSING)) > 0)
         self->gradients[index].was_cleared = true;
-    return answer < 0 ? -1 : answer == 0 ? mark_spoilt(self, index) : 0;
+    return answer < 0 ? -1 : answer == 0 ? mark_modified(self, index) : 0;
 }
 
-static int check_launched(ost_py_gradient_sync *self)
+static int check_started(ost_py_gradient_sync *self)
 {
-    for (size_t turn = self->landed; turn < self->launched; turn++)
-        FOR_EACH_MEMBER (index, &self->buckets[turn])
+    for (size_t number = self->finished; number < self->started; number++)
+        FOR_EACH_MEMBER (index, &self->buckets[number])
             if (check_untouched(self, *index) < 0)
                 return -1;
     return 0;
 }
 
-static int launch_the_rest(ost_py_gradient_sync *self)
+static int start_the_rest(ost_py_gradient_sync *self)
 {
-    for (size_t turn = self->launched; turn < self->bucket_count; turn++)
-        if (borrow(self, &self->buckets[turn]) < 0)
+    for (size_t number = self->started; number < self->bucket_count; number++)
+        if (borrow(self, &self->buckets[number]) < 0)
             return -1;
     /* Autograd may give two parameters one gradient's memory. */
-    if (ost_py_entries_refuse_overlap(&self->base.grads, "replace one's .grad with a copy") < 0)
+    if (ost_py_entries_refuse_aliasing(&self->base.grads, "replace one's .grad with a copy") < 0)
         return -1;
-    for (; self->launched < self->bucket_count; self->launched++)
-        if (launch(self, &self->buckets[self->launched]) < 0)
+    for (; self->started < self->bucket_count; self->started++)
+        if (start_bucket(self, &self->buckets[self->started]) < 0)
             return -1;
     return 0;
 }
@@ -297,21 +301,21 @@ static int post_usage(ost_py_gradient_sync *self)
 /* Parameters that were unfrozen go last, whenever a member noticed, so all post in one order. */
 static int post_the_rest(ost_py_gradient_sync *self)
 {
-    if (self->base.usage.is_posted || self->landed > 0)
+    if (self->base.usage.is_posted || self->finished > 0)
         return 0;
     for (size_t i = 0; i < self->base.grads.count; i++)
         mark_ready(self, i);
-    if (launch_the_rest(self) < 0 || ost_py_gradient_sync_follow_unfrozen(self) < 0 ||
-        (self->launched < self->bucket_count && launch_the_rest(self) < 0))
+    if (start_the_rest(self) < 0 || ost_py_gradient_sync_follow_unfrozen(self) < 0 ||
+        (self->started < self->bucket_count && start_the_rest(self) < 0))
         return -1;
     return post_usage(self);
 }
 
-/* Waiting for the last call drives all before it, with no hand-over to the progress thread after
- * each. */
+/* Waiting for the last call drives all earlier ones too, which saves a hand-over to the progress
+ * thread after each. */
 static int await_last_on_host(ost_py_gradient_sync *self)
 {
-    if (self->base.device != OST_HOST || self->landed == self->bucket_count)
+    if (self->base.device != OST_HOST || self->finished == self->bucket_count)
         return 0;
     ost_py_bucket *bucket = &self->buckets[self->bucket_count - 1];
     PyObject **last = &bucket->task;
@@ -322,15 +326,15 @@ static int await_last_on_host(ost_py_gradient_sync *self)
 }
 
 /* A parameter without a gradient here gets the result only if some member had one. */
-static int settle_missing(ost_py_gradient_sync *self)
+static int commit_missing(ost_py_gradient_sync *self)
 {
     ost_py_usage *usage = &self->base.usage;
     if (usage->count && ost_py_usage_await(usage) < 0)
         return -1;
     for (size_t i = 0; i < usage->count; i++) {
         const bool is_used = !usage->is_known || usage->anywhere[i];
-        if ((self->gradients[i].was_cleared && is_used && mark_spoilt(self, i) < 0) ||
-            (!usage->here[i] && ost_py_entries_settle(&self->base.grads, i, is_used) < 0))
+        if ((self->gradients[i].was_cleared && is_used && mark_modified(self, i) < 0) ||
+            (!usage->here[i] && ost_py_entries_commit_zeros(&self->base.grads, i, is_used) < 0))
             return -1;
     }
     return 0;
@@ -349,14 +353,14 @@ static int copy_statistics(ost_py_gradient_sync *self)
 
 static int reduce_the_rest(ost_py_gradient_sync *self)
 {
-    if ((!self->base.grads.count_as_missing && check_launched(self) < 0) ||
-        post_the_rest(self) < 0 || ost_py_reducer_agree(&self->base, true) < 0 ||
+    if ((!self->base.grads.count_as_missing && check_started(self) < 0) ||
+        post_the_rest(self) < 0 || ost_py_reducer_check_members(&self->base, true) < 0 ||
         await_last_on_host(self) < 0)
         return -1;
-    for (; self->landed < self->bucket_count; self->landed++)
-        if (land(self, &self->buckets[self->landed]) < 0)
+    for (; self->finished < self->bucket_count; self->finished++)
+        if (finish_bucket(self, &self->buckets[self->finished]) < 0)
             return -1;
-    return settle_missing(self) < 0 ? -1 : copy_statistics(self);
+    return commit_missing(self) < 0 ? -1 : copy_statistics(self);
 }
 
 static int look_for_pending(ost_py_gradient_sync *self)
@@ -381,15 +385,15 @@ static int guard_optimizers(ost_py_gradient_sync *self, bool has_reduced)
     return self->unreduced ? 0 : -1;
 }
 
-/* These come after the step has ended, so that the members stay in step. */
+/* These errors are raised after the step has ended, so that the members' calls still match. */
 static int refuse_result(ost_py_gradient_sync *self)
 {
-    if (self->spoilt) {
+    if (self->modified) {
         PyErr_Format(PyExc_RuntimeError,
                      "finish: %U was changed while it was being reduced, so the gradients are "
                      "wrong; clip, unscale or clear them only after finish()",
-                     self->spoilt);
-        Py_CLEAR(self->spoilt);
+                     self->modified);
+        Py_CLEAR(self->modified);
         return -1;
     }
     const ost_py_usage *usage = &self->base.usage;

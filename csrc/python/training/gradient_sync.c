@@ -1,16 +1,16 @@
-/* GradientSync: the type. */
+/* The GradientSync type: its constructor, attributes and table of methods. */
 #include "python/training/gradient_sync.h"
 
 static int build(ost_py_gradient_sync *self, const ost_py_reducer_arguments *given)
 {
     ost_py_reducer *base = &self->base;
     if (ost_py_reducer_init(base, "GradientSync", given, NULL) < 0 ||
-        ost_py_reducer_settle(base, base->grads.device) < 0)
+        ost_py_reducer_set_device(base, base->grads.device) < 0)
         return -1;
     const size_t count = base->grads.count;
     self->gradients = PyMem_Calloc(count, sizeof *self->gradients);
-    self->moves = PyMem_Calloc(count, sizeof *self->moves);
-    if (!self->gradients || !self->moves) {
+    self->conversions = PyMem_Calloc(count, sizeof *self->conversions);
+    if (!self->gradients || !self->conversions) {
         PyErr_NoMemory();
         return -1;
     }
@@ -60,7 +60,7 @@ static int clear(PyObject *object)
     }
     Py_CLEAR(self->fusion);
     Py_CLEAR(self->statistics);
-    Py_CLEAR(self->spoilt);
+    Py_CLEAR(self->modified);
     Py_CLEAR(self->unreduced);
     ost_py_replicas_clear(&self->replicas);
     ost_py_reducer_clear(&self->base);
@@ -76,7 +76,7 @@ static void dealloc(PyObject *object)
         ost_py_bucket_free(&self->buckets[number]);
     PyMem_Free(self->gradients);
     PyMem_Free(self->buckets);
-    PyMem_Free(self->moves);
+    PyMem_Free(self->conversions);
     PyTypeObject *type = Py_TYPE(object);
     type->tp_free(object);
     Py_DECREF(type);
@@ -105,9 +105,9 @@ static PyObject *copy_buffers(PyObject *object, PyObject *args)
     if (!PyArg_ParseTuple(args, "O!", &PyList_Type, &buffers) ||
         ost_py_reducer_enter(base, "finish") < 0)
         return NULL;
-    /* Members whose parameters differ hear of that first. */
+    /* If the members' parameters differ, that mismatch must be the first error that they see. */
     const bool copies =
-        ost_py_reducer_has_peers(base) && !ost_py_agreement_has_failed(&base->agreement);
+        ost_py_reducer_has_peers(base) && !ost_py_consistency_has_failed(&base->consistency);
     const int result = copies ? ost_py_replicas_copy(&self->replicas, buffers, base->group,
                                                      base->device, base->name)
                               : 0;
@@ -115,11 +115,11 @@ static PyObject *copy_buffers(PyObject *object, PyObject *args)
     return result < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *list_members(const ost_py_bucket *bucket)
+static PyObject *list_indices(const ost_py_bucket *bucket)
 {
     PyObject *members = PyList_New((Py_ssize_t)bucket->count);
     for (size_t i = 0; members && i < bucket->count; i++) {
-        PyObject *index = PyLong_FromSize_t(bucket->members[i]);
+        PyObject *index = PyLong_FromSize_t(bucket->indices[i]);
         if (!index || PyList_SetItem(members, (Py_ssize_t)i, index) < 0)
             Py_CLEAR(members);
     }
@@ -133,7 +133,7 @@ static PyObject *get_buckets(PyObject *object, void *Py_UNUSED(closure))
     for (size_t number = self->bucket_count; buckets && number-- > 0;) {
         if (self->buckets[number].count == 0)
             continue;
-        PyObject *members = list_members(&self->buckets[number]);
+        PyObject *members = list_indices(&self->buckets[number]);
         if (!members || PyList_Append(buckets, members) < 0)
             Py_CLEAR(buckets);
         Py_XDECREF(members);
@@ -144,7 +144,8 @@ static PyObject *get_buckets(PyObject *object, void *Py_UNUSED(closure))
 static PyMethodDef methods[] = {
     {"ready", ost_py_gradient_sync_ready, METH_O,
      "ready($self, i, /)\n--\n\n"
-     "Say that gradient i is finished. Its bucket leaves once all that go before it have."},
+     "Say that gradient i is finished. Its bucket is reduced once all its gradients are ready\n"
+     "and every later bucket has started."},
     {"finish", OST_PY_METHOD(ost_py_gradient_sync_finish), METH_FASTCALL | METH_KEYWORDS,
      "finish($self, /, *, force=False)\n--\n\n"
      "End a backward pass. Returns whether the gradients are now reduced, as opposed to left\n"
@@ -159,7 +160,7 @@ static PyMethodDef methods[] = {
 static PyGetSetDef attributes[] = {
     {"_factor", ost_py_reducer_get_factor, NULL, NULL, NULL},
     {"_peers", ost_py_reducer_get_peers, NULL, NULL, NULL},
-    {"buckets", get_buckets, NULL, "The indices in each bucket. The last bucket leaves first.",
+    {"buckets", get_buckets, NULL, "The indices in each bucket. The last bucket is reduced first.",
      NULL},
     {0},
 };
@@ -167,9 +168,10 @@ static PyGetSetDef attributes[] = {
 int ost_py_add_gradient_sync(PyObject *module)
 {
     PyType_Slot slots[] = {
-        {Py_tp_doc, "GradientSync(grads, group, context=None, *, op=None, loss_repeats=1)\n--\n\n"
-                    "Reduces gradients in place, in buckets that leave while backward is running.\n"
-                    "An entry of grads may be a parameter, whose .grad is read in each step."},
+        {Py_tp_doc,
+         "GradientSync(grads, group, context=None, *, op=None, loss_repeats=1)\n--\n\n"
+         "Reduces gradients in place, bucket by bucket, while backward is still running.\n"
+         "An entry of grads may be a parameter, whose .grad is read in each step."},
         {Py_tp_new, new},
         {Py_tp_traverse, traverse},
         {Py_tp_clear, clear},

@@ -9,7 +9,7 @@
 
 typedef struct {
     size_t bucket;
-    bool is_packed;   /* or else it is reduced where it lies */
+    bool is_packed;   /* or else it is reduced in place */
     size_t offset;    /* in its bucket's buffer */
     bool is_new;      /* it needs a bucket: at first, and once its parameter is unfrozen */
     bool was_cleared; /* set to None after its bucket started */
@@ -19,14 +19,14 @@ typedef struct {
 } ost_py_gradient;
 
 typedef struct {
-    size_t *members, count;
+    size_t *indices, count;
     ost_py_buffer *buffer; /* NULL if it packs nothing */
     size_t unready;
     PyObject *task;
 } ost_py_bucket;
 
 #define FOR_EACH_MEMBER(index, bucket)                                                             \
-    for (const size_t *(index) = (bucket)->members; (index) < (bucket)->members + (bucket)->count; \
+    for (const size_t *(index) = (bucket)->indices; (index) < (bucket)->indices + (bucket)->count; \
          (index)++)
 
 typedef struct {
@@ -37,16 +37,16 @@ typedef struct {
     ost_py_gradient *gradients;
     ost_py_bucket *buckets; /* in the order in which they start */
     size_t bucket_count;
-    ost_conversion *moves; /* room for one for each gradient */
-    PyObject *statistics;  /* a list of the parameters that the forward pass updates */
+    ost_conversion *conversions; /* scratch space, one for each gradient */
+    PyObject *statistics;        /* a list of the parameters that the forward pass updates */
     ost_py_replicas replicas;
-    PyObject *unreduced; /* in mid-accumulation, what refuses an optimizer's step */
+    PyObject *unreduced; /* during accumulation, the guard that refuses an optimizer's step */
 
-    /* How many buckets have started in this step, and how many of those are back. */
-    size_t launched, landed;
+    /* How many buckets have started in this step, and how many of those have finished. */
+    size_t started, finished;
     bool may_be_empty;      /* the step was forced right after a reduction */
-    bool has_refused_twice; /* a gradient that was ready already, in this step */
-    PyObject *spoilt;       /* the label of a gradient that changed after its bucket started */
+    bool has_refused_twice; /* ready() was called twice for a gradient in this step */
+    PyObject *modified;     /* the label of a gradient that changed after its bucket started */
 } ost_py_gradient_sync;
 
 /* gradient_buckets.c */
@@ -54,7 +54,8 @@ typedef struct {
 int ost_py_gradient_sync_read_fusion(ost_py_gradient_sync *self, PyObject *group);
 /* Puts the new gradients in buckets that start after all others. A failure adds none. */
 int ost_py_gradient_sync_add_buckets(ost_py_gradient_sync *self);
-/* Does so for the parameters that are no longer frozen. Members must call it at the same point. */
+/* Adds buckets for the parameters that have been unfrozen. Members must call it at the same
+ * point. */
 int ost_py_gradient_sync_follow_unfrozen(ost_py_gradient_sync *self);
 void ost_py_bucket_free(ost_py_bucket *bucket);
 

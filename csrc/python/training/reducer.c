@@ -1,3 +1,4 @@
+/* The settings, channel and consistency checks that both training classes use. */
 #include "python/training/reducer.h"
 
 #include "device/device.h"
@@ -53,7 +54,7 @@ static ost_py_group *derive(const ost_py_reducer *self, const ost_py_group *pare
                         *parent->label ? " " : "", self->name);
     if (comm->has_options)
         ost_comm_configure(group->comm, comm->options);
-    ost_py_group_govern(group, self->context);
+    ost_py_group_set_context(group, self->context);
     return group;
 }
 
@@ -70,8 +71,8 @@ bool ost_py_reducer_has_peers(const ost_py_reducer *self)
 
 void ost_py_reducer_add_digest(ost_py_reducer *self, uint64_t more)
 {
-    ost_py_agreement_clear(&self->agreement);
-    self->agreement.own.layout = ost_hash_add(self->agreement.own.layout, more);
+    ost_py_consistency_clear(&self->consistency);
+    self->consistency.own.layout = ost_hash_add(self->consistency.own.layout, more);
 }
 
 static int make_channel(ost_py_reducer *self, PyObject *given)
@@ -85,7 +86,7 @@ static int make_channel(ost_py_reducer *self, PyObject *given)
     long number;
     if (!ost_py_group_comm(parent, OST_ALL_REDUCE) || count_channels(parent->comm, 0, &number) < 0)
         return -1;
-    /* Processes that share only an id have the one communicator. */
+    /* A joined group has only one communicator. */
     self->group = ost_py_group_is_joined(parent)
                       ? (ost_py_group *)Py_NewRef(parent)
                       : derive(self, parent, &parent->comm->members, number);
@@ -183,7 +184,7 @@ static int hash_names(ost_py_reducer *self)
         Py_ssize_t length;
         const char *text = name ? PyUnicode_AsUTF8AndSize(name, &length) : NULL;
         if (text)
-            ost_list_hash_add(&self->agreement.own.names, ost_hash_bytes(text, (size_t)length));
+            ost_list_hash_add(&self->consistency.own.names, ost_hash_bytes(text, (size_t)length));
         Py_XDECREF(name);
         if (!text)
             return -1;
@@ -195,7 +196,7 @@ int ost_py_reducer_init(ost_py_reducer *self, const char *name,
                         const ost_py_reducer_arguments *given, const ost_py_entries *params)
 {
     self->name = name;
-    self->agreement.tag =
+    self->consistency.subject =
         "the tensors (their number, order, shapes, types, memory layout or device) or the settings";
     return choose_context(self, given->context) < 0 || make_channel(self, given->group) < 0 ||
                    choose_op(self, given->op) < 0 || read_settings(self, given->loss_repeats) < 0 ||
@@ -204,7 +205,7 @@ int ost_py_reducer_init(ost_py_reducer *self, const char *name,
                : hash_names(self);
 }
 
-int ost_py_reducer_settle(ost_py_reducer *self, int32_t device)
+int ost_py_reducer_set_device(ost_py_reducer *self, int32_t device)
 {
     self->device = device == OST_ANY_DEVICE ? OST_HOST : device;
     ost_py_reducer_add_digest(self, self->device == OST_HOST);
@@ -223,53 +224,54 @@ static PyObject *list_weights(const ost_py_reducer *self, const ost_py_entries *
 
 int ost_py_reducer_compare_weights(ost_py_reducer *self, const ost_py_entries *params)
 {
-    ost_py_agreement *agreement = &self->agreement;
-    if (agreement->needs_equal_weights || !ost_py_reducer_has_peers(self))
+    ost_py_consistency *consistency = &self->consistency;
+    if (consistency->needs_equal_weights || !ost_py_reducer_has_peers(self))
         return 0;
-    if (agreement->all && ost_py_reducer_agree(self, true) < 0)
+    if (consistency->all && ost_py_reducer_check_members(self, true) < 0)
         return -1;
-    /* Frozen ones may rightly differ: they can be shards, or a forward pass's statistics. */
+    /* Frozen weights may rightly differ: they can be shards, or a forward pass's statistics. */
     PyObject *weights = list_weights(self, params, false);
-    const int result = weights ? ost_py_replicas_hash(weights, &agreement->own.weights) : -1;
+    const int result = weights ? ost_py_replicas_hash(weights, &consistency->own.weights) : -1;
     Py_XDECREF(weights);
     if (result == 0) {
-        ost_py_agreement_clear(agreement);
-        agreement->needs_equal_weights = true;
+        ost_py_consistency_clear(consistency);
+        consistency->needs_equal_weights = true;
     }
     return result;
 }
 
-/* Has the pending MismatchError name the first tensor that differs, if every member is here. */
+/* Makes the pending MismatchError name the first tensor that differs, if every member can take
+ * part. */
 static int find_difference(ost_py_reducer *self, const ost_py_entries *params)
 {
-    ost_py_agreement *agreement = &self->agreement;
-    if (!ost_py_agreement_can_explain(agreement))
+    ost_py_consistency *consistency = &self->consistency;
+    if (!ost_py_consistency_can_explain(consistency))
         return 0;
     PyErr_Clear();
-    agreement->detail =
+    consistency->detail =
         ost_py_call_helper("orthostrat._interop.parameters", "first_difference", "(OOO)",
                            self->grads.sources, params ? params->sources : Py_None, self->group);
-    if (!agreement->detail)
+    if (!consistency->detail)
         return -1;
-    (void)ost_py_reducer_agree(self, true);
+    (void)ost_py_reducer_check_members(self, true);
     return 0;
 }
 
-/* Unless the copy was asked for, members that do not match hear of it at their first step. */
+/* Unless the user asked for the copy, a mismatch is raised at the first step instead of here. */
 static int copy_weights(ost_py_reducer *self, const ost_py_entries *params, PyObject *weights,
                         bool was_asked_for)
 {
-    ost_py_agreement *agreement = &self->agreement;
-    if (ost_py_replicas_hash(weights, &agreement->own.weights) < 0)
+    ost_py_consistency *consistency = &self->consistency;
+    if (ost_py_replicas_hash(weights, &consistency->own.weights) < 0)
         return -1;
-    agreement->own.explains = true;
-    const int result = ost_py_reducer_agree(self, true);
-    agreement->own.explains = false;
+    consistency->own.explains = true;
+    const int result = ost_py_reducer_check_members(self, true);
+    consistency->own.explains = false;
     if (result == 0)
-        return ost_py_agreement_has_equal_weights(agreement)
+        return ost_py_consistency_has_equal_weights(consistency)
                    ? 0
                    : ost_py_replicas_broadcast(weights, self->group);
-    if (!ost_py_agreement_has_failed(agreement) || find_difference(self, params) < 0 ||
+    if (!ost_py_consistency_has_failed(consistency) || find_difference(self, params) < 0 ||
         was_asked_for)
         return -1;
     PyErr_Clear();
@@ -310,7 +312,7 @@ void ost_py_reducer_clear(ost_py_reducer *self)
     Py_CLEAR(self->context);
     Py_CLEAR(self->group);
     Py_CLEAR(self->op);
-    ost_py_agreement_clear(&self->agreement);
+    ost_py_consistency_clear(&self->consistency);
     ost_py_usage_clear(&self->usage);
 }
 
@@ -393,9 +395,9 @@ PyObject *ost_py_reducer_checksum(PyObject *Py_UNUSED(object), PyObject *tensor)
     return result < 0 ? NULL : PyLong_FromUnsignedLongLong(hash.ordered);
 }
 
-int ost_py_reducer_agree(ost_py_reducer *self, bool wait)
+int ost_py_reducer_check_members(ost_py_reducer *self, bool wait)
 {
-    return wait || ost_py_agreement_has_failed(&self->agreement)
-               ? ost_py_agreement_reach(&self->agreement, self->group, self->name)
-               : ost_py_agreement_ask(&self->agreement, self->group);
+    return wait || ost_py_consistency_has_failed(&self->consistency)
+               ? ost_py_consistency_verify(&self->consistency, self->group, self->name)
+               : ost_py_consistency_post(&self->consistency, self->group);
 }

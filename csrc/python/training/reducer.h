@@ -14,16 +14,16 @@ typedef struct {
     ost_py_context *context;
     ost_py_group *group; /* the channel */
     ost_py_entries grads;
-    int32_t device; /* settled */
+    int32_t device; /* an index, or OST_HOST */
 
     PyObject *op;
     int32_t divisor; /* of the reduced gradients, for a loss that several members repeat */
     bool in_float32;
-    int64_t accumulation, steps; /* how many make a reduction, and have passed since the last */
+    int64_t accumulation, steps; /* steps per reduction, and steps since the last one */
 
-    ost_py_agreement agreement;
+    ost_py_consistency consistency;
     ost_py_usage usage;
-    bool copies_weights; /* when it is made; or else the first step compares them */
+    bool copies_weights; /* in the constructor; or else the first step compares them */
     bool busy, closed;
 } ost_py_reducer;
 
@@ -35,18 +35,18 @@ typedef struct {
  * even after a failure. */
 int ost_py_reducer_init(ost_py_reducer *self, const char *name,
                         const ost_py_reducer_arguments *given, const ost_py_entries *params);
-/* Sets `device`. OST_ANY_DEVICE, that of empty tensors, becomes the host. */
-int ost_py_reducer_settle(ost_py_reducer *self, int32_t device);
-/* Ends a constructor: takes the channel for good, and copies the first member's weights unless the
- * context forbids it. */
+/* Sets `device`. OST_ANY_DEVICE, that of empty tensors, becomes the CPU. */
+int ost_py_reducer_set_device(ost_py_reducer *self, int32_t device);
+/* The last step of a constructor: reserves the channel's number, and copies the first member's
+ * weights unless the context forbids it. */
 int ost_py_reducer_open(ost_py_reducer *self, PyObject *given_group, const ost_py_entries *params);
 
-/* Makes the members agree on `more` as well, before the next collective. */
+/* Adds `more` to the digest, so that the members compare it before the next collective. */
 void ost_py_reducer_add_digest(ost_py_reducer *self, uint64_t more);
-/* Makes the next agreement cover the trained weights as they are now. */
+/* Makes the next consistency check cover the trained weights as they are at this call. */
 int ost_py_reducer_compare_weights(ost_py_reducer *self, const ost_py_entries *params);
 
-/* False in a group of one, and in a job that only plays one rank. */
+/* False in a group of one, and in a job that simulates one rank without its peers. */
 bool ost_py_reducer_has_peers(const ost_py_reducer *self);
 /* Whether the channel is the joined group itself, on which the program may make calls too. */
 bool ost_py_reducer_shares_channel(const ost_py_reducer *self);
@@ -73,7 +73,7 @@ PyObject *ost_py_reducer_subgroup(const ost_py_reducer *self, int32_t first, int
 /* Closes the channel or a subgroup, unless it is NULL or the joined group that the user gave. */
 int ost_py_reducer_close_group(ost_py_group *group);
 
-/* Refuses a closed object, and one that another thread is inside. Then sets `busy`. */
+/* Refuses a closed object, and one that another thread is using. Then sets `busy`. */
 int ost_py_reducer_enter(ost_py_reducer *self, const char *method);
 int ost_py_reducer_require_open(const ost_py_reducer *self, const char *method);
 
@@ -86,8 +86,8 @@ static inline bool ost_py_reducer_is_due(const ost_py_reducer *self)
 int ost_py_reducer_read_force(ost_py_signature *signature, PyObject *const *args, Py_ssize_t nargs,
                               PyObject *kwnames);
 
-/* A forced call that follows a reduction may end a backward pass, or may have nothing to do. A
- * member with nothing pending says that it has no gradients, so the usage flags decide for all. */
+/* A forced call right after a reduction may end a backward pass, or may have nothing to do. A
+ * member with nothing pending reports no gradients, so the usage flags decide for all members. */
 
 /* 1 if a gradient here may have changed since it was last reduced. */
 int ost_py_reducer_has_pending(const ost_py_reducer *self);
@@ -103,6 +103,6 @@ PyObject *ost_py_reducer_checksum(PyObject *object, PyObject *tensor);
 
 /* Call before each collective. Only the first sends the digests; with `wait` it raises
  * MismatchError unless they are equal. */
-int ost_py_reducer_agree(ost_py_reducer *self, bool wait);
+int ost_py_reducer_check_members(ost_py_reducer *self, bool wait);
 
 #endif

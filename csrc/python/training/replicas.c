@@ -1,3 +1,4 @@
+/* Hashes and broadcasts replicated tensors. */
 #include "python/training/replicas.h"
 
 #include "checkpoint/checksums.h"
@@ -14,31 +15,31 @@ typedef struct {
     char *data;
     size_t bytes;
     int32_t device;
-    uint64_t form; /* a hash of its shape and type */
-} loan;
+    uint64_t meta_hash; /* a hash of its shape and type */
+} held_tensor;
 
-static int borrow(PyObject *object, loan *lent)
+static int borrow(PyObject *object, held_tensor *held)
 {
     ost_tensor tensor;
-    if (ost_py_view_borrow(object, NULL, &tensor, &lent->hold) < 0)
+    if (ost_py_view_borrow(object, NULL, &tensor, &held->hold) < 0)
         return -1;
-    lent->data = tensor.data;
-    lent->bytes = tensor.count * tensor.dtype.size;
-    lent->device = tensor.device;
-    lent->form = ost_hash_add(
+    held->data = tensor.data;
+    held->bytes = tensor.count * tensor.dtype.size;
+    held->device = tensor.device;
+    held->meta_hash = ost_hash_add(
         ost_hash_bytes((const char *)tensor.dims, (size_t)tensor.ndim * sizeof *tensor.dims),
         ost_hash_add(tensor.dtype.type, tensor.dtype.size));
     ost_error error;
     ost_status status = OST_OK;
-    if (lent->bytes && (!tensor.contiguous || !tensor.data))
+    if (held->bytes && (!tensor.contiguous || !tensor.data))
         status =
             ost_fail(&error, OST_ERR_VALUE,
                      "a weight or buffer of the shape %s is not C-contiguous, or has no memory",
                      ost_shape_name(ost_tensor_shape(&tensor)).text);
-    else if (lent->bytes && lent->device != OST_HOST)
-        status = ost_cuda_resolve_device(&lent->device, 0, &error);
+    else if (held->bytes && held->device != OST_HOST)
+        status = ost_cuda_resolve_device(&held->device, 0, &error);
     if (status != OST_OK)
-        ost_py_view_release(&lent->hold);
+        ost_py_view_release(&held->hold);
     return ost_py_check(status, &error);
 }
 
@@ -54,23 +55,23 @@ static uint64_t add_chunk(uint64_t hash, const char *chunk, size_t bytes)
 }
 
 /* `room` holds a chunk. */
-static int hash_one(const loan *lent, char *room, uint64_t *hash)
+static int hash_one(const held_tensor *held, char *room, uint64_t *hash)
 {
-    const bool on_host = lent->device == OST_HOST;
+    const bool on_host = held->device == OST_HOST;
     void *stream = NULL;
-    if (lent->bytes && !on_host && ost_py_view_stream(&lent->hold, lent->device, &stream) < 0)
+    if (held->bytes && !on_host && ost_py_view_stream(&held->hold, held->device, &stream) < 0)
         return -1;
-    *hash = lent->form;
-    for (size_t at = 0; at < lent->bytes; at += CHUNK) {
-        const size_t bytes = lent->bytes - at < CHUNK ? lent->bytes - at : CHUNK;
+    *hash = held->meta_hash;
+    for (size_t at = 0; at < held->bytes; at += CHUNK) {
+        const size_t bytes = held->bytes - at < CHUNK ? held->bytes - at : CHUNK;
         const int refused =
-            on_host ? 0 : ost_py_download(lent->device, room, lent->data + at, bytes, stream);
+            on_host ? 0 : ost_py_download(held->device, room, held->data + at, bytes, stream);
         if (refused > 0)
             PyErr_SetString(PyExc_RuntimeError, "the weights cannot be compared in a CUDA graph; "
                                                 "run one step before capturing");
         if (refused)
             return -1;
-        *hash = add_chunk(*hash, on_host ? lent->data + at : room, bytes);
+        *hash = add_chunk(*hash, on_host ? held->data + at : room, bytes);
     }
     return 0;
 }
@@ -85,12 +86,12 @@ int ost_py_replicas_hash(PyObject *tensors, ost_list_hash *hash)
     *hash = (ost_list_hash){0};
     int result = 0;
     for (Py_ssize_t i = 0; result == 0 && i < PyList_GET_SIZE(tensors); i++) {
-        loan lent;
+        held_tensor held;
         uint64_t own = 0;
-        if ((result = borrow(PyList_GET_ITEM(tensors, i), &lent)) < 0)
+        if ((result = borrow(PyList_GET_ITEM(tensors, i), &held)) < 0)
             break;
-        result = hash_one(&lent, room, &own);
-        ost_py_view_release(&lent.hold);
+        result = hash_one(&held, room, &own);
+        ost_py_view_release(&held.hold);
         ost_list_hash_add(hash, own);
     }
     PyMem_Free(room);
@@ -115,18 +116,18 @@ int ost_py_replicas_broadcast(PyObject *tensors, ost_py_group *group)
     return 0;
 }
 
-static int agree(ost_py_replicas *self, const loan *loans, size_t count, ost_py_group *group,
-                 const char *caller)
+static int check_members(ost_py_replicas *self, const held_tensor *held_tensors, size_t count,
+                         ost_py_group *group, const char *caller)
 {
-    ost_py_agreement *agreement = &self->agreement;
+    ost_py_consistency *consistency = &self->consistency;
     uint64_t layout = 0;
     for (size_t i = 0; i < count; i++)
-        layout = ost_hash_add(layout, loans[i].form);
-    if (layout != agreement->own.layout)
-        ost_py_agreement_clear(agreement);
-    agreement->own.layout = layout;
-    agreement->tag = "the buffers (their number, order, shapes or types)";
-    return ost_py_agreement_reach(agreement, group, caller);
+        layout = ost_hash_add(layout, held_tensors[i].meta_hash);
+    if (layout != consistency->own.layout)
+        ost_py_consistency_clear(consistency);
+    consistency->own.layout = layout;
+    consistency->subject = "the buffers (their number, order, shapes or types)";
+    return ost_py_consistency_verify(consistency, group, caller);
 }
 
 static int make_room(ost_py_replicas *self, int32_t device, size_t bytes)
@@ -139,24 +140,24 @@ static int make_room(ost_py_replicas *self, int32_t device, size_t bytes)
             return -1;
         bytes *= 2;
     }
-    if (ost_py_prepare_moves(device) < 0)
+    if (ost_py_prepare_conversions(device) < 0)
         return -1;
     Py_XSETREF(self->packed, ost_py_buffer_new(device, OST_UINT8, bytes));
     return self->packed ? 0 : -1;
 }
 
-static size_t packed_size(const loan *lent)
+static size_t packed_size(const held_tensor *held)
 {
-    return lent->bytes < PACKED_BELOW ? (lent->bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT : 0;
+    return held->bytes < PACKED_BELOW ? (held->bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT : 0;
 }
 
-/* `moves` has room for one for each tensor. */
-static int copy_small(ost_py_replicas *self, const loan *loans, size_t count, ost_conversion *moves,
-                      ost_py_group *group, int32_t device)
+/* `conversions` has room for one entry per tensor. */
+static int copy_small(ost_py_replicas *self, const held_tensor *held_tensors, size_t count,
+                      ost_conversion *conversions, ost_py_group *group, int32_t device)
 {
     size_t bytes = 0, listed = 0;
     void *stream = NULL;
-    for (const loan *each = loans; each < loans + count; each++) {
+    for (const held_tensor *each = held_tensors; each < held_tensors + count; each++) {
         if (bytes == 0 && each->bytes && device != OST_HOST &&
             ost_py_view_stream(&each->hold, device, &stream) < 0)
             return -1;
@@ -168,25 +169,27 @@ static int copy_small(ost_py_replicas *self, const loan *loans, size_t count, os
         return -1;
     const bool is_first = group->comm->position == 0;
     char *place = self->packed->data;
-    for (const loan *each = loans; each < loans + count; place += packed_size(each++))
+    for (const held_tensor *each = held_tensors; each < held_tensors + count;
+         place += packed_size(each++))
         if (packed_size(each))
-            moves[listed++] =
+            conversions[listed++] =
                 (ost_conversion){is_first ? place : each->data, is_first ? each->data : place,
                                  each->bytes, OST_UINT8, OST_UINT8};
     PyObject *used = ost_py_buffer_view(self->packed, OST_UINT8, 0, bytes);
-    const bool failed = !used || (is_first && ost_py_move(device, moves, listed, 1, stream) < 0) ||
+    const bool failed = !used ||
+                        (is_first && ost_py_convert(device, conversions, listed, 1, stream) < 0) ||
                         broadcast(used, group) < 0 ||
-                        (!is_first && ost_py_move(device, moves, listed, 1, stream) < 0);
+                        (!is_first && ost_py_convert(device, conversions, listed, 1, stream) < 0);
     Py_XDECREF(used);
     return failed ? -1 : 0;
 }
 
-static int require_device(const loan *lent, int32_t device)
+static int require_device(const held_tensor *held, int32_t device)
 {
-    if (lent->bytes == 0 || lent->device == device)
+    if (held->bytes == 0 || held->device == device)
         return 0;
     PyErr_Format(PyExc_ValueError, "a buffer is on %s, but the gradients are on %s",
-                 ost_device_name(lent->device).text, ost_device_name(device).text);
+                 ost_device_name(held->device).text, ost_device_name(device).text);
     return -1;
 }
 
@@ -196,34 +199,35 @@ int ost_py_replicas_copy(ost_py_replicas *self, PyObject *tensors, ost_py_group 
     const size_t count = (size_t)PyList_GET_SIZE(tensors);
     if (count == 0 || group->comm->members.size == 1)
         return 0;
-    loan *loans = PyMem_Calloc(count, sizeof *loans);
-    ost_conversion *moves = PyMem_Calloc(count, sizeof *moves);
-    if (!loans || !moves) {
-        PyMem_Free(loans);
-        PyMem_Free(moves);
+    held_tensor *held_tensors = PyMem_Calloc(count, sizeof *held_tensors);
+    ost_conversion *conversions = PyMem_Calloc(count, sizeof *conversions);
+    if (!held_tensors || !conversions) {
+        PyMem_Free(held_tensors);
+        PyMem_Free(conversions);
         PyErr_NoMemory();
         return -1;
     }
-    size_t held = 0;
+    size_t held_count = 0;
     int result = 0;
-    while (result == 0 && held < count &&
-           (result = borrow(PyList_GET_ITEM(tensors, (Py_ssize_t)held), &loans[held])) == 0)
-        result = require_device(&loans[held++], device);
-    if (result == 0 && (result = agree(self, loans, count, group, caller)) == 0)
-        result = copy_small(self, loans, count, moves, group, device);
+    while (result == 0 && held_count < count &&
+           (result = borrow(PyList_GET_ITEM(tensors, (Py_ssize_t)held_count),
+                            &held_tensors[held_count])) == 0)
+        result = require_device(&held_tensors[held_count++], device);
+    if (result == 0 && (result = check_members(self, held_tensors, count, group, caller)) == 0)
+        result = copy_small(self, held_tensors, count, conversions, group, device);
     for (size_t i = 0; result == 0 && i < count; i++)
-        if (loans[i].bytes >= PACKED_BELOW)
-            result = broadcast(loans[i].hold.object, group);
-    while (held > 0)
-        ost_py_view_release(&loans[--held].hold);
-    PyMem_Free(loans);
-    PyMem_Free(moves);
+        if (held_tensors[i].bytes >= PACKED_BELOW)
+            result = broadcast(held_tensors[i].hold.object, group);
+    while (held_count > 0)
+        ost_py_view_release(&held_tensors[--held_count].hold);
+    PyMem_Free(held_tensors);
+    PyMem_Free(conversions);
     return result;
 }
 
 void ost_py_replicas_clear(ost_py_replicas *self)
 {
-    ost_py_agreement_clear(&self->agreement);
+    ost_py_consistency_clear(&self->consistency);
     Py_CLEAR(self->packed);
     Py_CLEAR(self->outgrown);
 }

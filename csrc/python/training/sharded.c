@@ -3,13 +3,13 @@
 
 #include "python/errors.h"
 
-/* A round's bytes: on the host few enough to stay in the cache, on a device enough to fill a link.
- */
+/* Bytes per round: on the CPU few enough to stay in the cache, on a GPU enough to fill the
+ * interconnect. */
 enum { ROUND_ON_HOST = 4 << 20, ROUND_ON_DEVICE = 64 << 20, FEWEST_FROM_A_SHARD = 16 << 10 };
 
 static ost_status check_pair(const ost_py_sharded *self, size_t i, ost_error *error)
 {
-    const ost_slot *param = &self->params.slots[i], *grad = &self->base.grads.slots[i];
+    const ost_tensor_meta *param = &self->params.metas[i], *grad = &self->base.grads.metas[i];
     if (param->shape_hash != grad->shape_hash)
         return ost_fail(
             error, OST_ERR_VALUE,
@@ -20,7 +20,7 @@ static ost_status check_pair(const ost_py_sharded *self, size_t i, ost_error *er
                         "params[%zu] and grads[%zu] differ in memory layout; list the parameter as "
                         "its own gradient",
                         i, i);
-    const ost_slot *odd = ost_type_is_float(param->dtype.type) ? grad : param;
+    const ost_tensor_meta *odd = ost_type_is_float(param->dtype.type) ? grad : param;
     if (param->count && !ost_type_is_float(odd->dtype.type))
         return ost_fail(error, OST_ERR_VALUE, "%s[%zu] is %s, but only floats can be sharded",
                         odd == param ? "params" : "grads", i, ost_dtype_name(odd->dtype).text);
@@ -38,12 +38,12 @@ static ost_status pair_up(ost_py_sharded *self, ost_error *error)
                         ost_device_name(params->device).text, ost_device_name(grads->device).text);
     for (size_t i = 0; i < params->count; i++) {
         if (grads->items[i].kind == OST_ENTRY_NONE)
-            grads->slots[i] = params->slots[i];
+            grads->metas[i] = params->metas[i];
         if (grads->items[i].kind != OST_ENTRY_FROZEN) {
             OST_TRY(check_pair(self, i, error));
             continue;
         }
-        params->slots[i].count = 0;
+        params->metas[i].count = 0;
         params->items[i].kind = OST_ENTRY_NONE;
     }
     return OST_OK;
@@ -87,11 +87,11 @@ static int make_buffers(ost_py_sharded *self)
     const size_t count = self->params.count, shards = (size_t)self->shards;
     const int32_t device = self->base.device;
     ost_error error;
-    if (ost_py_check(ost_flat_init(&self->flat, self->params.slots, count, self->shards, &error),
+    if (ost_py_check(ost_flat_init(&self->flat, self->params.metas, count, self->shards, &error),
                      &error) < 0)
         return -1;
-    self->gathered_as = ost_flat_common_type(self->params.slots, count);
-    self->reduced_as = widened(self, ost_flat_common_type(self->base.grads.slots, count));
+    self->gathered_as = ost_flat_common_type(self->params.metas, count);
+    self->reduced_as = widened(self, ost_flat_common_type(self->base.grads.metas, count));
     const ost_type kept_as = widened(self, self->gathered_as);
     const ost_type staged_as =
         ost_dtype_of(self->reduced_as).size > ost_dtype_of(self->gathered_as).size
@@ -104,12 +104,12 @@ static int make_buffers(ost_py_sharded *self)
         (fitting / FEWEST_FROM_A_SHARD + (fitting < FEWEST_FROM_A_SHARD)) * FEWEST_FROM_A_SHARD;
     self->round = self->round < self->flat.shard ? self->round : self->flat.shard;
     self->segments = PyMem_Calloc(count, sizeof *self->segments);
-    self->moves = PyMem_Calloc(count + 2 * shards, sizeof *self->moves);
-    if (!self->segments || !self->moves) {
+    self->conversions = PyMem_Calloc(count + 2 * shards, sizeof *self->conversions);
+    if (!self->segments || !self->conversions) {
         PyErr_NoMemory();
         return -1;
     }
-    return ost_py_prepare_moves(device) == 0 && ost_py_sharded_prepare_merges(self) == 0 &&
+    return ost_py_prepare_conversions(device) == 0 && ost_py_sharded_prepare_merges(self) == 0 &&
                    ost_py_usage_init(&self->base.usage, self->base.group, device, count) == 0 &&
                    (self->known = ost_py_buffer_new(device, self->gathered_as, self->flat.shard)) &&
                    (self->staging = ost_py_buffer_new(device, staged_as, self->round * shards)) &&
@@ -126,7 +126,7 @@ static int build(ost_py_sharded *self, PyObject *params, const ost_py_reducer_ar
     if (ost_py_entries_of_parameters(&self->params, params) < 0 ||
         ost_py_reducer_init(base, "ShardedParameters", given, &self->params) < 0 ||
         ost_py_check(pair_up(self, &error), &error) < 0 ||
-        ost_py_reducer_settle(base, self->params.device) < 0 || make_groups(self) < 0 ||
+        ost_py_reducer_set_device(base, self->params.device) < 0 || make_groups(self) < 0 ||
         make_buffers(self) < 0)
         return -1;
     ost_py_reducer_add_digest(
@@ -179,7 +179,7 @@ static void dealloc(PyObject *object)
     clear(object);
     ost_flat_free(&self->flat);
     PyMem_Free(self->segments);
-    PyMem_Free(self->moves);
+    PyMem_Free(self->conversions);
     PyTypeObject *type = Py_TYPE(object);
     type->tp_free(object);
     Py_DECREF(type);
@@ -241,7 +241,7 @@ static PyObject *part(PyObject *object, PyObject *const *args, Py_ssize_t nargs,
                             given[INDEX]);
     if (data == self->param_shard->data && ost_py_sharded_update_piece(self, (size_t)index) < 0)
         return NULL;
-    const ost_stretch held = ost_py_sharded_segment(self, (size_t)index);
+    const ost_flat_piece held = ost_py_sharded_segment(self, (size_t)index);
     return ost_py_call_helper(
         "orthostrat._interop.gradients", "checkpoint_entry", "(O(nnn)OOOO)", given[BUFFER],
         (Py_ssize_t)held.offset, (Py_ssize_t)held.start, (Py_ssize_t)held.stop,
@@ -254,7 +254,7 @@ static PyObject *get_segments(PyObject *object, void *Py_UNUSED(closure))
     const ost_py_sharded *self = (ost_py_sharded *)object;
     PyObject *segments = PyList_New(0);
     for (size_t i = 0; segments && i < self->flat.count; i++) {
-        const ost_stretch held = ost_py_sharded_segment(self, i);
+        const ost_flat_piece held = ost_py_sharded_segment(self, i);
         if (held.start == held.stop)
             continue;
         PyObject *row = Py_BuildValue("(nnnn)", (Py_ssize_t)i, (Py_ssize_t)held.start,
@@ -276,7 +276,7 @@ static PyObject *get_unused(PyObject *object, void *Py_UNUSED(closure))
     PyObject *unused = PyList_New(0);
     bool needs_gradients = false;
     for (size_t i = 0; unused && i < usage->count; i++) {
-        const ost_stretch held = ost_py_sharded_segment(self, i);
+        const ost_flat_piece held = ost_py_sharded_segment(self, i);
         needs_gradients |= usage->anywhere[i] && held.stop > held.start;
         PyObject *index = usage->anywhere[i] ? NULL : PyLong_FromSize_t(i);
         if (!usage->anywhere[i] && (!index || PyList_Append(unused, index) < 0))
@@ -284,7 +284,7 @@ static PyObject *get_unused(PyObject *object, void *Py_UNUSED(closure))
         Py_XDECREF(index);
     }
     /* An optimizer that skips these may have no cause to look at grad_shard. */
-    self->grad_shard->was_taken |= !needs_gradients;
+    self->grad_shard->was_accessed |= !needs_gradients;
     return unused;
 }
 
@@ -301,7 +301,7 @@ static PyGetSetDef attributes[] = {
     FIELD(param_shard,
           "A copy of this rank's part of the parameters, for the optimizer to update."),
     FIELD(grad_shard, "This rank's part of the reduced gradients."),
-    FIELD(shard_group, "The Group that shares out the shards."),
+    FIELD(shard_group, "The Group whose members hold one shard each."),
     {"segments", get_segments, NULL,
      "(index, start, stop, offset): which elements of which parameter the shard holds, and where.",
      NULL},

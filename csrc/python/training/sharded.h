@@ -16,7 +16,7 @@ typedef struct {
     bool saves_integrated;
 
     PyObject *shard_group;
-    PyObject *replica_group; /* those that hold this rank's shard too; NULL if none does */
+    PyObject *replica_group; /* the ranks with the same shard; NULL if there is no other */
     int32_t shards, own;
 
     ost_py_buffer *param_shard, *grad_shard;
@@ -27,12 +27,12 @@ typedef struct {
     ost_py_buffer *staging;
     size_t round;
     ost_type reduced_as, gathered_as;
-    ost_stretch *segments; /* room for a window's */
-    ost_conversion *moves; /* room for a round's */
+    ost_flat_piece *segments;    /* scratch space for one window */
+    ost_conversion *conversions; /* scratch space for one round */
 } ost_py_sharded;
 
 /* What this rank's shard holds of a parameter. */
-static inline ost_stretch ost_py_sharded_segment(const ost_py_sharded *self, size_t index)
+static inline ost_flat_piece ost_py_sharded_segment(const ost_py_sharded *self, size_t index)
 {
     const size_t length = self->flat.shard;
     return ost_flat_segment(&self->flat, index, (size_t)self->own * length, length);
@@ -54,12 +54,13 @@ PyObject *ost_py_sharded_prefer_weights(PyObject *self, PyObject *none);
 
 /* sharded_loads.c. The last two need the parameters borrowed, and the buffers on their stream. */
 
-/* Needed once, after ost_py_prepare_moves. */
+/* Needed once, after ost_py_prepare_conversions. */
 int ost_py_sharded_prepare_merges(const ost_py_sharded *self);
-/* Takes the weights to be param_shard's, so that any that are not count as changed. */
-int ost_py_sharded_mark_agreed(ost_py_sharded *self);
-/* Copies the weights of a parameter that have changed into param_shard. Outside a step, a piece
- * that has changed itself was loaded, and stays; on CUDA, finding that out waits for the device. */
+/* Sets `known` from param_shard, so that any weight that differs from the shard counts as
+ * changed. */
+int ost_py_sharded_mark_synced(ost_py_sharded *self);
+/* Copies a parameter's changed weights into param_shard. Outside a step, a piece of the shard that
+ * has itself changed was loaded, and is kept. On CUDA, finding that out waits for the device. */
 int ost_py_sharded_take_changes(ost_py_sharded *self, size_t index, bool in_a_step);
 
 #endif

@@ -12,8 +12,8 @@ enum { CHUNK = 1 << 18 /* elements */, WIDEST = 8 };
 
 static ost_merge merge_of(const ost_py_sharded *self, size_t index)
 {
-    const ost_stretch held = ost_py_sharded_segment(self, index);
-    const ost_dtype dtype = self->params.slots[index].dtype;
+    const ost_flat_piece held = ost_py_sharded_segment(self, index);
+    const ost_dtype dtype = self->params.metas[index].dtype;
     const ost_py_buffer *shard = self->param_shard, *known = self->known;
     const char *weights = self->params.items[index].data;
     /* A narrower parameter fills only the start of its room in `known`. */
@@ -33,19 +33,19 @@ int ost_py_sharded_prepare_merges(const ost_py_sharded *self)
                : ost_py_check(ost_merge_prepare(self->base.device, &error), &error);
 }
 
-int ost_py_sharded_mark_agreed(ost_py_sharded *self)
+int ost_py_sharded_mark_synced(ost_py_sharded *self)
 {
     size_t count = 0;
     for (size_t i = 0; i < self->params.count; i++) {
         const ost_merge each = merge_of(self, i);
         if (each.count)
-            self->moves[count++] =
+            self->conversions[count++] =
                 (ost_conversion){each.known, each.master, each.count, each.type, each.master_type};
     }
-    return ost_py_move(self->base.device, self->moves, count, 1, self->staging->stream);
+    return ost_py_convert(self->base.device, self->conversions, count, 1, self->staging->stream);
 }
 
-/* 1 if it has, or if a capture keeps the host from looking. */
+/* Returns 1 if the master has changed, or if a CUDA graph capture prevents reading it. */
 static int master_has_changed(const ost_py_sharded *self, const ost_merge *merge)
 {
     const int32_t device = self->base.device;

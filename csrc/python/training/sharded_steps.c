@@ -1,9 +1,10 @@
-/* Moves data between a model's tensors and the shards. */
+/* The steps of ShardedParameters: reducing gradients into the shards, and gathering parameters from
+ * them. */
 #include "python/training/sharded.h"
 
 #include "python/collectives/entry.h"
 
-/* Elements of the flat whole, and where they lie in one of our buffers. */
+/* A range of the flattened model, and where it lies in one of our buffers. */
 typedef struct {
     size_t begin, length;
     char *data;
@@ -12,46 +13,47 @@ typedef struct {
 
 typedef enum { FROM_TENSORS, INTO_TENSORS } direction;
 
-/* Writes the moves between a window and the borrowed tensors, and returns where they end. */
-static ost_conversion *list_moves(ost_py_sharded *self, const ost_py_entries *tensors, window flat,
-                                  direction way, ost_conversion *move)
+/* Lists the conversions between a window and the borrowed tensors, and returns the end of the
+ * list. */
+static ost_conversion *list_conversions(ost_py_sharded *self, const ost_py_entries *tensors,
+                                        window flat, direction way, ost_conversion *conversion)
 {
-    const size_t count = ost_flat_cut(&self->flat, flat.begin, flat.length, self->segments);
+    const size_t count = ost_flat_segments(&self->flat, flat.begin, flat.length, self->segments);
     const size_t size = ost_dtype_of(flat.type).size;
     size_t filled = 0;
-    for (const ost_stretch *each = self->segments; each < self->segments + count; each++) {
-        const ost_dtype dtype = tensors->slots[each->index].dtype;
+    for (const ost_flat_piece *each = self->segments; each < self->segments + count; each++) {
+        const ost_dtype dtype = tensors->metas[each->index].dtype;
         char *tensor = tensors->items[each->index].data, *place = flat.data + each->offset * size;
         char *elements = tensor ? tensor + each->start * dtype.size : NULL;
         const size_t length = each->stop - each->start;
-        *move++ = way == INTO_TENSORS
-                      ? (ost_conversion){elements, place, length, dtype.type, flat.type}
-                      : (ost_conversion){place, elements, length, flat.type, dtype.type};
+        *conversion++ = way == INTO_TENSORS
+                            ? (ost_conversion){elements, place, length, dtype.type, flat.type}
+                            : (ost_conversion){place, elements, length, flat.type, dtype.type};
         filled += length;
     }
     if (way == FROM_TENSORS && filled < flat.length)
-        *move++ = (ost_conversion){flat.data + filled * size, NULL, flat.length - filled, flat.type,
-                                   flat.type};
-    return move;
+        *conversion++ = (ost_conversion){flat.data + filled * size, NULL, flat.length - filled,
+                                         flat.type, flat.type};
+    return conversion;
 }
 
-static int run_moves(const ost_py_sharded *self, const ost_conversion *moves, size_t count,
-                     int32_t divisor)
+static int run_conversions(const ost_py_sharded *self, const ost_conversion *conversions,
+                           size_t count, int32_t divisor)
 {
-    return ost_py_move(self->base.device, moves, count, divisor, self->staging->stream);
+    return ost_py_convert(self->base.device, conversions, count, divisor, self->staging->stream);
 }
 
-/* Between the staging buffer and `length` elements of every shard, from `offset` on. */
-static int move_round(ost_py_sharded *self, const ost_py_entries *tensors, direction way,
+/* Copies between the staging buffer and `length` elements of every shard, from `offset` on. */
+static int copy_round(ost_py_sharded *self, const ost_py_entries *tensors, direction way,
                       ost_type type, size_t offset, size_t length)
 {
-    ost_conversion *end = self->moves;
+    ost_conversion *end = self->conversions;
     for (size_t shard = 0; shard < (size_t)self->shards; shard++) {
         const window flat = {shard * self->flat.shard + offset, length,
                              ost_py_buffer_at(self->staging, type, shard * length), type};
-        end = list_moves(self, tensors, flat, way, end);
+        end = list_conversions(self, tensors, flat, way, end);
     }
-    return run_moves(self, self->moves, (size_t)(end - self->moves), 1);
+    return run_conversions(self, self->conversions, (size_t)(end - self->conversions), 1);
 }
 
 static int run(PyObject *group, ost_kind method, PyObject *out, PyObject *tensor, PyObject *op)
@@ -64,22 +66,22 @@ static int run(PyObject *group, ost_kind method, PyObject *out, PyObject *tensor
 
 static int reduce_round(ost_py_sharded *self, size_t offset, size_t length)
 {
-    const ost_type wire = self->reduced_as, type = self->grad_shard->type;
+    const ost_type sent_as = self->reduced_as, type = self->grad_shard->type;
     const size_t own = (size_t)self->own * length;
-    PyObject *whole = ost_py_buffer_view(self->staging, wire, 0, (size_t)self->shards * length);
-    PyObject *part = !whole         ? NULL
-                     : wire == type ? ost_py_buffer_view(self->grad_shard, type, offset, length)
-                                    : ost_py_buffer_view(self->staging, wire, own, length);
+    PyObject *whole = ost_py_buffer_view(self->staging, sent_as, 0, (size_t)self->shards * length);
+    PyObject *part = !whole            ? NULL
+                     : sent_as == type ? ost_py_buffer_view(self->grad_shard, type, offset, length)
+                                       : ost_py_buffer_view(self->staging, sent_as, own, length);
     int result =
-        part ? move_round(self, &self->base.grads, FROM_TENSORS, wire, offset, length) : -1;
+        part ? copy_round(self, &self->base.grads, FROM_TENSORS, sent_as, offset, length) : -1;
     if (result == 0)
         result = run(self->shard_group, OST_REDUCE_SCATTER, part, whole, self->base.op);
     if (result == 0 && self->replica_group)
         result = run(self->replica_group, OST_ALL_REDUCE, NULL, part, self->base.op);
-    if (result == 0 && (wire != type || self->base.divisor > 1)) {
+    if (result == 0 && (sent_as != type || self->base.divisor > 1)) {
         const ost_conversion last = {ost_py_buffer_at(self->grad_shard, type, offset),
-                                     ((ost_py_buffer *)part)->data, length, type, wire};
-        result = run_moves(self, &last, 1, self->base.divisor);
+                                     ((ost_py_buffer *)part)->data, length, type, sent_as};
+        result = run_conversions(self, &last, 1, self->base.divisor);
     }
     Py_XDECREF(whole);
     Py_XDECREF(part);
@@ -88,16 +90,16 @@ static int reduce_round(ost_py_sharded *self, size_t offset, size_t length)
 
 static int gather_round(ost_py_sharded *self, size_t offset, size_t length)
 {
-    const ost_type wire = self->gathered_as, type = self->param_shard->type;
+    const ost_type sent_as = self->gathered_as, type = self->param_shard->type;
     const size_t own = (size_t)self->own * length;
-    const ost_conversion first = {ost_py_buffer_at(self->staging, wire, own),
-                                  ost_py_buffer_at(self->param_shard, type, offset), length, wire,
-                                  type};
-    PyObject *whole = ost_py_buffer_view(self->staging, wire, 0, (size_t)self->shards * length);
-    PyObject *part = whole ? ost_py_buffer_view(self->staging, wire, own, length) : NULL;
-    const bool failed = !part || run_moves(self, &first, 1, 1) < 0 ||
+    const ost_conversion first = {ost_py_buffer_at(self->staging, sent_as, own),
+                                  ost_py_buffer_at(self->param_shard, type, offset), length,
+                                  sent_as, type};
+    PyObject *whole = ost_py_buffer_view(self->staging, sent_as, 0, (size_t)self->shards * length);
+    PyObject *part = whole ? ost_py_buffer_view(self->staging, sent_as, own, length) : NULL;
+    const bool failed = !part || run_conversions(self, &first, 1, 1) < 0 ||
                         run(self->shard_group, OST_ALL_GATHER, whole, part, NULL) < 0 ||
-                        move_round(self, &self->params, INTO_TENSORS, wire, offset, length) < 0;
+                        copy_round(self, &self->params, INTO_TENSORS, sent_as, offset, length) < 0;
     Py_XDECREF(whole);
     Py_XDECREF(part);
     return failed ? -1 : 0;
@@ -105,7 +107,7 @@ static int gather_round(ost_py_sharded *self, size_t offset, size_t length)
 
 static int in_rounds(ost_py_sharded *self, int (*round)(ost_py_sharded *, size_t, size_t))
 {
-    if (ost_py_reducer_agree(&self->base, true) < 0)
+    if (ost_py_reducer_check_members(&self->base, true) < 0)
         return -1;
     for (size_t offset = 0; offset < self->flat.shard; offset += self->round) {
         const size_t left = self->flat.shard - offset;
@@ -150,7 +152,7 @@ static int perform(ost_py_sharded *self, const char *method, int (*step)(ost_py_
 
 int ost_py_sharded_update_piece(ost_py_sharded *self, size_t index)
 {
-    const ost_stretch held = ost_py_sharded_segment(self, index);
+    const ost_flat_piece held = ost_py_sharded_segment(self, index);
     if (self->base.busy || held.start == held.stop)
         return 0;
     self->base.busy = true;
@@ -221,7 +223,7 @@ static int exchange_usage(ost_py_sharded *self)
 {
     ost_py_reducer *base = &self->base;
     if (ost_py_reducer_compare_weights(base, &self->params) < 0 ||
-        ost_py_reducer_agree(base, true) < 0 || take_changes(self, true) < 0 ||
+        ost_py_reducer_check_members(base, true) < 0 || take_changes(self, true) < 0 ||
         ost_py_usage_post(&base->usage, base->group, self->staging->stream) < 0 ||
         ost_py_usage_await(&base->usage) < 0)
         return -1;
@@ -229,13 +231,13 @@ static int exchange_usage(ost_py_sharded *self)
     return refuse_no_gradients(base);
 }
 
-/* Returns 1, for having reduced. */
+/* Returns 1, which tells the caller that the gradients were reduced. */
 static int reduce_borrowed(ost_py_sharded *self)
 {
     if (in_rounds(self, reduce_round) < 0)
         return -1;
     self->in_a_step = true;
-    self->grad_shard->was_taken = ost_py_buffer_is_lent(self->grad_shard);
+    self->grad_shard->was_accessed = ost_py_buffer_is_exported(self->grad_shard);
     return 1;
 }
 
@@ -269,7 +271,7 @@ static int require_update(const ost_py_sharded *self)
 {
     const bool is_padding =
         (size_t)self->own * self->flat.shard >= self->flat.starts[self->flat.count];
-    if (!self->in_a_step || self->grad_shard->was_taken || is_padding)
+    if (!self->in_a_step || self->grad_shard->was_accessed || is_padding)
         return 0;
     PyErr_SetString(
         PyExc_RuntimeError,
@@ -284,7 +286,7 @@ static int gather_update(ost_py_sharded *self)
     if (in_rounds(self, gather_round) < 0)
         return -1;
     self->in_a_step = false;
-    return ost_py_sharded_mark_agreed(self);
+    return ost_py_sharded_mark_synced(self);
 }
 
 static int gather(ost_py_sharded *self)
@@ -298,17 +300,18 @@ static int refresh(ost_py_sharded *self)
 {
     const window own = {(size_t)self->own * self->flat.shard, self->flat.shard,
                         self->param_shard->data, self->param_shard->type};
-    const ost_conversion *last = list_moves(self, &self->params, own, FROM_TENSORS, self->moves);
-    return run_moves(self, self->moves, (size_t)(last - self->moves), 1) < 0
+    const ost_conversion *last =
+        list_conversions(self, &self->params, own, FROM_TENSORS, self->conversions);
+    return run_conversions(self, self->conversions, (size_t)(last - self->conversions), 1) < 0
                ? -1
-               : ost_py_sharded_mark_agreed(self);
+               : ost_py_sharded_mark_synced(self);
 }
 
 static int start(ost_py_sharded *self)
 {
     const ost_py_buffer *shard = self->grad_shard;
     const ost_conversion zeros = {shard->data, NULL, self->flat.shard, shard->type, shard->type};
-    return run_moves(self, &zeros, 1, 1) < 0 ? -1 : refresh(self);
+    return run_conversions(self, &zeros, 1, 1) < 0 ? -1 : refresh(self);
 }
 
 int ost_py_sharded_start(ost_py_sharded *self)
@@ -357,11 +360,11 @@ PyObject *ost_py_sharded_refresh(PyObject *self, PyObject *Py_UNUSED(none))
     return perform((ost_py_sharded *)self, "refresh", refresh) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-/* For an optimizer that has loaded param_shard: the model's weights count wherever it does not
- * round to them, whether they are loaded before or after. */
+/* For an optimizer that has loaded param_shard. Wherever the shard does not round to the model's
+ * weights, the weights win, whether they are loaded before or after. */
 PyObject *ost_py_sharded_prefer_weights(PyObject *self, PyObject *Py_UNUSED(none))
 {
-    return perform((ost_py_sharded *)self, "load_state_dict", ost_py_sharded_mark_agreed) < 0
+    return perform((ost_py_sharded *)self, "load_state_dict", ost_py_sharded_mark_synced) < 0
                ? NULL
                : Py_NewRef(Py_None);
 }

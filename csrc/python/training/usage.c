@@ -1,3 +1,4 @@
+/* Reduces the flags that say which parameters have a gradient. */
 #include "python/training/usage.h"
 
 #include "python/collectives/entry.h"
@@ -18,7 +19,8 @@ int ost_py_usage_init(ost_py_usage *self, const ost_py_group *group, int32_t dev
         return 0;
     if (!(self->flags = ost_py_buffer_new(device, OST_UINT8, count)))
         return -1;
-    /* The maximum keeps these ones, so a member that uses everything never writes them again. */
+    /* Reducing by maximum keeps these ones, so a member with every gradient never writes them
+     * again. */
     return ost_py_upload(device, self->flags->data, self->here, count, NULL) < 0 ? -1 : 0;
 }
 

@@ -1,10 +1,11 @@
-#include "planner/wires.h"
+/* Derives each axis's bandwidth and latency from how its groups lie on hosts. */
+#include "planner/comm_cost.h"
 
 /* Of the groups that cross hosts, the fewest members that one has on a host. 0 if none crosses.
  *
  * `stride` groups interleave in each block of ranks, and only a block's two ends can be shorter
  * than a host. Where blocks begin in their hosts repeats after `per_host` of them. */
-static int32_t fewest_together(const ost_cluster *cluster, int32_t members, int32_t stride)
+static int32_t fewest_node_local(const ost_cluster *cluster, int32_t members, int32_t stride)
 {
     const int32_t block = members * stride, host = cluster->per_host;
     int32_t shortest = INT32_MAX;
@@ -21,13 +22,14 @@ static int32_t fewest_together(const ost_cluster *cluster, int32_t members, int3
 
 /* Each device has an equal part of its host's network. A ring leaves a host through the parts of
  * all of its members there, but a send only through its own. */
-static ost_wire wire_of(const ost_problem *problem, int32_t members, int32_t stride, bool is_ring)
+static ost_axis_cost axis_cost_of(const ost_problem *problem, int32_t members, int32_t stride,
+                                  bool is_ring)
 {
     const ost_constants *constants = &problem->constants;
     const ost_cluster *cluster = &problem->cluster;
-    const int32_t together = fewest_together(cluster, members, stride);
+    const int32_t together = fewest_node_local(cluster, members, stride);
     const double link = problem->device.link_gb_per_s * 1e9 * constants->link_efficiency;
-    ost_wire wire = {
+    ost_axis_cost axis = {
         .members = members,
         .crosses_hosts = together > 0,
         .seconds_per_byte = 1 / link,
@@ -35,29 +37,29 @@ static ost_wire wire_of(const ost_problem *problem, int32_t members, int32_t str
         .hop_seconds = together ? constants->network_hop_seconds : constants->link_hop_seconds,
     };
     if (!together)
-        return wire;
-    const double part = cluster->network_gbps / 8 * 1e9 / cluster->per_host;
-    const double network = (is_ring ? together : 1) * part * constants->network_efficiency;
+        return axis;
+    const double share = cluster->network_gbps / 8 * 1e9 / cluster->per_host;
+    const double network = (is_ring ? together : 1) * share * constants->network_efficiency;
     if (network < link || stride >= cluster->per_host)
-        wire.seconds_per_byte = 1 / network;
-    return wire;
+        axis.seconds_per_byte = 1 / network;
+    return axis;
 }
 
-ost_wires ost_wires_of(const ost_problem *problem, const ost_choice *choice)
+ost_comm_cost ost_comm_cost_of(const ost_problem *problem, const ost_config *config)
 {
-    const int32_t degrees[] = {[OST_PP] = choice->pp, [OST_DP] = choice->dp, [OST_MP] = choice->mp};
+    const int32_t degrees[] = {[OST_PP] = config->pp, [OST_DP] = config->dp, [OST_MP] = config->mp};
     int32_t strides[OST_PLAN_AXES] = {0}, stride = 1;
     for (int32_t k = OST_PLAN_AXES - 1; k >= 0; k--) {
-        const ost_plan_axis axis = ost_plan_orders[choice->order][k];
+        const ost_plan_axis axis = ost_plan_orders[config->order][k];
         strides[axis] = stride;
         stride *= degrees[axis];
     }
-    const int32_t shards = choice->sharding;
-    return (ost_wires){
-        .mp = wire_of(problem, choice->mp, strides[OST_MP], true),
-        .dp = wire_of(problem, choice->dp, strides[OST_DP], true),
-        .pp = wire_of(problem, choice->pp, strides[OST_PP], false),
-        .shards = wire_of(problem, shards, strides[OST_DP], true),
-        .copies = wire_of(problem, choice->dp / shards, strides[OST_DP] * shards, true),
+    const int32_t shards = config->sharding;
+    return (ost_comm_cost){
+        .mp = axis_cost_of(problem, config->mp, strides[OST_MP], true),
+        .dp = axis_cost_of(problem, config->dp, strides[OST_DP], true),
+        .pp = axis_cost_of(problem, config->pp, strides[OST_PP], false),
+        .shards = axis_cost_of(problem, shards, strides[OST_DP], true),
+        .replicas = axis_cost_of(problem, config->dp / shards, strides[OST_DP] * shards, true),
     };
 }

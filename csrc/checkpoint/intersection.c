@@ -1,4 +1,5 @@
-#include "checkpoint/overlap.h"
+/* Finds the runs of bytes that two regions share, and reads them through a checked window. */
+#include "checkpoint/intersection.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -22,7 +23,7 @@ typedef struct {
     int64_t origin[SIDES], limit[SIDES];
 } runs;
 
-/* What both regions hold of a run. It is nothing unless `bytes` is above 0. */
+/* The part of a run that both regions hold. It is empty unless `bytes` is above 0. */
 typedef struct {
     int64_t at[SIDES], bytes;
 } run;
@@ -113,7 +114,8 @@ static int64_t first_run(const runs *all)
     return low;
 }
 
-/* From the block of byte `from` of run `number`, for as long as every block is needed. */
+/* Starts the window at the block of byte `from` of run `number`, and extends it over consecutive
+ * blocks that are needed. */
 static void place_window(const runs *all, int64_t number, int64_t from, window *view)
 {
     view->from = from - from % OST_CHECKSUM_BLOCK;
@@ -175,7 +177,7 @@ static ost_read_result read_runs(const ost_saved_part *part, const runs *all, wi
     return (ost_read_result){.end = OST_READ_DONE};
 }
 
-void ost_request_overlap(const ost_saved_part *part, const ost_region *wanted)
+void ost_prefetch_intersection(const ost_saved_part *part, const ost_region *wanted)
 {
     runs all;
     find_runs((const ost_region *const[]){&part->region, wanted}, part->element_bytes, &all);
@@ -192,7 +194,8 @@ void ost_request_overlap(const ost_saved_part *part, const ost_region *wanted)
     }
 }
 
-ost_read_result ost_read_overlap(const ost_saved_part *part, const ost_region *wanted, char *into)
+ost_read_result ost_read_intersection(const ost_saved_part *part, const ost_region *wanted,
+                                      char *into)
 {
     runs all;
     find_runs((const ost_region *const[]){&part->region, wanted}, part->element_bytes, &all);

@@ -1,6 +1,6 @@
-/* Reads from a saved part of a tensor what it has in common with another part of that tensor. */
-#ifndef OST_CHECKPOINT_OVERLAP_H
-#define OST_CHECKPOINT_OVERLAP_H
+/* Reads the intersection of a saved part of a tensor with a wanted region of that tensor. */
+#ifndef OST_CHECKPOINT_INTERSECTION_H
+#define OST_CHECKPOINT_INTERSECTION_H
 
 #include "op/tensor.h"
 
@@ -29,9 +29,10 @@ typedef struct {
 
 /* Reads and checks the blocks that hold common elements, and no others. Unless `into` is NULL, it
  * copies those elements to their places in it, which holds `wanted` packed. */
-ost_read_result ost_read_overlap(const ost_saved_part *part, const ost_region *wanted, char *into);
+ost_read_result ost_read_intersection(const ost_saved_part *part, const ost_region *wanted,
+                                      char *into);
 
 /* Asks the kernel to fetch those blocks, without waiting for them. */
-void ost_request_overlap(const ost_saved_part *part, const ost_region *wanted);
+void ost_prefetch_intersection(const ost_saved_part *part, const ost_region *wanted);
 
 #endif

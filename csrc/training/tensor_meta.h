@@ -1,6 +1,6 @@
-/* What stays the same of a gradient or a parameter from step to step. */
-#ifndef OST_TRAINING_SLOT_H
-#define OST_TRAINING_SLOT_H
+/* The metadata of a gradient or a parameter, which stays the same from step to step. */
+#ifndef OST_TRAINING_TENSOR_META_H
+#define OST_TRAINING_TENSOR_META_H
 
 #include "op/dtype.h"
 
@@ -9,11 +9,11 @@ typedef struct {
     ost_dtype dtype;
     uint64_t shape_hash; /* of its dimensions as they lie in memory */
     uint64_t order_hash; /* of which dimensions those are */
-} ost_slot;
+} ost_tensor_meta;
 
-static inline size_t ost_slot_bytes(const ost_slot *slot)
+static inline size_t ost_tensor_meta_bytes(const ost_tensor_meta *meta)
 {
-    return slot->count * slot->dtype.size;
+    return meta->count * meta->dtype.size;
 }
 
 static inline bool ost_type_is_half(ost_type type)

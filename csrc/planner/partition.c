@@ -1,11 +1,12 @@
-#include "planner/cuts.h"
+/* Finds the partition of layers whose costliest stage is cheapest. */
+#include "planner/partition.h"
 
-int32_t ost_line_most_layers(ost_order_queue line, double limit, int32_t most)
+int32_t ost_linear_max_layers(ost_linear line, double limit, int32_t most)
 {
-    /* The division may round either way, so start above it and let the line itself decide. */
+    /* The division may round either way, so start above it and let the function itself decide. */
     const double above = (limit - line.base) / line.per_layer + 1;
     int32_t layers = above >= most ? most : above > 0 ? (int32_t)above : 0;
-    while (layers > 0 && ost_line_at(line, layers) > limit)
+    while (layers > 0 && ost_linear_at(line, layers) > limit)
         layers--;
     return layers;
 }
@@ -13,28 +14,29 @@ int32_t ost_line_most_layers(ost_order_queue line, double limit, int32_t most)
 static double cost_on_line(const void *lines, int32_t stage, int32_t before, int32_t layers)
 {
     (void)before;
-    return ost_line_at(((const ost_order_queue *)lines)[stage], layers);
+    return ost_linear_at(((const ost_linear *)lines)[stage], layers);
 }
 
-ost_stage_cost ost_stage_cost_by_lines(const ost_order_queue *lines)
+ost_stage_cost ost_stage_cost_by_lines(const ost_linear *lines)
 {
     return (ost_stage_cost){cost_on_line, lines};
 }
 
-void ost_cut_evenly(ost_cut *cut, int32_t layers, int32_t stages)
+void ost_partition_evenly(ost_partition *partition, int32_t layers, int32_t stages)
 {
-    cut->stages = stages;
+    partition->stages = stages;
     for (int32_t stage = 0; stage < stages; stage++) {
         const int32_t later = stages - 1 - stage;
-        cut->layers[stage] = layers / stages + (later > 0 && later <= layers % stages);
+        partition->layers[stage] = layers / stages + (later > 0 && later <= layers % stages);
     }
 }
 
-double ost_cut_cost(const ost_cut *cut, ost_stage_cost cost, int32_t *worst)
+double ost_partition_cost(const ost_partition *partition, ost_stage_cost cost, int32_t *worst)
 {
     double highest = -1;
-    for (int32_t stage = 0, before = 0; stage < cut->stages; before += cut->layers[stage++]) {
-        const double its = cost.of(cost.context, stage, before, cut->layers[stage]);
+    for (int32_t stage = 0, before = 0; stage < partition->stages;
+         before += partition->layers[stage++]) {
+        const double its = cost.of(cost.context, stage, before, partition->layers[stage]);
         if (its <= highest)
             continue;
         highest = its;
@@ -44,21 +46,21 @@ double ost_cut_cost(const ost_cut *cut, ost_stage_cost cost, int32_t *worst)
     return highest;
 }
 
-/* 0 if a stage has none. */
-static int32_t room_of(const ost_cutter *cutter)
+/* How many layers the stages can hold together, or 0 if some stage can hold none. */
+static int32_t room_of(const ost_partitioner *partitioner)
 {
     int32_t room = 0;
-    for (int32_t stage = 0; stage < cutter->stages; stage++) {
-        if (cutter->most[stage] < 1)
+    for (int32_t stage = 0; stage < partitioner->stages; stage++) {
+        if (partitioner->most[stage] < 1)
             return 0;
-        room += cutter->most[stage];
+        room += partitioner->most[stage];
     }
     return room;
 }
 
-bool ost_cutter_has_room(const ost_cutter *cutter)
+bool ost_partitioner_has_room(const ost_partitioner *partitioner)
 {
-    return room_of(cutter) >= cutter->layers;
+    return room_of(partitioner) >= partitioner->layers;
 }
 
 /* The best way found to put some number of layers in the stages so far. */
@@ -84,14 +86,14 @@ static int32_t larger(int32_t a, int32_t b)
 }
 
 /* Fills `to`, and then narrows it to where a cost is below `bound`. */
-static void add_stage(ost_cutter *cutter, ost_stage_cost cost, double bound, int32_t stage,
-                      const row *from, row *to)
+static void add_stage(ost_partitioner *partitioner, ost_stage_cost cost, double bound,
+                      int32_t stage, const row *from, row *to)
 {
     int32_t least = OST_PLAN_MAX_LAYERS, most = 0;
     for (int32_t held = to->least; held <= to->most; held++) {
         prefix best = {.cost = bound};
         const int32_t last = smaller(from->most, held - 1);
-        for (int32_t before = larger(from->least, held - cutter->most[stage]); before <= last;
+        for (int32_t before = larger(from->least, held - partitioner->most[stage]); before <= last;
              before++) {
             const prefix earlier = from->best[before];
             if (earlier.cost > best.cost)
@@ -102,7 +104,7 @@ static void add_stage(ost_cutter *cutter, ost_stage_cost cost, double bound, int
                                  earlier.squares + layers * layers};
             if (next.cost < best.cost || (next.cost == best.cost && next.squares < best.squares)) {
                 best = next;
-                cutter->table[stage][held] = (int16_t)layers;
+                partitioner->table[stage][held] = (int16_t)layers;
             }
         }
         to->best[held] = best;
@@ -116,30 +118,31 @@ static void add_stage(ost_cutter *cutter, ost_stage_cost cost, double bound, int
 }
 
 /* Dynamic programming: layers are alike, so all that matters of earlier stages is their sum. */
-double ost_cutter_find(ost_cutter *cutter, ost_stage_cost cost, double bound, ost_cut *cut)
+double ost_partitioner_find(ost_partitioner *partitioner, ost_stage_cost cost, double bound,
+                            ost_partition *partition)
 {
-    const int32_t stages = cutter->stages, layers = cutter->layers;
+    const int32_t stages = partitioner->stages, layers = partitioner->layers;
     row rows[2];
     rows[0].least = rows[0].most = 0;
     rows[0].best[0] = (prefix){0};
-    int32_t room_after = room_of(cutter);
+    int32_t room_after = room_of(partitioner);
     if (layers < stages || room_after < layers)
         return bound;
     for (int32_t stage = 0; stage < stages; stage++) {
         const row *from = &rows[stage % 2];
         row *to = &rows[(stage + 1) % 2];
-        room_after -= cutter->most[stage];
+        room_after -= partitioner->most[stage];
         to->least = larger(from->least + 1, layers - room_after);
-        to->most = smaller(from->most + cutter->most[stage], layers - (stages - 1 - stage));
-        add_stage(cutter, cost, bound, stage, from, to);
+        to->most = smaller(from->most + partitioner->most[stage], layers - (stages - 1 - stage));
+        add_stage(partitioner, cost, bound, stage, from, to);
         if (to->least > to->most)
             return bound;
     }
-    cut->stages = stages;
+    partition->stages = stages;
     for (int32_t stage = stages, held = layers; stage > 0;) {
         stage--;
-        cut->layers[stage] = cutter->table[stage][held];
-        held -= cut->layers[stage];
+        partition->layers[stage] = partitioner->table[stage][held];
+        held -= partition->layers[stage];
     }
     return rows[stages % 2].best[layers].cost;
 }
