@@ -6,7 +6,7 @@ VENV ?= .venv
 FRAMEWORKS ?= 1
 # Arguments for pytest, which then runs one test at a time: make test TESTS="tests/layout -x"
 TESTS ?=
-# ALL=1 adds what CI has no time for, to `test` and to `sanitize`.
+# ALL=1 adds what CI has no time for: the tests marked `slow` to `test`, and most of the suite to `sanitize`.
 ALL ?= 0
 
 # Tests start hundreds of Pythons, which must not each compile their imports again. pip, though,
@@ -24,23 +24,21 @@ SANITIZED_CFLAGS := -O1 -g1 $(SANITIZERS) $(WARNINGS)
 # A module stays in one worker, so that its fork server starts once.
 SIDE_BY_SIDE := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 ifeq ($(ALL),1)
-# These would reach no more of the C: tests of Python code and of the stand-ins, and sizes that
-# repeat the same paths. test_sanitizers.py builds its own programs. ASan's allocator dies under a
-# limit on address space, and stays locked in a child that is forked while a thread starts.
-SANITIZED_TESTS := --ignore=tests/standin \
-    $(patsubst %,--ignore-glob='*/test_%.py',discovery docs doctor examples launchers nvrtc pytest_plugin rng \
-        context_files paddle_differential paddle_training rendezvous_scale sanitizers \
-        torch_autograd torch_gradients torch_random torch_startup torch_training) \
+# What is left out would reach no more of the C: tests of Python code and of the stand-ins, and sizes
+# that repeat the same paths. tests/native builds its own programs.
+SANITIZED_TESTS := $(patsubst %,--ignore=tests/%,native project standin) \
+    $(patsubst %,--ignore-glob='*/test_%.py',context_files discovery doctor launchers nvrtc pytest_plugin rng \
+        paddle_differential paddle_training torch_autograd torch_gradients torch_random torch_startup torch_training) \
+    -m "not unsanitized" \
     -k "(not test_conformance or shm-1 or shm-3 or standin-1 or standin-2 or standin2.28.9-3) \
-        and (not test_run.py or never_joined) and not no_room_in_dev_shm and not 100_kills \
-        and (not test_two_hosts or under_mpiexec or in_a_directory) and not planted_rank \
-        and not refuse_together and not forked_child_may_read"
+        and (not test_run.py or never_joined) and (not test_two_hosts or under_mpiexec or in_a_directory)"
 else
-QUICK := --quick
-SANITIZED_TESTS := $(patsubst %,tests/*/test_%.py,conformance failures flight_records fuzzing gradient_sync \
-        checkpoint_format context layout tensor_protocols invalid_calls regrouping strategy tasks strategy_fingerprints \
-        copying shared_tensors nccl_comparing planner_costs planner_inputs planner_search show) \
-    -k "(not test_conformance or shm-3 or standin-2) and (not test_fuzzing or interfaces)"
+QUICK := -m "not slow"
+SANITIZED_TESTS := tests/failures/test_fuzzing.py::test_array_interfaces \
+    $(patsubst %,tests/*/test_%.py,checkpoint_format conformance context copying failures flight_records \
+        gradient_sync invalid_calls layout nccl_comparing planner_* regrouping shared_tensors show strategy \
+        strategy_fingerprints tasks tensor_protocols) \
+    -k "not test_conformance or shm-3 or standin-2"
 endif
 TEST_TOOLS := $(VENV)/has-test $(VENV)/has-references $(VENV)-mpich/has-mpi $(VENV)-openmpi/has-mpi \
     $(if $(filter 1,$(FRAMEWORKS)),$(VENV)/has-frameworks)

@@ -23,7 +23,7 @@ from support.checkpoints import (
     uncut,
 )
 from support.devices import interrupted
-from support.mpis import each_mpi, passes, script
+from support.mpis import OPENMPI, on_mpis, passes, script
 from support.processes import DEADLINE
 
 import orthostrat
@@ -449,7 +449,7 @@ with ThreadPoolExecutor(2) as pool:
 """
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_threads_on_mpi(mpi, tmp_path):
     passes(mpi, 2, IN_OPPOSITE_ORDERS, RUNS=str(tmp_path), ORTHOSTRAT_BACKEND="mpi")
 

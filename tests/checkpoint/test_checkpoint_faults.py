@@ -353,6 +353,7 @@ def save_until_killed(rank, store, folder, begun, ended):
         ended[rank] = step
 
 
+@pytest.mark.unsanitized("its hundred rounds repeat the same paths")
 @pytest.mark.ranks(1)
 def test_after_each_of_100_kills_the_old_or_the_new_checkpoint_is_whole(tmp_path, monkeypatch):
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):

@@ -11,7 +11,11 @@ import orthostrat
 
 SIZES = (1, 2, 3, 4, 8)
 # The newest NCCL, the oldest, and one whose own gather, scatter and all-to-all we call.
-pytestmark = on_backends(*SIZES, versions={None: SIZES, "2.14.3": (2, 3), "2.28.9": (3,)})
+pytestmark = on_backends(
+    *SIZES,
+    versions={None: SIZES, "2.14.3": (2, 3), "2.28.9": (3,)},
+    slow=["shm-1", "shm-4", *(f"standin-{size}" for size in (1, 3, 4, 8)), "standin2.14.3-3"],
+)
 
 OPS = ("sum", "max", "min", "prod", "avg")
 INTEGERS = ("int8", "uint8", "int32", "uint32", "int64", "uint64")

@@ -189,6 +189,7 @@ def available_memory():
     return available if text == "max" else min(available, int(text))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(available_memory() < 6 << 30, reason="it needs 6 GiB of free memory")
 @pytest.mark.ranks(2)
 def test_sizes_and_offsets_above_2_to_the_31():

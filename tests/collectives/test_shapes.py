@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import standin
 from support.backends import on_backends
-from support.mpis import each_mpi
+from support.mpis import OPENMPI, on_mpis
 from support.on_mpi import assert_passes
 
 import orthostrat
@@ -79,7 +79,7 @@ def test_a_flat_member_does_not_hide_the_others_difference(backend):
     assert not backend.on_device or standin.violations() == []
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_shapes_on_mpi(mpi, tmp_path):
     tests = [
         test_shapes_that_need_not_agree_pass,

@@ -16,7 +16,7 @@ import standin
 from support.backends import on_backends
 from support.devices import needs_standin
 from support.hosts import two_hosts
-from support.mpis import each_mpi
+from support.mpis import OPENMPI, on_mpis
 from support.paths import STORED
 from support.processes import clean_environ, little_address_space, loopback_only, run_together
 
@@ -264,13 +264,14 @@ def test_the_command_on_stand_in_gpus(tmp_path):
     assert all_right(finished, tmp_path / "out.json")["results"][0]["backends"] == ["nccl"]
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_under_mpiexec(mpi, tmp_path):
     line = "all --backend mpi --dtype bfloat16 --op avg --sizes 8,64K --json"
     document = all_right(mpi.run(3, *BENCH, *line.split(), tmp_path / "j"), tmp_path / "j")
     assert {tuple(result["backends"]) for result in document["results"]} == {("mpi",), ()}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 def test_under_torchrun(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
@@ -279,7 +280,7 @@ def test_under_torchrun(tmp_path):
     assert len(all_right(finished, tmp_path / "out.json")["hosts"]) == 2
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_between_two_hosts(mpi, tmp_path):
     line = "--layout dp=2,mp=2 --axis dp --axis mp --axis mp+dp --sizes 8 --json"
     with two_hosts() as hosts:
@@ -327,6 +328,7 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     assert pipe.is_fifo()
 
 
+@pytest.mark.unsanitized("ASan's allocator dies under a limit on address space")
 @pytest.mark.ranks(2)
 def test_ranks_refuse_together_and_before_measuring(tmp_path, capsys):
     def refusal(line):

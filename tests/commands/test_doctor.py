@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import standin
 from support.devices import needs_standin
-from support.mpis import MPICH, OPENMPI, each_mpi
+from support.mpis import MPICH, OPENMPI, on_mpis
 from support.paths import DOCS
 from support.processes import DEADLINE, all_ended, clean_environ, loopback_only, wait_until
 
@@ -269,7 +269,7 @@ def test_an_absent_mpi_library_is_told_from_a_broken_one(environ, tmp_path, prob
         assert found["mpi"]["cost"] == "No host tensors between hosts."
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_mpi_is_tried_under_its_own_mpiexec_and_anothers_is_diagnosed(environ, tmp_path, mpi):
     other = OPENMPI if mpi is MPICH else MPICH
     if not other.mpiexec.exists():

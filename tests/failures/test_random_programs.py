@@ -6,7 +6,7 @@ import sys
 import pytest
 from support.backends import on_backends
 from support.devices import needs_standin
-from support.mpis import MPICH, OPENMPI, each_mpi, needs
+from support.mpis import MPICH, OPENMPI, needs, on_mpis
 from support.on_mpi import assert_passes
 from support.paths import BENCHMARKS
 from support.processes import clean_environ, private_disk, run_together
@@ -26,12 +26,12 @@ def run_programs(backend):
         orthostrat.verify()
 
 
-@on_backends(4, 6)
+@on_backends(4, 6, slow=["shm-6", "standin-6"])
 def test_random_programs_give_the_oracles_results(backend):
     run_programs(backend)
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_random_programs_on_mpi(mpi, tmp_path):
     assert_passes(mpi, 4, [run_programs], tmp_path)
 
@@ -46,6 +46,7 @@ def test_the_oracle_notices_a_library_that_does_nothing():
         programs.run(program, program.calls, 0, Idle(), id)
 
 
+@pytest.mark.unsanitized("its trials repeat the same paths")
 def test_each_fault_is_blamed_on_the_planted_rank():
     command = [sys.executable, BENCHMARKS / "faults.py", "--trials=2", "--side-by-side=6"]
     # It looks for leftovers all over the machine, so it must not see those of tests beside it.
@@ -61,10 +62,10 @@ def test_each_fault_is_blamed_on_the_planted_rank():
 @pytest.mark.parametrize(
     "carrier",
     [
-        pytest.param("standin", marks=needs_standin),
+        pytest.param("standin", marks=[needs_standin, pytest.mark.slow]),
         pytest.param("standin-on-two-hosts", marks=needs_standin),
         pytest.param("mpich", marks=needs(MPICH)),
-        pytest.param("openmpi", marks=needs(OPENMPI)),
+        pytest.param("openmpi", marks=[needs(OPENMPI), pytest.mark.slow]),
     ],
 )
 def test_no_wrong_result_gets_past_verify(carrier):

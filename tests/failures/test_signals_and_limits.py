@@ -133,6 +133,7 @@ else:
     assert receiver.communicate("\n", DEADLINE) == ("10000000\n", "")
 
 
+@pytest.mark.unsanitized("ASan's allocator stays locked in a child forked while a thread starts")
 def test_a_forked_child_may_read_and_exit_but_not_communicate(start):
     code = """import os, sys, warnings
 warnings.simplefilter("ignore")
@@ -219,6 +220,8 @@ print("right")"""
         assert process.communicate(timeout=DEADLINE) == ("right\n", "")
 
 
+@pytest.mark.unsanitized("its sizes repeat the same paths")
+@pytest.mark.slow
 def test_large_tensors_need_no_room_in_dev_shm(tmp_path):
     if not (confined := private_disk("/dev/shm", "64m")):
         pytest.skip("this user may not make a private mount namespace")

@@ -10,7 +10,7 @@ import pytest
 from support.backends import on_backends
 from support.devices import die, meet
 from support.jobs import fails, stay_away_until
-from support.mpis import each_mpi
+from support.mpis import OPENMPI, on_mpis
 from support.on_mpi import assert_passes
 from support.processes import DEADLINE, state, wait_until
 
@@ -81,7 +81,7 @@ def a_trail_on_mpi(tmp_path):
     meet()
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_the_trail_on_mpi(mpi, tmp_path):
     assert_passes(mpi, 4, [a_trail_on_mpi], tmp_path)
 

@@ -44,15 +44,23 @@ def expected(tmp_path_factory):
         pytest.param(
             [*TORCHRUN, "--max-restarts=1", SCRIPT, "train_after_a_crash"],
             id="torchrun after a restart",
-            marks=needs("torch"),
+            marks=[needs("torch"), pytest.mark.slow],
         ),
-        pytest.param([SCRIPT, "torch_spawn", RANKS], id="torch spawn", marks=needs("torch")),
+        pytest.param(
+            [SCRIPT, "torch_spawn", RANKS],
+            id="torch spawn",
+            marks=[needs("torch"), pytest.mark.slow],
+        ),
         pytest.param(
             ["-m", "paddle.distributed.launch", f"--nproc_per_node={RANKS}", SCRIPT, "train"],
             id="paddle launch",
             marks=needs("paddle"),
         ),
-        pytest.param([SCRIPT, "paddle_spawn", RANKS], id="paddle spawn", marks=needs("paddle")),
+        pytest.param(
+            [SCRIPT, "paddle_spawn", RANKS],
+            id="paddle spawn",
+            marks=[needs("paddle"), pytest.mark.slow],
+        ),
     ],
 )
 def test_launchers_of_frameworks(arguments, expected, tmp_path):

@@ -54,7 +54,14 @@ def test_objects_cross_hosts_and_host_tensors_stay_inside_one(pose, tmp_path):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("kind", ["torch file", "torch TCP", "paddle"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("torch file", marks=pytest.mark.slow),
+        "torch TCP",
+        pytest.param("paddle", marks=pytest.mark.slow),
+    ],
+)
 def test_a_frameworks_store(pose, tmp_path, kind):
     rank = pose("aab")
     if kind == "paddle":

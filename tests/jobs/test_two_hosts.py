@@ -11,7 +11,7 @@ from support import launched
 from support.devices import needs_standin
 from support.hosts import INTERFACE, two_hosts
 from support.launched import reports
-from support.mpis import MPICH, OPENMPI, each_mpi, needs
+from support.mpis import MPICH, OPENMPI, each_mpi, needs, on_mpis
 from support.paths import DOCS
 from support.processes import clean_environ, run_together
 from support.slurm import cluster
@@ -61,7 +61,7 @@ def trained(tmp_path_factory):
     return {"losses": losses, "place": PLACES, "mp": ["shm"] * 4, "dp": ["mpi"] * 4}
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_the_example_trains_under_mpiexec(hosts, mpi, trained):
     assert reports(hosts.directory, hosts.mpiexec(mpi, 2, *TRAIN)) == trained
 
@@ -69,7 +69,7 @@ def test_the_example_trains_under_mpiexec(hosts, mpi, trained):
 @pytest.mark.parametrize(
     ("mpi", "interface"),
     [
-        pytest.param(MPICH, "pmi2", id="mpich", marks=needs(MPICH)),
+        pytest.param(MPICH, "pmi2", id="mpich", marks=[needs(MPICH), pytest.mark.slow]),
         pytest.param(OPENMPI, "pmix", id="openmpi", marks=needs(OPENMPI)),
     ],
 )
@@ -105,6 +105,7 @@ def assert_used_gpus(hosts, results, word="only"):
     }
 
 
+@pytest.mark.slow
 @needs_standin
 def test_ranks_by_hand_meet_in_a_directory(hosts, environ):
     store = hosts.directory / "store"
@@ -130,6 +131,7 @@ def test_the_documented_slurm_script(hosts, slurm, environ):
     assert_used_gpus(hosts, [result])
 
 
+@pytest.mark.slow
 @needs_standin
 @needs_torch
 @pytest.mark.parametrize(
@@ -150,6 +152,7 @@ def test_torchrun_lends_its_store_before_and_after_a_restart(hosts, environ, opt
     assert_used_gpus(hosts, hosts.run(command_on, environ), "second")
 
 
+@pytest.mark.slow
 @needs_standin
 @needs_torch
 def test_ranks_by_hand_meet_through_init_process_group(hosts, environ):
@@ -164,6 +167,7 @@ def test_ranks_by_hand_meet_through_init_process_group(hosts, environ):
     assert_used_gpus(hosts, run_together(commands, environ))
 
 
+@pytest.mark.slow
 @needs_standin
 @needs_paddle
 def test_paddle_lends_its_store(hosts, environ):

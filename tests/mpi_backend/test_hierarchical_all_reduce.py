@@ -15,13 +15,11 @@ import numpy as np
 import pytest
 from support import on_mpi
 from support.jobs import fails
-from support.mpis import each_mpi, script
+from support.mpis import MPICH, OPENMPI, on_mpis, on_mpis_with, script
 from support.processes import limited, state, wait_until
 
 import orthostrat
 from orthostrat import BackendError, CollectiveTimeoutError, MismatchError, PeerLostError
-
-pytestmark = each_mpi
 
 WINDOW = (2 << 20) // 4
 """In float32 elements."""
@@ -135,7 +133,7 @@ def an_average_ignores_one_ranks_rounding_mode(world):
     assert np.array_equal(tensor, sum_host_by_host(world.ranks, 1001) / np.float32(world.nranks))
 
 
-@pytest.mark.parametrize("hosts", ["abbab", "cbabcab", "baaca"])
+@on_mpis_with("hosts", ["abbab", "cbabcab", "baaca"], quick={"abbab": OPENMPI, "baaca": MPICH})
 def test_members_in_any_order_and_number(mpi, hosts, tmp_path):
     tests = [sums_go_host_by_host_in_the_members_order, memory_is_taken_once_and_given_back]
     passes(mpi, hosts, tests, tmp_path)
@@ -158,11 +156,12 @@ def levels_are_left_out_where_they_cannot_pay(world):
     assert takes_two_levels([*range(8), 9], 1)
 
 
-@pytest.mark.parametrize("hosts", ["aabcdefghi", "aaaaaaaaab"])
+@on_mpis_with("hosts", ["aabcdefghi", "aaaaaaaaab"], quick={})
 def test_many_or_lopsided_hosts(mpi, hosts, tmp_path):
     passes(mpi, hosts, [levels_are_left_out_where_they_cannot_pay], tmp_path)
 
 
+@on_mpis(slow=[MPICH])
 def test_every_type_and_reduction_and_tasks(mpi, tmp_path):
     tests = [
         "collectives/test_conformance.py::test_all_reduce",
@@ -206,6 +205,7 @@ def checking_passes_every_kind_of_call_that_agrees(world):
     fails(MismatchError, text, [0, 1], world.all_gather, np.ones(sum(counts)), given, counts=counts)
 
 
+@on_mpis(slow=[OPENMPI])
 def test_checking_gives_the_messages_of_shared_memory(mpi, tmp_path):
     tests = [
         "failures/test_failures.py::test_the_member_that_disagrees_is_named_on_every_rank",
@@ -294,6 +294,7 @@ def a_host_without_memory_fails_the_group(world):
     assert tensor[0] == 3
 
 
+@on_mpis(slow=[OPENMPI])
 def test_faults_name_their_culprits(mpi, tmp_path):
     tests = [
         a_missing_member_is_named_on_both_hosts,
@@ -306,6 +307,7 @@ def test_faults_name_their_culprits(mpi, tmp_path):
     passes(mpi, "aab", tests, tmp_path)
 
 
+@on_mpis(slow=[OPENMPI])
 def test_a_large_call_that_is_given_up_halfway_leaves_other_groups_working(mpi):
     """Rank 1 posts and then stops. Whether MPI is left with unfinished work is its own affair."""
     code = """

@@ -4,7 +4,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.mpis import MPICH, OPENMPI, each_mpi, needs, passes, script
+from support.mpis import MPICH, OPENMPI, each_mpi, needs, on_mpis, passes, script
 from support.paths import CSRC
 from support.processes import loopback_only, started
 
@@ -25,7 +25,7 @@ _Static_assert(sizeof(MPI_Request) == sizeof(MPI_Comm) && MPI_SUCCESS == 0, "han
     subprocess.run(["cc", "-Werror", "-fsyntax-only", *includes, source], check=True, timeout=60)
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_any_communicator_is_a_world_and_the_users_calls_are_undisturbed(mpi):
     code = """
     from mpi4py import MPI
@@ -68,7 +68,7 @@ def test_any_communicator_is_a_world_and_the_users_calls_are_undisturbed(mpi):
     passes(mpi, 4, code)
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_a_group_hands_out_a_communicator_and_the_user_may_finalise(mpi):
     code = """
     for backend in (None, "mpi"):
@@ -91,7 +91,7 @@ def test_a_group_hands_out_a_communicator_and_the_user_may_finalise(mpi):
     passes(mpi, 3, code)
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_each_group_of_a_job_takes_its_own_back_end(mpi):
     code = """
     import contextlib, standin
@@ -126,7 +126,7 @@ def test_each_group_of_a_job_takes_its_own_back_end(mpi):
     passes(mpi, 4, code)
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_groups_may_connect_in_any_order_and_again_after_a_close(mpi):
     code = """
     import itertools, random
@@ -251,7 +251,7 @@ def test_a_forked_child_exits_without_ending_mpi(mpi):
     passes(mpi, 2, code, PYTHONWARNINGS="ignore::DeprecationWarning")
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 @pytest.mark.parametrize(
     ("code", "message"),
     [

@@ -2,17 +2,14 @@
 
 import ml_dtypes
 import numpy as np
-import pytest
-from support.mpis import each_mpi
+from support.mpis import MPICH, OPENMPI, on_mpis_with
 from support.on_mpi import assert_passes
 from support.processes import wait_until
 
 import orthostrat
 
-pytestmark = each_mpi
 
-
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 8])
+@on_mpis_with("ranks", [1, 2, 3, 4, 8], quick={2: OPENMPI, 3: MPICH})
 def test_conformance(mpi, ranks, tmp_path):
     assert_passes(mpi, ranks, ["collectives/test_conformance.py"], tmp_path)
 
@@ -68,18 +65,17 @@ ALSO = {
 }
 
 
-@pytest.mark.parametrize("ranks", ALSO)
+@on_mpis_with("ranks", ALSO, quick={3: MPICH})
 def test_groups_tasks_reductions_and_large_counts(mpi, ranks, tmp_path):
     assert_passes(mpi, ranks, ALSO[ranks], tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "test"),
-    [
-        (2, "failures/test_failures.py::test_counts_and_transfers_that_disagree_name_the_pair"),
-        (3, "failures/test_failures.py::test_the_member_that_disagrees_is_named_on_every_rank"),
-    ],
-    ids=lambda value: str(value).rpartition("::")[2],
-)
-def test_checking_gives_the_messages_of_shared_memory(mpi, ranks, test, tmp_path):
-    assert_passes(mpi, ranks, [test], tmp_path)
+MISMATCHES = {
+    2: "failures/test_failures.py::test_counts_and_transfers_that_disagree_name_the_pair",
+    3: "failures/test_failures.py::test_the_member_that_disagrees_is_named_on_every_rank",
+}
+
+
+@on_mpis_with("ranks", MISMATCHES, quick={2: MPICH, 3: OPENMPI})
+def test_checking_gives_the_messages_of_shared_memory(mpi, ranks, tmp_path):
+    assert_passes(mpi, ranks, [MISMATCHES[ranks]], tmp_path)

@@ -24,7 +24,10 @@ in_a_fresh_process = pytest.mark.ranks(1)
 
 @needs_nvrtc_wheel
 @in_a_fresh_process
-@pytest.mark.parametrize("capability", [75, 90, 120])
+@pytest.mark.parametrize(
+    "capability",
+    [pytest.param(75, marks=pytest.mark.slow), 90, pytest.param(120, marks=pytest.mark.slow)],
+)
 def test_the_kernel_compiles_to_a_cubin_without_warnings(capability):
     assert _core._nvrtc() == (13, 0, os.fsencode(NVRTC_WHEEL))
     image, log = _core._compile_moves(capability)

@@ -58,7 +58,9 @@ def run_example(path):
     ("flags", "title"),
     [
         pytest.param([], "dp2 x pp2", marks=pytest.mark.ranks(4, timeout=120)),
-        pytest.param(["--pp", "3"], "dp1 x pp3", marks=pytest.mark.ranks(3, timeout=120)),
+        pytest.param(
+            ["--pp", "3"], "dp1 x pp3", marks=[pytest.mark.ranks(3, timeout=120), pytest.mark.slow]
+        ),
     ],
 )
 def test_the_example_trains_alike_under_either_import(flags, title, tmp_path, monkeypatch):
@@ -76,6 +78,7 @@ def test_the_example_trains_alike_under_either_import(flags, title, tmp_path, mo
         assert_trained(output, title)
 
 
+@pytest.mark.slow
 def test_the_example_under_paddles_launcher(tmp_path):
     launcher = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node=2"]
     environ = clean_environ() | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}

@@ -73,8 +73,8 @@ def assert_trained(output, title):
     [
         ("train_numpy", 8, "", "dp2 x mp2 x pp2"),
         ("train_numpy", 4, "--pp 4", "dp1 x mp1 x pp4"),
-        ("train_numpy", 8, "--dp 1 --mp 1", "dp1 x mp1 x pp8"),
-        ("train_numpy", 6, "--mp 3 --pp 1", "dp2 x mp3 x pp1"),
+        pytest.param("train_numpy", 8, "--dp 1 --mp 1", "dp1 x mp1 x pp8", marks=pytest.mark.slow),
+        pytest.param("train_numpy", 6, "--mp 3 --pp 1", "dp2 x mp3 x pp1", marks=pytest.mark.slow),
         ("train_numpy", 3, "", "dp3 x mp1 x pp1"),
         ("train_numpy", None, "", "dp1 x mp1 x pp1"),
         pytest.param("train_torch", 2, "", "dp1 x mp2 x pp1 on cpu", marks=needs_torch),
@@ -105,6 +105,7 @@ def test_a_sharded_run_resumes_under_other_layouts_with_the_same_losses(run):
         assert first | rest == pytest.approx(unbroken, rel=1e-5)
 
 
+@pytest.mark.slow
 @needs_torch
 @pytest.mark.parametrize(
     ("flags", "title"),
@@ -135,7 +136,9 @@ def test_torch_trains_on_each_device(monkeypatch, capsys, flags, title):
             "--ep 2", "pp2 x dp2 x sp2, as pp2 x edp2 x ep2 on cpu", marks=pytest.mark.ranks(8)
         ),
         pytest.param(
-            "--pp 1", "pp1 x dp2 x sp2, as pp1 x edp1 x ep4 on cpu", marks=pytest.mark.ranks(4)
+            "--pp 1",
+            "pp1 x dp2 x sp2, as pp1 x edp1 x ep4 on cpu",
+            marks=[pytest.mark.ranks(4), pytest.mark.slow],
         ),
         pytest.param("", "pp2 x dp1 x sp2, as pp2 x edp1 x ep2 on cuda", marks=pytest.mark.gpus(4)),
     ],
@@ -167,6 +170,7 @@ def test_attention_sees_the_past_and_not_the_future(name):
     assert x.grad[0].any(1).tolist() == [token <= 3 for token in range(example.CONTEXT)]
 
 
+@pytest.mark.slow
 @needs_torch
 def test_torch_clips_some_steps_only(monkeypatch):
     example, norms = load("train_torch"), []

@@ -8,6 +8,7 @@ import threading
 from ctypes import byref
 
 import numpy as np
+import pytest
 
 import standin
 from standin.harness import Call, ranks, reported, stuck
@@ -16,6 +17,7 @@ from standin.libraries import create
 NOT_READY, INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE = 600, 1, 201, 400
 
 
+@pytest.mark.slow
 @ranks(1, exit_code=-signal.SIGSEGV)
 def test_the_host_cannot_touch_device_memory(me):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -103,12 +103,12 @@ class Gpu:
         self.torch.cuda.synchronize()
 
 
-def on_backends(*sizes, only=BACKENDS, versions=(None,), **options):
+def on_backends(*sizes, only=BACKENDS, versions=(None,), slow=(), **options):
     """Parametrises the `backend` fixture, with a job of each size on each back end.
 
     `versions` are the NCCL releases that the stand-in plays, such as "2.14.3"; None is that of
-    nccl.h. A dict gives each release sizes of its own. `options`, such as `may_die`, go to the
-    `ranks` or `gpus` mark.
+    nccl.h. A dict gives each release sizes of its own. `slow` lists the ids of the cases that get
+    that mark, such as "shm-4". `options`, such as `may_die`, go to the `ranks` or `gpus` mark.
     """
     cases = []
     played = versions if isinstance(versions, dict) else dict.fromkeys(versions, sizes)
@@ -117,11 +117,11 @@ def on_backends(*sizes, only=BACKENDS, versions=(None,), **options):
         reason = standin.skip_reason() if name == "standin" else None
         skips = [pytest.mark.skip(reason=reason)] if reason else []
         for version, its_sizes in played.items() if name == "standin" else [(None, sizes)]:
-            label = f"{name}{version or ''}"
-            cases += [
-                pytest.param((name, version), marks=[mark(n, **options), *skips], id=f"{label}-{n}")
-                for n in its_sizes
-            ]
+            for size in its_sizes:
+                label = f"{name}{version or ''}-{size}"
+                marks = [mark(size, **options), *skips, *[pytest.mark.slow] * (label in slow)]
+                cases.append(pytest.param((name, version), marks=marks, id=label))
+    assert set(slow) <= {case.id for case in cases}, f"{slow} names a case that does not exist"
     return pytest.mark.parametrize("backend", cases, indirect=True)
 
 

@@ -77,9 +77,36 @@ def needs(mpi):
 
 
 MPICH, OPENMPI = Mpi("mpich"), Mpi("openmpi")
-each_mpi = pytest.mark.parametrize(
-    "mpi", [pytest.param(mpi, id=mpi.name, marks=needs(mpi)) for mpi in (MPICH, OPENMPI)]
-)
+
+
+def _marks(mpi, is_slow):
+    return [needs(mpi), *[pytest.mark.slow] * is_slow]
+
+
+def on_mpis(slow=()):
+    """Parametrises `mpi` with both MPIs. Those in `slow` get that mark."""
+    cases = [
+        pytest.param(mpi, id=mpi.name, marks=_marks(mpi, mpi in slow)) for mpi in (MPICH, OPENMPI)
+    ]
+    return pytest.mark.parametrize("mpi", cases)
+
+
+def on_mpis_with(name, values, quick):
+    """Parametrises `name` and `mpi` with every pair.
+
+    `quick` maps a value to the MPI with which it is not slow. All other pairs are slow.
+    """
+    cases = [
+        pytest.param(
+            value, mpi, id=f"{value}-{mpi.name}", marks=_marks(mpi, quick.get(value) != mpi)
+        )
+        for value in values
+        for mpi in (MPICH, OPENMPI)
+    ]
+    return pytest.mark.parametrize((name, "mpi"), cases)
+
+
+each_mpi = on_mpis()
 
 
 PRELUDE = """

@@ -9,9 +9,7 @@ import pytest
 MOST_RANKS_SHARING = 4
 
 
-def pytest_configure(config):
-    if not config.getoption("real_gpus"):
-        return
+def configure(config):
     import torch  # noqa: F401  Ranks are forked with it loaded.
 
     if not config.pluginmanager.has_plugin("orthostrat-fork-server"):

@@ -15,9 +15,17 @@ for module in ("torch._dynamo", "torch.distributed.tensor", "orthostrat.torch"):
 TIMEOUT = timedelta(seconds=60)
 
 
-def on_devices(*sizes, gpu_size=2):
-    """Parametrises the `device` fixture: jobs of these sizes on CPUs, and one on GPUs."""
-    cases = [pytest.param("cpu", marks=pytest.mark.ranks(n), id=f"cpu-{n}") for n in sizes]
+def on_devices(*sizes, gpu_size=2, slow=()):
+    """Parametrises the `device` fixture: jobs of these sizes on CPUs, and one on GPUs.
+
+    `slow` lists the sizes on CPUs that get that mark.
+    """
+    cases = [
+        pytest.param(
+            "cpu", marks=[pytest.mark.ranks(n), *[pytest.mark.slow] * (n in slow)], id=f"cpu-{n}"
+        )
+        for n in sizes
+    ]
     cases.append(pytest.param("cuda", marks=pytest.mark.gpus(gpu_size), id=f"cuda-{gpu_size}"))
     return pytest.mark.parametrize("device", cases, indirect=True)
 

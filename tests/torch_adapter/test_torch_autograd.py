@@ -137,7 +137,7 @@ def gradient_error(case, group, device, step=1e-6):
     return max(itertools.chain(*group.all_gather_object(errors)), default=0)
 
 
-@on_devices(2, 3)
+@on_devices(2, 3, slow=["shm-3"])
 def test_gradients_match_finite_differences(device):
     world = orthostrat.get_group()
     # Ranks that share a GPU take turns on it, which makes each of the many calls slow.
@@ -223,6 +223,7 @@ def test_values_types_and_strides(device):
     assert ot.exchange_counts(torch.tensor(counts, device=device), group) == expected
 
 
+@pytest.mark.slow
 @on_devices(2)
 def test_compiled_and_recomputed_models_have_the_same_gradients(device):
     world = orthostrat.get_group()

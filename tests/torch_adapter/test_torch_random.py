@@ -128,6 +128,7 @@ def gradient(recompute, tracker, noisy=drop, wrap=lambda function: function):
     return x.grad.tolist(), draws(tracker)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*Dynamo")
 def test_recomputation_of_compiled_code_and_in_it():
     compiled = functools.partial(torch.compile, backend="aot_eager")

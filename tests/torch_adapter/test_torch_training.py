@@ -118,7 +118,7 @@ def reference_mesh(kind):
     return DeviceMesh.from_group(group, kind)
 
 
-@on_devices(2, 3)
+@on_devices(2, 3, slow=[3])
 def test_the_losses_are_gloos(device):
     ours, theirs = init_device_mesh(device, (dist.get_world_size(),)), reference_mesh(device)
     assert [dist.get_backend(m.get_group()) == "orthostrat" for m in (ours, theirs)] == [1, 0]
