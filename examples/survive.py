@@ -2,9 +2,9 @@
 
     orthostrat run -n 4 --keep-going examples/survive.py
 
-The last rank kills itself at step 10. The survivors regroup, agree on where they are, and share the
-same batches out anew, so the weights end as those of one process. The launcher still exits with the
-dead rank's code.
+The last rank kills itself at step 10. The survivors regroup, agree on the step, and divide the same
+batches among themselves, so the weights end as those of one process. The launcher still exits with
+the dead rank's code.
 """
 
 import os

@@ -27,7 +27,7 @@ from orthostrat.torch import all_to_all, exchange_counts
 HEADS, HEAD_SIZE, HIDDEN, BLOCKS, EXPERTS, CHOSEN = 4, 8, 32, 2, 8, 2
 WIDTH = HEADS * HEAD_SIZE
 LEARNING_RATE, MOMENTUM = 0.1, 0.9
-# In float32, rounding now and then tips a close choice of expert, and two runs part for good.
+# In float32, rounding now and then tips a close choice of expert, and two runs diverge.
 DTYPE, TOLERANCE = torch.float64, 1e-10
 
 
@@ -48,8 +48,8 @@ class Block(nn.Module):
     def expert(self, index: int, rows: Tensor) -> Tensor:
         return gelu(linear(rows, self.up[index])) @ self.down[index]
 
-    def consult(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """Each row's answer. The rows are sorted by expert, and `counts` go to each."""
+    def run_experts(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """Each row's output. The rows are sorted by expert, and expert `i` gets `counts[i]`."""
         parts = torch.split(rows, counts.tolist())
         return torch.cat([self.expert(index, part) for index, part in enumerate(parts)])
 
@@ -60,8 +60,8 @@ class Block(nn.Module):
         scores, choices = linear(tokens, self.router).topk(CHOSEN)
         order = choices.flatten().argsort(stable=True)
         counts = choices.flatten().bincount(minlength=EXPERTS)
-        answers = self.consult(tokens[order // CHOSEN], counts)[order.argsort()]
-        blend = scores.softmax(1).unsqueeze(1) @ answers.view(-1, CHOSEN, WIDTH)
+        outputs = self.run_experts(tokens[order // CHOSEN], counts)[order.argsort()]
+        blend = scores.softmax(1).unsqueeze(1) @ outputs.view(-1, CHOSEN, WIDTH)
         return x + blend.view_as(x)
 
 
@@ -77,15 +77,15 @@ class ParallelBlock(Block):
         heads = super().attend(all_to_all(qkv, self.sp, scatter_dim=-3, gather_dim=-2))
         return all_to_all(heads, self.sp, scatter_dim=-2, gather_dim=-3)
 
-    def consult(self, rows: Tensor, counts: Tensor) -> Tensor:
+    def run_experts(self, rows: Tensor, counts: Tensor) -> Tensor:
         own = len(self.up)
         arriving = exchange_counts(counts, self.ep)  # From each member, for each expert here.
         sent = counts.view(-1, own).sum(1).tolist()
         received = [sum(arriving[start : start + own]) for start in range(0, EXPERTS, own)]
         parts = torch.split(all_to_all(rows, self.ep, counts=sent, out_counts=received), arriving)
         # An expert with no rows runs all the same: that keeps this rank in the backward pass.
-        answers = torch.cat([self.expert(index % own, part) for index, part in enumerate(parts)])
-        return all_to_all(answers, self.ep, counts=received, out_counts=sent)
+        outputs = torch.cat([self.expert(index % own, part) for index, part in enumerate(parts)])
+        return all_to_all(outputs, self.ep, counts=received, out_counts=sent)
 
 
 class Model(nn.Module):
@@ -156,7 +156,7 @@ def train_parallel(
     for batch in batches(device):
         optimizer.zero_grad()
         loss = run_stage(model, pp, batch.chunk(dp.nranks)[dp.rank], span)
-        # An expert has heard from all of its ep group already, so only its replicas are left.
+        # An expert already has the gradients of its whole ep group, so only its replicas are left.
         for replicas, parameters in ((edp, experts), (stage, others)):
             for grad in gradients(parameters):
                 replicas.all_reduce(grad)

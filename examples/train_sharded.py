@@ -25,7 +25,7 @@ LEARNING_RATE, DECAYS, EPSILON = 0.003, (0.9, 0.99), 1e-6
 
 
 class Adam:
-    """It treats every element alike, so a flat shard does as well as a weight."""
+    """Adam updates each element independently, so it works on a flat shard of the weights."""
 
     def __init__(self, weights: Array) -> None:
         self.weights = weights

@@ -48,7 +48,7 @@ def weights(*shape: int, scale: float = 0.05) -> nn.Parameter:
 
 
 class Ends(nn.Module):
-    """What comes before and after the blocks. Both use one table of tokens."""
+    """The embedding before the blocks and the head after them, which share one table."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -162,7 +162,7 @@ def run_1f1b(ends: Ends, body: nn.Module, pp: PPGroup, batch: Tensor) -> Tensor:
 
 
 def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """Each stage has them only for what it used."""
+    """The gradients that exist: a stage has them only for the parameters that it used."""
     return [weight.grad for weight in parameters if weight.grad is not None]
 
 

@@ -1,6 +1,6 @@
-"""Makes the name "orthostrat" known to `torch.distributed`.
+"""The `torch.backends` entry point, which registers "orthostrat" with `torch.distributed`.
 
-Every `import torch` runs this, so it loads no more than it must and changes nothing else.
+Every `import torch` runs it, so it loads as little as it can and changes nothing else.
 """
 
 from typing import Any

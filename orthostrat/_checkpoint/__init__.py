@@ -1,7 +1,7 @@
 """Sharded checkpoints, as docs/checkpoints.md describes them.
 
-These modules decide who writes and reads what; csrc/checkpoint moves and checks the bytes. They are
-imported at first use, which keeps hashlib and json out of the start of a job.
+These modules decide who writes and reads what; csrc/checkpoint copies and checks the bytes. They
+are imported at first use, which keeps hashlib and json out of the start of a job.
 """
 
 import os

@@ -1,8 +1,9 @@
-"""Finds which calls of the ranks belong together, and lends each such call a group of its own.
+"""Matches the ranks' concurrent saves and loads, and assigns each matched call a group of its own.
 
-Threads may save and load at once, and reach their calls in another order on each rank. So the ranks
-first exchange, on one group, what their waiting calls are about. A channel named after the folder
-would not do: ranks may spell it differently, and MPI never gets a communicator back.
+Threads may save and load at once, and reach their calls in a different order on each rank. So the
+ranks first exchange the identities of their waiting calls on one control group. Naming a channel
+after the folder would not work: ranks may spell the path differently, and MPI never gets a
+communicator back.
 """
 
 import itertools
@@ -20,14 +21,14 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
 _INTERRUPTED = "a save or load on another thread was interrupted"
 
 
-class Subject:
-    """What a call is about. A call belongs to that of the first rank with which it shares a key."""
+class CallIdentity:
+    """Keys that identify a call. It matches a call on the first rank that shares a key."""
 
     def __init__(self, key: str = "") -> None:
         self.keys = {key}
 
-    def add_keys(self, first_ranks: Collection[str] | None) -> None:
-        """Runs while no call matches. It gets the first rank's keys, or None on that rank."""
+    def add_keys(self, first_rank_keys: Collection[str] | None) -> None:
+        """Called while no call matches, with the first rank's keys, or with None on that rank."""
 
     def close(self) -> None:
         """Removes what `add_keys` has made."""
@@ -45,26 +46,27 @@ class _Offer(NamedTuple):
 
 
 class _Call:
-    def __init__(self, function: str, subject: Subject) -> None:
-        self.function, self.subject = function, subject
+    def __init__(self, function: str, identity: CallIdentity) -> None:
+        self.function, self.identity = function, identity
         self.thread = threading.current_thread()
         self.unmatched_since: float | None = None
         self.outcome: Channel | Exception | None = None
 
     def offer(self, timeout: float) -> _Offer:
-        """It is overdue once no other thread is likely to bring the call that the others await."""
+        """Describes the call. It is overdue once no other thread is likely to make a match."""
         is_main = self.thread is threading.main_thread()
-        patience = min(timeout, _MAIN_THREAD_SECONDS) if is_main else timeout
+        limit = min(timeout, _MAIN_THREAD_SECONDS) if is_main else timeout
         is_overdue = (is_main and threading.active_count() == 1) or (
-            self.unmatched_since is not None and time.monotonic() - self.unmatched_since > patience
+            self.unmatched_since is not None and time.monotonic() - self.unmatched_since > limit
         )
-        return _Offer(self.function, frozenset(self.subject.keys), is_overdue)
+        return _Offer(self.function, frozenset(self.identity.keys), is_overdue)
 
 
 def _match(offers: list[list[_Offer]]) -> list[int] | None:
-    """The position of one call among each rank's. The oldest calls go first.
+    """Finds one matching call on each rank, oldest first, and returns their positions.
 
-    Overdue calls are taken for one call with different arguments, whose steps then name the fault.
+    Overdue calls are treated as one call with different arguments, so that its steps report the
+    difference.
     """
 
     def pick(fits: Callable[[_Offer], bool]) -> list[int] | None:
@@ -86,7 +88,7 @@ def _fail(group: Group) -> None:
 
 
 class Channels:
-    """Those of one set of ranks. They are kept, as connecting is slow."""
+    """The checkpoint channels of one set of ranks. They are reused, because connecting is slow."""
 
     def __init__(self, ranks: list[int]) -> None:
         self._ranks = ranks
@@ -102,13 +104,14 @@ class Channels:
     @staticmethod
     def of(ranks: list[int]) -> "Channels":
         channels: Channels = _job.checkpoint_channels().setdefault(tuple(ranks), Channels(ranks))
-        with channels._changed:  # Only a handle that exists hears of a rank that gives up.
+        # A rank hears that a peer has aborted only if its own handle exists.
+        with channels._changed:
             channels._open_control()
         return channels
 
-    def take(self, function: str, subject: Subject) -> Channel:
+    def take(self, function: str, identity: CallIdentity) -> Channel:
         """Waits until every rank has made this call. One waiting thread exchanges for all."""
-        call = _Call(function, subject)
+        call = _Call(function, identity)
         try:
             with self._changed:
                 if self._exchanging and self._exchanging.thread is call.thread:
@@ -118,20 +121,20 @@ class Channels:
                     )
                 self._waiting.append(call)
             while self._await_turn(call):
-                self._take_turn()
+                self._exchange_for_all()
         except BaseException:
             self._withdraw(call)
             raise
         finally:
-            subject.close()
+            identity.close()
         if isinstance(call.outcome, Exception):
             raise call.outcome
         assert call.outcome
         return call.outcome
 
-    def give_back(self, channel: Channel, *, is_in_step: bool) -> None:
-        """Unless the ranks are known to have left the call at one step, the others must be told."""
-        if not is_in_step:
+    def release(self, channel: Channel, *, is_synchronised: bool) -> None:
+        """Keeps the channel if all ranks left the call at one step, and otherwise aborts it."""
+        if not is_synchronised:
             _fail(channel.group)
             return
         with self._changed:
@@ -139,7 +142,7 @@ class Channels:
             self._taken.remove(channel.number)
 
     def abort(self) -> None:
-        """For a call that ends without a channel. The others would take the next one for it."""
+        """Fails the peers of a call that got no channel, lest they match it with a later call."""
         with self._changed:
             self._open_control()._abort()
             if not self._exchanging:
@@ -150,7 +153,7 @@ class Channels:
         return self._control
 
     def _reset(self, error: Exception) -> None:
-        """Whatever failed the control group has probably failed the idle ones too."""
+        """Fails the waiting calls, and drops the idle groups too, which have probably failed."""
         for call in self._waiting:
             call.outcome = error
         groups = [self._control, *self._idle.values()]
@@ -162,7 +165,7 @@ class Channels:
 
     def _withdraw(self, call: _Call) -> None:
         with self._changed:
-            if self._exchanging is call:  # A signal's handler raised as its turn began.
+            if self._exchanging is call:  # A signal handler raised just as the exchange began.
                 self._exchanging = None
                 self._changed.notify_all()
             if isinstance(call.outcome, Channel):
@@ -178,7 +181,7 @@ class Channels:
                 self._exchanging = call
             return call.outcome is None
 
-    def _take_turn(self) -> None:
+    def _exchange_for_all(self) -> None:
         try:
             self._exchange()
         except BaseException as error:
@@ -200,17 +203,19 @@ class Channels:
         if positions := _match(list(offers)):
             taken = taken.union(*all_taken)
             number = next(n for n in itertools.count() if n not in taken)
-            self._lend(calls[positions[control.rank]], number)
+            self._assign(calls[positions[control.rank]], number)
             self._pause = _SHORTEST_PAUSE
             return
-        first_ranks = {key for offer in offers[0] for key in offer.keys} if control.rank else None
+        first_rank_keys = (
+            {key for offer in offers[0] for key in offer.keys} if control.rank else None
+        )
         for call in calls:
             call.unmatched_since = call.unmatched_since or time.monotonic()
-            call.subject.add_keys(first_ranks)
+            call.identity.add_keys(first_rank_keys)
         time.sleep(self._pause)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
-    def _lend(self, call: _Call, number: int) -> None:
+    def _assign(self, call: _Call, number: int) -> None:
         with self._changed:
             self._taken.add(number)
             group = self._idle.pop(number, None) or _core.new_group(

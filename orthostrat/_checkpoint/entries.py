@@ -1,4 +1,4 @@
-"""The `tensors` argument: what this rank holds of each name."""
+"""Reads the `tensors` argument of a save or load into an Entry for each name."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -29,7 +29,7 @@ class FlatPart:
 
 
 class Cell(NamedTuple):
-    """A rank's local tensor, in terms that its replicas share."""
+    """Describes a rank's local tensor. It is equal on all replicas."""
 
     dtype: str
     shape: Numbers
@@ -50,15 +50,15 @@ class Entry(NamedTuple):
     placement: Placement
     layout: Layout
 
-    def stretch(self, first: int, last: int) -> tuple[int, memoryview]:
-        """Where those elements start in `memory`, and their bytes there or else room for them."""
+    def span(self, first: int, last: int) -> tuple[int, memoryview]:
+        """The elements' offset in `memory`, and a view of their bytes or a buffer for them."""
         size, at = TYPES[self.cell.dtype].size, self.offset + first - self.first
         if self.memory.is_plain:
             return at, memoryview(self.memory)[at * size : (at + last - first) * size]
         return at, memoryview(bytearray((last - first) * size))
 
     def read(self, first: int, last: int) -> Iterator[memoryview]:
-        at, packed = self.stretch(first, last)
+        at, packed = self.span(first, last)
         if not self.memory.is_plain:
             self.memory.read_into(at, packed)
         yield packed
@@ -79,7 +79,7 @@ def _borrow(tensor: Any, is_written: bool) -> Any:
         raise
     except (BufferError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]  # A C++ stack trace may follow.
-        raise ValueError(f"its framework cannot lend its memory: {reason}") from None
+        raise ValueError(f"its framework cannot export its memory: {reason}") from None
 
 
 def _read_entry(given: Any, team: Team, is_written: bool) -> Entry:
@@ -90,7 +90,8 @@ def _read_entry(given: Any, team: Team, is_written: bool) -> Entry:
     layout = getattr(strategy, "layout", strategy)
     if not isinstance(layout, Layout):
         raise TypeError(f"its layout must be a Layout, not {type(strategy).__name__}")
-    # Not the team's rank, which for a process alone is whichever its layout names.
+    # A process that works alone takes the rank that its own layout names, which may not be this
+    # one.
     rank = get_rank() if layout.size > 1 else layout.ranks[0]
     if rank not in layout:
         raise StrategyError(f"its layout lacks rank {rank}, which should leave the name out")

@@ -1,4 +1,4 @@
-"""Shows that a save writes the values that all tensors had at one moment, and that replicas agree.
+"""Checks that no tensor changes during a save, and that replicas are equal.
 
 Each rank reads its tensors before it waits for any other, and what it writes later must match.
 """
@@ -21,12 +21,12 @@ def _changed(name: str) -> CheckpointError:
 
 
 def _find_difference(shared: Shared[dict[int, bytes]]) -> tuple[int, int, int] | None:
-    """A part's number, and two ranks that disagree on it."""
+    """The number of a part that differs between replicas, and two ranks that differ."""
     first: dict[int, tuple[bytes, int]] = {}
     for theirs, ranks in shared:
         for number, found in theirs.items():
-            due, rank = first.setdefault(number, (found, ranks[0]))
-            if found != due:
+            expected, rank = first.setdefault(number, (found, ranks[0]))
+            if found != expected:
                 return number, rank, ranks[0]
     return None
 
@@ -37,7 +37,7 @@ class Fingerprints:
         self._of_entries = {name: self._read_entry(name) for name in self._entries}
         self._of_parts: dict[tuple[str, Region], bytes] = {}
         self._divided: set[str] = set()
-        """Entries of several parts, which could be read only once the ranks had met."""
+        """Entries of several parts, whose bounds are known only after the first exchange."""
 
     def compare_replicas(self, team: Team, parts: list[HeldPart]) -> None:
         def list_replicas() -> dict[int, bytes]:
@@ -63,8 +63,8 @@ class Fingerprints:
         for (name, region), (_, saved) in written.parts.items():
             if saved != self._of_parts[name, region]:
                 raise _changed(name)
-        # One more reading sees a change that was under way from the start. It is cheap only for
-        # tensors that need no copying.
+        # Reading once more catches a change that was under way from the start. That is cheap only
+        # for tensors that need no copying.
         self._read_again(
             name
             for name, entry in self._entries.items()

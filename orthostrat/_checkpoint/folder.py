@@ -1,8 +1,8 @@
-"""What the first rank does to the folder: claims it, swaps the index, and clears what is left.
+"""The first rank's work on a checkpoint's folder: lock it, commit the new index, remove old files.
 
-The names of a save's files start with its token. The save commits by renaming its draft, so whoever
-renames that draft first has stopped it for good. Files are removed only after that, which keeps a
-checkpoint whole even where the lock does nothing.
+The names of a save's files start with a random save id. The save commits by renaming its temporary
+index, so another save that renames that file first has stopped it for good. Files are removed only
+after that, which keeps a checkpoint whole even on a file system without locks.
 """
 
 import contextlib
@@ -14,8 +14,14 @@ from collections.abc import Collection, Container, Iterator
 from typing import NamedTuple
 
 from orthostrat._checkpoint import index as index_format
-from orthostrat._checkpoint.channels import Subject
-from orthostrat._checkpoint.index import PART_FILE, Index, draft_name, stopped_name, token_of
+from orthostrat._checkpoint.channels import CallIdentity
+from orthostrat._checkpoint.index import (
+    PART_FILE,
+    Index,
+    save_id_of,
+    stopped_name,
+    temporary_index_name,
+)
 from orthostrat._checkpoint.reader import is_being_read, open_index
 from orthostrat._documents import blaming, swap_in
 from orthostrat._errors import CheckpointError
@@ -24,17 +30,17 @@ from orthostrat._permissions import Permissions, create, read_permissions
 from orthostrat._plurals import counted
 
 _LOCK = ".orthostrat.lock"
-_DRAFT = re.compile(r"\.[0-9a-f]{16}\.index")
+_TEMPORARY_INDEX = re.compile(r"\.[0-9a-f]{16}\.index")
 _OURS = re.compile(rf"{PART_FILE.pattern}|\.[0-9a-f]{{16}}\.(index|stopped)")
 _ADVICE = "save to another folder, or pass replace=True to discard what this one holds"
 
 
 class Claim(NamedTuple):
-    token: str
+    save_id: str
     older: set[str]
-    """The tokens of the saves that came before. None of them can commit any more."""
+    """The ids of earlier saves. None of them can commit any more."""
     permissions: Permissions | None
-    """For the files of parts."""
+    """The permissions to give the files of parts."""
 
 
 def _sync(folder: str) -> None:
@@ -61,29 +67,29 @@ def _remove(folder: str, name: str) -> None:
 
 
 def read_path(path: str | os.PathLike[str]) -> str:
-    """Absolute, as another thread may change the working directory. It is not looked up."""
+    """Makes the path absolute, as another thread may change directory. Links are not resolved."""
     if re.match(r"\w+://", folder := user_path(path)):
         raise ValueError(f"path must be a folder on a mounted file system, not the URL {folder!r}")
     return folder if os.path.isabs(folder) else os.path.join(os.getcwd(), folder)
 
 
-class Destination(Subject):
-    """A save's folder. Ranks that spell it differently know it by a draft that the first makes."""
+class Destination(CallIdentity):
+    """A save's folder. Ranks that spell it differently match on a file that the first creates."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not os.fspath(path):
             raise ValueError("path is empty")
         self.folder = read_path(path)
-        self._marker = draft_name(os.urandom(8).hex())
+        self._marker = temporary_index_name(os.urandom(8).hex())
         super().__init__(self.folder)
 
-    def add_keys(self, first_ranks: Collection[str] | None) -> None:
-        if first_ranks is None:
-            with contextlib.suppress(OSError):  # The claim reports it.
+    def add_keys(self, first_rank_keys: Collection[str] | None) -> None:
+        if first_rank_keys is None:
+            with contextlib.suppress(OSError):  # `claimed` reports the error.
                 _make(os.path.realpath(self.folder))
                 open(os.path.join(self.folder, self._marker), "ab").close()
                 self.keys.add(self._marker)
-        for name in filter(_DRAFT.fullmatch, first_ranks or ()):
+        for name in filter(_TEMPORARY_INDEX.fullmatch, first_rank_keys or ()):
             if os.path.exists(os.path.join(self.folder, name)):
                 self.keys.add(name)
 
@@ -110,26 +116,26 @@ def _locked(folder: str) -> Iterator[None]:
 
 
 def _stop_others(folder: str, own: str) -> set[str]:
-    """Returns the tokens of the saves that have committed already, or never will."""
-    tokens = set(map(token_of, filter(_OURS.fullmatch, os.listdir(folder)))) - {own}
-    for token in list(tokens):
+    """Stops other saves, and returns the ids of those that have committed or never will."""
+    save_ids = set(map(save_id_of, filter(_OURS.fullmatch, os.listdir(folder)))) - {own}
+    for save_id in list(save_ids):
         try:
-            os.rename(*(os.path.join(folder, name(token)) for name in (draft_name, stopped_name)))
+            os.rename(_temporary_path(folder, save_id), os.path.join(folder, stopped_name(save_id)))
         except OSError:
-            if os.path.lexists(os.path.join(folder, draft_name(token))):
-                tokens.remove(token)
-    return tokens
+            if os.path.lexists(_temporary_path(folder, save_id)):
+                save_ids.remove(save_id)
+    return save_ids
 
 
-def _sweep(folder: str, tokens: Collection[str], kept: Container[str]) -> None:
-    unused: dict[str, list[str]] = {token: [] for token in tokens}
+def _remove_unused(folder: str, save_ids: Collection[str], kept: Container[str]) -> None:
+    unused: dict[str, list[str]] = {save_id: [] for save_id in save_ids}
     for name in filter(PART_FILE.fullmatch, os.listdir(folder)):
-        if token_of(name) in unused and name not in kept:
-            unused[token_of(name)].append(name)
-    for token, names in unused.items():
+        if save_id_of(name) in unused and name not in kept:
+            unused[save_id_of(name)].append(name)
+    for save_id, names in unused.items():
         if not is_being_read(folder, names):
-            # The draft goes last: files without it or an index would look like damage.
-            for name in (*names, stopped_name(token)):
+            # The stopped index goes last: parts with no index of any kind would look like damage.
+            for name in (*names, stopped_name(save_id)):
                 _remove(folder, name)
 
 
@@ -149,12 +155,13 @@ def _require_all_kept(folder: str, previous: Index, names: Container[str]) -> No
         )
 
 
-def _take_over(folder: str, token: str, names: Container[str], replace: bool) -> Claim:
-    older = _stop_others(folder, token)
+def _take_over(folder: str, save_id: str, names: Container[str], replace: bool) -> Claim:
+    older = _stop_others(folder, save_id)
     try:
         previous = _open_previous(folder)
     except (OSError, CheckpointError) as error:
-        if replace:  # Only a sound index says which files are unused, so all stay until the swap.
+        # Without a valid index no file is known to be unused, so all stay until the commit.
+        if replace:
             files = list(filter(PART_FILE.fullmatch, os.listdir(folder)))
         elif isinstance(error, CheckpointError):
             raise CheckpointError(f"{error}; {_ADVICE}") from None
@@ -165,70 +172,77 @@ def _take_over(folder: str, token: str, names: Container[str], replace: bool) ->
     else:
         if not replace:
             _require_all_kept(folder, previous, names)
-        _sweep(folder, older, previous.files)
+        _remove_unused(folder, older, previous.files)
         files = list(previous.files)
-    # A part may move to any file, so each file gets only what all of the old ones allowed.
+    # A part may end up in any file, so each file gets only what all of the old ones allowed.
     permissions = read_permissions(os.path.join(folder, name) for name in files)
-    return Claim(token, older, permissions or read_permissions([_index_path(folder)]))
+    return Claim(save_id, older, permissions or read_permissions([_index_path(folder)]))
+
+
+def _temporary_path(folder: str, save_id: str) -> str:
+    return os.path.join(folder, temporary_index_name(save_id))
 
 
 def _index_path(folder: str) -> str:
     return os.path.join(folder, index_format.NAME)
 
 
-def _undo(folder: str, token: str, has_begun: bool) -> None:
+def _undo(folder: str, save_id: str, has_begun: bool) -> None:
     has_index = os.path.lexists(_index_path(folder))
-    # A signal's handler may have raised just after the swap.
-    may_have_swapped = has_index and not os.path.lexists(os.path.join(folder, draft_name(token)))
-    _sweep(folder, [token], open_index(folder).files if may_have_swapped else ())
-    # Other ranks may still be writing, and only the draft shows that no index has been lost.
+    # A signal handler may have raised just after the commit.
+    may_have_committed = has_index and not os.path.lexists(_temporary_path(folder, save_id))
+    _remove_unused(folder, [save_id], open_index(folder).files if may_have_committed else ())
+    # Other ranks may still be writing, and only the temporary index shows that their files belong
+    # to an unfinished save.
     if has_index or not has_begun:
-        _remove(folder, draft_name(token))
+        _remove(folder, temporary_index_name(save_id))
 
 
 @contextlib.contextmanager
 def claimed(folder: str, names: Container[str] = (), replace: bool = False) -> Iterator[Claim]:
     """Starts a save of `names`, and removes its files on failure.
 
-    No other rank removes a file, as none can know that the index has not been swapped meanwhile.
+    No other rank removes a file, as none can know that the save has not committed meanwhile.
     """
     _make(folder)
     with _locked(folder):
-        token = os.urandom(8).hex()
-        # What a killed save left could fill the disk, so that not even a draft can be made.
-        if any(map(_DRAFT.fullmatch, os.listdir(folder))):
+        save_id = os.urandom(8).hex()
+        # A killed save's files could fill the disk, leaving no room for the temporary index.
+        if any(map(_TEMPORARY_INDEX.fullmatch, os.listdir(folder))):
             with contextlib.suppress(OSError, CheckpointError):
-                older = _stop_others(folder, token)
-                _sweep(folder, older, _open_previous(folder).files)
-        # The draft comes before the look at the folder, so of two saves one sees the other.
-        draft = os.path.join(folder, draft_name(token))
-        create(draft, is_private=os.path.exists(_index_path(folder))).close()
+                older = _stop_others(folder, save_id)
+                _remove_unused(folder, older, _open_previous(folder).files)
+        # This file is created before the folder is listed, so one of two saves sees the other.
+        temporary = _temporary_path(folder, save_id)
+        create(temporary, is_private=os.path.exists(_index_path(folder))).close()
         claim = None
         try:
-            yield (claim := _take_over(folder, token, names, replace))
+            yield (claim := _take_over(folder, save_id, names, replace))
         except BaseException:
             with contextlib.suppress(OSError, CheckpointError):
-                _undo(folder, token, has_begun=claim is not None)
+                _undo(folder, save_id, has_begun=claim is not None)
             raise
 
 
-def commit(folder: str, token: str, index: Index) -> None:
-    """The one step that replaces the old checkpoint."""
+def files_removed(folder: str) -> CheckpointError:
+    return CheckpointError(f"this save's files in {folder!r} were removed, perhaps by another save")
+
+
+def commit(folder: str, save_id: str, index: Index) -> None:
+    """Replaces the old checkpoint, in one atomic rename."""
     text, path = index_format.format_index(index), _index_path(folder)
-    draft = os.path.join(folder, draft_name(token))
+    temporary = _temporary_path(folder, save_id)
     _sync(folder)
     try:
         for name in index.files:
             os.stat(os.path.join(folder, name))
-        with blaming(path, draft), open(draft, "r+b") as file:
+        with blaming(path, temporary), open(temporary, "r+b") as file:
             file.write(text)
-            swap_in(file, draft, path)
+            swap_in(file, temporary, path)
     except FileNotFoundError:
-        raise CheckpointError(
-            f"this save's files in {folder!r} were removed, perhaps by another save"
-        ) from None
+        raise files_removed(folder) from None
 
 
 def drop_previous(folder: str, claim: Claim, index: Index) -> None:
-    _sync(folder)  # Or a power cut could bring the old index back without its files.
-    _sweep(folder, {claim.token, *claim.older}, index.files)
+    _sync(folder)  # Otherwise a power cut could restore the old index without its files.
+    _remove_unused(folder, {claim.save_id, *claim.older}, index.files)

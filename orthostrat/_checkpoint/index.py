@@ -19,18 +19,18 @@ _MAX_BYTES = 256 << 20
 _MAX_DIMENSIONS, _MAX_ELEMENTS = 64, 1 << 56
 
 
-def draft_name(token: str) -> str:
-    """The next index. While empty, it shows the other ranks that they see the same folder."""
-    return f".{token}.index"
+def temporary_index_name(save_id: str) -> str:
+    """The file that becomes the index. The other ranks look for it to confirm the folder."""
+    return f".{save_id}.index"
 
 
-def stopped_name(token: str) -> str:
-    """What a later save renames a draft to."""
-    return f".{token}.stopped"
+def stopped_name(save_id: str) -> str:
+    """The name to which a later save renames the temporary index, to stop this save."""
+    return f".{save_id}.stopped"
 
 
-def token_of(name: str) -> str:
-    """Of the save that made a draft or a file of parts."""
+def save_id_of(name: str) -> str:
+    """The id of the save that made a temporary index or a file of parts."""
     return name.removeprefix(".")[:16]
 
 
@@ -79,7 +79,7 @@ class Index(NamedTuple):
 
 
 def _digest(document: dict[str, Any]) -> str:
-    """Of the content, so that an editor's spacing, line ends and encoding do not matter."""
+    """Hashes the parsed content, so that spacing, line ends and encoding do not matter."""
     content = {key: value for key, value in document.items() if key != "sha256"}
     text = json.dumps(content, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
@@ -129,9 +129,9 @@ def _parse_part(fields: Any, where: str, dimensions: int, files: dict[str, File]
     return Part(file, Region(start, shape, *ends))
 
 
-def _is_tiled(length: int, stretches: list[tuple[int, int]]) -> bool:
-    ordered = [(0, 0), *sorted(stretches), (length, length)]
-    return all(first < last for first, last in stretches) and all(
+def _is_tiled(length: int, ranges: list[tuple[int, int]]) -> bool:
+    ordered = [(0, 0), *sorted(ranges), (length, length)]
+    return all(first < last for first, last in ranges) and all(
         before[1] == after[0] for before, after in pairwise(ordered)
     )
 
@@ -166,7 +166,7 @@ def _parse_tensor(name: str, fields: Any, files: dict[str, File]) -> Tensor:
 
 
 def read_index(file: BinaryIO) -> Index:
-    """Raises ValueError with the reason why it cannot be used."""
+    """Parses and validates an index. Raises ValueError with the reason if it cannot be used."""
     document = read_document(file, "checkpoint", _VERSION, _MAX_BYTES)
     if field(document, "sha256", str) != _digest(document):
         raise ValueError("its content does not match its checksum, so it was damaged or edited")

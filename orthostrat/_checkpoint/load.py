@@ -1,4 +1,4 @@
-"""load_sharded: every rank checks all that it needs, and only then does any fill a tensor."""
+"""`load_sharded`: every rank verifies the data that it needs before any rank fills a tensor."""
 
 import contextlib
 import difflib
@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection
 from typing import Any
 
-from orthostrat._checkpoint.channels import Subject
+from orthostrat._checkpoint.channels import CallIdentity
 from orthostrat._checkpoint.entries import Entry, read_entries
 from orthostrat._checkpoint.folder import read_path
 from orthostrat._checkpoint.index import Index, Region
@@ -45,14 +45,14 @@ def _find_region(folder: str, index: Index, name: str, entry: Entry) -> Region:
     return Region(start, shape, entry.first, entry.last)
 
 
-class _Origin(Subject):
-    """A load's folder. Ranks that spell it differently, or have copies, know it by its index."""
+class _Origin(CallIdentity):
+    """A load's folder. Ranks with other spellings or with copies match on the index's hash."""
 
     def __init__(self, path: Any) -> None:
         self.folder = read_path(path)
         super().__init__(self.folder)
 
-    def add_keys(self, first_ranks: Collection[str] | None) -> None:
+    def add_keys(self, first_rank_keys: Collection[str] | None) -> None:
         try:
             self.keys.add(open_index(self.folder).sha256)
         except (OSError, ValueError) as error:
@@ -60,7 +60,7 @@ class _Origin(Subject):
 
 
 class _Load:
-    """One attempt, at the checkpoint that the folder holds as it starts."""
+    """One attempt to load the checkpoint that the folder holds when the attempt starts."""
 
     def __init__(
         self, team: Team, folder: str, entries: dict[str, Entry], stack: contextlib.ExitStack
@@ -77,7 +77,9 @@ class _Load:
             team.share(self._check_blocks)
             team.share(self._fill)
         except Exception as error:
-            if team.is_agreed(error) and any(each for each, _ in team.share(self._is_outdated)):
+            if team.failed_on_all_ranks(error) and any(
+                each for each, _ in team.share(self._is_outdated)
+            ):
                 return False
             raise
         return True
@@ -101,7 +103,7 @@ class _Load:
         return self._index is not None and is_replaced(self._folder, self._index)
 
     def _check_blocks(self) -> None:
-        """The disk stays ahead of the checksums, but not so far that the cache would overflow."""
+        """Verifies checksums. It reads ahead, but not so far that the page cache would overflow."""
         requested: deque[tuple[str, Region, int]] = deque()
         ahead = 0
         for name, entry, region in self._wanted:
@@ -118,7 +120,7 @@ class _Load:
 
     def _fill(self) -> None:
         for name, entry, region in self._wanted:
-            at, packed = entry.stretch(entry.first, entry.last)
+            at, packed = entry.span(entry.first, entry.last)
             self._reader.read(name, region, packed)
             if not entry.memory.is_plain:
                 entry.memory.write_from(at, packed)
@@ -130,11 +132,11 @@ def load(path: Any, tensors: Any, strategy: Any) -> Any:
 
     def prepare() -> None:
         nonlocal folder
-        team.subject = origin = _Origin(path)
+        team.identity = origin = _Origin(path)
         folder = origin.folder
         entries.update(read_entries(tensors, team, is_written=True))
 
-    with Team(strategy, "load_sharded", works_dry=True) as team:
+    with Team(strategy, "load_sharded", runs_alone_if_dry=True) as team:
         team.share(prepare)
         for _ in range(MOST_ATTEMPTS):
             with contextlib.ExitStack() as stack:

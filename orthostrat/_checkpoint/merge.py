@@ -1,4 +1,4 @@
-"""Makes one safetensors file of a checkpoint, a small buffer at a time."""
+"""Merges a checkpoint into one safetensors file, through a small buffer."""
 
 import contextlib
 import errno
@@ -24,7 +24,7 @@ from orthostrat._errors import CheckpointError
 from orthostrat._permissions import read_permissions
 
 _LOST_FILE = (errno.ESTALE, errno.ENOENT, errno.EIO)
-"""What network file systems say of an open file that another host has removed."""
+"""The errors that network file systems give for an open file that another host has removed."""
 
 
 def _choose(index: Index, excluded: Sequence[str]) -> list[Listing]:

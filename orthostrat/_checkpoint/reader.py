@@ -13,14 +13,21 @@ from typing import Any
 
 from orthostrat import _core
 from orthostrat._checkpoint import index as index_format
-from orthostrat._checkpoint.index import Index, Part, Region, draft_name, stopped_name, token_of
+from orthostrat._checkpoint.index import (
+    Index,
+    Part,
+    Region,
+    save_id_of,
+    stopped_name,
+    temporary_index_name,
+)
 from orthostrat._checkpoint.safetensors import LENGTH_BYTES, MAX_HEADER_BYTES, METADATA, TYPES
 from orthostrat._checkpoint.writer import CHECKSUMS
 from orthostrat._documents import blaming, checked, field, numbers
 from orthostrat._errors import CheckpointError
 
 MOST_ATTEMPTS = 200
-"""At reading a checkpoint that saves keep replacing."""
+"""How often to try reading a checkpoint that saves keep replacing."""
 _MOST_OPEN_FILES = 200
 _CHUNK_BYTES = 16 << 20
 
@@ -30,7 +37,7 @@ def _unusable(path: str, reason: object) -> CheckpointError:
 
 
 def _open_plain_file(path: str) -> int:
-    """A link could lead out of the folder, and opening a pipe would wait for a writer."""
+    """Opens only a regular file: a link could leave the folder, and a pipe would block."""
     try:
         file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError as error:
@@ -44,9 +51,11 @@ def _open_plain_file(path: str) -> int:
 
 
 def _had_index(names: set[str]) -> bool:
-    """Files whose index is still a draft are those of a save that never got to the swap."""
-    tokens = set(map(token_of, filter(index_format.PART_FILE.fullmatch, names)))
-    return any(names.isdisjoint([draft_name(each), stopped_name(each)]) for each in tokens)
+    """Whether some parts belong to a committed save, which has no temporary or stopped index."""
+    save_ids = set(map(save_id_of, filter(index_format.PART_FILE.fullmatch, names)))
+    return any(
+        names.isdisjoint([temporary_index_name(each), stopped_name(each)]) for each in save_ids
+    )
 
 
 def _open_index_file(folder: str, path: str) -> int:
@@ -60,7 +69,7 @@ def _open_index_file(folder: str, path: str) -> int:
             names = set(os.listdir(folder) if os.path.isdir(folder) else ())
         if not _had_index(names):
             raise FileNotFoundError(errno.ENOENT, "there is no checkpoint", folder)
-        if names == earlier:  # Otherwise a first save may just have made its swap.
+        if names == earlier:  # Otherwise a first save may just have committed.
             raise _unusable(path, "it is missing, so a save or a copy did not finish")
         earlier = names
 
@@ -89,7 +98,7 @@ def always_replaced(folder: str) -> CheckpointError:
 
 
 def is_being_read(folder: str, files: Collection[str]) -> bool:
-    """Whether a Reader has asked that these files of one checkpoint stay."""
+    """Whether a Reader has locked these files of one checkpoint against removal."""
     if not files:
         return False
     path = os.path.join(folder, min(files))
@@ -102,8 +111,8 @@ def is_being_read(folder: str, files: Collection[str]) -> bool:
     return False
 
 
-def _may_meet(saved: Region, wanted: Region) -> bool:
-    """Whether the least boxes around them meet. If not, the file need not be opened."""
+def _may_intersect(saved: Region, wanted: Region) -> bool:
+    """Whether the regions' bounding boxes intersect. If not, the file need not be opened."""
 
     def spans(region: Region) -> Iterator[tuple[int, int]]:
         first, last, row = region.first, region.last - 1, Region.of_box(*region[:2]).last
@@ -148,14 +157,16 @@ class Reader:
         self.check_files(files)
 
     def find_parts(self, name: str, wanted: Region) -> list[Part]:
-        """Those that `read` visits."""
+        """The saved parts that may intersect the wanted region."""
         if (name, wanted) not in self._parts:
             parts = self.index.tensors[name].parts
-            self._parts[name, wanted] = [each for each in parts if _may_meet(each.region, wanted)]
+            self._parts[name, wanted] = [
+                each for each in parts if _may_intersect(each.region, wanted)
+            ]
         return self._parts[name, wanted]
 
     def check_files(self, names: Iterable[str]) -> None:
-        """That they are there, with their full length."""
+        """Checks that the files exist and have the length that the index states."""
         for name in names:
             self._file(name)
 
@@ -164,7 +175,7 @@ class Reader:
         self._visit(name, wanted, lambda part: _core._read_overlap(part, wanted, into))
 
     def request(self, name: str, wanted: Region) -> None:
-        """Has the disk start on what `read` will need."""
+        """Starts read-ahead for the bytes that `read` will need."""
         self._visit(name, wanted, lambda part: _core._request_overlap(part, wanted))
 
     def _visit(self, name: str, wanted: Region, action: Callable[[Any], None]) -> None:
@@ -178,7 +189,7 @@ class Reader:
                 raise _unusable(path, f"reading {name!r}: {error}") from None
 
     def chunks(self, name: str, box: Region) -> Iterator[memoryview]:
-        """A box of any size, through one small buffer."""
+        """Yields a box of any size in chunks, which reuse one small buffer."""
         size = TYPES[self.index.tensors[name].dtype].size
         buffer = memoryview(bytearray(min(_CHUNK_BYTES, box.last * size)))
         for first in range(0, box.last, _CHUNK_BYTES // size):
@@ -196,20 +207,22 @@ class Reader:
                 file = _open_plain_file(path)
             except FileNotFoundError:
                 raise _unusable(path, "it is missing") from None
-            found, due = os.fstat(file).st_size, self.index.files[name].bytes
-            if found != due:
+            found, expected = os.fstat(file).st_size, self.index.files[name].bytes
+            if found != expected:
                 os.close(file)
-                fault = "cut short" if found < due else "too long"
-                raise _unusable(path, f"it is {fault}: it has {found:,} bytes, not {due:,}")
+                fault = "cut short" if found < expected else "too long"
+                raise _unusable(path, f"it is {fault}: it has {found:,} bytes, not {expected:,}")
             self._open[name] = file
         return self._open[name]
 
     def _header(self, file: int, name: str) -> tuple[int, dict[str, Any]]:
         if name not in self._headers:
-            due = self.index.files[name]
+            expected = self.index.files[name]
             length = int.from_bytes(os.pread(file, LENGTH_BYTES, 0), "little")
-            header = os.pread(file, min(LENGTH_BYTES + min(length, MAX_HEADER_BYTES), due.bytes), 0)
-            if hashlib.sha256(header).hexdigest() != due.header_sha256:
+            header = os.pread(
+                file, min(LENGTH_BYTES + min(length, MAX_HEADER_BYTES), expected.bytes), 0
+            )
+            if hashlib.sha256(header).hexdigest() != expected.header_sha256:
                 raise ValueError("its header does not match its checksum")
             fields = checked(json.loads(header[LENGTH_BYTES:]), dict, "its header")
             self._headers[name] = len(header), fields
@@ -220,8 +233,8 @@ class Reader:
         data_start, header = self._header(file, part.file)
         fields = field(header, name, dict)
         offsets = numbers(fields, "data_offsets")
-        due = TYPES[self.index.tensors[name].dtype].code, part.region.stored_shape
-        if (fields.get("dtype"), numbers(fields, "shape")) != due or len(offsets) != 2:
+        expected = TYPES[self.index.tensors[name].dtype].code, part.region.stored_shape
+        if (fields.get("dtype"), numbers(fields, "shape")) != expected or len(offsets) != 2:
             raise ValueError("its header and the index disagree")
         if offsets[0] > self.index.files[part.file].bytes:
             raise ValueError("its offset lies beyond the file")

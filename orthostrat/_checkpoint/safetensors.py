@@ -11,7 +11,7 @@ from orthostrat._placement import Numbers
 METADATA = "__metadata__"
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000
-"""The safetensors library opens no file with a longer one."""
+"""The safetensors library opens no file with a longer header."""
 
 
 class Type(NamedTuple):
@@ -52,7 +52,7 @@ class Listing(NamedTuple):
 
 
 def make_header(listings: Iterable[Listing], metadata: Mapping[str, str]) -> bytes:
-    """All that comes before the tensors' bytes, which follow in this order."""
+    """The length and the JSON header of a file that holds these tensors in this order."""
     fields: dict[str, object] = {METADATA: metadata}
     end = 0
     for each in listings:

@@ -1,4 +1,4 @@
-"""save_sharded: new files beside the old ones, then one rename of the index."""
+"""`save_sharded`: writes new files beside the old ones, and commits by renaming the index."""
 
 import contextlib
 import json
@@ -12,10 +12,10 @@ from orthostrat import _core
 from orthostrat._checkpoint import folder as folders
 from orthostrat._checkpoint.entries import Cell, read_entries
 from orthostrat._checkpoint.fingerprints import Fingerprints
-from orthostrat._checkpoint.index import Index, Part, Region, Tensor, draft_name
+from orthostrat._checkpoint.index import Index, Part, Region, Tensor, temporary_index_name
 from orthostrat._checkpoint.reader import Reader
 from orthostrat._checkpoint.safetensors import TYPES
-from orthostrat._checkpoint.survey import HeldPart, Stretches, find_parts, find_wholes
+from orthostrat._checkpoint.survey import FlatRanges, HeldPart, find_parts, find_wholes
 from orthostrat._checkpoint.team import Team
 from orthostrat._checkpoint.writer import Source, Writer, Written
 from orthostrat._errors import CheckpointError, Error, MismatchError
@@ -64,20 +64,21 @@ class _Save:
 
     def __init__(self, team: Team) -> None:
         self._team = team
-        self._load: Counter[int] = Counter()
+        self._bytes_assigned: Counter[int] = Counter()
 
-    def survey(self, path: Any, tensors: Any, extra: Any, replace: Any) -> None:
+    def prepare(self, path: Any, tensors: Any, extra: Any, replace: Any) -> None:
         def describe() -> dict[str, Cell]:
-            team.subject = destination = folders.Destination(path)
+            team.identity = destination = folders.Destination(path)
             self._folder, self._extra = destination.folder, _as_json(extra)
             self._replace = bool(replace)
             self._entries = read_entries(tensors, team, is_written=False)
             self._fingerprints = Fingerprints(self._entries)
-            # Only now: a device's stream has been waited for, and so has failed if it is going to.
+            # This comes last: reading the tensors waited for their streams, so any failure has
+            # happened.
             _refuse_after_failure()
             return {name: entry.cell for name, entry in self._entries.items()}
 
-        def list_stretches() -> Stretches:
+        def list_ranges() -> FlatRanges:
             return {
                 name: (entry.cell.coords, entry.first, entry.last)
                 for name, entry in self._entries.items()
@@ -89,7 +90,7 @@ class _Save:
             return self._replace, self._extra
 
         team = self._team
-        cells, stretches = team.share(describe), team.share(list_stretches)
+        cells, ranges = team.share(describe), team.share(list_ranges)
         team.compare_issued()
         options = team.share(list_options)
         replaces = [(each[0], ranks) for each, ranks in options]
@@ -97,29 +98,31 @@ class _Save:
         extras = [(each[1], ranks) for each, ranks in options if each[1] is not None]
         team.require_same(extras, "passed different values as extra")
         self._extra = extras[0][0] if extras else None
-        self._wholes = team.conclude(lambda: find_wholes(cells))
-        self._parts = team.conclude(lambda: find_parts(self._wholes, cells, stretches))
+        self._global_tensors = team.conclude(lambda: find_wholes(cells))
+        self._parts = team.conclude(lambda: find_parts(self._global_tensors, cells, ranges))
         self._fingerprints.compare_replicas(team, self._parts)
 
     def claim(self, stack: contextlib.ExitStack) -> None:
         def start() -> folders.Claim:
             self._folder = os.path.realpath(self._folder)  # A link may change in mid-save.
-            return stack.enter_context(folders.claimed(self._folder, self._wholes, self._replace))
+            return stack.enter_context(
+                folders.claimed(self._folder, self._global_tensors, self._replace)
+            )
 
         self._claim = claim = self._team.lead(start)
         # The others look only once the folder exists: NFS remembers that a name was missing.
         self._folder = os.path.realpath(self._folder)
-        self._writer = Writer(self._folder, claim.token, self._team.rank, claim.permissions)
+        self._writer = Writer(self._folder, claim.save_id, self._team.rank, claim.permissions)
 
     def write(self) -> None:
         writers = self._choose_writers(self._parts)
         reports = self._team.share(lambda: self._write_own(writers))
-        self._index = self._list(written for written, _ in reports)
+        self._index = self._make_index(written for written, _ in reports)
 
     def integrate(self) -> None:
-        """Joins pieces by way of their files, which works between any hosts and devices."""
+        """Joins flat pieces into boxes through their files, which works on any host or device."""
         joiners: dict[tuple[str, Region], list[int]] = {}
-        for part in filter(self._is_to_be_joined, self._parts):
+        for part in filter(self._needs_joining, self._parts):
             box = Region.of_box(part.region.start, part.region.shape)
             joiners.setdefault((part.name, box), []).extend(part.holders)
         if not joiners:
@@ -128,7 +131,7 @@ class _Save:
         writers = self._choose_writers(boxes)
         with contextlib.closing(Reader(self._folder, self._index)) as reader:
             own = [
-                Source(name, self._wholes[name].dtype, box, reader.chunks(name, box))
+                Source(name, self._global_tensors[name].dtype, box, reader.chunks(name, box))
                 for (name, box, _), writer in zip(boxes, writers, strict=True)
                 if writer == self._team.rank
             ]
@@ -137,57 +140,64 @@ class _Save:
             (name, part.region): (part.file, b"")
             for name, tensor in self._index.tensors.items()
             for part in tensor.parts
-            if not self._is_to_be_joined(HeldPart(name, part.region, []))
+            if not self._needs_joining(HeldPart(name, part.region, []))
         }
         files = {file: self._index.files[file] for file, _ in kept.values()}
-        self._index = self._list([Written(files, kept), *(written for written, _ in joined)])
+        self._index = self._make_index([Written(files, kept), *(written for written, _ in joined)])
 
     def commit(self, release: Callable[[], None]) -> None:
         def swap() -> None:
-            folders.commit(self._folder, self._claim.token, self._index)
+            folders.commit(self._folder, self._claim.save_id, self._index)
             folders.drop_previous(self._folder, self._claim, self._index)
             release()
 
         self._team.lead(swap)
 
-    def _is_to_be_joined(self, part: HeldPart) -> bool:
-        return self._wholes[part.name].integrated and not part.region.is_box
+    def _needs_joining(self, part: HeldPart) -> bool:
+        return self._global_tensors[part.name].integrated and not part.region.is_box
 
     def _choose_writers(self, parts: list[HeldPart]) -> list[int]:
-        """Parts with few holders first, then large ones: each goes to its least burdened holder."""
+        """Assigns each part to the holder with the fewest bytes to write so far.
+
+        Parts with few holders are assigned first, and among those the large ones.
+        """
         sizes = [
-            (region.last - region.first) * TYPES[self._wholes[name].dtype].size
+            (region.last - region.first) * TYPES[self._global_tensors[name].dtype].size
             for name, region, _ in parts
         ]
         writers = [0] * len(parts)
         for number in sorted(range(len(parts)), key=lambda n: (len(parts[n].holders), -sizes[n])):
-            writers[number] = min(parts[number].holders, key=self._load.__getitem__)
-            self._load[writers[number]] += sizes[number]
+            writers[number] = min(parts[number].holders, key=self._bytes_assigned.__getitem__)
+            self._bytes_assigned[writers[number]] += sizes[number]
         return writers
 
     def _write_own(self, writers: list[int]) -> Written:
-        if not os.path.exists(os.path.join(self._folder, draft_name(self._claim.token))):
+        if not os.path.exists(
+            os.path.join(self._folder, temporary_index_name(self._claim.save_id))
+        ):
             first = self._team.ranks[0]
+            if self._team.rank == first:
+                raise folders.files_removed(self._folder)
             raise CheckpointError(
-                f"this save's files in {self._folder!r} were removed, perhaps by another save"
-                if self._team.rank == first
-                else f"{self._folder!r} is not the folder that rank {first} saves to; all ranks "
+                f"{self._folder!r} is not the folder that rank {first} saves to; all ranks "
                 "need one folder, on a file system that they share"
             )
         final: list[Source] = []
-        passing: list[Source] = []
+        temporary: list[Source] = []
         for part, writer in zip(self._parts, writers, strict=True):
             if writer == self._team.rank:
                 entry, region = self._entries[part.name], part.region
                 source = Source(part.name, entry.cell.dtype, region, entry.read(*region[2:]))
-                (passing if self._is_to_be_joined(part) else final).append(source)
-        one, other = self._writer.write(final), self._writer.write(passing)
+                (temporary if self._needs_joining(part) else final).append(source)
+        one, other = self._writer.write(final), self._writer.write(temporary)
         written = Written(one.files | other.files, one.parts | other.parts)
         self._fingerprints.require_unchanged(written)
         return written
 
-    def _list(self, reports: Iterable[Written]) -> Index:
-        tensors = {name: Tensor(each.dtype, each.shape, []) for name, each in self._wholes.items()}
+    def _make_index(self, reports: Iterable[Written]) -> Index:
+        tensors = {
+            name: Tensor(each.dtype, each.shape, []) for name, each in self._global_tensors.items()
+        }
         files = {}
         for written in reports:
             files.update(written.files)
@@ -199,7 +209,7 @@ class _Save:
 def save(path: Any, tensors: Any, strategy: Any, extra: Any, replace: Any) -> None:
     with Team(strategy, "save_sharded") as team, contextlib.ExitStack() as stack:
         work = _Save(team)
-        work.survey(path, tensors, extra, replace)
+        work.prepare(path, tensors, extra, replace)
         work.claim(stack)
         work.write()
         work.integrate()

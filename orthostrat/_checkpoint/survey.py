@@ -1,4 +1,4 @@
-"""From what each rank holds to whole tensors, their parts, and who holds each part."""
+"""Works out the global tensors, their parts and each part's holders from what the ranks hold."""
 
 import math
 from bisect import bisect_left
@@ -12,11 +12,11 @@ from orthostrat._checkpoint.team import Shared
 from orthostrat._errors import CheckpointError
 from orthostrat._placement import Cuts, Numbers, find_box
 
-Stretches = dict[str, tuple[Cuts, int, int]]
+FlatRanges = dict[str, tuple[Cuts, int, int]]
 """A rank's flat entries that are not empty: each one's cell, and its first and last element."""
 
 
-class Whole(NamedTuple):
+class GlobalTensor(NamedTuple):
     dtype: str
     shape: Numbers
     degrees: Cuts
@@ -29,7 +29,7 @@ class HeldPart(NamedTuple):
     holders: list[int]
 
 
-def _find_whole(name: str, held: list[tuple[Cell, int]]) -> Whole:
+def _find_global_tensor(name: str, held: list[tuple[Cell, int]]) -> GlobalTensor:
     model, model_rank = held[0]
     for cell, rank in held:
         if cell.dtype != model.dtype:
@@ -53,31 +53,32 @@ def _find_whole(name: str, held: list[tuple[Cell, int]]) -> Whole:
         for k in range(len(model.shape))
     )
     for cell, rank in held:
-        if cell.shape != (due := find_box(shape, cell.degrees, cell.coords)[1]):
+        if cell.shape != (expected := find_box(shape, cell.degrees, cell.coords)[1]):
             raise CheckpointError(
                 f"{name!r} has the shape {cell.shape} on rank {rank}, but the parts add up to "
-                f"{shape}, of which its placement gives that rank {due}, as numpy.array_split cuts"
+                f"{shape}, of which its placement gives that rank {expected}, as "
+                "numpy.array_split cuts"
             )
-    return Whole(model.dtype, shape, model.degrees, any(cell.integrated for cell, _ in held))
+    return GlobalTensor(model.dtype, shape, model.degrees, any(cell.integrated for cell, _ in held))
 
 
 def _count_cuts(cell: Cell) -> str:
     return f"({', '.join(' x '.join(map(str, degrees)) or '1' for degrees in cell.degrees)})"
 
 
-def find_wholes(cells: Shared[dict[str, Cell]]) -> dict[str, Whole]:
+def find_wholes(cells: Shared[dict[str, Cell]]) -> dict[str, GlobalTensor]:
     held: dict[str, list[tuple[Cell, int]]] = {}
     for theirs, ranks in cells:
         for name, cell in theirs.items():
             held.setdefault(name, []).append((cell, ranks[0]))
-    return {name: _find_whole(name, each) for name, each in held.items()}
+    return {name: _find_global_tensor(name, each) for name, each in held.items()}
 
 
 def _divide(
     name: str, start: Numbers, shape: Numbers, held: list[tuple[int, int, list[int]]]
 ) -> Iterator[HeldPart]:
     """Cuts a cell wherever its holders change."""
-    bounds = sorted({0, math.prod(shape)}.union(*(stretch[:2] for stretch in held)))
+    bounds = sorted({0, math.prod(shape)}.union(*(span[:2] for span in held)))
     parts = [HeldPart(name, Region(start, shape, *ends), []) for ends in pairwise(bounds)]
     for first, last, ranks in held:
         for part in parts[bisect_left(bounds, first) : bisect_left(bounds, last)]:
@@ -92,7 +93,7 @@ def _divide(
 
 
 def find_parts(
-    wholes: dict[str, Whole], cells: Shared[dict[str, Cell]], stretches: Shared[Stretches]
+    tensors: dict[str, GlobalTensor], cells: Shared[dict[str, Cell]], ranges: Shared[FlatRanges]
 ) -> list[HeldPart]:
     """Parts that are not empty, and that cover every tensor once."""
     held: dict[tuple[str, Cuts], list[tuple[int, int, list[int]]]] = {}
@@ -101,11 +102,13 @@ def find_parts(
             known = held.setdefault((name, cell.coords), [])
             if not cell.is_flat:
                 known.append((0, math.prod(cell.shape), ranks))
-    for flat, ranks in stretches:
+    for flat, ranks in ranges:
         for name, (coords, first, last) in flat.items():
             held[name, coords].append((first, last, ranks))
     return [
         part
         for (name, coords), each in held.items()
-        for part in _divide(name, *find_box(wholes[name].shape, wholes[name].degrees, coords), each)
+        for part in _divide(
+            name, *find_box(tensors[name].shape, tensors[name].degrees, coords), each
+        )
     ]

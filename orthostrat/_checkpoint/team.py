@@ -1,4 +1,4 @@
-"""The ranks that save or load together, and that all raise when one of them fails."""
+"""The ranks that save or load together. When a step fails on one of them, all of them raise."""
 
 import hashlib
 import pickle
@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from orthostrat import _core, _job
-from orthostrat._checkpoint.channels import Channel, Channels, Subject
+from orthostrat._checkpoint.channels import CallIdentity, Channel, Channels
 from orthostrat._core import Layout
 from orthostrat._errors import CheckpointError, CollectiveError, MismatchError, StrategyError
 
 _Value = TypeVar("_Value")
 Shared = list[tuple[_Value, list[int]]]
-"""Values, each with the ranks that gave it. Equal values usually come once."""
+"""Values, each with the ranks that returned it. Equal values usually appear once."""
 
 _DIGEST_BYTES = 32
 _PASSED_ON = (CheckpointError, StrategyError, TypeError, ValueError, MemoryError)
@@ -29,15 +29,15 @@ def _as_seen_by_others(error: Exception, rank: int) -> Exception:
     return CheckpointError(f"on rank {rank}: {type(error).__name__}: {error}")
 
 
-def _tag(pickled: bytes) -> bytes:
-    """Short values stand for themselves, which saves most steps a second exchange."""
+def _digest(pickled: bytes) -> bytes:
+    """A short value is its own digest, which saves most steps a second exchange."""
     return pickled if len(pickled) < _DIGEST_BYTES else hashlib.sha256(pickled).digest()
 
 
 class Team:
-    """A layout of one rank means this process alone, whatever job it is in."""
+    """The ranks of one call. A layout of one rank means this process alone, in any job."""
 
-    def __init__(self, strategy: Any, call: str, *, works_dry: bool = False) -> None:
+    def __init__(self, strategy: Any, call: str, *, runs_alone_if_dry: bool = False) -> None:
         layout = getattr(strategy, "layout", strategy)
         if not isinstance(layout, Layout):
             raise TypeError(
@@ -47,36 +47,36 @@ class Team:
         self.rank = layout.ranks[0] if layout.size == 1 else _core.get_rank()
         if self.rank not in layout:
             raise StrategyError(f"{call} was called on rank {self.rank}, which {layout!r} lacks")
-        is_alone = layout.size == 1 or (works_dry and _job.is_dry())
+        is_alone = layout.size == 1 or (runs_alone_if_dry and _job.is_dry())
         self.ranks = [self.rank] if is_alone else sorted(layout.ranks)
-        self.subject = Subject()
-        """What tells this call from those of other threads. The first step may set it."""
+        self.identity = CallIdentity()
+        """Distinguishes this call from those of other threads. The first step may set it."""
         self._channels = None if is_alone else Channels.of(self.ranks)
         self._channel: Channel | None = None
-        self._has_asked = False
-        self._agreed_failure: Exception | None = None
+        self._has_requested_channel = False
+        self._common_failure: Exception | None = None
 
     def __enter__(self) -> "Team":
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        is_in_step = error is None or self.is_agreed(error)
-        self._agreed_failure = None
+        is_synchronised = error is None or self.failed_on_all_ranks(error)
+        self._common_failure = None
         if self._channels and self._channel:
-            self._channels.give_back(self._channel, is_in_step=is_in_step)
-        elif self._channels and not (is_in_step or self._has_asked):
+            self._channels.release(self._channel, is_synchronised=is_synchronised)
+        elif self._channels and not (is_synchronised or self._has_requested_channel):
             self._channels.abort()
 
-    def is_agreed(self, error: object) -> bool:
-        """Whether a step has raised it on every rank, so that none of them has gone beyond it."""
-        return error is self._agreed_failure
+    def failed_on_all_ranks(self, error: object) -> bool:
+        """Whether a step has raised `error` on every rank, so that no rank has gone further."""
+        return error is self._common_failure
 
     def conclude(self, step: Callable[[], _Value]) -> _Value:
         """Runs a step that depends only on what was shared, and so fails everywhere or nowhere."""
         try:
             return step()
         except CheckpointError as error:
-            self._agreed_failure = error
+            self._common_failure = error
             raise
 
     def require_same(self, shared: Shared[Any], difference: str) -> None:
@@ -88,8 +88,8 @@ class Team:
                         key for key in first | value if first.get(key, ...) != value.get(key, ...)
                     ]
                     message += f": {keys[0]!r} differs"
-                self._agreed_failure = CheckpointError(message)
-                raise self._agreed_failure
+                self._common_failure = CheckpointError(message)
+                raise self._common_failure
 
     def share(self, step: Callable[[], _Value]) -> Shared[_Value]:
         """Runs a step, and exchanges the results once every rank has finished it."""
@@ -98,29 +98,29 @@ class Team:
             pickled = pickle.dumps(value) if self._channels else b""
         except Exception as error:
             self._compare(_as_seen_by_others(error, self.rank))
-            self._agreed_failure = error
+            self._common_failure = error
             raise
         if not self._channels:
             return [(value, self.ranks)]
-        givers: dict[bytes, list[int]] = {}
-        for rank, tag in zip(self.ranks, self._compare(_tag(pickled)), strict=True):
-            if isinstance(tag, Exception):
-                self._agreed_failure = tag
-                raise tag
-            givers.setdefault(tag, []).append(rank)
-        if all(len(tag) < _DIGEST_BYTES for tag in givers):
-            return [(pickle.loads(tag), ranks) for tag, ranks in givers.items()]
-        speaks = givers[_tag(pickled)][0] == self.rank
-        spoken = self._gather(pickled if speaks else None)
-        return list(zip(map(pickle.loads, filter(None, spoken)), givers.values(), strict=True))
+        by_digest: dict[bytes, list[int]] = {}
+        for rank, digest in zip(self.ranks, self._compare(_digest(pickled)), strict=True):
+            if isinstance(digest, Exception):
+                self._common_failure = digest
+                raise digest
+            by_digest.setdefault(digest, []).append(rank)
+        if all(len(digest) < _DIGEST_BYTES for digest in by_digest):
+            return [(pickle.loads(digest), ranks) for digest, ranks in by_digest.items()]
+        is_sender = by_digest[_digest(pickled)][0] == self.rank
+        values = self._gather(pickled if is_sender else None)
+        return list(zip(map(pickle.loads, filter(None, values)), by_digest.values(), strict=True))
 
     def lead(self, step: Callable[[], _Value]) -> _Value:
-        """Runs a step on the first rank only, and gives all its result."""
+        """Runs a step on the first rank only, and returns its result on every rank."""
         result: Any = self.share(step if self.rank == self.ranks[0] else lambda: None)[0][0]
         return result  # type: ignore[no-any-return]
 
     def compare_issued(self) -> None:
-        """Compares the calls on GPUs so far. It comes after a step that all have finished."""
+        """Compares the GPU calls issued so far. Call it after a step that all have finished."""
         if self._channel:
             _core._compare_issued(self._channel.group, True)
 
@@ -128,9 +128,9 @@ class Team:
         if not self._channels:
             return [value]
         if not self._channel:
-            self._has_asked = True
+            self._has_requested_channel = True
             try:
-                self._channel = self._channels.take(self._call, self.subject)
+                self._channel = self._channels.take(self._call, self.identity)
             except CollectiveError as error:
                 advice = "every rank of the layout must make this call; to go on, call regroup()"
                 error.args = (f"{self._call}: {advice}. {error}",)
@@ -141,7 +141,7 @@ class Team:
         calls, outcomes = zip(*self._gather((self._call, outcome)), strict=True)
         for rank, call in zip(self.ranks, calls, strict=True):
             if call != calls[0]:
-                error = self._agreed_failure = MismatchError(
+                error = self._common_failure = MismatchError(
                     f"rank {self.ranks[0]} called {calls[0]}, but rank {rank} called {call}"
                 )
                 error.culprits = _core._blame(dict(zip(self.ranks, calls, strict=True)))

@@ -14,12 +14,12 @@ from orthostrat._documents import blaming
 from orthostrat._permissions import Permissions, create, set_permissions
 
 CHECKSUMS = "crc32c:"
-"""With a tensor's name behind it, the key of its checksums in a file's metadata."""
+"""Followed by a tensor's name, this is the key of its checksums in a file's metadata."""
 _BLOCK_BYTES, _CHECKSUM_BYTES = 4096, 4
 _WRITEBACK_BYTES = 8 << 20
-"""The disk starts on each stretch of this length at once, rather than on everything at the end."""
+"""Writeback starts after each span of this length, not for everything at the end."""
 _FILE_BYTES, _FILE_PARTS = 2 << 30, 10_000
-"""A reader takes in a file's whole header, so a new file starts at either of these."""
+"""A new file starts at either limit, because a reader parses a file's whole header."""
 
 
 class Source(NamedTuple):
@@ -38,7 +38,7 @@ class Source(NamedTuple):
 class Written(NamedTuple):
     files: dict[str, File]
     parts: dict[tuple[str, Region], tuple[str, bytes]]
-    """Each one's file and fingerprint."""
+    """Each part's file and fingerprint."""
 
 
 def _fingerprint(checksums: bytes) -> bytes:
@@ -46,11 +46,11 @@ def _fingerprint(checksums: bytes) -> bytes:
 
 
 def fingerprint(chunks: Iterable[memoryview]) -> bytes:
-    """What writing them as a part would report."""
+    """The fingerprint that writing these chunks as a part would report."""
     return _fingerprint(b"".join(map(_core._checksums, chunks)))
 
 
-def _share_out(sources: list[Source]) -> Iterator[list[Source]]:
+def _split_into_files(sources: list[Source]) -> Iterator[list[Source]]:
     batch: dict[str, Source] = {}
     size = 0
     for each in sorted(sources, key=lambda source: source.listing.order):
@@ -84,9 +84,9 @@ def _write_file(
             sums = []
             for chunk in source.chunks:
                 for at in range(0, len(chunk), _WRITEBACK_BYTES):
-                    stretch = chunk[at : at + _WRITEBACK_BYTES]
-                    sums.append(_core._write_with_checksums(file.fileno(), size, stretch))
-                    size += len(stretch)
+                    span = chunk[at : at + _WRITEBACK_BYTES]
+                    sums.append(_core._write_with_checksums(file.fileno(), size, span))
+                    size += len(span)
                     if size >= sent + _WRITEBACK_BYTES:
                         _core._start_writeback(file.fileno(), sent, _WRITEBACK_BYTES)
                         sent += _WRITEBACK_BYTES
@@ -99,14 +99,16 @@ def _write_file(
 
 
 class Writer:
-    def __init__(self, folder: str, token: str, rank: int, permissions: Permissions | None) -> None:
-        self._folder, self._prefix = folder, f"{token}-{rank}"
+    def __init__(
+        self, folder: str, save_id: str, rank: int, permissions: Permissions | None
+    ) -> None:
+        self._folder, self._prefix = folder, f"{save_id}-{rank}"
         self._permissions, self._numbers = permissions, itertools.count()
 
     def write(self, sources: list[Source]) -> Written:
-        """Into new files, which are on disk when it returns."""
+        """Writes the parts into new files, which are on disk when this returns."""
         written = Written({}, {})
-        for batch in _share_out(sources):
+        for batch in _split_into_files(sources):
             name = f"{self._prefix}-{next(self._numbers)}.safetensors"
             path = os.path.join(self._folder, name)
             written.files[name], checksums = _write_file(path, batch, self._permissions)

@@ -1,4 +1,4 @@
-"""Finds the gradient of each framework's parameter, for GradientSync and ShardedParameters."""
+"""Finds a parameter's gradient in each framework, for GradientSync and ShardedParameters."""
 
 import sys
 import weakref
@@ -6,12 +6,13 @@ from typing import Any
 
 from orthostrat._interop import paddle_private, torch_private
 from orthostrat._interop.frameworks import framework_of
+from orthostrat._interop.torch_memory import memory_order, permuted, require_layout
 
 TENSOR, PARAMETER, FROZEN, NONE = range(4)
 
 
 class Source:
-    """Where one entry's tensor is found in each step. csrc/python/entries.c calls the methods."""
+    """Finds one entry's tensor in each step. csrc/python/training/entries.c calls the methods."""
 
     name = ""
     parameter: Any = None
@@ -25,7 +26,7 @@ class Source:
         return None
 
     def sample(self) -> Any:
-        """Any tensor of the same framework and device, or None. It tells the current stream."""
+        """Any tensor of the same framework and device, or None. It selects the current stream."""
         return self.current()
 
     def is_frozen(self) -> bool:
@@ -45,8 +46,8 @@ class Source:
 
     def explain_second_ready(self, index: int) -> str:
         return (
-            f"ready({index}) was called twice in one step, so the gradient may have left "
-            "unfinished; call finish() after every backward pass. If one pass finishes it twice, "
+            f"ready({index}) was called twice in one step, so the gradient may have been sent "
+            "too early; call finish() after every backward pass. If one pass finishes it twice, "
             "as for a weight that reentrant checkpoints share, leave out its ready()"
         )
 
@@ -55,31 +56,13 @@ def values_of(parameter: Any) -> Any:
     return parameter if hasattr(parameter, "dtype") else getattr(parameter, "data", parameter)
 
 
-def memory_order(tensor: Any) -> tuple[int, ...]:
-    """The dimensions of a torch tensor, outermost first, or () if they are in C order."""
-    if framework_of(tensor) != "torch" or tensor.is_contiguous():
-        return ()
-    return tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-
-
-def permuted(tensor: Any, order: tuple[int, ...]) -> Any:
-    return tensor.detach().permute(order) if order else tensor
-
-
-def require_layout(tensor: Any, order: tuple[int, ...]) -> None:
-    if not permuted(tensor, order).is_contiguous():
-        raise ValueError(
-            "its memory layout has changed since it was listed; convert the model first"
-        )
-
-
 class Gradient(Source):
     """The `.grad` of any object that has one."""
 
     def __init__(self, parameter: Any) -> None:
         self.parameter, self.order = parameter, memory_order(parameter)
         self.is_trained = False
-        """Whether it takes part. It goes on doing so if it is frozen later."""
+        """Whether the gradient is reduced. This stays true if the parameter is frozen later."""
         self._zeros: Any = None
         self._stamp: object = None
 
@@ -97,7 +80,7 @@ class Gradient(Source):
         return gradient
 
     def stamp(self, gradient: Any) -> object:
-        """What changes if the gradient is replaced or written to."""
+        """A value that changes if the gradient is replaced or written to."""
         return id(gradient)
 
     def has_own_type(self) -> bool:
@@ -146,7 +129,7 @@ class Gradient(Source):
         return not (self.is_missing() or (self.is_frozen() and not self.is_trained))
 
     def zeros(self) -> Any:
-        """What is reduced in place of a missing gradient. `settle` then keeps or drops it."""
+        """Zeros to reduce in place of a missing gradient. `settle` then keeps or drops them."""
         self._zeros = self.make_zeros()
         return permuted(self._zeros, self.order)
 
@@ -157,17 +140,8 @@ class Gradient(Source):
         self._zeros = None
 
 
-def is_plain(tensor: Any) -> bool:
-    """Whether a torch tensor's values are the elements in its memory, unlike a DTensor's."""
-    torch = sys.modules["torch"]
-    is_wrapper = torch_private.is_wrapper_subclass(tensor)
-    if is_wrapper or torch.nn.parameter.is_lazy(tensor) or not torch_private.has_storage(tensor):
-        return False
-    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
-
-
 def _counts_writes(gradient: Any) -> bool:
-    # The views of one buffer count each other's changes.
+    # Views of one buffer share a write count, so only a whole tensor's count is reliable.
     is_whole = gradient.untyped_storage().nbytes() == gradient.nbytes
     return is_whole and not gradient.is_inference()
 
@@ -219,7 +193,7 @@ class TorchGradient(Gradient):
         return gradient is not None and self._known is not None and self._known() is gradient
 
     def is_as_reduced(self) -> bool:
-        """Whether, besides, torch counts the writes to it and has counted none since."""
+        """Whether the gradient is known, and torch's write count shows it unchanged since."""
         return self.is_known() and _counts_writes(self.parameter.grad) and self.is_untouched()
 
     def is_pending(self) -> bool:
@@ -229,7 +203,7 @@ class TorchGradient(Gradient):
         gradient = self.parameter.grad
         if gradient is None or gradient.layout != self._torch.strided:
             return False
-        # One that is left from an earlier step is no part of this backward pass.
+        # A gradient that is left from an earlier step is not part of this backward pass.
         return not self.is_known() and torch_private.shares_storage(gradient)
 
 

@@ -1,4 +1,4 @@
-"""Where the libraries that are loaded at run time may be."""
+"""Finds the NCCL and NVRTC libraries that the extension loads at run time."""
 
 import os
 import sys

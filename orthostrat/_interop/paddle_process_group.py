@@ -1,4 +1,4 @@
-"""A Group behind the protocol through which `paddle.distributed` calls a process group."""
+"""Implements, on a Group, the process group protocol that `paddle.distributed` calls."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from orthostrat._interop.frameworks import alias_methods
 
 
 class PaddleTask:
-    """Paddle gets a task from every call, also from one that has finished."""
+    """Paddle expects a task from every call, even from one that has already finished."""
 
     def __init__(self, task: Task | None) -> None:
         self._task = task
@@ -38,7 +38,7 @@ class PaddleTask:
 
 
 class _Coalescing(threading.local):
-    """It belongs to the thread, since `Group.process_group` is a new object each time."""
+    """This thread's open batches. `Group.process_group` is a new object at each access."""
 
     def __init__(self) -> None:
         self.blocks: list[tuple[batch, BaseException | None]] = []
@@ -52,19 +52,20 @@ def _is_list(tensors: Any) -> bool:
     return isinstance(tensors, list | tuple)
 
 
-def _is_paddles_dense(tensor: Any) -> bool:
+def _is_dense_paddle_tensor(tensor: Any) -> bool:
     return hasattr(tensor, "is_dense") and bool(tensor.is_dense())
 
 
 def _post_from(inputs: Any, post: Callable[[Any], Task | None]) -> PaddleTask:
-    """Paddle copies a list of inputs, which may therefore be strided or be the outputs too.
+    """Posts a call, and retries with copies of the inputs if the group refuses them.
 
-    We copy them only once they have been refused, which happens before anything is sent.
+    Paddle's own groups copy a list of inputs, so these may be strided or alias the outputs. A
+    refusal comes before anything is sent.
     """
     try:
         return PaddleTask(post(inputs))
     except ValueError:
-        if not (_is_list(inputs) and all(map(_is_paddles_dense, inputs))):
+        if not (_is_list(inputs) and all(map(_is_dense_paddle_tensor, inputs))):
             raise
     return PaddleTask(post([each.detach().clone().contiguous() for each in inputs]))
 
@@ -90,8 +91,8 @@ class ProcessGroup:
         else:
             block._leave_running()
 
-    def _require_paddles_rank(self, method: str) -> None:
-        """Paddle decides by its own idea of this process's rank which buffers it passes on."""
+    def _require_same_rank(self, method: str) -> None:
+        """Checks Paddle's idea of this process's rank, by which it picks the buffers to pass."""
         paddle = sys.modules.get("paddle")
         rank = self._group.get_global_rank(self._group.rank)
         if paddle and paddle.distributed.get_rank() != rank:
@@ -115,7 +116,7 @@ class ProcessGroup:
     def broadcast(self, tensor: Any, src: int, sync_op: bool = True) -> PaddleTask:
         # With a wrong rank, that function would unpickle memory that no rank has filled.
         if paddle_private.is_in_broadcast_object_list():
-            self._require_paddles_rank("broadcast_object_list")
+            self._require_same_rank("broadcast_object_list")
         return PaddleTask(self._group.broadcast(tensor, src, sync_op=sync_op))
 
     def reduce(self, tensor: Any, dst: int, op: Any = "sum", sync_op: bool = True) -> PaddleTask:
@@ -159,11 +160,11 @@ class ProcessGroup:
     def gather(
         self, tensor: Any, out: Any, dst: int, sync_op: bool = True, use_calc_stream: bool = False
     ) -> PaddleTask:
-        self._require_paddles_rank("gather")
+        self._require_same_rank("gather")
         return PaddleTask(self._group.gather(out, tensor, dst, sync_op=sync_op or use_calc_stream))
 
     def scatter_tensor(self, out: Any, tensor: Any, src: int, sync_op: bool = True) -> PaddleTask:
-        self._require_paddles_rank("scatter")
+        self._require_same_rank("scatter")
         return _post_from(
             tensor, lambda parts: self._group.scatter(out, parts, src, sync_op=sync_op)
         )

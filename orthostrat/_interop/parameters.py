@@ -1,6 +1,6 @@
-"""Reads the lists that GradientSync and ShardedParameters are given, into a Source for each entry.
+"""Turns the lists given to GradientSync and ShardedParameters into a Source for each entry.
 
-A tensor that is listed itself can be replaced behind the list, so its source watches for that.
+A program may replace a tensor after listing it, so its source checks for that in each step.
 """
 
 import bisect
@@ -18,12 +18,9 @@ from orthostrat._interop.gradients import (
     Source,
     gradient_of,
     is_parameter,
-    is_plain,
-    memory_order,
-    permuted,
-    require_layout,
     values_of,
 )
+from orthostrat._interop.torch_memory import is_plain, memory_order, permuted, require_layout
 
 # What sys.getrefcount gives for an attribute's value that nothing else holds.
 _ALONE = 2
@@ -47,7 +44,7 @@ def _extent(tensor: Any) -> range:
 
 
 def _all_parameters(framework: str) -> list[Any]:
-    """Those of the whole process. No framework leads from a gradient back to its parameter."""
+    """All leaf tensors of the process, as no framework leads from a gradient to its parameter."""
     base = sys.modules[framework].Tensor
     classes = [base] if framework == "torch" else base.__subclasses__()
     for each in classes:
@@ -94,7 +91,7 @@ class _Listed(Source):
     def __init__(self, tensor: Any, container: _Container, index: int) -> None:
         self.tensor, self.container, self.index = tensor, container, index
         self.framework = framework_of(tensor)
-        self.was_named = False
+        self.had_other_holders = False
 
     def describe(self) -> tuple[int, Any, bytes]:
         return TENSOR, self.tensor, b""
@@ -107,10 +104,10 @@ class _Listed(Source):
         if holders > 1:
             return False
         if holders == 1:
-            is_private = self.was_named and sys.getrefcount(container.given) == _ALONE
+            is_private = self.had_other_holders and sys.getrefcount(container.given) == _ALONE
             return is_private and container.holds(self.index, self)
         is_sized = isinstance(container.given, Collection)
-        return self.was_named or (is_sized and len(container.given) == container.length)  # type: ignore[arg-type]
+        return self.had_other_holders or (is_sized and len(container.given) == container.length)  # type: ignore[arg-type]
 
     def _owns_memory(self) -> bool:
         if self.framework != "torch":
@@ -139,7 +136,7 @@ class _ListedGradient(_Listed):
 
     def current(self) -> Any:
         if not self.container.is_searched:
-            # Again, for a program that lists its buffers and only then makes them gradients.
+            # Search again, as a program may list its buffers first and make them gradients later.
             self.container.find_owners()
             self.container.is_searched = True
             self.container.gradients.clear()
@@ -186,7 +183,7 @@ def parameters(given: Iterable[Any]) -> tuple[Source, ...]:
 
 
 def _is_gradient_of(entry: Any, parameter: Any) -> bool:
-    """Whether it is the gradient that the parameter's source reads."""
+    """Whether `entry` is the gradient that the parameter's source reads."""
     has_main = framework_of(parameter) == "paddle" and hasattr(parameter, "main_grad")
     gradient = parameter.main_grad if has_main else parameter.grad
     extent = _extent(entry)
@@ -215,8 +212,8 @@ def _source(entry: Any, container: _Container, index: int) -> Source:
     return gradient_of(entry) or _ListedGradient(entry, container, index)
 
 
-def _unmask_paddle_gradients(sources: list[Source], container: _Container) -> None:
-    """Paddle's gradients are leaves that take a gradient, just as parameters are."""
+def _reclassify_paddle_gradients(sources: list[Source], container: _Container) -> None:
+    """Corrects entries taken for parameters: a Paddle gradient is a trainable leaf too."""
     leaves = [
         index
         for index, source in enumerate(sources)
@@ -231,17 +228,17 @@ def _unmask_paddle_gradients(sources: list[Source], container: _Container) -> No
 
 
 def gradients(given: Iterable[Any], params: Sequence[_Weights] | None) -> tuple[Source, ...]:
-    """`params` are ShardedParameters', which only reads the gradients."""
+    """The sources of `grads`. `params` comes from ShardedParameters, which only reads them."""
     entries, container = _entries(given, "grads")
     if params:
         _follow_parameters(entries, params)
     sources = [_source(entry, container, index) for index, entry in enumerate(entries)]
     del entries
-    _unmask_paddle_gradients(sources, container)
+    _reclassify_paddle_gradients(sources, container)
     container.find_owners()
-    # An input that only we hold may be a constant, but a result that nobody can read is lost.
+    # An input that only we hold may be a constant, but an output that only we hold is a mistake.
     for each in [] if params else container.gradients:
-        each.was_named = each.holders() > container.holds(each.index, each)
+        each.had_other_holders = each.holders() > container.holds(each.index, each)
     return tuple(sources)
 
 
@@ -272,7 +269,7 @@ def _properties(source: Source, weights: Source) -> dict[str, str]:
 
 
 def first_difference(grads: Sequence[Source], params: Sequence[Source] | None, group: Group) -> str:
-    """What differs between the members' lists, if it is a tensor's own property. All call it."""
+    """Describes how the members' tensors differ, or returns "". Every member must call it."""
     own = [(a.name, _properties(a, b)) for a, b in zip(grads, params or grads, strict=True)]
     first, *others = group.all_gather_object(own)
     for rank, other in zip(group.ranks[1:], others, strict=True):

@@ -15,7 +15,7 @@ OTHER_MODULE = (
 
 
 class Unreduced:
-    """While it lives, it guards the gradients in `labels`, which has their parameters' ids."""
+    """While it lives, steps on the parameters in `labels` are refused. The keys are their ids."""
 
     def __init__(self) -> None:
         self.labels: dict[int, str] = {}
@@ -50,7 +50,7 @@ def _watch_optimizers() -> None:
 
 
 def accumulating(sources: Iterable[Source]) -> Unreduced | None:
-    """What a GradientSync holds from a `finish()` that accumulates to the one that reduces."""
+    """The guard that a GradientSync holds while it accumulates gradients over several passes."""
     labels = {
         id(each.parameter): repr(each.name) if each.name else f"grads[{index}]"
         for index, each in enumerate(sources)

@@ -1,6 +1,6 @@
 """Adapts the tensors, streams and devices that the extension cannot read by itself.
 
-It reads buffers and DLPack's C exchange table directly. Nothing here imports a framework.
+The extension reads buffers and DLPack's C exchange table directly. This imports no framework.
 """
 
 import operator
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from orthostrat._interop import numpy_private, paddle_private
 from orthostrat._interop.frameworks import framework_of
 
-_HOST, _ANY_DEVICE = -1, -2
+_CPU, _ANY_DEVICE = -1, -2
 _DLPACK_CUDA_TYPES = (2, 13)
 _LEGACY_DEFAULT_STREAM = 1
 _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
@@ -34,7 +34,7 @@ class Interface(NamedTuple):
 
 
 def describe_dtype(dtype: Any) -> tuple[str, int]:
-    """Name a NumPy dtype, with a name that no type of another meaning has, and give its size."""
+    """A NumPy dtype's name, which no different type shares, and its size in bytes."""
     if dtype.hasobject:
         raise ValueError(f"its elements ({dtype}) are Python objects; use the object methods")
     return str(dtype), dtype.itemsize
@@ -73,7 +73,7 @@ def _export_interface(
 
 def _cuda_interface(tensor: Any) -> Mapping[str, Any] | None:
     """The CUDA array interface, where that is the best protocol that the tensor has."""
-    # torch's and Paddle's have no stream, and mislabel bfloat16.
+    # The interfaces of torch and Paddle name no stream, and mislabel bfloat16.
     if framework_of(tensor):
         return None
     interface: Mapping[str, Any] | None = getattr(tensor, "__cuda_array_interface__", None)
@@ -85,7 +85,8 @@ def _cuda_interface(tensor: Any) -> Mapping[str, Any] | None:
 def _export_dlpack(tensor: Any, stream: int | None) -> tuple[object, bool]:
     framework = framework_of(tensor)
     if framework in ("torch", "paddle"):
-        # We run on their current stream, so they have nothing to order. They lend no parameter.
+        # We run on their current stream, so no ordering is needed. They refuse to export a tensor
+        # that needs a gradient.
         tensor, options = tensor.detach(), {}
     elif tensor.__dlpack_device__()[0] in _DLPACK_CUDA_TYPES:
         options = {"stream": stream or _LEGACY_DEFAULT_STREAM}
@@ -148,7 +149,7 @@ def device_index(device: Any) -> int:
     """Read an index, or a device as torch, Paddle or CuPy prints it, for `Group.connect`."""
     text = str(operator.index(device)) if hasattr(device, "__index__") else str(device)
     if text in ("cpu", "Place(cpu)"):
-        return _HOST
+        return _CPU
     if text in ("cuda", "gpu"):
         return _ANY_DEVICE
     match = re.fullmatch(r"(?:cuda:|gpu:|Place\(gpu:|<CUDA Device )?(\d{1,6})[)>]?", text)

@@ -1,4 +1,4 @@
-"""Named random streams, which take turns in the frameworks' global generators."""
+"""`RNGStatesTracker`: named random streams, swapped into the frameworks' global generators."""
 
 from __future__ import annotations
 
@@ -16,24 +16,27 @@ from orthostrat._typing import Any
 
 
 class Stream:
-    """A seed, and how far each generator has got from it. One that is missing has not started."""
+    """A seed, and the state that each generator has reached. A missing generator has not started.
+
+    Pickles of a tracker name this class and its attributes.
+    """
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
         self.states: dict[str, Any] = {}
         self.blocks = 0
-        """How many have followed it."""
+        """The number of `rng_state` blocks that have used this stream."""
         self.set_during: object = None
-        """The step of a backward pass in which `set_states_tracker` last moved it."""
+        """The step of a backward pass in which `set_states_tracker` last set the states."""
         self.is_resumed = False
-        """Whether its states come from another run, and have not been followed yet."""
+        """Whether the states come from another run, and have not been used yet."""
 
 
 class Switchboard:
     """Which stream each generator follows. Generators are global, so all trackers share this."""
 
     def __init__(self) -> None:
-        # The process's own stream. Each generator starts in it, so its seed is never used.
+        # The stream outside all blocks. Each generator starts in it, so its seed is never used.
         self.outside = self.current = Stream(0)
         self.followed: dict[str, Stream] = {}
         self.open_blocks: list[object] = []
@@ -58,14 +61,15 @@ class Switchboard:
 
     @contextmanager
     def nesting(self, name: str) -> Iterator[None]:
-        """Around a block. One that ends before a later one has drawn that one's numbers."""
-        self.open_blocks.append(token := object())
+        """Wraps a block, and raises if it ends while a block that began later is still open."""
+        self.open_blocks.append(marker := object())
         try:
             yield
         finally:
-            is_innermost = self.open_blocks[-1] is token
-            self.open_blocks.remove(token)
-            # The later block has gone back to the stream of one that had ended.
+            is_innermost = self.open_blocks[-1] is marker
+            self.open_blocks.remove(marker)
+            # Blocks ended out of order, and the last one switched back to the stream of one that
+            # had ended.
             if not self.open_blocks and self.current is not self.outside:
                 self.switch(self.outside)
         if not is_innermost:
@@ -80,13 +84,13 @@ SWITCHBOARD = Switchboard()
 
 
 class Block:
-    """One `rng_state` block, which remembers enough to give its numbers again."""
+    """One `rng_state` block. It remembers its starting states, so that it can be replayed."""
 
     def __init__(self, stream: Stream) -> None:
         self.stream, self.seed = stream, stream.seed
         self.start: dict[str, Any] = {}
         self.around: tuple[dict[str, Any], dict[str, Any]] = {}, {}
-        """The enclosing stream before and after, if this block or one inside it followed that."""
+        """The enclosing stream's states before and after, if this block or an inner one used it."""
 
     @contextmanager
     def run(self) -> Iterator[None]:
@@ -104,13 +108,13 @@ class Block:
 
     @contextmanager
     def replay(self) -> Iterator[None]:
-        """Follows a copy of the stream as it was, so the stream itself stays where it is."""
+        """Runs on a copy of the stream as it was, so the stream itself does not advance."""
         enclosing, (before, after) = SWITCHBOARD.current, self.around
         try:
             SWITCHBOARD.switch(Stream(self.seed), self.start)
             yield
         finally:
-            # Only the generators that this recomputation has taken back are its to move on.
+            # Advance only the generators that this recomputation has restored.
             for key, state in before.items():
                 if same(enclosing.states.get(key), state):
                     enclosing.states[key] = after[key]
@@ -118,7 +122,7 @@ class Block:
 
     @contextmanager
     def run_without_drawing(self, name: str) -> Iterator[None]:
-        """For a recomputation with nothing to replay, which is right only if it draws nothing."""
+        """Runs a recomputation that has nothing to replay, and raises if it draws a number."""
         enclosing, copy = SWITCHBOARD.current, Stream(self.seed)
         SWITCHBOARD.switch(copy)
         start = {key: generator.get() for key, generator in generators()}
@@ -171,15 +175,15 @@ class RNGStatesTracker:
         recording, recorded = find_replay_logs()
         block = recorded.pop(0) if recorded else None
         if block and block.stream is stream:
-            following = block.replay()
+            scope = block.replay()
         else:
             block = Block(stream)
-            is_taken_back = stream.set_during and stream.set_during == torch_private.backward_step()
-            is_safe = recorded is None or is_taken_back
-            following = block.run() if is_safe else block.run_without_drawing(name)
+            is_restored = stream.set_during and stream.set_during == torch_private.backward_step()
+            is_safe = recorded is None or is_restored
+            scope = block.run() if is_safe else block.run_without_drawing(name)
         for log in recording:
             log.blocks.append(block)
-        with SWITCHBOARD.nesting(name), following:
+        with SWITCHBOARD.nesting(name), scope:
             has_traced_a_draw = watch_tracer()
             yield
             if has_traced_a_draw and has_traced_a_draw():
@@ -190,16 +194,16 @@ class RNGStatesTracker:
                 )
 
     def get_states_tracker(self) -> dict[str, Any]:
-        """Where every stream stands, by name, fit for `pickle`, `torch.save` and `paddle.save`."""
+        """Every stream's state, by name, for `pickle`, `torch.save` or `paddle.save`."""
         current = SWITCHBOARD.current
-        # A recomputation that is taken back to these must start where its forward pass will.
+        # A recomputation that restores these states must start where its forward pass will.
         resumed = [stream for stream in self._streams.values() if stream.is_resumed]
         if resumed or current in self._streams.values():
             for stream in (*resumed, current):
                 SWITCHBOARD.switch(stream)
         states = {stream: stream.states for stream in self._streams.values()}
-        # Another library's checkpoint, inside one that torch is recomputing, saves them in its
-        # forward pass. It needs where the replay stands, not where the streams have got to since.
+        # Another library's checkpoint, nested in one that torch is recomputing, saves the states in
+        # its forward pass. It needs the position of the replay, not the streams' current one.
         if (recorded := find_replay_logs()[1]) and not is_grad_enabled():
             states.update((block.stream, block.start) for block in reversed(recorded))
         return {
@@ -208,7 +212,7 @@ class RNGStatesTracker:
         }
 
     def set_states_tracker(self, states: Mapping[str, Any]) -> None:
-        """Take streams back to what `get_states_tracker` returned. Their names must exist."""
+        """Restore streams to what `get_states_tracker` returned. Their names must exist."""
         updates = [(self._stream(name), *unpack(name, saved)) for name, saved in states.items()]
         for stream, seed, progress in updates:
             stream.seed, stream.set_during = seed, torch_private.backward_step()

@@ -18,8 +18,8 @@ class Generator:
         self.get, self.put, self.seed = get, put, seed
 
 
-def native(generator: Any, seeds: int = 2**64) -> Generator:
-    """torch's and Paddle's generators have the same three methods."""
+def _from_framework(generator: Any, seeds: int = 2**64) -> Generator:
+    """Adapts a generator of torch or Paddle, which have the same three methods."""
 
     def seed(value: int) -> None:
         generator.manual_seed(value % seeds)
@@ -27,18 +27,18 @@ def native(generator: Any, seeds: int = 2**64) -> Generator:
     return Generator(generator.get_state, generator.set_state, seed)
 
 
-def of_paddle(generator: Any) -> Generator:
+def _from_paddle(generator: Any) -> Generator:
     def put(state: Any) -> None:
         if isinstance(state, tuple):
             state = paddle_private.generator_state_from_tuple(state)
         generator.set_state(state)
 
     # Paddle cannot unpickle the state of a larger seed.
-    return Generator(generator.get_state, put, native(generator, 2**63).seed)
+    return Generator(generator.get_state, put, _from_framework(generator, 2**63).seed)
 
 
 def plain(state: Any) -> Any:
-    """Generators' states as built-in types and CPU tensors, all that `torch.load` will read."""
+    """Converts states to built-in types and CPU tensors, which is all that `torch.load` reads."""
     if isinstance(state, Mapping):
         return {key: plain(value) for key, value in state.items()}
     kind = type(state).__name__
@@ -60,7 +60,7 @@ def same(state: Any, other: Any) -> bool:
 
 
 def _progress(state: Any) -> Any:
-    """Paddle's state begins with its device's number."""
+    """The state without the device number with which Paddle's begins."""
     state = plain(state)
     return state[1:] if isinstance(state, tuple) else state
 
@@ -68,10 +68,10 @@ def _progress(state: Any) -> Any:
 def on_every_gpu(
     states: Mapping[str, Any], seed: int, found: Mapping[str, Generator]
 ) -> dict[str, Any]:
-    """The states, made to continue on any GPU if they have been drawn from on only one.
+    """Copies the state of the one GPU that has drawn numbers to all GPUs, if only one has.
 
-    A resumed rank may have another device number, whose saved state has never moved. This leaves
-    the generators in any state.
+    A resumed rank may run on another GPU, whose saved state has never advanced. This function
+    leaves the generators in an arbitrary state.
     """
     states = dict(states)
     for prefix in ("torch.cuda", "paddle.cuda"):
@@ -93,7 +93,7 @@ def on_every_gpu(
 
 
 def generators() -> Iterator[tuple[str, Generator]]:
-    """Those of `random` and of each framework that has been imported."""
+    """The generators of `random` and of each framework that has been imported, by key."""
     import random
 
     yield "random", Generator(random.getstate, random.setstate, random.seed)
@@ -105,12 +105,12 @@ def generators() -> Iterator[tuple[str, Generator]]:
 
         yield "numpy", Generator(lambda: legacy.get_state(False), legacy.set_state, seed_numpy)
     if torch := sys.modules.get("torch"):
-        yield "torch.cpu", native(torch.default_generator)
+        yield "torch.cpu", _from_framework(torch.default_generator)
         if torch.cuda.is_available():
             # The generators do not exist before this, and a block may hold the first CUDA call.
             torch.cuda.init()
             for index, generator in enumerate(torch.cuda.default_generators):
-                yield f"torch.cuda:{index}", native(generator)
+                yield f"torch.cuda:{index}", _from_framework(generator)
     if sys.modules.get("paddle"):
         for device, generator in paddle_private.default_generators():
-            yield f"paddle.{device}", of_paddle(generator)
+            yield f"paddle.{device}", _from_paddle(generator)

@@ -1,8 +1,8 @@
-"""Has Paddle's activation recomputation take our trackers back, as it does fleet's own.
+"""Makes Paddle's activation recomputation restore our trackers, as it restores fleet's own.
 
-Every form of it saves and restores fleet's global tracker, also those that fleet's layers call for
-themselves, so our streams travel with that tracker's states. Paddle's hook for custom states has a
-single slot, which the user's libraries may need.
+Every form of recomputation saves and restores fleet's global tracker, even the forms that fleet's
+layers call themselves, so we save our streams along with that tracker's states. Paddle's hook for
+custom states has a single slot, which the user's libraries may need.
 """
 
 from __future__ import annotations
@@ -20,12 +20,13 @@ if TYPE_CHECKING:
 
 _trackers: weakref.WeakSet[RNGStatesTracker] = weakref.WeakSet()
 
-# By the id of fleet's states. Inside them, ours would get into the user's checkpoints.
+# Our states, by the id of fleet's. Stored inside fleet's, they would get into the user's
+# checkpoints.
 _saved_with: dict[int, list[tuple[RNGStatesTracker, dict[str, Any]]]] = {}
 
 
-class _LateImport:
-    """Attaches to fleet's tracker as its module loads: a recomputation asks it before any block."""
+class _FleetImportHook:
+    """Attaches to fleet's tracker on import, as a recomputation may use it before any block."""
 
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
@@ -56,14 +57,14 @@ class _AttachingLoader:
 
 
 def follow_fleet(tracker: RNGStatesTracker) -> None:
-    """From now on, or from when Paddle is imported. It never imports Paddle."""
+    """Ties the tracker to fleet's, at once or when Paddle is imported. It never imports Paddle."""
     from importlib.util import find_spec
 
     _trackers.add(tracker)
     if fleet := sys.modules.get(paddle_private.FLEET_TRACKER_MODULE):
         _attach_to(paddle_private.fleet_tracker(fleet))
-    elif _LateImport not in sys.meta_path and ("paddle" in sys.modules or find_spec("paddle")):
-        sys.meta_path.insert(0, _LateImport)
+    elif _FleetImportHook not in sys.meta_path and ("paddle" in sys.modules or find_spec("paddle")):
+        sys.meta_path.insert(0, _FleetImportHook)
 
 
 def _save_ours(states: dict[str, Any]) -> dict[str, Any]:

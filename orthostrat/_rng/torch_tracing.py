@@ -22,7 +22,7 @@ def _draws(node: Any) -> bool:
 
 
 def watch_tracer() -> Callable[[], bool] | None:
-    """If a tracer runs the caller: a function that tells whether it has recorded a draw since."""
+    """Under a tracer, returns a function that tells whether a draw has been traced since."""
     torch = sys.modules.get("torch")
     if torch is None or torch.compiler.is_dynamo_compiling():
         return None

@@ -1,4 +1,4 @@
-"""Paddle's strategy classes on our layouts, with groups that Paddle itself makes."""
+"""Replacements for Paddle's strategy classes, built on our layouts and Paddle's own groups."""
 
 from orthostrat._interop.frameworks import require as _require
 

@@ -1,4 +1,4 @@
-"""Makes Paddle's `new_group` dependable on CPUs.
+"""Gives each of Paddle's Gloo groups its own store, which makes `new_group` reliable on CPUs.
 
 All of Paddle's Gloo groups publish their members' addresses under the same keys. So a member may
 read those of an earlier group, or of one that other ranks are making, and then fails or hangs.
@@ -40,7 +40,7 @@ def _open_store(job_store: Any, key: str, serves: bool) -> Any:
 
 @contextmanager
 def own_store(ranks: Sequence[int]) -> Iterator[None]:
-    """Gives the group that this block makes a store to itself, which its lowest rank serves."""
+    """The group made in this block gets a store of its own, served by its lowest rank."""
     key, rank = f"orthostrat/gloo/{next(_groups_made)}", dist.get_rank()
     job_store = paddle_private.default_store()
     if paddle_private.uses_gloo() and len(ranks) > 1 and rank in ranks:

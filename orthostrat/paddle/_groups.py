@@ -1,6 +1,7 @@
-"""The group classes. Paddle numbers groups as it makes them, so every rank makes all of them.
+"""Replacements for the classes of Paddle's `fleet.base.strategy_group`.
 
-Private names are mangled, as subclasses written for Paddle's classes may use any others.
+Paddle numbers groups as it makes them, so every rank makes all of them. Our private names are
+mangled, because a subclass written for Paddle's classes may use any other name.
 """
 
 from collections.abc import Iterable
@@ -24,7 +25,7 @@ def _new_group(ranks: list[int]) -> Any:
 
 
 def _read_rows(list_of_ranks: Rows, job_size: int, has_stages: bool) -> list[list[int]]:
-    """Checks them all, so that no rank is left waiting in a group that another has refused."""
+    """Checks every row first, so that no rank waits in a group that another rank has refused."""
     rows = []
     for number, ranks in enumerate(_require_order(list_of_ranks, "list_of_ranks")):
         if not isinstance(ranks, Iterable):
@@ -46,7 +47,7 @@ class StrategyGroupBase:
 
     def __init__(self, list_of_ranks: Rows, *, keep_order: bool = False) -> None:
         _job.refuse_keep_order(keep_order)
-        self._rank, job_size = _job.place()
+        self._rank, job_size = _job.rank_and_size()
         self._list_of_ranks = _read_rows(list_of_ranks, job_size, isinstance(self, PPGroup))
         made = [(row, _new_group(row)) for row in self._list_of_ranks]
         self.list_of_group: list[Any] = [group for row, group in made if self._rank in row]
@@ -100,7 +101,7 @@ class MPGroup(StrategyGroupBase):
 
 
 class ShardingGroup(StrategyGroupBase):
-    """The group that shares out this rank's state."""
+    """This rank's sharding group."""
 
     def __init__(self, list_of_ranks: Rows, *, keep_order: bool = False) -> None:
         super().__init__(list_of_ranks, keep_order=keep_order)
@@ -111,15 +112,15 @@ def _neighbours(row: list[int], stage: int) -> tuple[int, int]:
     return row[stage - 1], row[(stage + 1) % len(row)]
 
 
-def _make_links(rows: list[list[int]]) -> dict[tuple[str, int], Any]:
+def _make_p2p_groups(rows: list[list[int]]) -> dict[tuple[str, int], Any]:
     """A group for each direction and sender, in the order in which Paddle's class makes them."""
-    links = {}
+    p2p = {}
     for row in rows:
         for stage, sender in enumerate(row if len(row) > 1 else []):
             before, after = _neighbours(row, stage)
-            links["forward", sender] = _new_group([sender, after])
-            links["backward", sender] = _new_group([before, sender])
-    return links
+            p2p["forward", sender] = _new_group([sender, after])
+            p2p["backward", sender] = _new_group([before, sender])
+    return p2p
 
 
 class PPGroup(StrategyGroupBase):
@@ -128,17 +129,17 @@ class PPGroup(StrategyGroupBase):
     def __init__(self, list_of_ranks: Rows, *, keep_order: bool = False) -> None:
         super().__init__(list_of_ranks, keep_order=keep_order)
         rank, rows = self._rank, self._list_of_ranks
-        links = _make_links(rows)
+        p2p = _make_p2p_groups(rows)
         _refuse_several_rows(self, "pp")
         self.__row = row = next((row for row in rows if rank in row), [])
-        if links and not row:
+        if p2p and not row:
             raise StrategyError(f"rank {rank} is in no pipeline of the PPGroup")
         self.__neighbours: tuple[int | None, int | None] = (None, None)
         self.__links: tuple[Any, Any, Any, Any] = (None, None, None, None)
         if len(row) > 1:
             self.__neighbours = before, after = _neighbours(row, row.index(rank))
-            sending = links["forward", rank], links["backward", rank]
-            self.__links = (*sending, links["backward", after], links["forward", before])
+            sending = p2p["forward", rank], p2p["backward", rank]
+            self.__links = (*sending, p2p["backward", after], p2p["forward", before])
 
     @property
     def rank_of_prev_stage(self) -> int | None:
@@ -155,7 +156,7 @@ class PPGroup(StrategyGroupBase):
         """Paddle groups: (send_next, send_prev, recv_next, recv_prev). Four None at degree 1."""
         return self.__links
 
-    # Paddle's class has none of the rest. A subclass may assign to a cached property.
+    # Paddle's class lacks what follows. Cached properties let a subclass assign to these names.
 
     @cached_property
     def stage(self) -> int | Any:
@@ -173,10 +174,10 @@ class PPGroup(StrategyGroupBase):
     @cached_property
     def embedding_group(self) -> Group | None:
         """The orthostrat Group of the first and last stage; None on those between."""
-        return self.__on_our_groups().embedding_group
+        return self.__native_pipeline().embedding_group
 
-    def __on_our_groups(self) -> orthostrat.PPGroup:
-        """Made at first use, so that a script that needs none of it starts no job of ours."""
+    def __native_pipeline(self) -> orthostrat.PPGroup:
+        """An `orthostrat.PPGroup` of the same rows. It starts our job, so it is made lazily."""
         if self.__twin is None:
             _job.require_same_job()
             self.__twin = orthostrat.PPGroup(self._list_of_ranks)
@@ -186,16 +187,16 @@ class PPGroup(StrategyGroupBase):
 
     def send_forward(self, tensor: Any, **options: Any) -> Any:
         """As in `orthostrat.PPGroup`, like the four below. They do not use `p2p_groups`."""
-        return self.__on_our_groups().send_forward(tensor, **options)
+        return self.__native_pipeline().send_forward(tensor, **options)
 
     def recv_forward(self, tensor: Any, **options: Any) -> Any:
-        return self.__on_our_groups().recv_forward(tensor, **options)
+        return self.__native_pipeline().recv_forward(tensor, **options)
 
     def send_backward(self, tensor: Any, **options: Any) -> Any:
-        return self.__on_our_groups().send_backward(tensor, **options)
+        return self.__native_pipeline().send_backward(tensor, **options)
 
     def recv_backward(self, tensor: Any, **options: Any) -> Any:
-        return self.__on_our_groups().recv_backward(tensor, **options)
+        return self.__native_pipeline().recv_backward(tensor, **options)
 
     def exchange(self, **transfers_and_options: Any) -> Any:
-        return self.__on_our_groups().exchange(**transfers_and_options)
+        return self.__native_pipeline().exchange(**transfers_and_options)

@@ -1,4 +1,4 @@
-"""Paddle's job, and whether it is the same as ours."""
+"""Reads this process's rank in Paddle's job, and checks arguments and our own job against it."""
 
 import os
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from orthostrat import BackendError, StrategyError
 from orthostrat._job import discovery
 
 
-def place() -> tuple[int, int]:
+def rank_and_size() -> tuple[int, int]:
     """This process's rank and the job's size, once Paddle is able to make groups."""
     rank, size = dist.get_rank(), dist.get_world_size()
     if dist.is_initialized():
@@ -45,8 +45,11 @@ def refuse_keep_order(keep_order: bool) -> None:
 
 
 def require_same_job() -> None:
-    """We prefer RANK and WORLD_SIZE to Paddle's variables, and a scheduler may have set those."""
-    ours, paddles = (orthostrat.get_rank(), orthostrat.get_world_size()), place()
+    """Checks that Paddle and orthostrat agree on this process's rank and the job's size.
+
+    We prefer RANK and WORLD_SIZE to Paddle's variables, and a scheduler may have set those two.
+    """
+    ours, paddles = (orthostrat.get_rank(), orthostrat.get_world_size()), rank_and_size()
     if ours != paddles:
         raise BackendError(
             f"this is rank {paddles[0]} of {paddles[1]} to Paddle, but rank {ours[0]} of {ours[1]} "

@@ -1,4 +1,4 @@
-"""OrthogonalStrategy: a layout, and this rank's Paddle groups along its axes."""
+"""A replacement for Paddle's `OrthogonalStrategy`: a layout and this rank's Paddle groups in it."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -14,7 +14,13 @@ _Entry = tuple[str, SupportsIndex, Callable[[Any], object]]
 _Fusions = Mapping[str, Iterable[str]] | None
 _Strategy = TypeVar("_Strategy", bound="OrthogonalStrategy")
 
-_USUAL = {"dp": DPGroup, "mp": MPGroup, "tp": MPGroup, "sharding": ShardingGroup, "pp": PPGroup}
+_CLASS_OF_AXIS = {
+    "dp": DPGroup,
+    "mp": MPGroup,
+    "tp": MPGroup,
+    "sharding": ShardingGroup,
+    "pp": PPGroup,
+}
 
 
 def _read_entry(entry: object) -> _Entry:
@@ -54,12 +60,12 @@ class OrthogonalStrategy:
         _job.refuse_keep_order(keep_order)
         _require_order(list_of_strategy, "list_of_strategy")
         entries = [_read_entry(entry) for entry in list_of_strategy]
-        self.__rank, job_size = _job.place()
+        self.__rank, job_size = _job.rank_and_size()
         ranks = range(job_size) if strategy_rank_list is None else strategy_rank_list
         self.__layout = layout = Layout([entry[:2] for entry in entries], ranks)
         _job.require_in_job(layout.ranks, job_size)
         fused_rows = _read_fusions(layout, fused_strategy_dict)
-        # In Paddle's order, so that the groups get the ids that they get there.
+        # Groups are made in the order of Paddle's class, so that they get the same ids.
         self.__axes = {name: make(layout.groups(name).tolist()) for name, _, make in entries}
         self.__fusions = {name: StrategyGroupBase(rows) for name, rows in fused_rows.items()}
 
@@ -74,7 +80,9 @@ class OrthogonalStrategy:
         """The strategy of a layout. Axes called dp, mp, tp, sharding and pp get their classes."""
         _job.refuse_keep_order(keep_order)
         axes = zip(layout.names, layout.degrees, strict=True)
-        entries = [(name, degree, _USUAL.get(name, StrategyGroupBase)) for name, degree in axes]
+        entries = [
+            (name, degree, _CLASS_OF_AXIS.get(name, StrategyGroupBase)) for name, degree in axes
+        ]
         return cls(entries, fused_strategy_dict, layout.ranks)
 
     def strategy_group(self, name: str) -> Any:
@@ -98,7 +106,7 @@ class OrthogonalStrategy:
         position: int = max(group.rank, 0)
         return position
 
-    # Paddle's class has none of the rest. A subclass may assign to a cached property.
+    # Paddle's class lacks what follows. Cached properties let a subclass assign to these names.
 
     @cached_property
     def layout(self) -> Layout:
@@ -111,10 +119,10 @@ class OrthogonalStrategy:
         return self.__layout.coord(self.__rank)
 
     def group(self, *axes: str, channel: str = "") -> Group:
-        """This rank's orthostrat Group along any axes. Paddle's would need every rank to call."""
+        """This rank's orthostrat Group along any axes. Only its members need to call this."""
         _job.require_same_job()
-        twin = orthostrat.OrthogonalStrategy.from_layout(self.__layout)
-        return twin.group(*axes, channel=channel)
+        native = orthostrat.OrthogonalStrategy.from_layout(self.__layout)
+        return native.group(*axes, channel=channel)
 
     def connect(self, device: object = None) -> NoReturn:
         """Not available here, since Paddle decides when its groups connect."""

@@ -1,4 +1,4 @@
-"""CommunicateTopology: a layout behind the interface that fleet's HybridCommunicateGroup reads."""
+"""A replacement for fleet's `CommunicateTopology`, which `HybridCommunicateGroup` reads."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ class CommunicateTopology:
         self, hybrid_group_names: Sequence[str] | None = None, dims: Sequence[int] | None = None
     ) -> None:
         if hybrid_group_names is None:
-            # These differ between releases of Paddle.
+            # The default axes differ between releases of Paddle.
             hybrid_group_names = fleet.CommunicateTopology().get_hybrid_group_names()
         names = list(_require_order(hybrid_group_names, "hybrid_group_names"))
         degrees = [1] * len(names) if dims is None else list(_require_order(dims, "dims"))

@@ -1,4 +1,4 @@
-"""A `torch.distributed` back end, a `DeviceMesh` bridge, autograd collectives and training."""
+"""For PyTorch: a `torch.distributed` backend, `DeviceMesh`, autograd collectives and training."""
 
 from orthostrat._interop.frameworks import require as _require
 

@@ -1,4 +1,4 @@
-"""What the differentiable collectives refuse, before they send anything."""
+"""Validates the arguments of the differentiable collectives, before anything is sent."""
 
 import operator
 from collections.abc import Sequence
@@ -36,13 +36,13 @@ def check_tensor(name: str, tensor: Tensor) -> None:
             f"{name}: a {type(tensor).__name__} is not supported; pass the plain tensor that it "
             "holds, such as a DTensor's to_local()"
         )
-    # Its graph would keep the result's allocation and lose what fills it.
+    # The traced graph would record the result's allocation, but not the collective that fills it.
     if torch_private.graph_being_traced() is not None:
         raise RuntimeError(f"{name} cannot be traced by make_fx or torch.export")
 
 
 def read_dim(name: str, what: str, dim: int, tensor: Tensor, parts: int = 1) -> int:
-    """Counts it from the front, and requires that it can be cut into `parts`."""
+    """Returns `dim` as a non-negative index, and checks that its size is divisible by `parts`."""
     shape = tuple(tensor.shape)
     if not hasattr(dim, "__index__"):
         raise TypeError(f"{name}: {what} must be an integer, not {type(dim).__name__}")
@@ -57,7 +57,7 @@ def read_dim(name: str, what: str, dim: int, tensor: Tensor, parts: int = 1) -> 
 
 
 def read_counts(name: str, what: str, counts: Counts) -> list[int]:
-    """A copy, since the caller's may change before the backward pass."""
+    """Returns a copy, because the caller may change `counts` before the backward pass."""
     _require_order(counts, f"{name}: {what}")
     try:
         given = counts.tolist() if isinstance(counts, Tensor) else counts

@@ -1,4 +1,4 @@
-"""Differentiable collectives, for tensor, sequence and expert parallelism."""
+"""Differentiable collectives on torch's autograd, for tensor, sequence and expert parallelism."""
 
 from __future__ import annotations
 
@@ -11,24 +11,24 @@ import torch
 from torch import Tensor
 
 from orthostrat import Group
-from orthostrat.torch import _exchanges as exchanges
-from orthostrat.torch._agreement import compares_calls, require_agreement
+from orthostrat.torch import _functional
 from orthostrat.torch._arguments import Counts, check_group, check_tensor, read_counts, read_dim
+from orthostrat.torch._call_checks import compares_calls, require_same_call
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
 class Step:
-    """One of the exchanges, with its arguments."""
+    """A function of `_functional`, with its arguments."""
 
-    def __init__(self, exchange: Callable[..., Tensor], **arguments: Any) -> None:
-        self.exchange, self.arguments = exchange, arguments
-        self.communicates = exchange not in (exchanges.identity, exchanges.own_part)
+    def __init__(self, function: Callable[..., Tensor], **arguments: Any) -> None:
+        self.function, self.arguments = function, arguments
+        self.communicates = function not in (_functional.identity, _functional.own_part)
 
     def describe(self, tensor: Tensor) -> str:
-        """What must be the same on all members."""
-        if self.exchange is exchanges.all_to_all_rows:
+        """The properties of the call that must be the same on all members."""
+        if self.function is _functional.all_to_all_rows:
             return f"{tensor.dtype} rows of shape {tuple(tensor.shape[1:])}"
         dims = "".join(f", {name}={dim}" for name, dim in self.arguments.items())
         return f"{tensor.dtype} of shape {tuple(tensor.shape)}{dims}"
@@ -51,13 +51,13 @@ class Operation:
             call = f"{self.name} with {self.step.describe(tensor)}"
             if will_communicate and tensor.requires_grad:
                 call += ", needing a gradient"
-            require_agreement(self.name, self.group, call)
+            require_same_call(self.name, self.group, call)
         result: Tensor = Collective.apply(tensor, self)  # type: ignore[no-untyped-call]
         return result
 
     def backward(self, grad: Tensor) -> Tensor:
-        # Autograd would adopt a view of the caller's gradient as `.grad`, and then add to it.
-        if self.adjoint.exchange is exchanges.identity and not torch.is_grad_enabled():
+        # Autograd would store a view of the caller's gradient as `.grad`, and then add to it.
+        if self.adjoint.function is _functional.identity and not torch.is_grad_enabled():
             return grad
         name = f"the backward pass of {self.name}"
         check_tensor(name, grad)
@@ -68,7 +68,7 @@ class Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, operation: Operation) -> Tensor:
         ctx.operation = operation
-        return operation.step.exchange(tensor, operation.group, **operation.step.arguments)
+        return operation.step.function(tensor, operation.group, **operation.step.arguments)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -76,7 +76,7 @@ class Collective(torch.autograd.Function):
 
 
 def uncompiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Keeps it out of compiled graphs, where members might reorder or drop it differently."""
+    """Keeps a function out of compiled graphs, which members might optimise differently."""
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -97,58 +97,59 @@ def check(name: str, tensor: Tensor, group: Group) -> str:
 
 @uncompiled
 def copy_to_group(tensor: Tensor, group: Group) -> Tensor:
-    """Hand a tensor that all members share to work that differs between them.
+    """Pass a tensor that is equal on all members to a computation that differs between them.
 
     Forward, it returns a view of the tensor. Backward, it sums the members' gradients.
     """
     name = check("copy_to_group", tensor, group)
-    return Operation(name, group, Step(exchanges.identity), Step(exchanges.all_reduce))(tensor)
+    return Operation(name, group, Step(_functional.identity), Step(_functional.all_reduce))(tensor)
 
 
 @uncompiled
 def reduce_from_group(tensor: Tensor, group: Group) -> Tensor:
-    """Sum the members' tensors, for work that all of them repeat.
+    """Sum the members' tensors, for a computation that all members repeat.
 
     Backward, it passes the gradient on.
     """
     name = check("reduce_from_group", tensor, group)
-    return Operation(name, group, Step(exchanges.all_reduce), Step(exchanges.identity))(tensor)
+    return Operation(name, group, Step(_functional.all_reduce), Step(_functional.identity))(tensor)
 
 
 @uncompiled
 def scatter_to_group(tensor: Tensor, group: Group, dim: int) -> Tensor:
-    """Take this member's part, along `dim`, of a tensor that all members share.
+    """Take this member's part, along `dim`, of a tensor that is equal on all members.
 
     Backward, it joins the members' gradients.
     """
     name = check("scatter_to_group", tensor, group)
     dim = read_dim(name, "dim", dim, tensor, group.nranks)
-    take, join = Step(exchanges.own_part, dim=dim), Step(exchanges.all_gather, dim=dim)
+    take, join = Step(_functional.own_part, dim=dim), Step(_functional.all_gather, dim=dim)
     return Operation(name, group, take, join)(tensor)
 
 
 @uncompiled
 def gather_from_group(tensor: Tensor, group: Group, dim: int) -> Tensor:
-    """Join the members' tensors along `dim`, for work that all of them repeat.
+    """Join the members' tensors along `dim`, for a computation that all members repeat.
 
     Backward, it takes this member's part of the gradient.
     """
     name = check("gather_from_group", tensor, group)
     dim = read_dim(name, "dim", dim, tensor)
-    join, take = Step(exchanges.all_gather, dim=dim), Step(exchanges.own_part, dim=dim)
+    join, take = Step(_functional.all_gather, dim=dim), Step(_functional.own_part, dim=dim)
     return Operation(name, group, join, take)(tensor)
 
 
 @uncompiled
 def all_gather(tensor: Tensor, group: Group, dim: int) -> Tensor:
-    """Join the members' tensors along `dim`, for work that differs between them.
+    """Join the members' tensors along `dim`, for a computation that differs between them.
 
     Backward, it is `reduce_scatter`.
     """
     name = check("all_gather", tensor, group)
     dim = read_dim(name, "dim", dim, tensor)
-    join, share = Step(exchanges.all_gather, dim=dim), Step(exchanges.reduce_scatter, dim=dim)
-    return Operation(name, group, join, share)(tensor)
+    gather = Step(_functional.all_gather, dim=dim)
+    scatter = Step(_functional.reduce_scatter, dim=dim)
+    return Operation(name, group, gather, scatter)(tensor)
 
 
 @uncompiled
@@ -159,8 +160,9 @@ def reduce_scatter(tensor: Tensor, group: Group, dim: int) -> Tensor:
     """
     name = check("reduce_scatter", tensor, group)
     dim = read_dim(name, "dim", dim, tensor, group.nranks)
-    share, join = Step(exchanges.reduce_scatter, dim=dim), Step(exchanges.all_gather, dim=dim)
-    return Operation(name, group, share, join)(tensor)
+    scatter = Step(_functional.reduce_scatter, dim=dim)
+    gather = Step(_functional.all_gather, dim=dim)
+    return Operation(name, group, scatter, gather)(tensor)
 
 
 @uncompiled
@@ -183,9 +185,9 @@ def all_to_all(
     scatter_dim = read_dim(name, "scatter_dim", scatter_dim, tensor, group.nranks if is_even else 1)
     gather_dim = read_dim(name, "gather_dim", gather_dim, tensor)
     if is_even:
-        there = Step(exchanges.all_to_all, scatter_dim=scatter_dim, gather_dim=gather_dim)
-        back = Step(exchanges.all_to_all, scatter_dim=gather_dim, gather_dim=scatter_dim)
-        return Operation(name, group, there, back)(tensor)
+        forward = Step(_functional.all_to_all, scatter_dim=scatter_dim, gather_dim=gather_dim)
+        backward = Step(_functional.all_to_all, scatter_dim=gather_dim, gather_dim=scatter_dim)
+        return Operation(name, group, forward, backward)(tensor)
     if counts is None or out_counts is None:
         raise ValueError(
             f"{name}: give both counts and out_counts, or neither; "
@@ -206,9 +208,9 @@ def all_to_all(
         raise ValueError(
             f"{name}: counts {sent} add up to {sum(sent)}, but the tensor has {len(tensor)} rows"
         )
-    there = Step(exchanges.all_to_all_rows, counts=sent, out_counts=received)
-    back = Step(exchanges.all_to_all_rows, counts=received, out_counts=sent)
-    return Operation(name, group, there, back)(tensor)
+    forward = Step(_functional.all_to_all_rows, counts=sent, out_counts=received)
+    backward = Step(_functional.all_to_all_rows, counts=received, out_counts=sent)
+    return Operation(name, group, forward, backward)(tensor)
 
 
 @uncompiled
@@ -216,7 +218,7 @@ def exchange_counts(counts: Counts, group: Group) -> list[int]:
     """Given how many rows go to each member, return how many come from each.
 
     There may be several counts for each member, such as one for each of its experts. A tensor of
-    counts travels on its own device.
+    counts is exchanged on the device that holds it.
     """
     name = "exchange_counts"
     check_group(name, group)
@@ -227,8 +229,8 @@ def exchange_counts(counts: Counts, group: Group) -> list[int]:
             f"but have {len(sent)}"
         )
     if isinstance(counts, Tensor):
-        return exchanges.all_to_all(counts.long(), group, 0, 0).tolist()
-    # Objects travel in every job, whereas host tensors need MPI between hosts.
+        return _functional.all_to_all(counts.long(), group, 0, 0).tolist()
+    # Object collectives work in every job, whereas CPU tensors need MPI between hosts.
     tables = group.all_gather_object(sent)
     lengths = [len(table) for table in tables]
     if len(set(lengths)) > 1:

@@ -1,4 +1,4 @@
-"""Makes process groups: when torch asks for one, and from a Group."""
+"""Creates `torch.distributed` process groups, when torch asks for one or from an existing Group."""
 
 from __future__ import annotations
 
@@ -15,8 +15,11 @@ from orthostrat._interop.frameworks import TORCH_BACKEND
 from orthostrat.torch._process_group import ProcessGroup
 
 
-class _LoneStore(dist.Store):
-    """For a world whose job exists already. It raises where another store would wait for ever."""
+class _LocalStore(dist.Store):  # type: ignore[name-defined,misc]
+    """A store within this process, for a world group whose job is already running.
+
+    It raises where a shared store would wait for another rank forever.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,24 +44,24 @@ class _LoneStore(dist.Store):
         if not self.check(keys):
             raise BackendError(
                 "orthostrat initialised torch.distributed, whose store therefore reaches no other "
-                "rank; for groups on other back ends, call init_process_group first"
+                "rank; for groups on other backends, call init_process_group first"
             )
 
-    def clone(self) -> _LoneStore:
+    def clone(self) -> _LocalStore:
         return self
 
 
 # torch's C++ does not keep the Python half of a store alive.
-_LONE_STORE = _LoneStore()
+_LOCAL_STORE = _LocalStore()
 
 
-def _refuse_mixture() -> None:
-    """torch would quietly give us the other back end's device too."""
+def _refuse_mixed_backends() -> None:
+    """Given "cpu:gloo,cuda:orthostrat", torch would silently route both devices to us."""
     backend = torch_private.requested_backend() or TORCH_BACKEND
     if any(entry.rpartition(":")[2] != TORCH_BACKEND for entry in backend.lower().split(",")):
         raise ValueError(
             f"backend is {backend!r}, but orthostrat cannot share a process group with another "
-            f"back end; {TORCH_BACKEND!r} alone serves both CPUs and GPUs"
+            f"backend; {TORCH_BACKEND!r} alone serves both CPUs and GPUs"
         )
 
 
@@ -66,7 +69,7 @@ def default_store() -> Any:
     return torch_private.own_connection(torch_private.default_store())
 
 
-def _join_torchs_job() -> None:
+def _join_torch_job() -> None:
     _job.join_for_torch(dist.get_rank(), dist.get_world_size(), default_store)
 
 
@@ -93,7 +96,7 @@ def _create_world(request: torch_private.GroupRequest, nccl_config: Any) -> Proc
 
 
 def create(options: Any, pg_options: Any) -> ProcessGroup:
-    """What torch calls for each process group of ours, on its members."""
+    """The backend's factory. torch calls it on each member of a new process group."""
     if isinstance(pg_options, Group):
         return ProcessGroup(pg_options)
     if not (pg_options is None or isinstance(pg_options, dict)):
@@ -101,18 +104,18 @@ def create(options: Any, pg_options: Any) -> ProcessGroup:
             f"orthostrat cannot honour pg_options of type {type(pg_options).__qualname__}; "
             "give None, or a dict as for nccl_config"
         )
-    _refuse_mixture()
+    _refuse_mixed_backends()
     request = torch_private.read_group_request(options)
     if not dist.is_initialized():
         return _create_world(request, pg_options)
-    _join_torchs_job()
+    _join_torch_job()
     return ProcessGroup(_new_group(request, pg_options), pg_options, on_shutdown=lambda: None)
 
 
 def _init_torch() -> None:
     dist.init_process_group(
         TORCH_BACKEND,
-        store=_LONE_STORE,
+        store=_LOCAL_STORE,
         rank=orthostrat.get_rank(),
         world_size=orthostrat.get_world_size(),
         timeout=_as_timedelta(orthostrat.get_group().timeout),
@@ -124,7 +127,10 @@ def _as_timedelta(seconds: float) -> timedelta:
 
 
 def _first_handle(group: Group) -> Group:
-    """A strategy makes a new handle at each request, and torch keeps every process group."""
+    """Returns the group's oldest handle, so that repeated requests reuse one process group.
+
+    A strategy makes a new handle at each request, and torch never frees a process group.
+    """
     try:
         first = orthostrat.get_group(group.id)
     except KeyError:
@@ -141,7 +147,7 @@ def process_group(group: Group) -> dist.ProcessGroup:
     if not isinstance(group, Group):
         raise TypeError(f"group must be an orthostrat.Group, not {type(group).__name__}")
     if dist.is_initialized():
-        _join_torchs_job()
+        _join_torch_job()
     else:
         _init_torch()
     if not group.is_member():

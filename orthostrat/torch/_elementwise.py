@@ -1,4 +1,4 @@
-"""Tells whether an optimizer gives the same result on flat pieces of a tensor as on the whole."""
+"""Refuses to shard a torch optimizer that does not update each element independently."""
 
 from __future__ import annotations
 
@@ -44,7 +44,10 @@ def refuse_by_name(optimizer_class: Callable[..., Optimizer]) -> None:
 
 
 def _updates(make: Callable[[list[Tensor]], Optimizer], like: Tensor, is_cut: bool) -> Tensor:
-    """How a few steps move a small matrix, whose pieces are of very different sizes."""
+    """The change that a few steps make to a small matrix, whole or cut into two pieces.
+
+    The gradients of the two pieces differ greatly in magnitude.
+    """
     generator = torch.Generator().manual_seed(0)
     numbers = torch.randn(1 + _STEPS, _SHAPE[0] * _SHAPE[1], generator=generator, device="cpu")
     numbers[1:, :_CUT] *= 30
@@ -66,7 +69,7 @@ def _updates(make: Callable[[list[Tensor]], Optimizer], like: Tensor, is_cut: bo
     return torch.cat([weight.flatten() for weight in weights]).sub(start)
 
 
-def refuse_by_trial(
+def refuse_by_experiment(
     optimizer_class: Callable[..., Optimizer],
     defaults: dict[str, Any],
     options: dict[str, Any],
@@ -93,11 +96,11 @@ def refuse_by_trial(
         try:
             whole, again = (_updates(make, like, is_cut=False) for _ in range(2))
         except Exception:
-            return  # It needs more than the trial offers, which says nothing about shards.
+            return  # It needs more than this experiment offers, which says nothing about shards.
         try:
             cut = _updates(make, like, is_cut=True)
         except Exception as error:
             raise _refuse(name, f"fails on a piece of a matrix ({error})") from error
-    # One that adds noise does not agree with itself.
+    # An optimizer that adds noise differs between two runs, so it cannot be judged.
     if agree(whole, again) and not agree(whole, cut):
         raise _refuse(name, "updates a piece of a matrix otherwise than it does the whole")

@@ -1,4 +1,4 @@
-"""Tells whether gradients are still as they were, without a copy of them."""
+"""Detects whether torch gradients have changed since a snapshot, without copying them."""
 
 from __future__ import annotations
 
@@ -9,10 +9,14 @@ from torch import Tensor
 
 from orthostrat import Group
 from orthostrat._interop import torch_private
+from orthostrat.torch._devices import is_capturing
 
 
 class GradientSnapshot:
-    """The norms show what torch does not count as a write: one through `.data`, or `unscale_`."""
+    """Each gradient's identity, write count and norm.
+
+    The norms reveal writes that torch does not count: those through `.data`, and `unscale_`.
+    """
 
     def __init__(self, parameters: Sequence[Tensor], device: torch.device) -> None:
         gradients = [parameter.grad for parameter in parameters]
@@ -25,10 +29,10 @@ class GradientSnapshot:
         norms = torch_private.norms(present, torch.float64 if is_double else torch.float32)
         self._norms = torch.stack([norm.to(device) for norm in norms])
 
-    def holds_everywhere(self, parameters: Sequence[Tensor], group: Group) -> bool:
-        """Every member calls it and gets the same answer, for which it waits for the device."""
+    def is_unchanged_on_all_members(self, parameters: Sequence[Tensor], group: Group) -> bool:
+        """Every member must call it, and all get the same answer. It waits for the device."""
         device = self._norms.device
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing([device]):
             return False
         now = GradientSnapshot(parameters, device)
         changed = torch.ones(1, device=device, dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""Attaches a GradientSync to a module."""
+"""`sync_gradients`: a GradientSync that torch's autograd hooks drive."""
 
 from __future__ import annotations
 
@@ -13,13 +13,15 @@ from torch.utils.hooks import RemovableHandle
 
 from orthostrat import GradientSync, Group, ParallelContext, auto_parallel_context
 from orthostrat._interop import torch_private
-from orthostrat._interop.gradients import TorchGradient, is_plain
+from orthostrat._interop.gradients import TorchGradient
 from orthostrat._interop.step_guard import OTHER_MODULE, Unreduced
+from orthostrat._interop.torch_memory import is_plain
+from orthostrat.torch._devices import is_capturing
 from orthostrat.torch._weight_checks import FirstForward
 
 
 def _unshared(gradient: Tensor | None) -> Tensor | None:
-    """A copy of a gradient whose memory has other users.
+    """Returns a copy of the gradient if another tensor aliases it, and otherwise None.
 
     In `x + weight[None]`, autograd makes a view of x's gradient the weight's `.grad`. Reducing that
     in place would change what the rest of the backward pass reads.
@@ -34,7 +36,7 @@ class _HookedGradient(TorchGradient):
         super().__init__(parameter)
         self.name = name
         self.backward_pass = -1
-        """torch's number for the one that last finished the gradient."""
+        """The id of the backward pass that last finished this gradient."""
         self.earlier: Tensor | None = None
         """A copy of the reduced gradient that a backward pass is about to add to."""
 
@@ -46,12 +48,14 @@ class _HookedGradient(TorchGradient):
         return False  # _unshared has copied it.
 
     def explain_second_ready(self, index: int) -> str:
-        start = f"the gradient of {self.name!r} was finished twice, and may have left unfinished"
+        start = (
+            f"the gradient of {self.name!r} was finished twice, and may have been sent too early"
+        )
         shared = (
             "it is used in a reentrant checkpoint and also elsewhere. Pass use_reentrant=False, or "
             "use GradientSync(module.parameters(), ...), which reduces only in finish()"
         )
-        # A pass that began after the running one and has ended was nested in it.
+        # A pass that began after the running one and has already ended was nested inside it.
         if self.backward_pass > torch_private.backward_pass_id():
             return f"{start}: {shared}"
         if torch_private.is_in_custom_backward():
@@ -63,7 +67,7 @@ class _HookedGradient(TorchGradient):
 
 
 def _without_repeats(buffer: Tensor) -> Tensor:
-    """An expanded tensor cannot be written to."""
+    """A view without the repeats of an expanded tensor, which could not be written to."""
     return buffer.data[tuple(slice(None if stride else 1) for stride in buffer.stride())]
 
 
@@ -74,11 +78,11 @@ class AttachedSync(GradientSync):
     _hooks: list[RemovableHandle]
     _sources: list[_HookedGradient]
     _unreduced: Unreduced
-    """Those that a backward pass has reached since the last reduction."""
+    """The gradients that a backward pass has reached since the last reduction."""
     _first_forward: FirstForward | None = None
 
     def _divide_reduced(self, added_to: _HookedGradient, earlier: Tensor) -> None:
-        """Every member holds the reduced gradients, and the next sum must count them once."""
+        """Scales down gradients that are already reduced, so the next sum counts them once."""
         with torch.no_grad():
             added_to.parameter.grad.sub_(earlier, alpha=1 - 1 / self._factor)
             for source in self._sources:
@@ -96,17 +100,15 @@ class AttachedSync(GradientSync):
                 continue
             if buffer.device == self._device and buffer.is_contiguous():
                 sent.append(buffer)
-            # A graph's replay changes nothing on another device, so its capture need not either.
-            elif buffer.device == self._device or not self._is_capturing():
+            # Replaying a CUDA graph changes no buffer on another device, so a capture skips those
+            # buffers.
+            elif buffer.device == self._device or not is_capturing([self._device]):
                 original = _without_repeats(buffer)
                 sent.append(original.to(self._device).contiguous())
                 staged.append((original, sent[-1]))
         self._copy_buffers(sent)
         for original, copy in staged:
             original.copy_(copy)
-
-    def _is_capturing(self) -> bool:
-        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def _refuse_new_parameters(self) -> None:
         for prefix, module in self._module.named_modules():
@@ -142,14 +144,14 @@ class AttachedSync(GradientSync):
 
 
 attached: weakref.WeakSet[AttachedSync] = weakref.WeakSet()
-"""Those that are open and have peers."""
+"""The syncs that are open and have more than one member."""
 
 
 def _before_adding(source: weakref.ref[_HookedGradient], _: Tensor) -> None:
-    """It changes nothing yet, because `autograd.grad` calls it too."""
+    """Saves a copy of a reduced gradient. It changes nothing: `autograd.grad` calls it too."""
     if gradient := source():
-        is_left = gradient.is_as_reduced()
-        gradient.earlier = gradient.parameter.grad.detach().clone() if is_left else None
+        is_reduced = gradient.is_as_reduced()
+        gradient.earlier = gradient.parameter.grad.detach().clone() if is_reduced else None
 
 
 # Python's collector cannot see through torch's hooks, so a strong reference would leak the module.
@@ -177,7 +179,7 @@ def _on_gradient(
 
 
 def _hook(sync: AttachedSync, source: _HookedGradient, index: int) -> list[RemovableHandle]:
-    """A frozen parameter gets its hooks too, for when it is unfrozen."""
+    """Registers a parameter's hooks. A frozen parameter gets them too, as it may be unfrozen."""
     parameter = source.parameter
     if parameter.is_inference() or not (parameter.is_floating_point() or parameter.is_complex()):
         return []

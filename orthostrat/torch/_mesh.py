@@ -1,4 +1,4 @@
-"""Between layouts and torch's `DeviceMesh`. Both are row-major, so no axis moves."""
+"""Converts layouts to and from torch's `DeviceMesh`. Both are row-major, so the axes match."""
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh

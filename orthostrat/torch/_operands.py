@@ -1,4 +1,4 @@
-"""Turns the tensors and reductions that torch accepts into those that a Group does."""
+"""Converts the tensors and reductions of `torch.distributed` calls into a Group's operands."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +27,7 @@ _OF_BOOLS: dict[Any, str] = _REDUCTIONS | {
 
 
 def reduction(options: Any, tensor: Tensor) -> str:
-    """`options` is a collective's options, a ReduceOp, or None."""
+    """The name of the reduction in `options`: a collective's options, a ReduceOp, or None."""
     if options is None:
         options = ReduceOp.SUM
     op = getattr(options, "reduceOp", options)
@@ -42,7 +42,7 @@ def reduction(options: Any, tensor: Tensor) -> str:
 
 
 def only(tensors: Any) -> Any:
-    """torch wraps most arguments in a list, which once had an entry for each GPU of a process."""
+    """Unwraps the one-element list in which torch passes most tensors."""
     if isinstance(tensors, Tensor):
         return tensors
     if len(tensors) != 1:
@@ -50,8 +50,8 @@ def only(tensors: Any) -> Any:
     return tensors[0]
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    tensor = torch_private.wait_if_pending(tensor)
+def _plain(given: Tensor) -> Tensor:
+    tensor: Tensor = torch_private.wait_if_pending(given)
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
         raise ValueError(f"orthostrat takes dense tensors, not {kind} ones")
@@ -81,16 +81,16 @@ def _region(tensor: Tensor, written: bool) -> Region:
     return region
 
 
-def _require_apart(outputs: Sequence[Region]) -> None:
+def _require_disjoint(outputs: Sequence[Region]) -> None:
     if _overlap.conflict(outputs):
-        raise ValueError("an output overlaps another output; give each one memory of its own")
+        raise ValueError("two outputs share memory; give each one memory of its own")
 
 
-def require_transfers_apart(tensors: Sequence[Tensor], receives: Sequence[bool]) -> None:
+def require_disjoint_transfers(tensors: Sequence[Tensor], receives: Sequence[bool]) -> None:
     if _overlap.conflict(list(map(_region, tensors, receives))):
         raise ValueError(
             "in transfers that are posted together, a tensor that is received into may not "
-            "overlap any other"
+            "share memory with any other"
         )
 
 
@@ -104,7 +104,7 @@ def _identify(output: Any, tensor: Tensor) -> object:
 
 
 def separate_calls(outputs: Sequence[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Refuses coalesced calls whose outputs overlap, unless they are one call listed twice.
+    """Refuses coalesced calls whose outputs alias, unless they are one call listed twice.
 
     Returns the inputs, with a copy of each that another call might overwrite before it is read.
     """
@@ -118,7 +118,7 @@ def separate_calls(outputs: Sequence[Any], inputs: Sequence[Tensor]) -> list[Ten
         writers = {calls[index] for index in writes}
         if len(writes) > 1:
             distinct = set({_identify(outputs[i], inputs[i]): i for i in sorted(writers)}.values())
-            _require_apart([regions[index] for index in writes if calls[index] in distinct])
+            _require_disjoint([regions[index] for index in writes if calls[index] in distinct])
         for call in (calls[index] for index in cluster if not regions[index].written):
             if len(writers) > 1 or call not in writers:
                 safe[call] = _flat_copy(_plain(inputs[call])).view(inputs[call].shape)
@@ -126,25 +126,28 @@ def separate_calls(outputs: Sequence[Any], inputs: Sequence[Tensor]) -> list[Ten
 
 
 def may_share_elements(tensors: Sequence[Tensor]) -> bool:
-    """For tensors that are reduced in place together. Refuses any other kind of overlap."""
+    """Whether tensors that are reduced in place together may have elements in common.
+
+    It refuses tensors that alias with different types, or at offsets that split an element.
+    """
     regions = [_region(tensor, True) for tensor in tensors]
     clusters = list(_overlap.clusters(regions))
     for cluster in clusters:
         grids = {(tensors[i].dtype, regions[i].start % tensors[i].element_size()) for i in cluster}
         if len(grids) > 1:
-            _require_apart([regions[index] for index in cluster])
+            _require_disjoint([regions[index] for index in cluster])
     return bool(clusters)
 
 
 class Staging:
-    """Flat stand-ins for the tensors of a call that a Group has refused as they are.
+    """Contiguous stand-ins for the tensors of a call that a Group has refused.
 
-    A Group refuses strides, shapes and overlaps that Gloo lets pass.
+    A Group refuses some strides, shapes and aliasing that Gloo accepts.
     """
 
     def __init__(self) -> None:
         self.copies: list[tuple[Tensor, Tensor]] = []
-        """Each output that has a stand-in of its own, and that stand-in."""
+        """Pairs of an output and its stand-in, for the outputs that needed a copy."""
 
     def of_input(self, given: Any) -> Any:
         if isinstance(given, list):
@@ -155,7 +158,7 @@ class Staging:
         if given is None:
             return None
         tensors = [_plain(each) for each in _listed(given)]
-        _require_apart([_region(tensor, True) for tensor in tensors])
+        _require_disjoint([_region(tensor, True) for tensor in tensors])
         flat = [each.view(-1) if _is_flat(each) else self.copy(each) for each in tensors]
         return flat if isinstance(given, list) else flat[0]
 
@@ -166,7 +169,7 @@ class Staging:
         return self.copies[-1][1]
 
     def write_back(self) -> None:
-        # Only in this mode may an inference tensor change. `data` keeps autograd from noticing.
+        # An inference tensor may change only in this mode. `data` hides the write from autograd.
         with torch.inference_mode():
             for tensor, stand_in in self.copies:
                 tensor.data.copy_(stand_in.view(tensor.shape))

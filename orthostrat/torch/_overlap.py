@@ -1,4 +1,7 @@
-"""Finds memory that torch tensors of any strides share. A Group sees one call's flat ones only."""
+"""Detects aliasing among torch tensors of any strides.
+
+A Group checks only the contiguous tensors of a single call.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,13 +22,13 @@ class Region(NamedTuple):
     written: bool
 
 
-def _spanning(start: int, run: int, steps: Sequence[tuple[int, int]], written: bool) -> Region:
+def _make_region(start: int, run: int, steps: Sequence[tuple[int, int]], written: bool) -> Region:
     end = start + run + sum(stride * (size - 1) for stride, size in steps)
     return Region(start, end, run, tuple(steps), written)
 
 
 def region_of(tensor: Tensor, written: bool) -> Region:
-    """For a plain, dense tensor."""
+    """The region of a dense tensor that is not a wrapper subclass."""
     start = tensor.data_ptr()
     nbytes = tensor.nbytes if start else 0
     if not nbytes or tensor.is_contiguous():
@@ -35,11 +38,14 @@ def region_of(tensor: Tensor, written: bool) -> Region:
     steps = sorted((stride * run, size) for stride, size in dimensions if size > 1)
     while steps and steps[0][0] == run:
         run *= steps.pop(0)[1]
-    return _spanning(start, run, steps, written)
+    return _make_region(start, run, steps, written)
 
 
 def clusters(regions: Sequence[Region]) -> Iterator[list[int]]:
-    """The indices of regions whose bounds overlap in a chain: two or more, not all only read."""
+    """Groups the indices of regions whose bounds intersect, directly or through other regions.
+
+    It yields only groups of two or more in which at least one region is written.
+    """
     chains: list[list[int]] = []
     reach = 0
     for index in sorted(range(len(regions)), key=regions.__getitem__):
@@ -51,12 +57,12 @@ def clusters(regions: Sequence[Region]) -> Iterator[list[int]]:
     return (each for each in chains if len(each) > 1 and any(regions[i].written for i in each))
 
 
-def _grouped(regions: Sequence[Region]) -> Iterator[list[Region]]:
+def _cluster_regions(regions: Sequence[Region]) -> Iterator[list[Region]]:
     return ([regions[index] for index in cluster] for cluster in clusters(regions))
 
 
 def _steps_nest(region: Region) -> bool:
-    """Whether each step clears all that the smaller ones span, as in any slice or transpose."""
+    """Whether each stride exceeds the span of the smaller ones, as in any slice or transpose."""
     span = region.run
     for stride, size in region.steps:
         if stride < span:
@@ -66,20 +72,22 @@ def _steps_nest(region: Region) -> bool:
 
 
 def _interleave(cluster: Sequence[Region]) -> bool:
-    """Whether they are apart modulo their largest stride, as the columns of a matrix are."""
+    """Whether the regions are disjoint modulo their largest stride, like a matrix's columns."""
     period = max((region.steps[-1][0] for region in cluster if region.steps), default=0)
     if not period:
         return False
     origin = cluster[0].start
     folded = [
-        _spanning((start - origin) % period, run, [s for s in steps if s[0] % period], written)
+        _make_region((start - origin) % period, run, [s for s in steps if s[0] % period], written)
         for start, _, run, steps, written in cluster
     ]
-    return all(each.end <= period for each in folded) and all(map(_interleave, _grouped(folded)))
+    return all(each.end <= period for each in folded) and all(
+        map(_interleave, _cluster_regions(folded))
+    )
 
 
 def _marks_collide(cluster: Sequence[Region]) -> bool:
-    """Exact for any strides, but it takes time for each element."""
+    """Finds a shared byte by marking every element. It is exact for any strides, but slow."""
     origin = cluster[0].start
     unit = math.gcd(
         *(math.gcd(each.start - origin, each.run, *dict(each.steps)) for each in cluster)
@@ -103,5 +111,5 @@ def overlaps_itself(output: Region) -> bool:
 
 
 def conflict(regions: Sequence[Region]) -> bool:
-    """Whether one that is written shares a byte with another. No output may overlap itself."""
-    return any(not _interleave(each) and _marks_collide(each) for each in _grouped(regions))
+    """Whether a written region shares a byte with another region. No output may alias itself."""
+    return any(not _interleave(each) and _marks_collide(each) for each in _cluster_regions(regions))

@@ -1,4 +1,4 @@
-"""A Group as a `torch.distributed.ProcessGroup`."""
+"""Implements `torch.distributed.ProcessGroup` on a Group."""
 
 from __future__ import annotations
 
@@ -11,43 +11,48 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from orthostrat import BackendError, Group, Task
+from orthostrat import Group, Task
 from orthostrat._core import _require_order
 from orthostrat._interop import torch_private
 from orthostrat._interop.frameworks import TORCH_BACKEND, alias_methods
 from orthostrat.torch import _transfers
+from orthostrat.torch._devices import takes_cpu_tensors
 from orthostrat.torch._operands import Staging, may_share_elements, only, reduction, separate_calls
-from orthostrat.torch._work import Finisher, Joint, Work, await_callbacks, finished
+from orthostrat.torch._tags import TagChannels
+from orthostrat.torch._work import CombinedWork, FutureCompleter, Work, await_callbacks, finished
 
 _FINISHED = finished()
 _UNSET = timedelta(0)
-# In place of an input: the call's one tensor is written to, or is only read.
+# Passed to `_run` as the input of a call with one tensor, which the call writes or only reads.
 _IN_PLACE: Any = object()
 _ONLY_READ: Any = object()
-# Its stubs lack the constructor for subclasses, and list overloads that one method here serves.
+# torch's stubs lack the constructor for subclasses, and have overloads that we serve in one method.
 _Base: Any = torch.distributed.ProcessGroup
 
 
 class ProcessGroup(_Base):  # type: ignore[misc]
     """The methods' names and arguments are torch's. Roots and peers are positions in the group."""
 
-    # torch asks these of what `_get_backend` returns.
+    # torch reads these from a device's backend, which here is the process group itself.
     supports_splitting = supports_shrinking = supports_tensor_alloc = False
     supports_time_estimate = False
 
     @property
     def supports_coalescing(self) -> bool:
-        """From torch 2.14, `batch_isend_irecv` would return one work, not one for each transfer."""
+        """False inside `batch_isend_irecv`, so that it returns one work for each transfer.
+
+        From torch 2.14 on, it would return one work for the whole batch.
+        """
         return torch_private.find_batch_call() is None
 
     def __init__(
         self, group: Group, nccl_config: Any = None, on_shutdown: Callable[[], None] | None = None
     ) -> None:
-        """With no `on_shutdown` the group is only borrowed, and is never closed."""
+        """Without `on_shutdown`, the caller owns the group, and it is never closed here."""
         super().__init__(group.rank, group.nranks)
         self._group, self._on_shutdown = group, on_shutdown
-        self._tags = _transfers.Tags(group, nccl_config)
-        self._finisher = Finisher()
+        self._tags = TagChannels(group, nccl_config)
+        self._completer = FutureCompleter()
         self._latest_on_gpu: Task | None = None
         self._name = self._description = ""
         self._coalesced: list[Work] | None = None
@@ -56,7 +61,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def _run(
         self, options: Any, method: Any, out: Any, tensor: Any, *rest: Any, **named: Any
     ) -> Work:
-        """Calls a method of Group whose output comes first."""
+        """Calls a Group method that takes its output first, with stand-ins if it needs them."""
         timeout = options if type(options) is timedelta else getattr(options, "timeout", _UNSET)
         sync = not getattr(options, "asyncOp", True)
         named["sync_op"] = plain = sync and timeout <= _UNSET
@@ -73,8 +78,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             if staging:
                 staging.write_back()
             return _FINISHED
-        shown = tensor if out is None else out
-        work = self._work(shown if isinstance(shown, list) else [shown], timeout)
+        result = tensor if out is None else out
+        work = self._work(result if isinstance(result, list) else [result], timeout)
         work.posted([task], staging)
         if work.device():
             self._latest_on_gpu = task
@@ -83,7 +88,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         return work
 
     def _work(self, outputs: list[Tensor], timeout: timedelta) -> Work:
-        work = Work(outputs, self._finisher)
+        work = Work(outputs, self._completer)
         work.seconds_allowed = timeout.total_seconds() if timeout > _UNSET else None
         if self._coalesced is not None:
             self._coalesced.append(work)
@@ -147,13 +152,13 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         )
 
     def barrier(self, opts: Any = None) -> Work:
-        # As on torch's NCCL, the work of the group and of the stream is over when a barrier is.
+        # As on torch's NCCL, a barrier also waits for the group's and the stream's earlier work.
         if self._latest_on_gpu:
             self._latest_on_gpu.synchronize()
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             devices = getattr(opts, "device_ids", None) or [None]
             torch.cuda.current_stream(devices[0]).synchronize()
-        earlier = self._finisher.unfinished()
+        earlier = self._completer.unfinished()
         work = self._run(opts, lambda _, **mode: self._group.barrier(**mode), [], _IN_PLACE)
         if getattr(opts, "asyncOp", True):
             work.callbacks += earlier
@@ -163,16 +168,16 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def _each(self, method: Callable[..., Work], opts: Any, *lists: Sequence[Any]) -> Work:
         works = [method(*operands, opts) for operands in zip(*lists, strict=True)]
-        return Joint(works, self._finisher)
+        return CombinedWork(works, self._completer)
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Work:
         if len(tensors) < 2 or not may_share_elements(tensors):
             return self._each(self.allreduce, opts, tensors)
         # As on Gloo, all are read before any is written, so a shared element is reduced once.
         staging = Staging()
-        joint = self._each(self.allreduce, opts, [staging.copy(tensor) for tensor in tensors])
-        work = self._work(list(tensors), timedelta(seconds=joint.seconds_allowed or 0))
-        work.posted(joint.tasks or (), staging)
+        combined = self._each(self.allreduce, opts, [staging.copy(tensor) for tensor in tensors])
+        work = self._work(list(tensors), timedelta(seconds=combined.seconds_allowed or 0))
+        work.posted(combined.tasks or (), staging)
         return work
 
     def _each_pair(self, method: Callable[..., Work], opts: Any, outputs: Any, inputs: Any) -> Work:
@@ -192,7 +197,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         by_input = [list(parts) for parts in zip(*output_lists, strict=True)]
         return self._each_pair(self.all_gather_single, opts, by_input, inputs)
 
-    # Their names before torch 2.13.
+    # torch renamed these methods in 2.13.
     alltoall_base = all_to_all_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
@@ -216,14 +221,14 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         raise ValueError("orthostrat cannot receive from any source; give src")
 
     def _open_batch(self, device: torch.device) -> None:
-        _transfers.withdraw(self._coalesced_transfers)  # Of a block that raised.
+        _transfers.withdraw(self._coalesced_transfers)  # They are left from a block that raised.
         self._coalesced, self._coalesced_transfers = [], []
 
     def _close_batch(self, device: torch.device) -> Work:
         works, transfers = self._coalesced or [], self._coalesced_transfers
         self._coalesced, self._coalesced_transfers = None, []
         _transfers.post(transfers)
-        return Joint(works)
+        return CombinedWork(works)
 
     def set_timeout(self, timeout: timedelta) -> None:
         raise ValueError("orthostrat cannot set_timeout; give the timeout when making the group")
@@ -234,27 +239,24 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self.shutdown()
 
     def shutdown(self) -> None:
-        # Closing would wait for a transfer whose peer may never come. The job's end is bounded.
+        # Closing a busy group would wait for a peer that may never come. Such a group is left to
+        # the job's shutdown, which has a time limit.
         for group in self._tags.idle_groups():
             if group is not self._group:
                 group.close()
             elif self._on_shutdown:
                 group.close()
-                await_callbacks(self._finisher.unfinished())
+                await_callbacks(self._completer.unfinished())
         if self._on_shutdown:
             self._on_shutdown()
 
     @property
     def _supported_devices(self) -> list[torch.device]:
-        """torch sends objects through the CPU if it is listed, which between hosts takes MPI."""
+        """Lists the CPU only if the group takes CPU tensors: torch would send objects there."""
         cpu, cuda = torch.device("cpu"), torch.device("cuda")
         if not torch.cuda.is_available():
             return [cpu]
-        try:
-            self._group.backend_for(b"")
-        except BackendError:
-            return [cuda]
-        return [cpu, cuda]
+        return [cpu, cuda] if takes_cpu_tensors(self._group) else [cuda]
 
     def _backend_for_device(self, device: torch.device) -> Any:
         return self
@@ -292,7 +294,7 @@ def _parts(tensors: Sequence[Any]) -> list[Tensor]:
 
 
 def _split(tensor: Tensor, rows: Sequence[int], members: int, side: str) -> list[int]:
-    """How many elements of the tensor are each member's."""
+    """The number of the tensor's elements that belong to each member."""
     length = len(tensor) if tensor.ndim else 1
     if not len(rows):
         if length % members:

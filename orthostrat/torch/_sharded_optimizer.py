@@ -1,4 +1,4 @@
-"""A torch optimizer whose state is shared out among the members of a group."""
+"""`ShardedOptimizer`: a `torch.optim.Optimizer` whose state is sharded over a group's members."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from torch.utils.dlpack import from_dlpack
 
 from orthostrat import Group, ParallelContext, ShardedParameters, auto_parallel_context
 from orthostrat._interop import torch_private
-from orthostrat._interop.gradients import TorchGradient, memory_order
+from orthostrat._interop.gradients import TorchGradient
 from orthostrat._interop.parameters import listed
-from orthostrat.torch._elementwise import refuse_by_name, refuse_by_trial
-from orthostrat.torch._grad_scaler import ScaledStep, scaled_step
+from orthostrat._interop.torch_memory import memory_order
+from orthostrat.torch._elementwise import refuse_by_experiment, refuse_by_name
+from orthostrat.torch._grad_scaler import ScaledStep, find_scaled_step
 from orthostrat.torch._gradient_snapshot import GradientSnapshot
 from orthostrat.torch._step_checks import StepChecks
 
@@ -36,7 +37,7 @@ class _Piece(NamedTuple):
     """This rank's elements of one parameter, as views of the shards."""
 
     position: int
-    """In its ShardedParameters."""
+    """The parameter's index in its ShardedParameters."""
     parameter: Tensor
     master: Tensor
     gradient: Tensor
@@ -68,7 +69,7 @@ def _identities(groups: list[dict[str, Any]]) -> list[list[int]]:
 
 
 def _rekeyed(state: Mapping[Any, Any], keys: Mapping[Any, Any]) -> dict[Any, Any]:
-    """An optimizer may also keep state of its own there, under a name."""
+    """Translates the keys of an optimizer's state. Entries under a string key are kept as is."""
     named = {key: value for key, value in state.items() if isinstance(key, str)}
     return named | {keys[key]: value for key, value in state.items() if key in keys}
 
@@ -86,7 +87,7 @@ class ShardedOptimizer(Optimizer):
     `.grad` stay this rank's own, so clip with `clip_grad_norm_` of this class.
     """
 
-    # Tells sync_gradients that a step on this rank's own gradients is right.
+    # Tells the step guard that this optimizer may step on unreduced gradients.
     _reduces_gradients = True
 
     def __init__(
@@ -113,12 +114,12 @@ class ShardedOptimizer(Optimizer):
         self._checks = StepChecks()
         self._inner: Optimizer | None = None
         self._reduced: GradientSnapshot | None = None
-        """Of the gradients that clipping reduced, until a step uses them."""
+        """A snapshot of the gradients that clipping has reduced, until a step uses them."""
         super().__init__(listed(params, "params"), {})
         for each in self.param_groups:
-            self._try_out(each)
+            self._require_elementwise(each)
         self._add_shard(self._all_parameters())
-        self._connect()
+        self._sync_inner()
 
     def _all_parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -126,22 +127,24 @@ class ShardedOptimizer(Optimizer):
     def _pieces(self) -> Iterator[_Piece]:
         return (piece for shard in self._shards for piece in shard.pieces)
 
-    def _try_out(self, group: dict[str, Any]) -> None:
+    def _require_elementwise(self, group: dict[str, Any]) -> None:
         if group["params"]:
-            refuse_by_trial(self._class, self._given_defaults, _options(group), group["params"][0])
+            refuse_by_experiment(
+                self._class, self._given_defaults, _options(group), group["params"][0]
+            )
 
     def _add_shard(
         self, parameters: list[Any], is_trained: Callable[[Tensor], bool] = _is_trained
     ) -> None:
-        """Frozen parameters only get the first member's weights."""
+        """Shards the trained parameters. Frozen ones only receive the first member's weights."""
         if parameters:
             grads: list[Any] = [_Gradient(each, is_trained(each)) for each in parameters]
             sharded = ShardedParameters(parameters, grads, self._group, self._context, op=self._op)
             trained = [each.parameter for each in grads if each.is_trained]
             self._shards.append(_Shard(sharded, parameters, trained))
 
-    def _connect(self) -> Optimizer:
-        """Gives the inner optimizer our groups and state, with each parameter's piece for it."""
+    def _sync_inner(self) -> Optimizer:
+        """Copies our groups and state to the inner optimizer, with pieces for parameters."""
         masters = {piece.parameter: piece.master for piece in self._pieces()}
         groups = [
             _options(group) | {"params": [masters[p] for p in group["params"] if p in masters]}
@@ -183,19 +186,19 @@ class ShardedOptimizer(Optimizer):
         if self._inner is None:
             return
         try:
-            self._try_out(param_group)
+            self._require_elementwise(param_group)
             self._add_shard(param_group["params"])
         except BaseException:
             self.param_groups.pop()
             raise
-        self._connect()
+        self._sync_inner()
 
     def _channel(self) -> Group:
         return self._shards[0].sharded._channel
 
     def _reduce(self) -> bool:
-        """Fills the shards of the gradients. False if clipping has, and they have not changed."""
-        if self._reduced and self._reduced.holds_everywhere(
+        """Reduces the gradients into the shards. Returns False if clipping has already done so."""
+        if self._reduced and self._reduced.is_unchanged_on_all_members(
             self._all_parameters(), self._channel()
         ):
             return False
@@ -227,7 +230,7 @@ class ShardedOptimizer(Optimizer):
             return torch.zeros(())
         norm = torch.stack([each.to(squares[0].device) for each in squares]).sum().sqrt()
         norm = norm.to(torch.promote_types(self._shards[0].gradients.dtype, torch.float32))
-        # This rank's own gradients too, so that the clip holds if they have to be reduced again.
+        # Clip this rank's own gradients too, in case they have to be reduced again.
         torch.nn.utils.clip_grads_with_norm_(self._all_parameters(), max_norm, norm)
         factor = (max_norm / (norm + 1e-6)).clamp(max=1)
         for shard in self._shards:
@@ -237,7 +240,7 @@ class ShardedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Reduce the gradients, update this rank's shard and gather. Every member calls it."""
-        scaled = scaled_step(self, self._group)
+        scaled = find_scaled_step(self, self._group)
         try:
             with torch.enable_grad():
                 loss = None if closure is None else closure()
@@ -258,7 +261,7 @@ class ShardedOptimizer(Optimizer):
             gradients = [shard.gradients for shard in self._shards]
             if scaled and gradients and scaled.unscale(gradients, self._channel()):
                 return
-        inner = self._connect()
+        inner = self._sync_inner()
         inner.step()
         self._take_state(inner)
         for shard in self._shards:
@@ -268,17 +271,17 @@ class ShardedOptimizer(Optimizer):
                 shard.sharded.gather()  # The program has run since, and may have changed weights.
         self._checks.after(self, trained)
 
-    def _place(self) -> dict[str, int]:
+    def _owner(self) -> dict[str, int]:
         group = self._group
-        sharers = self._shards[0].sharded.shard_group.nranks if self._shards else 1
+        shards = self._shards[0].sharded.shard_group.nranks if self._shards else 1
         rank = group.ranks[group.rank]
-        return {"rank": rank, "position": group.rank, "members": group.nranks, "shards": sharers}
+        return {"rank": rank, "position": group.rank, "members": group.nranks, "shards": shards}
 
     def _numbers(self) -> dict[Tensor, int]:
         """The parameters' keys in a state dict."""
         return {parameter: number for number, parameter in enumerate(self._all_parameters())}
 
-    def _forms(self) -> list[list[int]]:
+    def _shapes_and_orders(self) -> list[list[int]]:
         """Each parameter's shape, and then the order in which a shard counts its dimensions."""
         return [[*p.shape, -1, *memory_order(p)] for p in self._all_parameters()]
 
@@ -297,20 +300,20 @@ class ShardedOptimizer(Optimizer):
             for piece in self._pieces()
             if piece.master.dtype != piece.parameter.dtype
         }
-        shard = {"place": self._place(), "partition": partition, "forms": self._forms()}
+        shard = {"place": self._owner(), "partition": partition, "forms": self._shapes_and_orders()}
         return super().state_dict() | {"shard": shard | {"masters": masters}}
 
     def _check_saved(self, state_dict: Mapping[str, Any]) -> None:
         if "shard" not in state_dict:
             raise ValueError("this is not the state_dict() of a ShardedOptimizer")
         shard = state_dict["shard"]
-        if shard["place"] != self._place():
+        if shard["place"] != self._owner():
             text = "rank {rank} (member {position} of {members}, with {shards} shards)"
             raise ValueError(
                 f"this state is the shard of {text.format(**shard['place'])}, but it is being "
-                f"loaded on {text.format(**self._place())}; each rank saves and loads its own"
+                f"loaded on {text.format(**self._owner())}; each rank saves and loads its own"
             )
-        if shard["forms"] != self._forms():
+        if shard["forms"] != self._shapes_and_orders():
             raise ValueError(
                 "this state is of parameters of another number, order, shape or memory layout"
             )
@@ -326,7 +329,7 @@ class ShardedOptimizer(Optimizer):
             self._shards = []
             for held in shard["partition"]:
                 self._add_shard([parameters[number] for number in held], lambda _: True)
-        inner = self._connect()
+        inner = self._sync_inner()
         numbers = self._numbers()
         owners = {piece.master: numbers[piece.parameter] for piece in self._pieces()}
         order = [owners[master] for group in inner.param_groups for master in group["params"]]

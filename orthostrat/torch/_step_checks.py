@@ -1,4 +1,4 @@
-"""What a ShardedOptimizer confirms before each step."""
+"""The checks that a ShardedOptimizer makes before each step."""
 
 from __future__ import annotations
 
@@ -11,17 +11,18 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from orthostrat import BackendError, Group, ShardedParameters
+from orthostrat import Group, ShardedParameters
 from orthostrat._interop import torch_private
+from orthostrat.torch._devices import is_capturing, takes_cpu_tensors
 from orthostrat.torch._gradient_sync import attached
-from orthostrat.torch._weight_checks import is_capturing, refuse_difference, require_equal
+from orthostrat.torch._weight_checks import refuse_difference, require_equal
 
 Options = dict[tuple[int, str], Any]
 
 _STORE_INTERVAL = 128
 
 _replaced = torch_private.weak_identity_dict()
-"""The parameters in whose place a module has been given another."""
+"""The parameters that a module has replaced with others."""
 
 
 def _on_registration(module: nn.Module, name: str, parameter: Tensor | None) -> None:
@@ -38,7 +39,7 @@ def _watch_modules() -> None:
 
 
 def _numbers(value: Any) -> Any:
-    """None for anything but numbers on the host."""
+    """The value as numbers, or None if it is not a number or a one-element CPU tensor."""
     if isinstance(value, Tensor):
         return value.item() if value.is_cpu and value.numel() == 1 else None
     if isinstance(value, tuple | list):
@@ -47,7 +48,7 @@ def _numbers(value: Any) -> Any:
 
 
 def _are_close(first: Any, second: Any) -> bool:
-    """Hosts may round a schedule's cosine differently."""
+    """Compares with a tolerance, because hosts may round a schedule's cosine differently."""
     if isinstance(first, tuple) and isinstance(second, tuple):
         return all(map(_are_close, first, second))
     if isinstance(first, float) and isinstance(second, float):
@@ -85,17 +86,8 @@ def _refuse_second_sum(trained: Sequence[Tensor], group: Group) -> None:
             )
 
 
-def _has_only_a_store(group: Group) -> bool:
-    """Then its objects go through that, and it refuses host tensors."""
-    try:
-        group.backend_for(b"")
-    except BackendError:
-        return True
-    return False
-
-
 class StepChecks:
-    """Members compare a few bytes on the host in each step, and more only if those differ."""
+    """Members compare two checksums on the CPU in each step, and the details if those differ."""
 
     def __init__(self) -> None:
         _watch_modules()
@@ -112,13 +104,13 @@ class StepChecks:
         group = sharded._peers
         if group and sharded._factor > 1:
             _refuse_second_sum(trained, group)
-        # A joined group would pass the objects through the device, and wait for it.
+        # A group from nccl.join would send the objects through the device, and wait for it.
         if group is None or group is given:
             return
         self._options = _options(optimizer)
         self._steps += 1
         # An exchange through a store can take longer than a step on GPUs.
-        if self._steps > 2 and self._steps % _STORE_INTERVAL and _has_only_a_store(group):
+        if self._steps > 2 and self._steps % _STORE_INTERVAL and not takes_cpu_tensors(group):
             return
         options = {key: each for key, each in self._options.items() if key not in self._counters}
         written = [a != b for a, b in zip(_versions(trained), self._versions, strict=False)]
@@ -126,7 +118,7 @@ class StepChecks:
         all_options, all_written = zip(*group.all_gather_object(own), strict=True)
         if len(set(all_options)) > 1:
             self._compare_options(group.all_gather_object(options), group)
-        if len(set(all_written)) > 1 and not is_capturing(trained):
+        if len(set(all_written)) > 1 and not is_capturing(each.device for each in trained):
             weights = {f"trained parameter {i}": each for i, each in enumerate(trained)}
             require_equal(weights, sharded._checksum, group, "step")
 

@@ -1,9 +1,9 @@
-"""Finds weights that were changed on only some members of a group."""
+"""Detects torch weights that were changed on only some members of a group."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -11,13 +11,10 @@ from torch import Tensor, nn
 
 from orthostrat import Group, MismatchError, _core
 from orthostrat._interop import torch_private
-from orthostrat._interop.gradients import is_plain
+from orthostrat._interop.torch_memory import is_plain
+from orthostrat.torch._devices import is_capturing
 
 Checksum = Callable[[Tensor], int]
-
-
-def is_capturing(tensors: Iterable[Tensor]) -> bool:
-    return any(each.is_cuda for each in tensors) and torch.cuda.is_current_stream_capturing()
 
 
 def checksums(weights: Mapping[str, Tensor], checksum: Checksum) -> list[int]:
@@ -25,19 +22,19 @@ def checksums(weights: Mapping[str, Tensor], checksum: Checksum) -> list[int]:
 
 
 def refuse_difference(group: Group, values: list[Any], message: str) -> NoReturn:
-    """`message` has a `{ranks}` for the first member and one whose value is not the same."""
-    votes = dict(zip(group.ranks, map(str, values), strict=True))
+    """Raises `message`, with `{ranks}` replaced by the first member and one that differs."""
+    by_rank = dict(zip(group.ranks, map(str, values), strict=True))
     first = group.ranks[0]
-    other = next(rank for rank in votes if votes[rank] != votes[first])
+    other = next(rank for rank in by_rank if by_rank[rank] != by_rank[first])
     error = MismatchError(message.replace("{ranks}", f"ranks {first} and {other}"))
-    error.culprits = _core._blame(votes)
+    error.culprits = _core._blame(by_rank)
     raise error
 
 
 def require_equal(
     weights: Mapping[str, Tensor], checksum: Checksum, group: Group, caller: str
 ) -> None:
-    """Every member calls it. It waits for the device."""
+    """Compares checksums of the weights. Every member must call it. It waits for the device."""
     everyone = group.all_gather_object(checksums(weights, checksum))
     for label, *values in zip(weights, *everyone, strict=True):
         if len(set(values)) > 1:
@@ -51,7 +48,7 @@ def require_equal(
 
 
 class FirstForward:
-    """The weights as the first forward pass found them, before it could rightly change them.
+    """Checksums of the weights before the first forward pass, which may itself change them.
 
     The hook is a global one, because a module's own would go into its copies and pickles.
     """
@@ -64,23 +61,30 @@ class FirstForward:
         reference = weakref.ref(self)
 
         def hook(called: nn.Module, _: object) -> None:
-            if not torch.compiler.is_compiling() and (watcher := reference()):
-                watcher._look(called)
+            if not torch.compiler.is_compiling() and (owner := reference()):
+                owner._record(called)
 
         torch_private.ignore_global_hook_warning()  # An extra call of this hook does no harm.
         handle = nn.modules.module.register_module_forward_pre_hook(hook)
         self.stop = weakref.finalize(self, handle.remove)
 
-    def _look(self, called: nn.Module) -> None:
+    def _record(self, called: nn.Module) -> None:
         if self._modules.isdisjoint((id(called), id(torch_private.module_inside_compiled(called)))):
             return
         self.stop()
-        if not (torch_private.is_intercepting_operators() or is_capturing(self._weights.values())):
+        if not (torch_private.is_intercepting_operators() or self._is_capturing()):
             self._found = tuple(checksums(self._weights, self._checksum))
 
+    def _is_capturing(self) -> bool:
+        return is_capturing(each.device for each in self._weights.values())
+
     def compare(self, group: Group) -> None:
-        """Members may have run a forward pass at different times, and loaded alike since."""
+        """Compares the checksums and, only if those differ, the current weights.
+
+        Members may have run their first forward pass at different times, and loaded the same
+        weights since.
+        """
         self.stop()
         found = group.all_gather_object(self._found and hash(self._found))
-        if len(set(found) - {None}) > 1 and not is_capturing(self._weights.values()):
+        if len(set(found) - {None}) > 1 and not self._is_capturing():
             require_equal(self._weights, self._checksum, group, "finish")

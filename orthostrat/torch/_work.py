@@ -1,4 +1,4 @@
-"""Tasks as torch's `Work` and futures."""
+"""Implements `torch.distributed.Work`, and its futures, on our tasks."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from orthostrat._interop import torch_private
 from orthostrat._interop.frameworks import alias_methods
 from orthostrat.torch._operands import Staging
 
-_EXIT_GRACE = 5.0
+_EXIT_GRACE_SECONDS = 5.0
 
 
-class Finisher:
-    """Waits for works in order and completes their futures, on threads that live no longer."""
+class FutureCompleter:
+    """Waits for works in order and completes their futures. Each work gets a short-lived thread."""
 
     threads: ClassVar[weakref.WeakSet[threading.Thread]] = weakref.WeakSet()
     is_exiting: ClassVar[bool] = False
@@ -40,7 +40,7 @@ class Finisher:
         return threading.current_thread() in cls.threads
 
     def submit(self, work: Work, trigger: Future[None]) -> threading.Event:
-        """The result is set once the trigger's callbacks have run."""
+        """Returns an event that is set once the callbacks of `trigger` have run."""
         called_back = threading.Event()
         with self._lock:
             if not self._queue:
@@ -75,38 +75,38 @@ class Finisher:
 
 
 def await_callbacks(events: Sequence[threading.Event]) -> None:
-    """Not from a callback, which would wait for itself."""
-    if events and not Finisher.is_current():
+    """Waits for the events, except inside a callback, which would wait for itself."""
+    if events and not FutureCompleter.is_current():
         for event in events:
             event.wait()
 
 
 @atexit.register
-def _end_finishers() -> None:
-    """A thread that is inside torch when Python exits aborts the process."""
-    if any(thread.is_alive() for thread in list(Finisher.threads)):
-        Finisher.is_exiting = True
+def _join_completers() -> None:
+    """Ends the threads, because one that is inside torch when Python exits aborts the process."""
+    if any(thread.is_alive() for thread in list(FutureCompleter.threads)):
+        FutureCompleter.is_exiting = True
         orthostrat.shutdown()
-        for thread in list(Finisher.threads):
+        for thread in list(FutureCompleter.threads):
             if thread.is_alive():
-                thread.join(_EXIT_GRACE)
+                thread.join(_EXIT_GRACE_SECONDS)
 
 
 class Work(torch.distributed.Work):
     """Some tasks, and the outputs that they fill."""
 
-    def __init__(self, outputs: list[Tensor], finisher: Finisher | None = None) -> None:
-        """With no `finisher`, its future waits behind no other."""
+    def __init__(self, outputs: list[Tensor], completer: FutureCompleter | None = None) -> None:
+        """Without a `completer`, the work's future does not queue behind other futures."""
         super().__init__()
         self.tasks: Sequence[Task] | None = None
-        """None until it is posted."""
+        """None until the work is posted."""
         self.seconds_allowed: float | None = None
         """Not called `timeout`, which is a read-only property from torch 2.14 on."""
         self.source: int | None = None
         self.callbacks: list[threading.Event] = []
-        """As on Gloo, it has not finished until these have run."""
+        """As on Gloo, the work is not complete until these callbacks have run."""
         self.on_finish: Callable[[Work], None] | None = None
-        self._outputs, self._finisher = outputs, finisher
+        self._outputs, self._completer = outputs, completer
         self._staging: Staging | None = None
         self._copied_back: torch.Event | None = None
         self._lock = threading.Lock()
@@ -116,7 +116,7 @@ class Work(torch.distributed.Work):
         self.tasks = tasks
         if not (staging and staging.copies):
             return
-        # The caller may never wait, so the results are copied back without its help.
+        # The caller may never wait, so the results are copied back as soon as they arrive.
         self._staging = staging
         if device := self.device():
             self.wait()
@@ -130,7 +130,7 @@ class Work(torch.distributed.Work):
         if self.is_completed():
             trigger.set_result(None)
         else:
-            self.callbacks.append((self._finisher or Finisher()).submit(self, trigger))
+            self.callbacks.append((self._completer or FutureCompleter()).submit(self, trigger))
 
     def device(self) -> torch.device | None:
         return next((tensor.device for tensor in self._outputs if tensor.is_cuda), None)
@@ -162,7 +162,7 @@ class Work(torch.distributed.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        """A failure counts, as it does on Gloo; `wait` raises it."""
+        """A failed work counts as completed, as on Gloo; `wait` raises its error."""
         outcome = self._poll()
         return outcome is False or bool(outcome and all(each.is_set() for each in self.callbacks))
 
@@ -179,7 +179,7 @@ class Work(torch.distributed.Work):
         return None
 
     def _poll(self) -> bool | None:
-        """None while it is pending, and then whether it has succeeded."""
+        """Returns None while the work is pending, and then whether it has succeeded."""
         outcomes = [None] if self.tasks is None else [task._poll() for task in self.tasks]
         if False in outcomes or None in outcomes:
             return False if False in outcomes else None
@@ -213,11 +213,11 @@ class Work(torch.distributed.Work):
 alias_methods(Work, torch_private.WORK_METHODS)
 
 
-class Joint(Work):
+class CombinedWork(Work):
     """Several works as one."""
 
-    def __init__(self, works: Sequence[Work], finisher: Finisher | None = None) -> None:
-        super().__init__([tensor for work in works for tensor in work._outputs], finisher)
+    def __init__(self, works: Sequence[Work], completer: FutureCompleter | None = None) -> None:
+        super().__init__([tensor for work in works for tensor in work._outputs], completer)
         self.tasks = [task for work in works for task in work._posted_tasks()]
         self.seconds_allowed = works[0].seconds_allowed if works else None
         self._works = works

@@ -1,7 +1,8 @@
-"""Compares what a group cannot see of its members' calls: shapes, and the need for gradients.
+"""Checks that members call a differentiable collective with the same shapes and gradient needs.
 
-A member that skips a backward pass leaves the others waiting. Worse, its next collective may have
-the same size as the one they wait in, and the two would then be summed without complaint.
+The group's own comparison of calls sees neither. A member that skips a backward pass leaves the
+others waiting. Worse, its next collective may have the same size as the one they wait in, and the
+two would then be summed without an error.
 """
 
 from collections import Counter
@@ -12,7 +13,7 @@ from orthostrat import Group, MismatchError, _core, _job
 
 
 def compares_calls(group: Group, tensor: Tensor) -> bool:
-    """Where the group compares its own before it returns: on NCCL that takes `check=True`."""
+    """Whether the group compares calls before they return. On NCCL that needs `check=True`."""
     settings = _job._state.settings
     if group.nranks == 1 or settings is None or settings.backend == "dry":
         return False
@@ -21,14 +22,14 @@ def compares_calls(group: Group, tensor: Tensor) -> bool:
     return settings.check is None or group.backend_for(b"") == "shm"
 
 
-def require_agreement(name: str, group: Group, call: str) -> None:
+def require_same_call(name: str, group: Group, call: str) -> None:
     calls = dict(zip(group.ranks, group.all_gather_object(call), strict=True))
-    parties = Counter(calls.values()).most_common()
-    if len(parties) == 1:
+    variants = Counter(calls.values()).most_common()
+    if len(variants) == 1:
         return
     found = "; ".join(
-        f"ranks {[rank for rank in calls if calls[rank] == party]} are in {party}"
-        for party, _ in parties
+        f"ranks {[rank for rank in calls if calls[rank] == variant]} are in {variant}"
+        for variant, _ in variants
     )
     error = MismatchError(
         f"{name} on group {group.name!r} {list(calls)}, rank {group.get_global_rank(group.rank)}: "

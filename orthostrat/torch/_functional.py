@@ -1,6 +1,7 @@
-"""A group's collectives as functions from one torch tensor to a new one, along any dimension.
+"""A group's collectives as functions that take a torch tensor and return a new one.
 
-Arguments have been checked, dimensions are not negative, and autograd is off.
+They work along any dimension. The caller has checked the arguments, made dimensions non-negative
+and turned autograd off.
 """
 
 import math
@@ -13,7 +14,7 @@ from orthostrat import Group
 
 
 def packed(tensor: Tensor) -> Tensor:
-    """Its values, in order, in memory. It is the tensor itself where that holds already."""
+    """A contiguous tensor with these values. It is a copy only if it has to be."""
     return tensor.resolve_conj().resolve_neg().contiguous()
 
 
@@ -21,24 +22,24 @@ def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
     return (*shape[:dim], size, *shape[dim + 1 :])
 
 
-def cut(tensor: Tensor, parts: int, dim: int) -> Tensor:
+def split_evenly(tensor: Tensor, parts: int, dim: int) -> Tensor:
     """A view whose entry `i` is part `i` along `dim`."""
     return torch.unflatten(tensor, dim, (parts, tensor.size(dim) // parts)).movedim(dim, 0)
 
 
-class Joining:
-    """Room for one part from each member, which are to be joined along `dim`."""
+class Concatenation:
+    """A receive buffer for one part from each member, and the parts joined along `dim`."""
 
     def __init__(self, like: Tensor, parts: int, shape: Sequence[int], dim: int) -> None:
         self.whole = like.new_empty(resized(shape, dim, parts * shape[dim]))
-        self.places = cut(self.whole, parts, dim)
+        self.slots = split_evenly(self.whole, parts, dim)
         self.is_direct = parts == 1 or math.prod(shape[:dim]) == 1
-        self.room = self.places if self.is_direct else like.new_empty((parts, *shape))
+        self.buffer = self.slots if self.is_direct else like.new_empty((parts, *shape))
 
-    def joined(self) -> Tensor:
-        # Never a view, which autograd would not let the caller change in place.
+    def result(self) -> Tensor:
+        # It is never a view, because autograd would not let the caller change a view in place.
         if not self.is_direct:
-            self.places.copy_(self.room)
+            self.slots.copy_(self.buffer)
         return self.whole
 
 
@@ -47,8 +48,10 @@ def identity(tensor: Tensor, group: Group) -> Tensor:
 
 
 def own_part(tensor: Tensor, group: Group, dim: int) -> Tensor:
-    # A copy, so that the whole can be freed.
-    return cut(tensor, group.nranks, dim)[group.rank].clone(memory_format=torch.contiguous_format)
+    # Copying lets the whole tensor be freed.
+    return split_evenly(tensor, group.nranks, dim)[group.rank].clone(
+        memory_format=torch.contiguous_format
+    )
 
 
 def all_reduce(tensor: Tensor, group: Group) -> Tensor:
@@ -58,23 +61,23 @@ def all_reduce(tensor: Tensor, group: Group) -> Tensor:
 
 
 def all_gather(tensor: Tensor, group: Group, dim: int) -> Tensor:
-    joining = Joining(tensor, group.nranks, tensor.shape, dim)
-    group.all_gather(joining.room, packed(tensor))
-    return joining.joined()
+    joined = Concatenation(tensor, group.nranks, tensor.shape, dim)
+    group.all_gather(joined.buffer, packed(tensor))
+    return joined.result()
 
 
 def reduce_scatter(tensor: Tensor, group: Group, dim: int) -> Tensor:
-    parts = packed(cut(tensor, group.nranks, dim))
+    parts = packed(split_evenly(tensor, group.nranks, dim))
     total = tensor.new_empty(parts.shape[1:])
     group.reduce_scatter(total, parts)
     return total
 
 
 def all_to_all(tensor: Tensor, group: Group, scatter_dim: int, gather_dim: int) -> Tensor:
-    parts = packed(cut(tensor, group.nranks, scatter_dim))
-    joining = Joining(tensor, group.nranks, parts.shape[1:], gather_dim)
-    group.all_to_all(joining.room, parts)
-    return joining.joined()
+    parts = packed(split_evenly(tensor, group.nranks, scatter_dim))
+    joined = Concatenation(tensor, group.nranks, parts.shape[1:], gather_dim)
+    group.all_to_all(joined.buffer, parts)
+    return joined.result()
 
 
 def all_to_all_rows(
