@@ -2,6 +2,9 @@
  * are the kernel's parameter, so a launch copies nothing and a CUDA graph can keep it. */
 #include "device/convert_kernel.h"
 
+#include "device/compiler.h"
+#include "device/kernels.h"
+
 #define TEXT(...) #__VA_ARGS__
 #define EXPANDED_TEXT(...) TEXT(__VA_ARGS__)
 
@@ -13,7 +16,7 @@
         PACK_BYTES = 16, /* the widest load or store */                                 \
         IN_FLIGHT = 4,   /* the loads that a thread issues before it waits for one */   \
         TILE_BYTES = THREADS * PACK_BYTES * IN_FLIGHT, /* of the wider type */          \
-        MOST_CONVERSIONS = 127,                                                               \
+        MOST_CONVERSIONS = 127,                                                         \
     };                                                                                  \
     enum { BITS8, BITS16, BITS32, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };                \
     typedef struct {                                                                    \
@@ -22,12 +25,12 @@
         unsigned long long count;                                                       \
         unsigned first_block;                                                           \
         unsigned short to_kind, from_kind; /* the same bits, or any two floats */       \
-    } tiled_conversion;                                                                       \
+    } tiled_conversion;                                                                 \
     typedef struct {                                                                    \
         unsigned count;                                                                 \
         int divisor;                                                                    \
         float reciprocal; /* if it is exact, else 0 */                                  \
-        tiled_conversion conversions[MOST_CONVERSIONS];                                                   \
+        tiled_conversion conversions[MOST_CONVERSIONS];                                 \
     } conversion_batch;
 
 SHARED_DECLARATIONS
@@ -128,8 +131,9 @@ const char ost_convert_kernel_source[] = EXPANDED_TEXT(SHARED_DECLARATIONS) TEXT
     {
         constexpr unsigned WIDTH = sizeof(To) > sizeof(From) ? sizeof(To) : sizeof(From);
         constexpr unsigned LANES = PACK_BYTES / WIDTH, TILE = TILE_BYTES / WIDTH;
-        const unsigned long long start = (unsigned long long)(blockIdx.x - conversion.first_block) * TILE;
-        const unsigned count = conversion.count - start < TILE ? (unsigned)(conversion.count - start) : TILE;
+        const unsigned long long tile = blockIdx.x - conversion.first_block, start = tile * TILE;
+        const unsigned long long left = conversion.count - start;
+        const unsigned count = left < TILE ? (unsigned)left : TILE;
         const bool zeros = !conversion.from;
         To *to = (To *)conversion.to + start;
         const From *from = (const From *)(zeros ? conversion.to : conversion.from) + start;
@@ -142,7 +146,8 @@ const char ost_convert_kernel_source[] = EXPANDED_TEXT(SHARED_DECLARATIONS) TEXT
     }
 
     template <class To>
-    __device__ __forceinline__ void convert_tile(const tiled_conversion &conversion, Convert convert)
+    __device__ __forceinline__ void convert_tile(const tiled_conversion &conversion,
+                                                 Convert convert)
     {
         switch (conversion.from_kind) {
         case FLOAT16: return do_tile<To, Half>(conversion, convert);
@@ -152,7 +157,8 @@ const char ost_convert_kernel_source[] = EXPANDED_TEXT(SHARED_DECLARATIONS) TEXT
         }
     }
 
-    extern "C" __global__ void __launch_bounds__(THREADS) orthostrat_move(const conversion_batch batch)
+    extern "C" __global__ void __launch_bounds__(THREADS) orthostrat_move(
+        const conversion_batch batch)
     {
         unsigned low = 0, high = batch.count;
         while (high - low > 1) {
@@ -178,6 +184,8 @@ const char ost_convert_kernel_source[] = EXPANDED_TEXT(SHARED_DECLARATIONS) TEXT
 // clang-format on
 
 _Static_assert(sizeof(conversion_batch) <= 4096, "a kernel's parameters must fit in 4 KiB");
+
+static const ost_cuda_kernel CONVERT = {ost_convert_kernel_source, "orthostrat_move"};
 
 static const unsigned short FLOAT_KINDS[OST_TYPE_COUNT] = {
     [OST_FLOAT16] = FLOAT16,
@@ -209,9 +217,14 @@ static size_t describe(const ost_conversion *conversion, int32_t divisor, tiled_
     return (tiled->count * width + TILE_BYTES - 1) / TILE_BYTES;
 }
 
-ost_status ost_convert_kernel_launch(CUfunction kernel, const ost_conversion *conversions,
-                                     size_t count, int32_t divisor, CUstream stream,
-                                     ost_error *error)
+ost_status ost_cuda_prepare_conversions(int32_t device, const char *bundled, ost_error *error)
+{
+    OST_TRY(ost_nvrtc_load(bundled, error));
+    return ost_cuda_prepare(device, &CONVERT, error);
+}
+
+ost_status ost_cuda_convert_all(int32_t device, const ost_conversion *conversions, size_t count,
+                                int32_t divisor, void *stream, ost_error *error)
 {
     const bool is_power_of_two = divisor > 0 && !(divisor & (divisor - 1));
     const float reciprocal = is_power_of_two ? 1 / (float)divisor : 0;
@@ -226,8 +239,7 @@ ost_status ost_convert_kernel_launch(CUfunction kernel, const ost_conversion *co
             blocks += (unsigned)tiles;
         }
         if (blocks)
-            OST_TRY(OST_CUDA(error, cuLaunchKernel, kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream,
-                             (void *[]){&batch}, NULL));
+            OST_TRY(ost_cuda_launch(device, &CONVERT, blocks, THREADS, &batch, stream, error));
     }
     return OST_OK;
 }

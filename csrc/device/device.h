@@ -1,4 +1,8 @@
-/* Finding the CUDA device of an address or a rank, without the driver's types. */
+/* Finding the CUDA device of an address or a rank, without the driver's types.
+ *
+ * This folder is all that we use of CUDA. driver_api.h and nvrtc_api.h list every function that we
+ * call, and both libraries are loaded at run time. Where a function in this folder takes a
+ * `device`, ost_cuda_resolve_device must have accepted it, but its context need not be current. */
 #ifndef OST_DEVICE_DEVICE_H
 #define OST_DEVICE_DEVICE_H
 

@@ -87,22 +87,6 @@ ost_status ost_cuda_context(int32_t device, CUcontext *context, ost_error *error
     return OST_OK;
 }
 
-ost_status ost_cuda_copy(char *to, const char *from, size_t bytes, CUstream stream,
-                         ost_error *error)
-{
-    if (bytes == 0 || to == from)
-        return OST_OK;
-    return OST_CUDA(error, cuMemcpyDtoDAsync_v2, (uintptr_t)to, (uintptr_t)from, bytes, stream);
-}
-
-ost_status ost_cuda_is_capturing(CUstream stream, bool *capturing, ost_error *error)
-{
-    CUstreamCaptureStatus status;
-    OST_TRY(OST_CUDA(error, cuStreamIsCapturing, stream, &status));
-    *capturing = status != OST_CU_STREAM_CAPTURE_STATUS_NONE;
-    return OST_OK;
-}
-
 CUcontext ost_cuda_enter(CUcontext context)
 {
     CUcontext previous = NULL;
@@ -128,4 +112,25 @@ CUstreamCaptureMode ost_cuda_begin_relaxed(void)
 void ost_cuda_end_relaxed(CUstreamCaptureMode previous)
 {
     ost_cuda.cuThreadExchangeStreamCaptureMode(&previous);
+}
+
+ost_cuda_scope ost_cuda_scope_enter(CUcontext context)
+{
+    CUcontext previous = ost_cuda_enter(context);
+    return (ost_cuda_scope){context, previous, ost_cuda_begin_relaxed()};
+}
+
+ost_status ost_cuda_scope_enter_device(int32_t device, ost_cuda_scope *scope, ost_error *error)
+{
+    CUcontext context;
+    OST_TRY(ost_cuda_context(device, &context, error));
+    *scope = ost_cuda_scope_enter(context);
+    return OST_OK;
+}
+
+ost_status ost_cuda_scope_leave(const ost_cuda_scope *scope, ost_status status)
+{
+    ost_cuda_end_relaxed(scope->mode);
+    ost_cuda_leave(scope->context, scope->previous);
+    return status;
 }

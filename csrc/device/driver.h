@@ -23,12 +23,6 @@ OST_CHECKED ost_status ost_cuda_check(CUresult result, const char *function, ost
 /* A device's primary context, which is the one that frameworks use. It is never released. */
 OST_CHECKED ost_status ost_cuda_context(int32_t device, CUcontext *context, ost_error *error);
 
-/* Queues a copy, unless there is nothing to do. Needs the context. */
-OST_CHECKED ost_status ost_cuda_copy(char *to, const char *from, size_t bytes, CUstream stream,
-                                     ost_error *error);
-
-OST_CHECKED ost_status ost_cuda_is_capturing(CUstream stream, bool *capturing, ost_error *error);
-
 /* Makes `context` this thread's, and returns what to pass to ost_cuda_leave. A failure shows in the
  * next call that needs the context. */
 CUcontext ost_cuda_enter(CUcontext context);
@@ -38,5 +32,18 @@ void ost_cuda_leave(CUcontext context, CUcontext previous);
  * anywhere in the process. Returns what to pass to ost_cuda_end_relaxed. */
 CUstreamCaptureMode ost_cuda_begin_relaxed(void);
 void ost_cuda_end_relaxed(CUstreamCaptureMode previous);
+
+/* Both of the above: a stretch of code in which a context is current and capture mode is relaxed.
+ */
+typedef struct {
+    CUcontext context, previous;
+    CUstreamCaptureMode mode;
+} ost_cuda_scope;
+
+ost_cuda_scope ost_cuda_scope_enter(CUcontext context);
+OST_CHECKED ost_status ost_cuda_scope_enter_device(int32_t device, ost_cuda_scope *scope,
+                                                   ost_error *error);
+/* Returns `status`. */
+ost_status ost_cuda_scope_leave(const ost_cuda_scope *scope, ost_status status);
 
 #endif

@@ -16,10 +16,12 @@ typedef struct {
 } api_type;
 
 static api_type api;
+static const ost_mpi_constants *constant;
 
-static const char *resolve(void *library)
+static const char *resolve(void *library, const ost_mpi_constants *constants)
 {
     static const ost_symbol SYMBOLS[] = {OST_MPI_FUNCTIONS(OST_SYMBOL_ROW)};
+    constant = constants;
     return ost_symbols_resolve(library, SYMBOLS, OST_LENGTH(SYMBOLS), &api);
 }
 
@@ -37,19 +39,17 @@ static int create(ost_mpi_handle world, const int *ranks, int size, int tag, ost
     code = api.MPI_Comm_create_group((HANDLE)world, members, tag, &made);
     api.MPI_Group_free(&members);
     *comm = (ost_mpi_handle)made;
-    return code ? code : api.MPI_Comm_set_errhandler(made, (HANDLE)ost_mpi_constant.errors_return);
+    return code ? code : api.MPI_Comm_set_errhandler(made, (HANDLE)constant->errors_return);
 }
 
 static int all_reduce_min(ost_mpi_handle comm, int32_t *value)
 {
-    const ost_mpi_constants *constant = &ost_mpi_constant;
     return api.MPI_Allreduce(constant->in_place, value, 1, (HANDLE)constant->types[OST_INT32],
                              (HANDLE)constant->redops[OST_MIN], (HANDLE)comm);
 }
 
 static int start_call(const ost_mpi_call *call, MPI_Comm comm, MPI_Request *request)
 {
-    const ost_mpi_constants *constant = &ost_mpi_constant;
     MPI_Datatype byte = (HANDLE)constant->byte;
     const void *input = call->input ? call->input : constant->in_place;
     switch (call->kind) {
@@ -87,7 +87,7 @@ static int test(ost_mpi_handle request, bool *finished, int *received)
     *finished = flag;
     return code || !flag || !received
                ? code
-               : api.MPI_Get_count(&status, (HANDLE)ost_mpi_constant.byte, received);
+               : api.MPI_Get_count(&status, (HANDLE)constant->byte, received);
 }
 
 static int cancel(ost_mpi_handle request)

@@ -187,9 +187,7 @@ static ost_status compare_staged_calls(const ost_mpi_hierarchy *hierarchy, const
             &header_of(hierarchy, local_rank)->calls[hierarchy->reduced % DEPTH];
         if (ost_call_equal(theirs, &call))
             continue;
-        ost_error_set(
-            error, OST_ERR_MISMATCH,
-            "the members made different calls, and without check=False they would say how: ");
+        ost_error_set(error, OST_ERR_MISMATCH, OST_MPI_UNCHECKED_MISMATCH);
         ost_error_blame(error, shm_rendezvous->members[shm_rendezvous->position].rank);
         ost_error_blame(error, shm_rendezvous->members[local_rank].rank);
         ost_error_sort_culprits(error);

@@ -62,8 +62,7 @@ static void fail_on_size(const ost_transport_params *params, const ost_mpi_pendi
     const int32_t sender = params->members[receive->sender].rank;
     const int32_t receiver = params->members[params->position].rank;
     ost_error_set(error, OST_ERR_MISMATCH,
-                  "the members made different calls, and without check=False they would say how: "
-                  "rank %d sent %d bytes where rank %d expected %d",
+                  OST_MPI_UNCHECKED_MISMATCH "rank %d sent %d bytes where rank %d expected %d",
                   sender, received, receiver, receive->expected);
     ost_error_blame(error, sender < receiver ? sender : receiver);
     ost_error_blame(error, sender < receiver ? receiver : sender);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "backends/mpi/mpi_api.h"
 #include "base/symbols.h"
 
 ost_mpi_constants ost_mpi_constant;
@@ -17,7 +18,7 @@ ost_status ost_mpi_bind(const char *path, const ost_mpi_constants *constants, os
     const ost_mpi_binding *binding = constants->handle_bytes == sizeof(int)
                                          ? &ost_mpi_with_int_handles
                                          : &ost_mpi_with_pointer_handles;
-    const char *missing = binding->resolve(library);
+    const char *missing = binding->resolve(library, &ost_mpi_constant);
     if (missing)
         return ost_fail(error, OST_ERR_BACKEND,
                         "mpi4py's MPI lacks %s; use one of version 3 or later", missing);
@@ -25,8 +26,6 @@ ost_status ost_mpi_bind(const char *path, const ost_mpi_constants *constants, os
     ost_mpi = binding;
     return OST_OK;
 }
-
-#define OST_MPI_FINALIZE_FUNCTIONS(X) X(int, MPI_Finalized, (int *)) X(int, MPI_Finalize, (void))
 
 typedef struct {
     OST_MPI_FINALIZE_FUNCTIONS(OST_SYMBOL_FIELD)
@@ -58,9 +57,6 @@ ost_status ost_mpi_check(int code, const char *action, ost_error *error)
         return OST_OK;
     char text[OST_MESSAGE_BYTES];
     if (ost_mpi->describe(code, text) == ost_mpi_constant.error_truncate)
-        return ost_fail(
-            error, OST_ERR_MISMATCH,
-            "the members made different calls, and without check=False they would say how: %s",
-            text);
+        return ost_fail(error, OST_ERR_MISMATCH, OST_MPI_UNCHECKED_MISMATCH "%s", text);
     return ost_fail(error, OST_ERR_BACKEND, "MPI failed %s: %s", action, text);
 }

@@ -40,7 +40,8 @@ typedef struct {
 /* Our calls to MPI, for one ABI. Unless a comment says otherwise, each returns MPI's error code,
  * which is 0 for success. */
 typedef struct {
-    const char *(*resolve)(void *library); /* as ost_symbols_resolve */
+    /* Returns what ost_symbols_resolve does. It keeps `constants`, which the others read. */
+    const char *(*resolve)(void *library, const ost_mpi_constants *constants);
     /* Blocks until all of `ranks` call it with that tag. */
     int (*create)(ost_mpi_handle world, const int *ranks, int size, int tag, ost_mpi_handle *comm);
     /* Blocks until all members call it, and replaces `value` with the minimum of theirs. */
@@ -69,6 +70,10 @@ OST_CHECKED ost_status ost_mpi_bind(const char *path, const ost_mpi_constants *c
 
 /* Has this process, but no child that it forks, finalise MPI at exit. `path` is as above. */
 OST_CHECKED ost_status ost_mpi_finalise_at_exit(const char *path, ost_error *error);
+
+/* Starts the message of a mismatch that is found although calls are not compared. */
+#define OST_MPI_UNCHECKED_MISMATCH \
+    "the members made different calls, and without check=False they would say how: "
 
 /* Turns MPI's error code into a status and a message. */
 OST_CHECKED ost_status ost_mpi_check(int code, const char *action, ost_error *error);

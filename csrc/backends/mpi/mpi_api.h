@@ -23,4 +23,7 @@
     X(int, MPI_Test, (MPI_Request *, int *, MPI_Status *))                                         \
     X(int, MPI_Get_count, (const MPI_Status *, MPI_Datatype, int *))                               \
     X(int, MPI_Cancel, (MPI_Request *))
+
+/* These take no handles, so they are the same in every ABI. */
+#define OST_MPI_FINALIZE_FUNCTIONS(X) X(int, MPI_Finalized, (int *)) X(int, MPI_Finalize, (void))
 // clang-format on

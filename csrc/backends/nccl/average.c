@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "device/memory.h"
+
 static int32_t count_parts(const ost_op *op)
 {
     return ost_rules[op->kind].send.parted ? op->size : 1;
@@ -57,9 +59,9 @@ static ost_status widen(const ost_nccl_average *average, CUstream stream, ost_er
 static ost_status release(ost_nccl_average *average, ost_status status, CUstream stream,
                           ost_error *error)
 {
-    const CUresult freed = ost_cuda.cuMemFreeAsync((uintptr_t)average->scratch, stream);
+    char *scratch = average->scratch;
     free(average);
-    return status == OST_OK ? ost_cuda_check(freed, "cuMemFreeAsync", error) : status;
+    return ost_cuda_free_async(scratch, stream, status, error);
 }
 
 ost_status ost_nccl_average_begin(ost_nccl_average **begun, const ost_op *op, CUstream stream,
@@ -73,15 +75,13 @@ ost_status ost_nccl_average_begin(ost_nccl_average **begun, const ost_op *op, CU
         calloc(1, sizeof *average + (size_t)count_parts(op) * sizeof *average->parts);
     if (!average)
         return ost_fail_memory(error);
-    CUdeviceptr scratch;
-    ost_status status = OST_CUDA(error, cuMemAllocAsync, &scratch, bytes, stream);
+    ost_status status = ost_cuda_allocate_async(bytes, &average->scratch, stream, error);
     if (status != OST_OK) {
         free(average);
         ost_error_append(error, "; this integer avg needs %zu bytes of scratch", bytes);
         return status;
     }
     average->op = op;
-    average->scratch = (char *)scratch;
     describe_sum(average, words);
     if ((status = widen(average, stream, error)) != OST_OK)
         return release(average, status, stream, error);

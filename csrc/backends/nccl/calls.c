@@ -2,7 +2,8 @@
 
 #include <stdlib.h>
 
-#include "device/driver.h"
+#include "device/copies.h"
+#include "device/memory.h"
 
 static const ncclDataType_t TYPES[OST_TYPE_COUNT] = {
     [OST_INT8] = OST_NCCL_INT8,       [OST_UINT8] = OST_NCCL_UINT8,
@@ -115,9 +116,8 @@ static ost_status add_even(ost_nccl_call_list *list, CUstream stream, ost_error 
     const ost_span *whole = gathers ? &op->recv : &op->send;
     char *joined = start_of(whole);
     if (count > 0 && !is_contiguous(whole, op)) {
-        CUdeviceptr scratch;
-        OST_TRY(OST_CUDA(error, cuMemAllocAsync, &scratch, bytes * (size_t)op->size, stream));
-        joined = list->scratch = (char *)scratch;
+        OST_TRY(ost_cuda_allocate_async(bytes * (size_t)op->size, &list->scratch, stream, error));
+        joined = list->scratch;
         for (int32_t member = 0; !gathers && member < op->size; member++)
             OST_TRY(ost_cuda_copy(joined + (size_t)member * bytes, ost_op_sent(op, member).data,
                                   bytes, stream, error));
@@ -179,8 +179,7 @@ ost_status ost_nccl_calls_finish(ost_nccl_call_list *list, CUstream stream, ost_
     if (!list->scratch)
         return OST_OK;
     const ost_status status = copy_out_of_scratch(list, stream, error);
-    const CUresult freed = ost_cuda.cuMemFreeAsync((uintptr_t)list->scratch, stream);
-    return status == OST_OK ? ost_cuda_check(freed, "cuMemFreeAsync", error) : status;
+    return ost_cuda_free_async(list->scratch, stream, status, error);
 }
 
 static ncclResult_t enqueue_call(const ost_nccl_call *call, ost_dtype scalar, ncclRedOp_t redop,

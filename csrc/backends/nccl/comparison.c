@@ -1,55 +1,17 @@
 #include "backends/nccl/comparison.h"
 
 #include "base/hash.h"
+#include "device/pinned.h"
+#include "device/streams.h"
 #include "op/history.h"
 
-/* A cache line each, so that the host and a device never write to the same one. */
-typedef union cell {
-    union cell *next;
-    ost_digest digest;
-    char line[64];
-} cell;
-
-enum { CELLS_PER_BLOCK = 1024 };
-
-/* The process's, and never freed: freeing page-locked memory waits for every running kernel. */
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static cell *free_cells;
-
-static void give_back(cell *first, cell *last)
-{
-    pthread_mutex_lock(&lock);
-    last->next = free_cells;
-    free_cells = first;
-    pthread_mutex_unlock(&lock);
-}
-
-static ost_status take(cell **taken, ost_error *error)
-{
-    pthread_mutex_lock(&lock);
-    if ((*taken = free_cells))
-        free_cells = free_cells->next;
-    pthread_mutex_unlock(&lock);
-    if (*taken)
-        return OST_OK;
-    void *block;
-    const CUstreamCaptureMode mode = ost_cuda_begin_relaxed();
-    const ost_status status =
-        OST_CUDA(error, cuMemAllocHost_v2, &block, CELLS_PER_BLOCK * sizeof(cell));
-    ost_cuda_end_relaxed(mode);
-    OST_TRY(status);
-    cell *cells = *taken = block;
-    for (size_t i = 1; i < CELLS_PER_BLOCK - 1; i++)
-        cells[i].next = &cells[i + 1];
-    give_back(&cells[1], &cells[CELLS_PER_BLOCK - 1]);
-    return OST_OK;
-}
+_Static_assert(sizeof(ost_digest) <= OST_CUDA_PINNED_BYTES, "a digest must fit in a pinned line");
 
 ost_status ost_nccl_comparison_prepare(ost_error *error)
 {
-    cell *taken;
-    OST_TRY(take(&taken, error));
-    give_back(taken, taken);
+    char *line;
+    OST_TRY(ost_cuda_pinned_acquire(&line, error));
+    ost_cuda_pinned_release(line);
     return OST_OK;
 }
 
@@ -97,13 +59,11 @@ ost_status ost_nccl_comparison_begin(ost_nccl_work *work, ost_error *error)
 {
     if (!work->compares)
         return OST_OK;
-    cell *taken;
-    OST_TRY(take(&taken, error));
-    taken->digest = work->digest;
-    work->comparison = (ost_nccl_call){.kind = OST_ALL_REDUCE,
-                                       .send = taken->line,
-                                       .recv = taken->line,
-                                       .bytes = sizeof(ost_digest)};
+    char *line;
+    OST_TRY(ost_cuda_pinned_acquire(&line, error));
+    *(ost_digest *)line = work->digest;
+    work->comparison = (ost_nccl_call){
+        .kind = OST_ALL_REDUCE, .send = line, .recv = line, .bytes = sizeof(ost_digest)};
     return OST_OK;
 }
 
@@ -111,20 +71,19 @@ void ost_nccl_comparison_poison(const ost_transport *transport)
 {
     for (const ost_nccl_work *each = transport->oldest; each; each = each->next)
         if (each->state == OST_NCCL_WORK_RUNNING && each->comparison.recv)
-            ((cell *)each->comparison.recv)->digest.calls = ost_hash_mix(each->digest.calls);
+            ((ost_digest *)each->comparison.recv)->calls = ost_hash_mix(each->digest.calls);
 }
 
 ost_agreement ost_nccl_comparison_read(ost_nccl_work *work)
 {
-    const ost_digest sum = ((const cell *)work->comparison.recv)->digest;
+    const ost_digest sum = *(const ost_digest *)work->comparison.recv;
     ost_nccl_comparison_drop(work);
     return ost_digest_agreement(sum);
 }
 
 void ost_nccl_comparison_drop(ost_nccl_work *work)
 {
-    cell *used = (cell *)work->comparison.recv;
-    if (used)
-        give_back(used, used);
+    if (work->comparison.recv)
+        ost_cuda_pinned_release(work->comparison.recv);
     work->comparison.recv = NULL;
 }

@@ -14,7 +14,7 @@
 
 #include "backends/nccl/transport.h"
 
-/* Locks some memory ahead of the first call. Needs a context. */
+/* Pins some memory ahead of the first call. Needs a context. */
 OST_CHECKED ost_status ost_nccl_comparison_prepare(ost_error *error);
 
 /* Decides whether a newly accepted work item carries a comparison, and sets `compares`. Needs the

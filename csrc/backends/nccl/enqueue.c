@@ -1,7 +1,5 @@
-/* Enqueues accepted requests with NCCL, as one NCCL group.
- *
- * The first call of a kind and size may make NCCL connect, which blocks until the peers call too. A
- * helper thread makes such calls, so that Ctrl-C and the timeout still work. */
+#include "backends/nccl/enqueue.h"
+
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "backends/nccl/nccl_backend.h"
 
@@ -34,6 +35,12 @@ ost_status ost_nccl_check_remote(ncclResult_t result, const char *action, ost_er
     const ost_status status = ost_nccl_check(result, action, error);
     return result == OST_NCCL_REMOTE_ERROR || result == OST_NCCL_SYSTEM_ERROR ? OST_ERR_PEER_LOST
                                                                               : status;
+}
+
+bool ost_nccl_saw_duplicate_gpu(void)
+{
+    const char *detail = ost_nccl.ncclGetLastError(NULL);
+    return detail && strstr(detail, "uplicate GPU");
 }
 
 /* Appends the reason to `error` on failure. */

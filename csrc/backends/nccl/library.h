@@ -22,6 +22,8 @@ OST_CHECKED ost_status ost_nccl_check(ncclResult_t result, const char *action, o
  * suspicion: `error` still holds an OST_ERR_BACKEND. */
 OST_CHECKED ost_status ost_nccl_check_remote(ncclResult_t result, const char *action,
                                              ost_error *error);
+/* Whether NCCL's last error is that two ranks use one GPU. NCCL has no code for that. */
+bool ost_nccl_saw_duplicate_gpu(void);
 
 /* The three numbers of a version code, for "%d.%d.%d". */
 #define OST_NCCL_VERSION_PARTS(code) (code) / 10000, (code) / 100 % 100, (code) % 100

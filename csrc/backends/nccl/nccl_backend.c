@@ -4,26 +4,13 @@
 #include <stdlib.h>
 
 #include "backends/nccl/comparison.h"
+#include "backends/nccl/enqueue.h"
 #include "backends/nccl/streams.h"
 
 static size_t shared_bytes(int32_t size, bool pairwise)
 {
     (void)pairwise;
     return sizeof(ost_nccl_shared) + (size_t)size * sizeof(ost_nccl_counters);
-}
-
-ost_status ost_nccl_make_id(char id[OST_UNIQUE_ID_BYTES], ost_error *error)
-{
-    return ost_nccl_check(ost_nccl.ncclGetUniqueId((ncclUniqueId *)id), "to make a unique id",
-                          error);
-}
-
-static ost_status prepare(const ost_transport_params *params, ost_error *error)
-{
-    if (params->size == 1)
-        return OST_OK;
-    ost_nccl_shared *shared = params->area;
-    return ost_nccl_make_id(shared->id.internal, error);
 }
 
 static ost_nccl_counters *own_counters(const ost_transport *transport)
@@ -100,23 +87,14 @@ static ost_step report_fault(ost_transport *transport, ost_status status, ost_er
 /* `done` may be NULL. */
 static ost_status query(ost_transport *transport, CUevent done, bool *fired, ost_error *error)
 {
-    CUcontext previous = ost_cuda_enter(transport->context);
-    const CUstreamCaptureMode mode = ost_cuda_begin_relaxed();
+    const ost_cuda_scope scope = ost_cuda_scope_enter(transport->context);
     const CUresult result = done ? ost_cuda.cuEventQuery(done) : OST_CU_SUCCESS;
     /* NCCL is asked after the event, since a kernel that NCCL gave up on also fires its event. */
-    const ost_status status = check_comm(transport, error);
-    ost_cuda_end_relaxed(mode);
-    ost_cuda_leave(transport->context, previous);
+    const ost_status status = ost_cuda_scope_leave(&scope, check_comm(transport, error));
     *fired = result == OST_CU_SUCCESS;
     return status != OST_OK || result == OST_CU_ERROR_NOT_READY
                ? status
                : ost_cuda_check(result, "cuEventQuery", error);
-}
-
-/* A send meets the peer's lane of receives; all else meets its first lane. */
-static bool peers_lane(const ost_request *request)
-{
-    return request->op.kind == OST_SEND;
 }
 
 /* An aborted kernel stops waiting but goes on sending, so its peers may finish with garbage. */
@@ -125,7 +103,7 @@ static bool was_aborted_by_a_peer(const ost_transport *transport, const ost_requ
     const ost_nccl_shared *shared = transport->shared;
     for (int32_t member = 0; shared->any_aborted && member < transport->size; member++)
         if (shared->of[member].aborted &&
-            shared->of[member].finished[peers_lane(request)] < request->number)
+            shared->of[member].finished[ost_request_peer_lane(request)] < request->number)
             return true;
     return false;
 }
@@ -179,7 +157,7 @@ static bool awaits(const ost_transport *transport, const ost_request *request, i
         return false;
     if (request->op.kind == OST_CONNECT)
         return !counters[member].connected;
-    const bool lane = peers_lane(request);
+    const bool lane = ost_request_peer_lane(request);
     /* The fault may belong to any request that is in flight. */
     if (transport->faulted)
         return counters[member].finished[lane] <
@@ -196,7 +174,7 @@ const ost_backend ost_nccl_backend = {
     .on_device = true,
     .name = "nccl",
     .shared_bytes = shared_bytes,
-    .prepare = prepare,
+    .prepare = ost_nccl_prepare,
     .open = ost_nccl_open,
     .advance = advance,
     .awaits = awaits,

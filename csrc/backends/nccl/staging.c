@@ -82,11 +82,8 @@ ost_status ost_nccl_staging_begin(ost_request *request, int32_t device, ost_nccl
     staging->on_host = staging->on_device = op;
     staging->on_device.device = device;
     staging->context = context;
-    CUcontext previous = ost_cuda_enter(context);
-    const CUstreamCaptureMode mode = ost_cuda_begin_relaxed();
-    const ost_status status = upload(staging, error);
-    ost_cuda_end_relaxed(mode);
-    ost_cuda_leave(context, previous);
+    const ost_cuda_scope scope = ost_cuda_scope_enter(context);
+    const ost_status status = ost_cuda_scope_leave(&scope, upload(staging, error));
     request->op = staging->on_device;
     request->stream = staging->stream;
     return status;
@@ -110,23 +107,17 @@ ost_status ost_nccl_staging_fetch(const ost_nccl_staging *staging, ost_error *er
 {
     if (staging->on_host.method == OST_BARRIER)
         return OST_OK;
-    CUcontext previous = ost_cuda_enter(staging->context);
-    const CUstreamCaptureMode mode = ost_cuda_begin_relaxed();
-    const ost_status status = download(staging, error);
-    ost_cuda_end_relaxed(mode);
-    ost_cuda_leave(staging->context, previous);
-    return status;
+    const ost_cuda_scope scope = ost_cuda_scope_enter(staging->context);
+    return ost_cuda_scope_leave(&scope, download(staging, error));
 }
 
 void ost_nccl_staging_free(ost_nccl_staging *staging)
 {
-    CUcontext previous = ost_cuda_enter(staging->context);
-    const CUstreamCaptureMode mode = ost_cuda_begin_relaxed();
+    const ost_cuda_scope scope = ost_cuda_scope_enter(staging->context);
     if (staging->block)
         ost_cuda.cuMemFreeAsync(staging->block, staging->stream);
     if (staging->stream)
         ost_cuda.cuStreamDestroy_v2(staging->stream);
-    ost_cuda_end_relaxed(mode);
-    ost_cuda_leave(staging->context, previous);
+    ost_cuda_scope_leave(&scope, OST_OK);
     free(staging);
 }

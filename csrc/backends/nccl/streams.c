@@ -2,6 +2,8 @@
 
 #include "backends/nccl/comparison.h"
 #include "comm/comm.h"
+#include "device/copies.h"
+#include "device/streams.h"
 #include "op/call.h"
 
 /* A step that for_each runs on each work item, in its device's context. */
@@ -18,18 +20,13 @@ static inline ost_status for_each(ost_nccl_work *batch, work_step step, ost_erro
     return OST_OK;
 }
 
-static ost_status make_event(CUevent *event, ost_error *error)
-{
-    return *event ? OST_OK : OST_CUDA(error, cuEventCreate, event, OST_CU_EVENT_DISABLE_TIMING);
-}
-
 static ost_status use_own_stream(ost_nccl_work *work, const ost_nccl_work *batch, ost_error *error)
 {
     (void)batch;
     CUstream own = work->transport->own_stream;
     if (work->stream == own)
         return OST_OK;
-    OST_TRY(make_event(&work->ready, error));
+    OST_TRY(ost_cuda_ensure_event(&work->ready, error));
     OST_TRY(OST_CUDA(error, cuEventRecord, work->ready, work->stream));
     OST_TRY(OST_CUDA(error, cuStreamWaitEvent, own, work->ready, 0));
     work->stream = own;
@@ -46,7 +43,7 @@ static ost_status choose_stream(ost_nccl_work *work, const ost_nccl_work *batch,
     ost_request *request = work->request;
     work->stream = request->stream;
     OST_TRY(ost_cuda_is_capturing(work->stream, &request->captured, error));
-    OST_TRY(make_event(&work->done, error));
+    OST_TRY(ost_cuda_ensure_event(&work->done, error));
     /* NCCL fuses a group's calls per communicator only. On one stream, the kernels of two
      * communicators would run in turn, and each could wait for the peer's other one. */
     const bool has_several_transports = ost_nccl_next_transport(batch) != NULL;
@@ -138,15 +135,7 @@ static ost_status follow_capture(CUstream captured, CUstream stream, ost_error *
     bool capturing = false;
     if (stream != captured)
         OST_TRY(ost_cuda_is_capturing(captured, &capturing, error));
-    if (!capturing)
-        return OST_OK;
-    CUevent event = NULL;
-    OST_TRY(make_event(&event, error));
-    ost_status status = OST_CUDA(error, cuEventRecord, event, captured);
-    if (status == OST_OK)
-        status = OST_CUDA(error, cuStreamWaitEvent, stream, event, 0);
-    ost_cuda.cuEventDestroy_v2(event);
-    return status;
+    return capturing ? ost_cuda_wait_for_stream(stream, captured, error) : OST_OK;
 }
 
 static ost_status follow_work(const ost_nccl_work *work, CUstream stream, ost_error *error)

@@ -1,4 +1,8 @@
-/* A communicator's life: its unique id, its initialisation and its teardown. */
+/* A communicator's life: its unique id, its initialisation and its teardown.
+ *
+ * The first member makes the unique id in ost_nccl_prepare, at the start of the transport's area.
+ * comm/connect.c gets it to the others, through shared memory or the store rendezvous. A group that
+ * the user joins by an id has it already. Each member then gives the id to NCCL in make_comm. */
 #include "backends/nccl/transport.h"
 
 #include <stdlib.h>
@@ -8,6 +12,7 @@
 #include "backends/nccl/nccl_backend.h"
 #include "base/thread.h"
 #include "device/average_kernels.h"
+#include "device/streams.h"
 
 /* A teardown can wait for peers, or for a live CUDA graph, for ever. */
 static const int64_t SETTLE_LIMIT = 3 * OST_SECOND;
@@ -51,13 +56,18 @@ ost_status ost_nccl_await_call(ost_transport *transport, const char *action, ost
     return ost_nccl_check(ost_nccl.ncclCommCount(transport->comm, &size), action, error);
 }
 
-static ost_status make_stream(ost_transport *transport, ost_error *error)
+ost_status ost_nccl_make_id(char id[OST_UNIQUE_ID_BYTES], ost_error *error)
 {
-    /* Of the highest priority, so that it is not held up by the computation that it overlaps. */
-    int lowest, highest;
-    OST_TRY(OST_CUDA(error, cuCtxGetStreamPriorityRange, &lowest, &highest));
-    return OST_CUDA(error, cuStreamCreateWithPriority, &transport->own_stream,
-                    OST_CU_STREAM_NON_BLOCKING, highest);
+    return ost_nccl_check(ost_nccl.ncclGetUniqueId((ncclUniqueId *)id), "to make a unique id",
+                          error);
+}
+
+ost_status ost_nccl_prepare(const ost_transport_params *params, ost_error *error)
+{
+    if (params->size == 1)
+        return OST_OK;
+    ost_nccl_shared *shared = params->area;
+    return ost_nccl_make_id(shared->id.internal, error);
 }
 
 static ost_status make_comm(ost_transport *transport, ost_error *error)
@@ -70,7 +80,7 @@ static ost_status make_comm(ost_transport *transport, ost_error *error)
     ost_status status = ost_nccl_check_on(transport, result, action, error);
     if (status == OST_OK)
         status = ost_nccl_await_call(transport, action, error);
-    if (status != OST_OK && strstr(error->message, "uplicate GPU"))
+    if (status != OST_OK && ost_nccl_saw_duplicate_gpu())
         ost_error_append(error,
                          "; give each rank a GPU of its own or, for testing, pass --share-gpu");
     return status;
@@ -83,7 +93,7 @@ static void *connect(void *argument)
     ost_transport *transport = argument;
     ost_cuda_enter(transport->context);
     ost_cuda_begin_relaxed();
-    ost_status status = make_stream(transport, &transport->fault);
+    ost_status status = ost_cuda_make_priority_stream(&transport->own_stream, &transport->fault);
     if (status == OST_OK && transport->checks)
         status = ost_nccl_comparison_prepare(&transport->fault);
     if (status == OST_OK && transport->size > 1)

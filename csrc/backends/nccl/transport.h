@@ -13,8 +13,7 @@
 #include "comm/backend.h"
 #include "device/driver.h"
 
-/* How long an error that a peer may have caused is held back, so that the core can name the peer.
- */
+/* How long an error that a peer may have caused is delayed, so that the core can name the peer. */
 #define OST_NCCL_GRACE_PERIOD (300 * OST_MILLISECOND)
 
 typedef enum {
@@ -106,6 +105,10 @@ struct ost_transport {
     ost_nccl_peer peers[];
 };
 
+/* The `prepare`, `open`, `close` and `settle` of the backend's table. */
+
+/* Writes a new unique id to the area, unless this rank is the only member. */
+OST_CHECKED ost_status ost_nccl_prepare(const ost_transport_params *params, ost_error *error);
 /* Starts connecting. */
 OST_CHECKED ost_status ost_nccl_open(const ost_transport_params *params, ost_transport **opened,
                                      ost_error *error);
@@ -122,8 +125,5 @@ OST_CHECKED ost_status ost_nccl_check_on(const ost_transport *transport, ncclRes
  * status is as ost_nccl_check_on's. */
 OST_CHECKED ost_status ost_nccl_await_call(ost_transport *transport, const char *action,
                                            ost_error *error);
-
-OST_CHECKED ost_status ost_nccl_launch(ost_request *const *requests, size_t count,
-                                       ost_waiter *waiter, ost_error *error);
 
 #endif

@@ -30,9 +30,6 @@ extern const ost_shm_algorithm ost_shm_zero_copy_reduction;
 
 /* Whether zero-copy suits this rank's tensor. Sets `own_address`. */
 bool ost_shm_zero_copy_suits(ost_shm_rounds *rounds, const ost_op *op);
-/* In this round's slots. */
-void ost_shm_announce_zero_copy(const ost_shm_rounds *rounds, bool is_zero_copy);
-int32_t ost_shm_count_zero_copy_peers(const ost_shm_rounds *rounds);
 /* Withdraws this rank's pages if they are still exposed, and unmaps the peers' pages. */
 void ost_shm_zero_copy_free(ost_shm_rounds *rounds);
 

@@ -6,6 +6,7 @@
  * Every cache line is thus written by the core that has just read it. Writing to a line that
  * another core has read since costs a second trip, and is up to three times slower. */
 #include "backends/shm/algorithms.h"
+#include "backends/shm/announcement.h"
 
 typedef struct {
     size_t offset, bytes;

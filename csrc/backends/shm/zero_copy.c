@@ -10,12 +10,10 @@
 #include <unistd.h>
 
 #include "backends/shm/algorithms.h"
+#include "backends/shm/announcement.h"
 
 enum { ADDRESS_ROUND, MAPPED_ROUND };
 enum { MIN_BYTES_PER_MEMBER = 32 << 10, READ_PER_ROUND = 2 << 20, CACHE_BLOCK_BYTES = 8 << 10 };
-
-_Static_assert(sizeof(ost_arena_address) <= OST_SHM_INLINE_BYTES,
-               "an address must fit in the slot's header");
 
 static size_t margin_bytes(void)
 {
@@ -44,29 +42,6 @@ bool ost_shm_zero_copy_suits(ost_shm_rounds *rounds, const ost_op *op)
            bytes >= (size_t)op->size * MIN_BYTES_PER_MEMBER && bytes > 2 * margin_bytes() &&
            2 * margin_bytes() <= rounds->slot_bytes &&
            ost_arena_locate(op->send.data, bytes, &rounds->own_address);
-}
-
-static ost_arena_address ost_shm_announced_address(const ost_shm_rounds *rounds, int32_t member)
-{
-    ost_arena_address address;
-    memcpy(&address, ost_shm_rounds_slot(rounds, member, 0)->inline_data, sizeof address);
-    return address;
-}
-
-void ost_shm_announce_zero_copy(const ost_shm_rounds *rounds, bool is_zero_copy)
-{
-    const ost_arena_address address = is_zero_copy ? rounds->own_address : (ost_arena_address){0};
-    memcpy(ost_shm_rounds_slot(rounds, rounds->params.position, 0)->inline_data, &address,
-           sizeof address);
-}
-
-int32_t ost_shm_count_zero_copy_peers(const ost_shm_rounds *rounds)
-{
-    int32_t count = 0;
-    for (int32_t member = 0; member < rounds->params.size; member++)
-        count +=
-            member != rounds->params.position && ost_shm_announced_address(rounds, member).pid != 0;
-    return count;
 }
 
 static bool map_peers(ost_shm_rounds *rounds, const ost_op *op)
