@@ -62,8 +62,7 @@ struct ost_comm {
     _Alignas(8) char options[OST_OPTIONS_BYTES];
     ost_totals totals;
     ost_error failure;
-    int64_t failed_at;
-    char failed_as[OST_LABEL_BYTES]; /* the group's name in that call */
+    ost_failure_site failure_site;
 };
 
 /* A group's id: 63 bits, equal on every rank, and 0 for the world on the default channel. */

@@ -172,16 +172,18 @@ static uint64_t identify(const ost_comm *comm)
 
 static void record_failure(const ost_comm *comm)
 {
-    ost_recorded_failure failure = {
-        .at = comm->failed_at, .communicator = identify(comm), .error = comm->failure};
-    memcpy(failure.label, comm->failed_as, sizeof failure.label);
+    const ost_recorded_failure failure = {
+        .site = comm->failure_site, .communicator = identify(comm), .error = comm->failure};
     ost_record_failure(comm->job->record, &failure);
 }
 
 void ost_record_comm_failed(ost_comm *comm, const ost_request *request)
 {
-    comm->failed_at = ost_now();
-    ost_name_group(comm, request, comm->failed_as);
+    ost_failure_site *site = &comm->failure_site;
+    site->at = ost_now();
+    ost_name_group(comm, request, site->label);
+    if (request && (site->number = request->number))
+        site->call = ost_call_as_made(&request->op);
     record_failure(comm);
     ost_recorder_note_failure(comm->job);
 }

@@ -54,7 +54,7 @@ static void describe_earlier_failure(const ost_chain_query *query, int32_t rank,
              error->status == OST_ERR_MISMATCH  ? "met a mismatch"
              : error->status == OST_ERR_TIMEOUT ? "timed out"
                                                 : "failed",
-             failure->label);
+             failure->site.label);
     const int32_t other = error->culprits[error->culprit_count > 1 && error->culprits[0] == rank];
     if (other == rank)
         return;

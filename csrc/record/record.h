@@ -103,10 +103,17 @@ typedef struct {
     OST_SEQLOCKED(ost_stall) stall;
 } ost_stall_slot;
 
+/* When and where a communicator failed. */
 typedef struct {
     int64_t at;
+    char label[OST_LABEL_BYTES]; /* the group's name in that call */
+    uint64_t number;             /* of the call in its lane; 0 if the failure was in no call */
+    ost_call call;
+} ost_failure_site;
+
+typedef struct {
+    ost_failure_site site;
     uint64_t communicator; /* equal on its members */
-    char label[OST_LABEL_BYTES];
     ost_error error;
 } ost_recorded_failure;
 

@@ -78,9 +78,17 @@ static void put_failure(const writer *out)
     if (!ost_seqlock_read(&out->record->failure, &failure))
         return;
     fputs("{\"line\": \"failure\"", out->file);
-    put_number(out, "time", out->clock_offset + failure.at);
+    put_number(out, "time", out->clock_offset + failure.site.at);
     put_text(out, "message", failure.error.message);
     put_ranks(out, "culprits", failure.error.culprits, failure.error.culprit_count);
+    /* Written even if false, which tells a reader that the next two keys are there. */
+    fprintf(out->file, ", \"mismatch\": %s",
+            failure.error.status == OST_ERR_MISMATCH ? "true" : "false");
+    char call[192] = "";
+    if (failure.site.number)
+        ost_call_describe(&failure.site.call, call, sizeof call);
+    put_text(out, "call", call);
+    put_number(out, "number", (int64_t)failure.site.number);
     put_flag(out, "recovered", !out->record->unrecovered_failure);
     fputs("}\n", out->file);
 }
