@@ -19,6 +19,9 @@ LEVELS = {
     )
     for folder in folders.split()
 }
+PYTHON_LAYERS = (
+    "layout tensor backends job settings group collectives strategy context training tools init"
+)
 MOST_FILES_IN_A_FOLDER = 25
 
 
@@ -57,6 +60,26 @@ def test_includes_point_down_and_no_backend_sees_another():
         for included in includes(code):
             is_below = LEVELS[included.parts[0]] < LEVELS[path.parts[0]]
             assert is_below or component(included) == component(path), f"{path} includes {included}"
+
+
+def test_the_folders_of_the_cpython_layer_are_in_order():
+    def level(path):
+        return ["", *PYTHON_LAYERS.split()].index("/".join(path.parts[1:-1]))
+
+    for path, code in c_files("python").items():
+        for included in includes(code):
+            is_below = included.parts[0] != "python" or level(included) <= level(path)
+            assert is_below, f"{path} includes {included}"
+            if included.parts[0] == "backends":
+                assert path.parts[1] == "backends", f"{path} includes {included}"
+
+
+def test_the_paths_in_the_architecture_page_exist():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    paths = re.findall(r"`([\w/]+/(?:\w+\.(?:c|h|pyi?))?)`", page)
+    assert paths
+    roots = (ROOT, CSRC, ROOT / "orthostrat")
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
 
 
 def test_headers_include_each_other_in_no_cycle():
