@@ -1,4 +1,7 @@
-"""The named tuples that `Layout.coord` returns."""
+"""The named tuples that `Layout.coord` returns.
+
+Stored pickles name this module and `restore`, so neither may be renamed.
+"""
 
 from collections import namedtuple
 from functools import lru_cache

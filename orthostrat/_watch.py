@@ -12,6 +12,8 @@ from orthostrat._errors import PeerLostError, StrategyError
 class GroupStats(NamedTuple):
     """This rank's finished calls on a group, through any handle, since the group last connected."""
 
+    __module__ = "orthostrat"  # type: ignore[misc]
+
     calls: int
     bytes: int
     """Of the calls' inputs, or of the outputs where this rank had none."""

@@ -4,41 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from orthostrat._context_files import SavedParameter
+from orthostrat._context_files import SavedStrategy as SavedStrategy
 from orthostrat._core import Layout
 from orthostrat._documents import checked, field, format_document, numbers, read_document, replacing
 from orthostrat._errors import StrategyError
 from orthostrat._paths import user_path
-from orthostrat._placement import Placement, check_placement, find_box, find_cell
+from orthostrat._placement import check_placement
 
 _VERSION = 1
 _MAX_BYTES = 64 << 20
 _Content = TypeVar("_Content")
-
-
-class SavedParameter(NamedTuple):
-    """A parameter as the strategy file records it."""
-
-    shape: tuple[int, ...]
-    """Of the whole tensor, of which a rank may hold only a slice."""
-    dtype: str
-    placement: Placement
-    layout: Layout
-
-    def slices(self, rank: int) -> tuple[slice, ...]:
-        """Where that rank's part lies in the whole tensor."""
-        if self.layout.size == 1:  # Each rank of a stand_alone job, though saved as rank 0.
-            rank = self.layout.ranks[0]
-        starts, shape = find_box(self.shape, *find_cell(self.placement, self.layout, rank))
-        return tuple(slice(at, at + length) for at, length in zip(starts, shape, strict=True))
-
-
-class SavedStrategy(NamedTuple):
-    """What a strategy file holds."""
-
-    layout: Layout
-    parameters: dict[str, SavedParameter]
 
 
 def _write(path: str, kind: str, fields: Mapping[str, Any], table: str) -> None:

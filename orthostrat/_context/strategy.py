@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from orthostrat import _core, _job
 from orthostrat._context import files, known_place
-from orthostrat._context.files import SavedParameter, SavedStrategy
+from orthostrat._context_files import SavedParameter, SavedStrategy
 from orthostrat._core import Group, Layout, OrthogonalStrategy, ParallelContext
 from orthostrat._errors import StrategyError
 from orthostrat._paths import user_path
