@@ -15,12 +15,23 @@ FLAGS = ["-std=c11", "-fvisibility=hidden", "-ffp-contract=off"]
 # Used where the compiler has them. Inlining across files, and clearing small structs without
 # `rep stos`, take a fifth off a small call.
 FASTER = []
-if not any(flag.startswith("-O") for flag in os.environ.get("CFLAGS", "").split()):
+USER_FLAGS = os.environ.get("CFLAGS", "").split()
+if not any(flag.startswith("-O") for flag in USER_FLAGS):
     FLAGS.append("-O3")
     FASTER = ["-flto=auto", "-mmemset-strategy=vector_loop:256:noalign,libcall:-1:noalign"]
+# Debug information names the build folder. Only a build for a debugger or a sanitizer keeps it.
+STRIP = not any(flag.startswith(("-g", "-fsanitize")) and flag != "-g0" for flag in USER_FLAGS)
+if STRIP:
+    FLAGS.append("-g0")
 
 # Two files take so much longer than the rest that more compilers than this gain nothing.
 MOST_COMPILERS = 8
+
+
+def is_pythons_rpath(flag: str) -> bool:
+    """pyenv and conda link with a run path into their own prefix, where we need no library."""
+    is_rpath = flag.startswith(("-Wl,-rpath,", "-Wl,-rpath="))
+    return is_rpath and flag not in [*USER_FLAGS, *os.environ.get("LDFLAGS", "").split()]
 
 
 class ParallelBuild(build_ext):
@@ -34,7 +45,9 @@ class ParallelBuild(build_ext):
     def build_extensions(self) -> None:
         for extension in self.extensions:
             flags = [*FLAGS, *filter(self.can_build_with, FASTER)]
-            extension.extra_compile_args = extension.extra_link_args = flags
+            extension.extra_compile_args = flags
+            extension.extra_link_args = [*flags, "-s"] if STRIP else flags
+        self.compiler.linker_so = [f for f in self.compiler.linker_so if not is_pythons_rpath(f)]
         compile_files = self.compiler.compile
         jobs = self.parallel or min(len(os.sched_getaffinity(0)), MOST_COMPILERS)
 

@@ -42,6 +42,8 @@ from orthostrat._errors import (
 from orthostrat._job import init, shutdown
 from orthostrat._reduce_op import ReduceOp
 
+__version__ = "0.1.0"
+
 # Their modules are imported at first use, so that a job starts sooner.
 _LAZY = {
     **dict.fromkeys(

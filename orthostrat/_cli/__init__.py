@@ -7,18 +7,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from orthostrat import __version__
+
 _COMMANDS = ("run", "plan", "show", "doctor", "bench", "explain", "merge")
-
-
-class _ShowVersion(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib import metadata  # Takes longer to import than a job takes to start.
-
-        try:
-            print("orthostrat", metadata.version("orthostrat"))
-        except metadata.PackageNotFoundError:
-            print("orthostrat (a source tree that is not installed)")
-        parser.exit()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -33,11 +24,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    # No command waits for the others' imports.
+    # Only the chosen command is imported, so that it starts sooner.
     for name in [name for name in arguments[:1] if name in _COMMANDS] or _COMMANDS:
         importlib.import_module(f"orthostrat._cli.{name}").add_parser(commands)
     for each in (parser, *commands.choices.values()):
-        each.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version")
+        each.add_argument(
+            "--version",
+            action="version",
+            version=f"orthostrat {__version__}",
+            help="show the version",
+        )
     options = parser.parse_args(arguments, argparse.Namespace(arguments=arguments))
     try:
         code = int(options.handler(options))

@@ -48,15 +48,9 @@ def _file_of(library: ctypes.CDLL, symbol: str) -> str:
 
 
 def _orthostrat() -> None:
-    from importlib import metadata
-
-    try:
-        version = metadata.version("orthostrat")
-    except metadata.PackageNotFoundError:
-        version = None
-    python = sys.version.split()[0]
+    version, python = orthostrat.__version__, sys.version.split()[0]
     _tell(
-        summary=f"{version or 'a source tree'} on Python {python}",
+        summary=f"{version} on Python {python}",
         version=version,
         path=os.path.dirname(orthostrat.__file__),
         details={"python": python, "executable": sys.executable},
