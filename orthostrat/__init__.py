@@ -54,21 +54,23 @@ _LAZY = {
     "get_hosts": "_job.hosts",
     "load_sharded": "_checkpoint",
     "nccl": "nccl",
-    "regroup": "_watch",
+    "regroup": "_job.regroup",
     "save_sharded": "_checkpoint",
     "verify": "_job.verify",
-    "write_record": "_watch",
+    "write_record": "_job.flight_record",
 }
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from orthostrat import nccl
     from orthostrat._checkpoint import load_sharded, save_sharded
+    from orthostrat._job.flight_record import write_record
     from orthostrat._job.hosts import get_hosts
+    from orthostrat._job.regroup import regroup
     from orthostrat._job.verify import verify
     from orthostrat._planner import Cluster, Constants, Device, Model, Plan, estimate, plan
     from orthostrat._rng import RNGStatesTracker
-    from orthostrat._watch import GroupStats, regroup, write_record
+    from orthostrat._watch import GroupStats
 else:
 
     def __getattr__(name: str) -> object:

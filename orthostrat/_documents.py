@@ -21,42 +21,42 @@ _KINDS = {
 
 
 @contextlib.contextmanager
-def blaming(path: str, draft: str = "") -> Iterator[None]:
-    """Names the path in an OSError that names no file, or only the path's draft."""
+def blaming(path: str, temporary: str = "") -> Iterator[None]:
+    """Names the path in an OSError that names no file, or only the path's temporary file."""
     try:
         yield
     except OSError as error:
-        if error.errno and not error.filename2 and error.filename in (None, draft):
+        if error.errno and not error.filename2 and error.filename in (None, temporary):
             error.filename = path
         raise
 
 
-def swap_in(file: BinaryIO, draft: str, path: str) -> None:
-    """Closes a filled draft, which takes the path's permissions and, once on disk, its place."""
+def swap_in(file: BinaryIO, temporary: str, path: str) -> None:
+    """Gives a temporary file the path's permissions, syncs and closes it, and renames it there."""
     file.flush()
     if permissions := read_permissions([path]):
         set_permissions(file.fileno(), permissions)
     os.fsync(file.fileno())
     file.close()
-    os.replace(draft, path)
+    os.replace(temporary, path)
 
 
 @contextlib.contextmanager
 def replacing(path: str, *, is_private: bool = False) -> Iterator[BinaryIO]:
     """A new file, which takes the path's place once the block has filled it.
 
-    A symbolic link stays, and its target is replaced. `is_private` counts if there is no old file.
+    A symbolic link stays, and its target is replaced. `is_private` applies if the path is new.
     """
     path = os.path.realpath(path)
-    draft = os.path.join(os.path.dirname(path), f".orthostrat-{os.urandom(8).hex()}")
+    temporary = os.path.join(os.path.dirname(path), f".orthostrat-{os.urandom(8).hex()}")
     is_private = is_private or os.path.exists(path)
     try:
-        with blaming(path, draft), create(draft, is_private=is_private) as file:
+        with blaming(path, temporary), create(temporary, is_private=is_private) as file:
             yield file
-            swap_in(file, draft, path)
+            swap_in(file, temporary, path)
     finally:
         with contextlib.suppress(OSError):
-            os.unlink(draft)
+            os.unlink(temporary)
 
 
 def format_document(document: Mapping[str, Any], *tables: str) -> bytes:
@@ -106,7 +106,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_object(file: BinaryIO, max_bytes: int) -> dict[str, Any]:
-    size = os.fstat(file.fileno()).st_size or max_bytes  # A pipe has none.
+    size = os.fstat(file.fileno()).st_size or max_bytes  # A pipe has no size.
     content = file.read(min(size, max_bytes) + 1)
     if len(content) > max_bytes:
         raise ValueError(f"it is larger than {max_bytes >> 20} MiB")

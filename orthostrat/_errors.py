@@ -23,7 +23,7 @@ class NothingFitsError(StrategyError):
     __module__ = "orthostrat"
 
     closest: "Plan"
-    """The one that needs least."""
+    """The plan that needs the least memory."""
 
 
 class CheckpointError(Error, ValueError):
@@ -62,6 +62,6 @@ class PeerLostError(CollectiveError):
 
 
 class CollectiveTimeoutError(CollectiveError, TimeoutError):
-    """A member did not come in time."""
+    """A member did not make the call in time."""
 
     __module__ = "orthostrat"

@@ -6,5 +6,5 @@ import os
 
 
 def user_path(path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> str:
-    """With a leading `~` expanded, which no shell does in code or in `--option=~/file`."""
+    """Expands a leading `~`, which no shell does for a path in code or in `--option=~/file`."""
     return os.path.expanduser(os.fsdecode(path))

@@ -18,7 +18,7 @@ class Permissions(NamedTuple):
     owner: int
     group: int
     acl: bytes
-    """If there is one, the mode's bits for the group are only the most that its entries grant."""
+    """With an ACL, the mode's group bits are only a mask over the ACL's entries."""
 
 
 def _read_acl(file: str | int) -> bytes:
@@ -29,7 +29,7 @@ def _read_acl(file: str | int) -> bytes:
 
 
 def _for_any_group(old: Permissions) -> Permissions:
-    """In another group's file, that group must get no more than everyone had."""
+    """For a file that gets another owning group, which must get no more than everyone had."""
     if not old.acl:
         shared = old.mode >> 3 & old.mode & 0o7
         return old._replace(mode=old.mode & 0o700 | shared << 3 | shared, group=_ANY)
@@ -66,7 +66,7 @@ def create(path: str, *, is_private: bool) -> BinaryIO:
 
 
 def set_permissions(file: int, wanted: Permissions) -> None:
-    """On a private file. What the file system or this user cannot set leaves it more private."""
+    """The file must start out private. Whatever cannot be set then leaves it more private."""
     try:
         os.fchown(file, _ANY, wanted.group)
     except OSError:

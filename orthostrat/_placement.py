@@ -17,7 +17,7 @@ def _as_axes(entry: Any) -> tuple[Any, ...]:
 
 
 def check_placement(given: Sequence[Any], dimensions: int, layout: Layout) -> Placement:
-    """Returns it with tuples for lists. The errors' messages follow the placement's name."""
+    """Returns the placement with lists as tuples. The caller puts its name before any error."""
     for entry in given:
         _require_order(entry, "the axes that cut a dimension")
     placement = tuple(tuple(entry) if isinstance(entry, list | Set) else entry for entry in given)

@@ -18,7 +18,7 @@ import pytest
 
 if TYPE_CHECKING:
     from orthostrat._testing.client import ForkServers
-    from orthostrat._testing.outcome import Verdict
+    from orthostrat._testing.outcome import Outcome
 
 IN_SERVER = "orthostrat-fork-server"
 """The name of the plugin that takes this one's place in a fork server."""
@@ -58,22 +58,22 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(_RankTests(config), "orthostrat-ranks")
 
 
-class _Wanted(NamedTuple):
+class _MarkArguments(NamedTuple):
     size: int
     may_die: frozenset[int]
     timeout: float
 
 
 def _marks(item: pytest.Item) -> list[pytest.Mark]:
-    """The item's marks of ours, closest first."""
+    """The item's `ranks` and `gpus` marks, closest first."""
     of_parameters = item.callspec.marks if hasattr(item, "callspec") else []
     return [m for m in (*of_parameters, *item.iter_markers()) if m.name in ("ranks", "gpus")]
 
 
-def _read_mark(mark: pytest.Mark, default_timeout: float) -> _Wanted:
+def _read_mark(mark: pytest.Mark, default_timeout: float) -> _MarkArguments:
     from orthostrat._launch.supervisor import MAX_RANKS
 
-    def ranks(n: Any, *, may_die: Any = (), timeout: Any = None) -> _Wanted:
+    def ranks(n: Any, *, may_die: Any = (), timeout: Any = None) -> _MarkArguments:
         if type(n) is not int or not 1 <= n <= MAX_RANKS:
             raise ValueError(f"n must be a whole number from 1 to {MAX_RANKS}, not {n!r}")
         if not isinstance(may_die, list | tuple | set | frozenset | range) or not all(
@@ -82,7 +82,7 @@ def _read_mark(mark: pytest.Mark, default_timeout: float) -> _Wanted:
             raise ValueError(f"may_die must list ranks from 0 to {n - 1}, not {may_die!r}")
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-        return _Wanted(n, frozenset(may_die), timeout or default_timeout)
+        return _MarkArguments(n, frozenset(may_die), timeout or default_timeout)
 
     try:
         return ranks(*mark.args, **mark.kwargs)
@@ -111,11 +111,11 @@ class _RankTests:
         # As they are before any test or fixture has changed them.
         self._environ, self._path = dict(os.environ), list(sys.path)
         self._servers: ForkServers | None = None
-        self._verdict: Verdict | None = None
+        self._outcome: Outcome | None = None
 
     @cached_property
     def _gpus(self) -> tuple[int, str]:
-        """How many there are, and that in words. Counted elsewhere: CUDA cannot be unloaded."""
+        """The GPU count, and a reason for skipping. A child counts, as CUDA cannot be unloaded."""
         command = [sys.executable, "-I", "-S", "-c", _COUNT_GPUS]
         probe = subprocess.run(
             command, env=self._environ, capture_output=True, text=True, timeout=120
@@ -137,11 +137,11 @@ class _RankTests:
             reason = f"needs {needed} GPU{'s' * (needed > 1)}, but {self._gpus[1]}"
             raise pytest.skip.Exception(reason, _use_item_location=True)
         self._servers = self._servers or ForkServers(self._config, self._environ, self._path)
-        self._verdict = self._servers.run(item, size, may_die, timeout, share_gpu)
+        self._outcome = self._servers.run(item, size, may_die, timeout, share_gpu)
 
-    def _conclude(self) -> None:
-        if self._verdict and self._verdict.breakdown:
-            pytest.fail(self._verdict.breakdown, pytrace=False)
+    def _raise_job_error(self) -> None:
+        if self._outcome and self._outcome.job_error:
+            pytest.fail(self._outcome.job_error, pytrace=False)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -149,18 +149,18 @@ class _RankTests:
             return (yield)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(item, "setup", lambda: self._run(item))
-            patch.setattr(item, "runtest", self._conclude)
+            patch.setattr(item, "runtest", self._raise_job_error)
             patch.setattr(item, "teardown", lambda: None)
             try:
                 return (yield)
             finally:
-                self._verdict = None
+                self._outcome = None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if self._verdict:
-            self._verdict.amend(report)
+        if self._outcome:
+            self._outcome.amend(report)
         return report
 
     def pytest_unconfigure(self) -> None:

@@ -1,4 +1,4 @@
-"""What the modules that every rank loads need of `typing`, whose import takes longer than theirs.
+"""Cheap substitutes for `typing`, whose import would slow down the start of every rank.
 
 A module that defines a NamedTuple with it must import `annotations` from `__future__`.
 """

@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 from typing import SupportsIndex
 
-from orthostrat import _core, _job
+from orthostrat import _core
 from orthostrat._errors import BackendError as _BackendError
+from orthostrat._job import settings as _settings
 
 __all__ = [
     "dtype_name",
@@ -56,7 +57,7 @@ def version() -> int:
 
 
 def get_unique_id() -> bytes:
-    """128 bytes that are good for one `join`.
+    """A new unique id of 128 bytes, which serves for one `join`.
 
     NCCL listens on a TCP port in this process, which must live until all members have joined.
     """
@@ -138,14 +139,15 @@ def join(
 ) -> _core.Group:
     """A group of the `size` processes that call this with one id, for CUDA tensors on `device`.
 
-    It blocks until all have, and neither needs nor starts the job. `timeout`, in seconds, is for
-    joining and for the group's calls; by default it is ORTHOSTRAT_TIMEOUT, or 1800. Calls are
-    compared in the background unless `check`, or else ORTHOSTRAT_CHECK, is false on all members.
+    It blocks until all have called it, and neither needs nor starts the job. `timeout`, in seconds,
+    is for joining and for the group's calls; by default it is ORTHOSTRAT_TIMEOUT, or 1800. Calls
+    are compared in the background unless `check`, or else ORTHOSTRAT_CHECK, is false on all ranks.
     """
     raw, rank, size = _checked_id(unique_id), _integer(rank, "rank"), _integer(size, "size")
     if not 0 <= rank < size <= _MAX_SIZE:
         raise ValueError(
             f"rank is {rank} and size is {size}, but 0 <= rank < size <= {_MAX_SIZE} must hold"
         )
-    timeout, check = _job.choose_timeout(timeout), _job.choose_check(check)
-    return _core._nccl_join(raw, rank, size, device, timeout, nccl_config, check, _job.choose_log())
+    timeout, check = _settings.choose_timeout(timeout), _settings.choose_check(check)
+    log = _settings.choose_log()
+    return _core._nccl_join(raw, rank, size, device, timeout, nccl_config, check, log)

@@ -8,7 +8,7 @@ from typing import Any
 
 from orthostrat._errors import CheckpointError
 from orthostrat._paths import user_path
-from orthostrat._plurals import counted
+from orthostrat._text import counted
 
 
 def add_parser(commands: Any) -> None:
@@ -53,7 +53,7 @@ class _Progress:
             print(file=sys.stderr)
 
 
-def _find_fault(output: str, force: bool) -> str | None:
+def _find_problem(output: str, force: bool) -> str | None:
     if not os.path.isdir(os.path.dirname(os.path.realpath(output))):
         return f"the folder for {output!r} does not exist"
     if not output or (os.path.exists(output) and not os.path.isfile(output)):
@@ -66,22 +66,22 @@ def _find_fault(output: str, force: bool) -> str | None:
 def _run(options: argparse.Namespace) -> int:
     from orthostrat._checkpoint.merge import merge
 
-    # By way of an exception, so that the unfinished file is removed.
+    # SIGTERM becomes an exception, so that the unfinished file is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     progress = _Progress()
     try:
-        if not (fault := _find_fault(options.output, options.force)):
+        if not (problem := _find_problem(options.output, options.force)):
             count = merge(
                 options.folder, options.output, options.exclude, progress, force=options.force
             )
     except (CheckpointError, OSError) as error:
-        fault = str(error)
+        problem = str(error)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     finally:
         progress.end()
-    if fault:
-        print(f"orthostrat merge: {fault}", file=sys.stderr)
+    if problem:
+        print(f"orthostrat merge: {problem}", file=sys.stderr)
         return 1
     print(f"wrote {counted(count, 'tensor')} to {options.output!r}", file=sys.stderr)
     return 0

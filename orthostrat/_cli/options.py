@@ -1,4 +1,4 @@
-"""What several commands take: axes with their degrees, fused axes, and a place to write."""
+"""Options that several commands share: axes with their degrees, and an output file."""
 
 import os
 import re
@@ -22,13 +22,8 @@ def degrees(text: str) -> list[tuple[str, int]]:
     return axes
 
 
-def fused_axes(text: str) -> tuple[str, ...]:
-    """Reads `dp+mp`."""
-    return tuple(name.strip() for name in text.split("+"))
-
-
 def is_stream(path: str) -> bool:
-    """Such as /dev/stdout, which must be written to and not replaced."""
+    """Whether the path is like /dev/stdout, which must be written to and not replaced."""
     return os.path.exists(path) and not os.path.isfile(path)
 
 
@@ -48,6 +43,6 @@ def write(path: str, content: bytes) -> None:
 
 
 def discard_stdout() -> None:
-    """For when its reader has left, or Python would complain as it flushes on the way out."""
+    """Call once stdout's reader has gone, or Python's last flush would print an error."""
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), sys.stdout.fileno())

@@ -182,11 +182,11 @@ def _read_cluster(options: argparse.Namespace) -> Cluster:
     else:
         device = replace(find_device(options.device), **figures)
     given = _given(options, "devices", "per_host", "network_gbps", "measurements")
-    with warnings.catch_warnings(record=True) as doubts:
+    with warnings.catch_warnings(record=True) as caveats:
         warnings.simplefilter("always")
         cluster = Cluster(device=device, constants=Constants(**dict(options.constant)), **given)
-    for doubt in doubts:
-        print(f"orthostrat plan: {doubt.message}", file=sys.stderr)
+    for caveat in caveats:
+        print(f"orthostrat plan: {caveat.message}", file=sys.stderr)
     return cluster
 
 

@@ -13,7 +13,7 @@ import sys
 from functools import partial
 
 from orthostrat._launch import processes
-from orthostrat._launch.output import Relay
+from orthostrat._launch.output import OutputForwarder
 from orthostrat._launch.supervisor import (
     MAX_RANKS,
     Rank,
@@ -24,7 +24,8 @@ from orthostrat._launch.supervisor import (
 from orthostrat._paths import user_path
 from orthostrat._typing import Any, NoReturn
 
-# The last line of a traceback that only follows from another rank's end: ours, or Gloo's.
+# Finds, in the traceback that a rank printed, that it only lost a peer: the name of our exception
+# class, or Gloo's message.
 _LOST_PEER = rb"\bPeerLostError\b|Connection (closed|reset) by peer"
 _GRACE_SECONDS = 10.0
 
@@ -88,17 +89,19 @@ def _command(parser: argparse.ArgumentParser, options: argparse.Namespace) -> li
 
 
 class _ScriptSupervisor(Supervisor):
-    def __init__(self, command: list[str], options: argparse.Namespace, relay: Relay) -> None:
-        super().__init__(relay, options.grace)
+    def __init__(
+        self, command: list[str], options: argparse.Namespace, forwarder: OutputForwarder
+    ) -> None:
+        super().__init__(forwarder, options.grace)
         self._command = command
         self._keep_going = options.keep_going
 
-    def become(self, rank: Rank) -> NoReturn:
+    def run_rank(self, rank: Rank) -> NoReturn:
         if rank.number > 0:
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.execve(self._command[0], self._command, rank.environ)
 
-    def exited(self, rank: Rank) -> None:
+    def on_exit(self, rank: Rank) -> None:
         if rank.code == 0 or (self.stopping and not self.interrupted and _was_stopped(rank)):
             return
         last_traceback = rank.stderr.tail.rpartition(b"Traceback (most recent call last)")[2]
@@ -107,23 +110,24 @@ class _ScriptSupervisor(Supervisor):
         lost_peer = lost_peer and rank.code != -signal.SIGKILL
         self.fail(rank, lost_peer=lost_peer, stop=not self._keep_going)
         if self._keep_going and self.running:
-            self.relay.say(f"orthostrat: rank {rank.number} {rank.fate}; the rest keep going")
+            self.forwarder.say(f"orthostrat: rank {rank.number} {rank.ending}; the rest keep going")
 
-    def conclude(self) -> int:
+    def report(self) -> int:
         """Say how the job ended, and return its exit code."""
         if not self.failures:
             return 0
         first, *later = self.failures
         if self.interrupted:
-            self.relay.say(f"orthostrat: stopped by {processes.signal_name(self.interrupted)}")
+            self.forwarder.say(f"orthostrat: stopped by {processes.signal_name(self.interrupted)}")
         else:
-            self.relay.say(f"orthostrat: rank {first.number} failed first: it {first.fate}")
+            self.forwarder.say(f"orthostrat: rank {first.number} failed first: it {first.ending}")
             for rank in later:
-                self.relay.say(f"orthostrat: rank {rank.number} {rank.fate}")
+                self.forwarder.say(f"orthostrat: rank {rank.number} {rank.ending}")
             stopped = [r.number for r in self.ranks if r.code and r not in self.failures]
             if stopped:
-                noun = "rank" if len(stopped) == 1 else "ranks"
-                self.relay.say(f"orthostrat: stopped {noun} {', '.join(map(str, stopped))}")
+                from orthostrat._text import format_ranks  # A job that succeeds does not need it.
+
+                self.forwarder.say(f"orthostrat: stopped {format_ranks(stopped, most=MAX_RANKS)}")
         return _shell_code(first.code or 1)
 
 
@@ -142,18 +146,18 @@ def _supervise(command: list[str], options: argparse.Namespace) -> int:
     environ.setdefault("OMP_NUM_THREADS", str(max(1, processes.usable_cores() // options.size)))
     if options.record is not None:
         environ["ORTHOSTRAT_RECORD_DIR"] = os.path.abspath(options.record)
-    relay = Relay()
-    supervisor = _ScriptSupervisor(command, options, relay)
+    forwarder = OutputForwarder()
+    supervisor = _ScriptSupervisor(command, options, forwarder)
     try:
         supervisor.run(rank_environments(environ, options.size, share_gpu=options.share_gpu))
-        code = supervisor.conclude()
+        code = supervisor.report()
     except OSError as error:
-        relay.say(f"orthostrat: cannot run {options.size} ranks: {error}")
+        forwarder.say(f"orthostrat: cannot run {options.size} ranks: {error}")
         code = 1
     # Only a slow reader can keep us now, and a signal should end that wait.
     for number in forwarded_signals():
         signal.signal(number, signal.SIG_DFL)
-    relay.finish()
+    forwarder.finish()
     return code
 
 

@@ -13,7 +13,7 @@ from orthostrat._core import Layout
 from orthostrat._errors import StrategyError
 from orthostrat._paths import user_path
 from orthostrat._show import svg, terminal
-from orthostrat._show.survey import Survey
+from orthostrat._show.summary import Summary
 
 
 def add_parser(commands: Any) -> None:
@@ -89,10 +89,10 @@ def _layout(axes: list[tuple[str, int]], ranks: int | None) -> Layout:
         if inferred := [name for name, degree in axes if degree == -1]:
             raise UsageError(f"{inferred[0]}=-1 needs the number of ranks: give -n")
         return Layout(axes)
-    # Bad names and degrees come first, in Layout's own words.
+    # Layout itself reports bad names and degrees, before any arithmetic on them.
     Layout([(name, 1 if degree == -1 else degree) for name, degree in axes])
-    if fault := _failed_division(axes, ranks):
-        raise UsageError(fault)
+    if problem := _failed_division(axes, ranks):
+        raise UsageError(problem)
     return Layout(axes, range(ranks))
 
 
@@ -105,17 +105,17 @@ def _wants_colour() -> bool:
 
 def _draw(options: argparse.Namespace) -> None:
     layout = _layout([axis for each in options.degrees for axis in each], options.ranks)
-    survey = Survey(layout, options.per_host, options.axes, options.rank)
+    summary = Summary(layout, options.per_host, options.axes, options.rank)
     if options.svg == "-":
-        sys.stdout.buffer.write(svg.draw(survey).encode())
+        sys.stdout.buffer.write(svg.draw(summary).encode())
         return
     if options.svg is not None:
         check_destination("--svg", options.svg)
-        write(options.svg, svg.draw(survey).encode())
+        write(options.svg, svg.draw(summary).encode())
         if is_stream(options.svg):  # It may be our own output.
             return
     width = shutil.get_terminal_size().columns
-    print(terminal.draw(survey, width, sys.stdout.encoding or "utf-8", _wants_colour()))
+    print(terminal.draw(summary, width, sys.stdout.encoding or "utf-8", _wants_colour()))
 
 
 def _show(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:

@@ -1,17 +1,21 @@
-"""The methods of ParallelContext that only put other parts together. The C type forwards here."""
+"""The Python half of ParallelContext, whose C type calls into this package.
+
+This module has its repr, its error for an unknown setting, and its source of rank and size.
+"""
 
 from __future__ import annotations
 
-import operator
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, SupportsIndex
+from collections.abc import Sequence
+from typing import NoReturn
 
 from orthostrat import _core
-from orthostrat._core import Group, OrthogonalStrategy, ParallelContext
+from orthostrat._context.data_parallel import batch_rows as batch_rows
+from orthostrat._context.data_parallel import broadcast_parameters as broadcast_parameters
+from orthostrat._core import ParallelContext
 from orthostrat._errors import BackendError
-from orthostrat._job import discovery
+from orthostrat._job import discovery, launchers
 
 
 def refuse_setting(name: str, known: Sequence[str]) -> NoReturn:
@@ -33,12 +37,12 @@ def describe(context: ParallelContext) -> str:
 
 
 def find_place() -> tuple[int, int] | None:
-    """The rank and the job's size, if the job runs or a launcher says. It starts none."""
+    """The rank and the job's size, from a running job or a launcher. It starts no job."""
     if _core.is_initialized():
         return _core.get_rank(), _core.get_world_size()
-    if discovery.find_launcher(os.environ):
+    if launchers.find_launcher(os.environ):
         return discovery.discover(os.environ)[:2]
-    if (size := discovery.size_of_running_mpi() or 1) > 1:
+    if (size := launchers.size_of_running_mpi() or 1) > 1:
         return sys.modules["mpi4py.MPI"].COMM_WORLD.rank, size
     return discovery.place_in_torch()
 
@@ -48,122 +52,3 @@ def known_place() -> tuple[int, int] | None:
         return find_place()
     except BackendError:
         return None  # Starting the job reports it, unless `init` is given the place.
-
-
-def _require_group(group: object) -> None:
-    if not isinstance(group, Group):
-        raise TypeError(f"group must be a Group, not {type(group).__name__}")
-    if not group.is_member():
-        raise ValueError(f"this rank is not a member of {group!r}")
-
-
-def batch_rows(
-    context: ParallelContext, rows: SupportsIndex, group: Group | OrthogonalStrategy
-) -> slice:
-    if isinstance(rows, bool) or not hasattr(rows, "__index__"):
-        raise TypeError(f"rows must be the number of rows, not {type(rows).__name__}")
-    if (rows := operator.index(rows)) < 0:
-        raise ValueError(f"rows must be at least 0, not {rows}")
-    if isinstance(group, OrthogonalStrategy):
-        group = group.group("dp")
-    _require_group(group)
-    if context.full_batch:
-        return slice(0, rows)
-    each, more = divmod(rows, group.nranks)
-    start = group.rank * each + min(group.rank, more)
-    return slice(start, start + each + (group.rank < more))
-
-
-class _Replica(NamedTuple):
-    """One member's copy of a parameter."""
-
-    text: str
-    """What all members' copies must have in common."""
-    address: int
-    nbytes: int
-
-
-def _describe_all(tensors: Sequence[Any], written: bool) -> list[_Replica]:
-    replicas = []
-    for index, tensor in enumerate(tensors):
-        try:
-            replicas.append(_Replica(*ParallelContext._describe_parameter(tensor, written)))
-        except (TypeError, ValueError, BufferError, RuntimeError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"tensor {index} cannot be used: {error}") from None
-    return replicas
-
-
-def _compare(own: list[_Replica], first: list[_Replica]) -> None:
-    for index, (here, there) in enumerate(zip(own, first, strict=False)):
-        if here.text != there.text:
-            raise ValueError(
-                f"tensor {index} is {here.text}, but the first member's is {there.text}"
-            )
-    if len(own) != len(first):
-        raise ValueError(f"there are {len(own)} tensors, but the first member has {len(first)}")
-
-
-def _find_ties(own: list[_Replica], first: list[_Replica]) -> set[int]:
-    """The tensors that lie within another. Any overlap must be the first member's too."""
-    covered, end, widest = set(), 0, 0
-    filled = (index for index, each in enumerate(own) if each.nbytes)
-    for index in sorted(filled, key=lambda index: (own[index].address, -own[index].nbytes)):
-        _, address, nbytes = own[index]
-        offset = first[index].address - first[widest].address
-        if address < end and address - own[widest].address != offset:
-            raise ValueError(
-                f"tensors {min(index, widest)} and {max(index, widest)} share memory, but the "
-                "first member's do not share it in the same way"
-            )
-        if address + nbytes <= end:
-            covered.add(index)
-        else:
-            end, widest = address + nbytes, index
-    return covered
-
-
-def _list_parameters(tensors: Iterable[Any], first_names: list[str]) -> list[Any]:
-    if not isinstance(tensors, Mapping):
-        return list(_core._require_order(tensors, "the tensors"))
-    if first_names and tensors.keys() == set(first_names):
-        return [tensors[name] for name in first_names]
-    return list(tensors.values())
-
-
-def _agree_on_parameters(tensors: Iterable[Any], group: Group) -> list[Any]:
-    """Those to send. Raises on every member, before any has changed, unless all can be sent."""
-    is_named = isinstance(tensors, Mapping) and all(type(name) is str for name in tensors)
-    first_names = group.broadcast_object(list(tensors) if is_named else [], 0)
-    outcome: Exception | set[int] = set()
-    try:
-        listed = _list_parameters(tensors, first_names)
-        own = _describe_all(listed, written=group.rank > 0)
-    except (TypeError, ValueError) as error:
-        own, outcome = [], error
-    first = group.broadcast_object(own, 0)
-    if not isinstance(outcome, Exception):
-        try:
-            _compare(own, first)
-            outcome = _find_ties(own, first)
-        except ValueError as error:
-            outcome = error
-    outcomes = group.all_gather_object(outcome)
-    for rank, outcome in zip(group.ranks, outcomes, strict=True):
-        if isinstance(outcome, Exception):
-            raise type(outcome)(
-                f"parameter_broadcast on group {group.name!r}: on rank {rank}, {outcome}"
-            )
-    tied = set.intersection(*outcomes)
-    return [tensor for index, tensor in enumerate(listed) if index not in tied]
-
-
-def broadcast_parameters(context: ParallelContext, tensors: Iterable[Any], group: Group) -> bool:
-    _require_group(group)
-    if context.is_set("parameter_broadcast") and not context.parameter_broadcast:
-        return False
-    if hasattr(tensors, "shape"):
-        tensors = [tensors]
-    for tensor in _agree_on_parameters(tensors, group):
-        group.broadcast(tensor, 0)
-    return True

@@ -24,7 +24,7 @@ def _write(path: str, kind: str, fields: Mapping[str, Any], table: str) -> None:
     text = format_document({"format": f"orthostrat-{kind}", "version": _VERSION, **fields}, table)
     if len(text) > _MAX_BYTES:
         raise StrategyError(f"the {kind} file {path!r} would pass {_MAX_BYTES >> 20} MiB")
-    # The swap would put a file in place of a pipe or a device, such as /dev/null.
+    # The rename would put a file in place of a pipe or a device, such as /dev/null.
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
         raise StrategyError(f"the {kind} file {path!r} is not a regular file")
     try:

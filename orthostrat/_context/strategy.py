@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 _WHOLE_MODEL_MODES = ("stand_alone", "data_parallel")
 
-# By path: the job, and the groups that rank 0 may still be writing there. Nobody waits for it.
+# Nobody waits for rank 0 to write a group file, so every rank remembers what the file will hold.
+# Keyed by path, with the settings of the job that saved it.
 _groups_being_saved: dict[str, tuple[object, Layout, Mapping[str, list[str]], bool]] = {}
 
 
@@ -86,7 +87,7 @@ def plan(context: ParallelContext, /, model: Model, cluster: Cluster, **choices:
 
 
 def _wants_a_plan(context: ParallelContext, keywords: dict[str, Any]) -> bool:
-    """An axis may be called "model" too."""
+    """A "model" that is an integer is the degree of an axis with that name."""
     if not hasattr(keywords.get("model", 1), "__index__"):
         return True
     return context.parallel_mode == "auto_parallel" and not context.strategy_ckpt_load_file
@@ -124,7 +125,9 @@ def _saved_layout(
     return layout
 
 
-def _govern(context: ParallelContext, strategy: OrthogonalStrategy, fusions: Iterable[str]) -> None:
+def _apply_settings(
+    context: ParallelContext, strategy: OrthogonalStrategy, fusions: Iterable[str]
+) -> None:
     context._govern(strategy)
     owners = [
         *map(strategy.strategy_group, strategy.layout.names),
@@ -185,9 +188,9 @@ def build_strategy(
             for name, axes in fusions.items()
         }
     strategy = OrthogonalStrategy.from_layout(layout, fusions, keep_order=keep_order)
-    _govern(context, strategy, fusions)
+    _apply_settings(context, strategy, fusions)
     if path := context.group_ckpt_save_file:
-        entry = _job._state.settings, layout, fusions, keep_order
+        entry = _job.current_settings(), layout, fusions, keep_order
         _groups_being_saved[os.path.realpath(user_path(path))] = entry
     if _core.get_rank() == 0 or _job.is_dry():
         if path := context.group_ckpt_save_file:
@@ -242,7 +245,7 @@ def load_strategy(context: ParallelContext, path: Any = None) -> SavedStrategy:
 
 def _read_groups(path: str) -> tuple[int, dict[str, list[list[int]]]]:
     saved = _groups_being_saved.get(os.path.realpath(user_path(path)))
-    if saved and saved[0] is _job._state.settings:
+    if saved and saved[0] is _job.current_settings():
         return _core.get_world_size(), _list_groups(*saved[1:])
     return files.read_groups(path)
 

@@ -29,7 +29,7 @@ _has_warned = False
 
 
 def warn_if_needlessly_spread(group: _core.Group, ranks_on_host: int) -> None:
-    """For a tensor-parallel group that spans hosts."""
+    """Warns once if a tensor-parallel group spans hosts, though it could be node-local."""
     global _has_warned
     if _has_warned or ranks_on_host % group.nranks:
         return

@@ -5,9 +5,6 @@ import socket
 import struct
 from collections.abc import Mapping
 
-from orthostrat._errors import BackendError
-from orthostrat._job.discovery import size_of_running_mpi
-
 _PMI_SECONDS = 30
 # The start of PALS's application file, alike in versions 1 to 5: the version and the file's size,
 # and then a record's size, an offset and a count for each of three tables. The third is of ranks.
@@ -19,8 +16,8 @@ def _read_pals_file(path: str) -> int | None:
         version, total, *_, record, offset, ranks = _PALS_HEADER.unpack(
             file.read(_PALS_HEADER.size)
         )
-    is_sound = 1 <= version <= 5 and 0 < record * ranks <= total - offset
-    return ranks if is_sound else None
+    is_valid = 1 <= version <= 5 and 0 < record * ranks <= total - offset
+    return ranks if is_valid else None
 
 
 @functools.cache
@@ -40,27 +37,14 @@ def _ask_pmi_server(address: str, rank: int) -> int | None:
     return size
 
 
-def ask_launcher(environ: Mapping[str, str], variable: str) -> int | None:
-    """What the launcher that set this rank variable says when asked. It does not start MPI."""
+def ask_launcher(environ: Mapping[str, str], variable: str, is_mpi_running: bool) -> int | None:
+    """Asks the launcher that set this rank variable for the job's size, without starting MPI."""
     try:
         if variable == "PALS_RANKID":
             return _read_pals_file(environ["PALS_APINFO"])
-        # A running MPI holds this rank's session.
-        if variable == "PMI_ID" and size_of_running_mpi() is None:
+        # A running MPI holds this rank's PMI session.
+        if variable == "PMI_ID" and not is_mpi_running:
             return _ask_pmi_server(environ["PMI_PORT"], int(environ["PMI_ID"]))
     except (KeyError, OSError, OverflowError, ValueError, struct.error):
         pass
     return None
-
-
-def ask_mpi(rank: int, least_size: int) -> int:
-    """Starts MPI. One that does not know the launcher makes each process a job of its own."""
-    from orthostrat._job import mpi
-
-    world = mpi.start().COMM_WORLD
-    if world.rank != rank or world.size < least_size:
-        raise BackendError(
-            f"to mpi4py's MPI this is rank {world.rank} of {world.size}, so it does not work with "
-            "this launcher"
-        )
-    return int(world.size)

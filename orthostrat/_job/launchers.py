@@ -1,8 +1,19 @@
-"""The variables that each launcher sets."""
+"""The variables that each launcher sets, and which launcher started this process."""
 
-from orthostrat._typing import NamedTuple
+from __future__ import annotations
+
+import sys
+
+from orthostrat._errors import BackendError
+from orthostrat._typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
 
 JOB_ID = "ORTHOSTRAT_JOB_ID"
+
+# Step numbers from here up stand for the batch, interactive and extern steps.
+_SLURM_RESERVED_STEPS = 0xFFFFFFF0
 
 
 class Launcher(NamedTuple):
@@ -18,10 +29,10 @@ class Launcher(NamedTuple):
     """The number of hosts, where it gives no `local_size`."""
     starts_mpi: bool = True
     omits_size: bool = False
-    """Whether its rank alone shows that it started this process."""
+    """Whether its rank variable alone shows that it started this process."""
 
 
-# With these, one variable of the pair is a mistake.
+# For these launchers, a rank without a size, or a size without a rank, is an error.
 WELL_KNOWN = (
     Launcher(
         "RANK",
@@ -128,3 +139,84 @@ LAUNCHERS = (
         for size in ("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS")
     ),
 )
+
+
+def read_number(environ: Mapping[str, str], name: str) -> int:
+    try:
+        return int(environ[name])
+    except ValueError:
+        raise BackendError(f"{name} must be a whole number, not {environ[name]!r}") from None
+
+
+def size_of_running_mpi() -> int | None:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
+        return int(mpi.COMM_WORLD.size)
+    return None
+
+
+def is_slurm_shell(environ: Mapping[str, str]) -> bool:
+    """A batch script or salloc's shell: one process, though it is given a task's variables."""
+    if "SLURM_STEP_ID" in environ:
+        return not 0 <= read_number(environ, "SLURM_STEP_ID") < _SLURM_RESERVED_STEPS
+    return "SLURM_JOB_NODELIST" in environ
+
+
+def _has_started(environ: Mapping[str, str], launcher: Launcher) -> bool:
+    """Whether the launcher's variables are set, and are meant for this process."""
+    if launcher.rank not in environ or not (launcher.omits_size or launcher.size in environ):
+        return False
+    if launcher.rank == "SLURM_PROCID":
+        return not is_slurm_shell(environ)
+    if launcher.rank == "PMI_ID":
+        return "PMI_PORT" in environ
+    if launcher.rank == "MS_NODE_ID":
+        return environ.get("MS_ROLE") == "MS_WORKER"
+    if launcher.rank not in ("JSM_NAMESPACE_RANK", "PALS_RANKID", "ALPS_APP_PE", "PMIX_RANK"):
+        return True
+    # A batch script of Flux keeps the variables of whatever started Flux itself.
+    if "FLUX_URI" in environ and "FLUX_TASK_RANK" not in environ:
+        return False
+    # srun sets these too, for MPI. Slurm's own variables say more and so take precedence, also in
+    # a batch script that has inherited these from the step that submitted it.
+    if mark := environ.get("PALS_APINFO" if launcher.rank == "PALS_RANKID" else "PMIX_NAMESPACE"):
+        return not ("slurm" in mark and "SLURM_PROCID" in environ)
+    is_sruns = environ.get("SLURM_PROCID") == environ[launcher.rank]
+    return not (is_sruns and "SLURM_NTASKS" in environ and not is_slurm_shell(environ))
+
+
+def find_launcher(environ: Mapping[str, str]) -> Launcher | None:
+    for launcher in LAUNCHERS:
+        if _has_started(environ, launcher):
+            return launcher
+        if launcher in WELL_KNOWN and (launcher.rank in environ or launcher.size in environ):
+            given, missing = launcher[:2] if launcher.rank in environ else launcher[1::-1]
+            raise BackendError(f"{given} is set but {missing} is not; set both, or neither")
+    if "MS_ROLE" in environ and environ.get("MS_WORKER_NUM", "1") != "1":
+        raise BackendError(
+            "msrun started this process with no rank: it is the scheduler, which must not train, "
+            "or a worker that needs --node_rank. Call mindspore.communication.init() first, and "
+            "then orthostrat.init(rank=..., world_size=...)"
+        )
+    return None
+
+
+def stated_size(environ: Mapping[str, str], launcher: Launcher) -> int | None:
+    """The job's size, unless only MPI can tell."""
+    if launcher.size in environ:
+        return read_number(environ, launcher.size)
+    from orthostrat._job import launch_size
+
+    size = launch_size.ask_launcher(environ, launcher.rank, size_of_running_mpi() is not None)
+    # PALS points to its file wherever it starts ranks; without one, a lone rank 0 is all there is.
+    is_alone = environ.get("PALS_LOCAL_SIZE") == "1" and environ[launcher.rank] == "0"
+    return 1 if size is None and is_alone and "PALS_APINFO" not in environ else size
+
+
+def mpi_launch_size(environ: Mapping[str, str]) -> int | None:
+    """How many processes were started for MPI, or None if no launcher that we know did that."""
+    for launcher in LAUNCHERS:
+        is_plain_srun = launcher.rank == "SLURM_PROCID" and "PMIX_RANK" not in environ
+        if launcher.starts_mpi and not is_plain_srun and _has_started(environ, launcher):
+            return stated_size(environ, launcher)
+    return None

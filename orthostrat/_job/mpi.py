@@ -11,19 +11,20 @@ from typing import Any
 
 from orthostrat import _core
 from orthostrat._errors import BackendError, CollectiveTimeoutError, PeerLostError
-from orthostrat._job import discovery
+from orthostrat._interop import mpi4py_private
+from orthostrat._job import launchers
 
 INSTALL = "install mpi4py and an MPI, as with `pip install mpi4py mpich`"
-_LETTERS = 0
+_OOB_TAG = 0
 
 
 class _Process:
     def __init__(self) -> None:
-        self.has_used_it = self.loaded_it = False
+        self.has_used_mpi = self.has_loaded_mpi = False
         self.unfinished: list[object] = []
-        """Collectives that were given up while a job was starting."""
-        self.last_letters: list[object] = []
-        """Those that were on their way when their job ended. MPI may still use their memory."""
+        """Collectives that were abandoned while a job was starting."""
+        self.messages_in_flight: list[object] = []
+        """OOB messages in flight when their job ended. MPI may still use their memory."""
 
 
 _process = _Process()
@@ -36,13 +37,13 @@ def import_mpi() -> Any:
         if "mpi4py.MPI" not in sys.modules:
             # mpi4py would finalise in a forked child too, and so cut this rank off.
             importlib.import_module("mpi4py").rc(initialize=False, finalize=False)
-            _process.loaded_it = True
+            _process.has_loaded_mpi = True
         mpi = importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise BackendError(f"MPI cannot be loaded ({reason}); {INSTALL}") from None
     if not hasattr(mpi.COMM_WORLD, "handle"):
-        raise BackendError("the MPI back end needs mpi4py 4.0 or later")
+        raise BackendError("the MPI backend needs mpi4py 4.0 or later")
     return mpi
 
 
@@ -59,15 +60,15 @@ def start() -> Any:
     if mpi.Is_finalized():
         raise BackendError("MPI has been finalised, and cannot start again")
     if not mpi.Is_initialized():
-        if not _process.loaded_it:
+        if not _process.has_loaded_mpi:
             raise BackendError("mpi4py was told not to start MPI; call MPI.Init_thread() first")
         # MPICH's family, known by its narrow handles, would abort without saying why.
-        if "OMPI_COMM_WORLD_SIZE" in os.environ and mpi._sizeof(mpi.Comm) == 4:
+        if "OMPI_COMM_WORLD_SIZE" in os.environ and mpi4py_private.handle_bytes(mpi) == 4:
             raise _refuse_launcher(mpi, "it is Open MPI's")
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
         _core._finalise_mpi_at_exit(os.fsencode(mpi.__file__))
-    _process.has_used_it = True
-    launched, size = discovery.mpi_launch_size(os.environ), mpi.COMM_WORLD.size
+    _process.has_used_mpi = True
+    launched, size = launchers.mpi_launch_size(os.environ), mpi.COMM_WORLD.size
     if launched not in (None, size):
         raise _refuse_launcher(mpi, f"it started {launched} ranks, and MPI sees {size}")
     return mpi
@@ -101,7 +102,7 @@ def _highest_tag() -> int:
     return int(mpi.COMM_WORLD.Get_attr(mpi.TAG_UB))
 
 
-def _await_everyone(timeout: float) -> None:
+def _wait_for_all_ranks(timeout: float) -> None:
     ranks = range(_core.get_world_size())
     try:
         _core.new_group(ranks, channel="orthostrat.mpi", timeout=timeout).barrier()
@@ -113,11 +114,11 @@ def _await_everyone(timeout: float) -> None:
 
 
 def communicator(parent: Any, group: _core.Group) -> Any:
-    """The members' own, out of one in which ranks are global; None stands for COMM_WORLD."""
+    """A communicator of the group's members. Ranks in `parent` are global; None is COMM_WORLD."""
     group.barrier()  # Neither Create_group nor starting MPI has a timeout.
     if parent is None:
         if not import_mpi().Is_initialized():
-            _await_everyone(group.timeout)
+            _wait_for_all_ranks(group.timeout)
         parent = world(_core.get_rank(), _core.get_world_size())
     everyone = parent.Get_group()
     members = everyone.Incl(group.ranks)
@@ -131,7 +132,7 @@ def communicator(parent: Any, group: _core.Group) -> Any:
 def finish() -> None:
     """At exit: abort the job if finalising would wait for ranks that wait for this one."""
     mpi = sys.modules.get("mpi4py.MPI")
-    if not mpi or not _process.has_used_it or mpi.Is_finalized():
+    if not mpi or not _process.has_used_mpi or mpi.Is_finalized():
         return
     # pytest sets this too, but not for an exception that reached the top.
     last = getattr(sys, "last_traceback", None)
@@ -140,11 +141,11 @@ def finish() -> None:
     if mpi.COMM_WORLD.size > 1 and (crashed or stuck):
         reason = "this rank has crashed" if crashed else "MPI cannot cancel an unfinished operation"
         print(f"orthostrat: aborting the job, as {reason}", file=sys.stderr)
-        importlib.import_module("mpi4py.run").set_abort_status(1)
+        mpi4py_private.abort_at_exit(1)
 
 
-class Session:
-    """The job's own copy of a communicator. It is also a mailbox; see _mailboxes.py."""
+class JobCommunicator:
+    """The job's own copy of a communicator. It also implements `store_transport.Transport`."""
 
     address = 1
 
@@ -156,13 +157,13 @@ class Session:
                 "MPI was started without MPI_THREAD_MULTIPLE, which orthostrat needs; "
                 "leave mpi4py.rc.thread_level as it is"
             )
-        # Never freed: letters that nobody read would go to whichever took its place.
+        # Never freed: unread messages would arrive on the next communicator with its context id.
         self.comm, request = comm.Idup()
         self._await(request, timeout)
         self.comm.Set_errhandler(mpi.ERRORS_RETURN)
-        cards = array.array("Q", [host, secrets.randbits(64)]) * comm.size
-        self._await(self.comm.Iallgather(mpi.IN_PLACE, cards), timeout)
-        self.hosts, self.identity = cards[::2], str(cards[1])
+        ids = array.array("Q", [host, secrets.randbits(64)]) * comm.size
+        self._await(self.comm.Iallgather(mpi.IN_PLACE, ids), timeout)
+        self.hosts, self.identity = ids[::2], str(ids[1])
         self._sending: list[Any] = []
         self._receiving: list[tuple[Any, bytearray]] = []
         self._bind()
@@ -189,7 +190,7 @@ class Session:
         types = (mpi.INT32_T, mpi.INT64_T, mpi.FLOAT, mpi.DOUBLE)
         _core._bind_mpi(
             path=os.fsencode(mpi.__file__),
-            handle_bytes=mpi._sizeof(mpi.Comm),
+            handle_bytes=mpi4py_private.handle_bytes(mpi),
             world=self.comm.handle,
             errors_return=mpi.ERRORS_RETURN.handle,
             in_place=int(mpi.IN_PLACE),
@@ -212,27 +213,27 @@ class Session:
     def find(self, rank: int) -> int:
         return self.address
 
-    def post(self, rank: int, address: int, letter: bytes) -> None:
-        self._sending.append(self.comm.Isend(letter, rank, _LETTERS))
+    def post(self, rank: int, address: int, data: bytes) -> None:
+        self._sending.append(self.comm.Isend(data, rank, _OOB_TAG))
 
     def collect(self) -> list[bytes]:
         self._sending = [request for request in self._sending if not request.Test()]
-        status, letters = self._mpi.Status(), []
-        # A probe that finds nothing may only then take in what has come.
+        status, messages = self._mpi.Status(), []
+        # A probe may make progress only after it has found nothing, so probe twice.
         for _ in range(2):
-            while message := self.comm.Improbe(tag=_LETTERS, status=status):
-                room = bytearray(status.Get_count())
-                self._receiving.append((message.Irecv(room), room))
+            while message := self.comm.Improbe(tag=_OOB_TAG, status=status):
+                buffer = bytearray(status.Get_count())
+                self._receiving.append((message.Irecv(buffer), buffer))
         while self._receiving and self._receiving[0][0].Test():
-            letters.append(bytes(self._receiving.pop(0)[1]))
-        return letters
+            messages.append(bytes(self._receiving.pop(0)[1]))
+        return messages
 
     def leave(self) -> None:
         give_up = time.monotonic() + 1
         while (self._sending or self._receiving) and time.monotonic() < give_up:
             self.collect()
             time.sleep(0.001)
-        _process.last_letters.extend(self._sending + self._receiving)
+        _process.messages_in_flight.extend(self._sending + self._receiving)
 
     def explain(self, error: BaseException) -> str:
         return f"MPI failed: {error}"

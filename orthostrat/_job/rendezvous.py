@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Callable
 
 from orthostrat import _core
 from orthostrat._errors import BackendError
-from orthostrat._job import discovery
+from orthostrat._job import discovery, launchers
 from orthostrat._typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import threading
+    from collections.abc import Callable
 
-    from orthostrat._job import Settings, store_transport
-    from orthostrat._job import mpi as _mpi
+    from orthostrat._job import mpi, store_transport
+    from orthostrat._job.settings import Settings
 
-_CLERKS_GRACE = 5.0
+_OOB_THREAD_GRACE_SECONDS = 5.0
 _NO_STORE = "set ORTHOSTRAT_STORE to a directory that all ranks see"
 
 
 class Rendezvous:
-    """Made when a process claims its rank. The imports in here are of no use on one host."""
+    """Made when a process claims its rank. Methods import what a job on one host does not need."""
 
     def __init__(self, settings: Settings, generation: int, stop: Callable[[], None]) -> None:
         self._settings, self._generation, self._stop = settings, generation, stop
         self.is_open = False
-        self.mpi: _mpi.Session | None = None
-        self._clerk: threading.Thread | None = None
+        self.mpi: mpi.JobCommunicator | None = None
+        self._oob_thread: threading.Thread | None = None
         self._why_no_mpi = "start the job with mpiexec or srun, with mpi4py installed"
 
     def open(self) -> None:
@@ -51,18 +50,20 @@ class Rendezvous:
         store = self._find_store(may_span)
         self._start_mpi(host, may_span, has_store=store is not None)
         if store is None and may_span and not self.mpi:
-            store = _store_of_torch_distributed()
+            from orthostrat._job import stores
+
+            store = stores.of_torch_distributed()
         if store is not None or self.mpi:
-            self._join_among_hosts(host, store)
-        elif why := self._why_alone():
+            self._join_across_hosts(host, store)
+        elif why := self._why_unreachable():
             _core._join_job(None, 0, 0, why)
         else:
             _core._join_job(discovery.socket_prefix(place.identity), self._generation, host, "")
 
-    def _why_alone(self) -> str:
+    def _why_unreachable(self) -> str:
         if self._settings.place.spans_hosts:
             return (
-                "this job spans several hosts, and its ranks have no way to meet; "
+                "this job spans several hosts, and its ranks have no way to find each other; "
                 f"{_NO_STORE}, or {self._why_no_mpi}"
             )
         if not self._settings.place.identity:
@@ -87,7 +88,7 @@ class Rendezvous:
     def _start_mpi(self, host: int, may_span: bool, has_store: bool) -> None:
         settings, place = self._settings, self._settings.place
         if not settings.uses_mpi:
-            if not may_span or discovery.mpi_launch_size(os.environ) != place.world_size:
+            if not may_span or launchers.mpi_launch_size(os.environ) != place.world_size:
                 return
             if discovery.is_grandchild(os.environ):
                 self._why_no_mpi = "have mpiexec or srun start the ranks, with no launcher between"
@@ -95,95 +96,90 @@ class Rendezvous:
             if has_store and settings.backend:
                 self._why_no_mpi = f"leave out backend={settings.backend!r}, which keeps MPI out"
                 return
-        from orthostrat._job import mpi as _mpi
+        from orthostrat._job import mpi
 
         try:
-            _mpi.import_mpi()
+            mpi.import_mpi()
         except BackendError as error:
             if settings.uses_mpi:
                 raise
             self._why_no_mpi = f"note that {error}"
             return
         comm = settings.comm
-        comm = _mpi.world(place.rank, place.world_size) if comm is None else comm
-        self.mpi = _mpi.Session(comm, host, settings.timeout, self._stop)
+        comm = mpi.world(place.rank, place.world_size) if comm is None else comm
+        self.mpi = mpi.JobCommunicator(comm, host, settings.timeout, self._stop)
 
-    def _make_mailbox(self, store: Any, job: str, generation: int) -> store_transport.Mailbox:
-        from orthostrat._job import store_transport as store_transport
+    def _make_transport(self, store: Any, job: str, generation: int) -> store_transport.Transport:
+        from orthostrat._job import store_transport
 
         rank, size = self._settings.place[:2]
         if store is None and self.mpi:
             return self.mpi
         if isinstance(store, str):
-            return store_transport.DirectoryMailbox(store, discovery.digest(job), rank, generation)
+            return store_transport.DirectoryTransport(
+                store, discovery.digest(job), rank, generation
+            )
         return store_transport.KeyValueMailbox(store, discovery.digest(job), rank, size, generation)
 
-    def _join_among_hosts(self, host: int, store: Any) -> None:
+    def _join_across_hosts(self, host: int, store: Any) -> None:
         import threading
 
         place, mpi = self._settings.place, self.mpi
-        # MPI makes each job's name afresh.
+        # Under MPI every job gets a new identity, so generations need no counting.
         generation = 0 if mpi else self._generation
-        mailbox = self._make_mailbox(store, mpi.identity if mpi else place.name, generation)
+        transport = self._make_transport(store, mpi.identity if mpi else place.name, generation)
         local_rank = place.local_rank
         if mpi and self._settings.comm is not None:
             local_rank = mpi.hosts[: place.rank].count(host)
         only_shm = self._settings.backend == "shm"
         remedy = "leave out backend='shm'" if only_shm else self._why_no_mpi
-        ticket = _core._join_job(
+        handle = _core._join_job(
             discovery.socket_prefix(mpi.identity if mpi else place.identity),
             generation,
             host,
             f"host tensors need MPI to travel between hosts; {remedy}. CUDA tensors, "
             "barrier and the object methods work without it",
-            address=mailbox.address,
+            address=transport.address,
             hosts=mpi.hosts.tobytes() if mpi else None,
             with_mpi=bool(mpi) and not only_shm,
             always_far=self._settings.backend == "mpi",
             local_rank=local_rank,
         )
-        # Only now, or a second claimant on this host would displace the first before it failed.
-        _claim(mailbox)
-        self._clerk = threading.Thread(
-            target=_serve, args=(ticket, mailbox), name="orthostrat-clerk", daemon=True
+        # After joining, which refuses a duplicate of this rank before it replaces the address.
+        _claim(transport)
+        self._oob_thread = threading.Thread(
+            target=_serve, args=(handle, transport), name="orthostrat-oob", daemon=True
         )
-        self._clerk.start()
+        self._oob_thread.start()
 
     def close(self, finalising_mpi: bool) -> None:
         """The job must have been stopped."""
-        if self._clerk:
-            self._clerk.join(_CLERKS_GRACE)
+        if self._oob_thread:
+            self._oob_thread.join(_OOB_THREAD_GRACE_SECONDS)
         if self.mpi:
             self.mpi.close(finalising_mpi)
 
 
-def _claim(mailbox: store_transport.Mailbox) -> None:
+def _claim(transport: store_transport.Transport) -> None:
     try:
-        mailbox.claim()
+        transport.claim()
     except Exception as error:
-        raise BackendError(mailbox.explain(error)) from error
+        raise BackendError(transport.explain(error)) from error
 
 
 def _try_directory(store: str) -> None:
-    """A lone rank meets nobody there, not even another job, but should hear of a bad store."""
-    from orthostrat._job import store_transport as store_transport
+    """Reports an unusable store in a job of one rank. A random name keeps it from other jobs."""
+    from orthostrat._job import store_transport
 
-    mailbox = store_transport.DirectoryMailbox(store, os.urandom(12).hex(), 0, 0)
-    _claim(mailbox)
-    mailbox.leave()
-
-
-def _store_of_torch_distributed() -> Any:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.distributed_c10d._get_default_store()
-    return None
+    transport = store_transport.DirectoryTransport(store, os.urandom(12).hex(), 0, 0)
+    _claim(transport)
+    transport.leave()
 
 
-def _serve(ticket: object, mailbox: store_transport.Mailbox) -> None:
+def _serve(handle: object, transport: store_transport.Transport) -> None:
     import contextlib
 
-    _core._serve_letters(ticket, mailbox)
+    _core._serve_letters(handle, transport)
     # The store may have gone, and nothing depends on it any more.
     with contextlib.suppress(Exception):
-        mailbox.leave()
+        transport.leave()

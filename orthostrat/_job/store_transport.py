@@ -1,7 +1,7 @@
-"""Mailboxes for the extension's letters, in a directory or a framework's store.
+"""Carries out-of-band (OOB) messages between hosts, through a directory or a framework's store.
 
-An address is random but for its low bits, which count the jobs that the process has run before:
-a rank's next job must not meet a peer that is still in the last one.
+Each rank receives at an address, which is random but for its low bits. Those count the jobs that
+the process has run before, so that a rank's next job cannot connect to a peer still in the last.
 """
 
 import contextlib
@@ -16,8 +16,8 @@ from typing import Any, Protocol
 _GENERATIONS = 1 << 12
 
 
-class Mailbox(Protocol):
-    """One rank's. After `claim`, only the clerk's thread calls it."""
+class Transport(Protocol):
+    """One rank's end of the OOB channel. After `claim`, only the OOB thread calls it."""
 
     address: int
 
@@ -27,15 +27,15 @@ class Mailbox(Protocol):
     def find(self, rank: int) -> int:
         """The address that the rank published last, or 0."""
 
-    def post(self, rank: int, address: int, letter: bytes) -> None: ...
+    def post(self, rank: int, address: int, message: bytes) -> None: ...
 
     def collect(self) -> list[bytes]:
-        """What has come, with each sender's letters in order."""
+        """The messages that have arrived, with each sender's in order."""
 
     def leave(self) -> None: ...
 
     def explain(self, error: BaseException) -> str:
-        """Word a failure of one of the other methods."""
+        """The error message for a failure of one of the other methods."""
 
 
 def _new_address(generation: int) -> int:
@@ -53,10 +53,10 @@ def _listed(directory: Path) -> list[str]:
         return []
 
 
-class DirectoryMailbox:
-    """`<store>/<job>/<rank>/<address>/`, with a file for each letter."""
+class DirectoryTransport:
+    """`<store>/<job>/<rank>/<address>/`, with a file for each message."""
 
-    # Seconds after which an untouched job's folder is taken for that of one that was killed.
+    # Seconds after which an untouched folder counts as left behind by a killed job.
     ABANDONED_AFTER = 24 * 3600
 
     def __init__(self, store: str, job: str, rank: int, generation: int) -> None:
@@ -67,10 +67,10 @@ class DirectoryMailbox:
         self._sent: Counter[int] = Counter()
         self._received: Counter[str] = Counter()
 
-    def _discard(self, mailbox: Path) -> None:
+    def _discard(self, inbox: Path) -> None:
         # Renamed first, so that no sender adds to it.
         with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(mailbox.rename(mailbox.with_suffix(".old")), ignore_errors=True)
+            shutil.rmtree(inbox.rename(inbox.with_suffix(".old")), ignore_errors=True)
 
     def claim(self) -> None:
         self._store.mkdir(parents=True, exist_ok=True)
@@ -87,9 +87,9 @@ class DirectoryMailbox:
                 if not tries_left:
                     raise
         if self._rank == 0:
-            self._sweep()
+            self._remove_abandoned_jobs()
 
-    def _sweep(self) -> None:
+    def _remove_abandoned_jobs(self) -> None:
         now = self._own.stat().st_mtime  # By the file server's clock.
         for job in self._store.glob("orthostrat-" + "[0-9a-f]" * 24):
             with contextlib.suppress(OSError):
@@ -98,7 +98,7 @@ class DirectoryMailbox:
 
     def find(self, rank: int) -> int:
         with contextlib.suppress(FileNotFoundError):
-            # The clerk checks this rank's claim every few seconds, which shows that the job lives.
+            # The OOB thread checks its own address every few seconds, which marks the job alive.
             if rank == self._rank:
                 os.utime(self._root)
             # Opening a folder makes NFS forget which names it did not find there.
@@ -106,23 +106,23 @@ class DirectoryMailbox:
         names = filter(str.isdecimal, _listed(self._root / str(rank)))
         return _if_same_generation(max(map(int, names), default=0), self.address)
 
-    def post(self, rank: int, address: int, letter: bytes) -> None:
+    def post(self, rank: int, address: int, message: bytes) -> None:
         path = self._root / f"{rank}/{address}/{self.address}-{self._sent[address]}"
         self._sent[address] += 1
         with contextlib.suppress(FileNotFoundError):
-            draft = path.with_suffix(".draft")
-            draft.write_bytes(letter)
-            draft.rename(path)
+            temporary = path.with_suffix(".tmp")
+            temporary.write_bytes(message)
+            temporary.rename(path)
 
     def collect(self) -> list[bytes]:
-        letters, names = [], set(_listed(self._own))
+        messages, names = [], set(_listed(self._own))
         # A listing may miss a file that is newer than the listing, and show a still newer one.
         for sender in {name.partition("-")[0] for name in names}:
             while (name := f"{sender}-{self._received[sender]}") in names:
-                letters.append((self._own / name).read_bytes())
+                messages.append((self._own / name).read_bytes())
                 (self._own / name).unlink()
                 self._received[sender] += 1
-        return letters
+        return messages
 
     def leave(self) -> None:
         self._discard(self._own)
@@ -138,14 +138,14 @@ class DirectoryMailbox:
 
 
 class KeyValueMailbox:
-    """On `add`, `set` and `get`, which are all that torch's and Paddle's stores have in common.
+    """Uses `add`, `set` and `get`, which are all that torch's and Paddle's stores have in common.
 
     `get` waits for its key, so whatever is polled is a number, read by adding 0.
     """
 
     # torch refuses a value above 8 MiB, and Paddle hangs on one that is somewhat larger.
-    PIECE = 1 << 20
-    LINGER = 3.0
+    CHUNK_BYTES = 1 << 20
+    LINGER_SECONDS = 3.0
 
     def __init__(self, store: Any, job: str, rank: int, size: int, generation: int) -> None:
         self.address = _new_address(generation)
@@ -158,12 +158,12 @@ class KeyValueMailbox:
     def find(self, rank: int) -> int:
         return _if_same_generation(self._store.add(f"{self._prefix}/rank/{rank}", 0), self.address)
 
-    def post(self, rank: int, address: int, letter: bytes) -> None:
-        box, starts = f"{self._prefix}/{address}", range(0, len(letter), self.PIECE)
-        first = self._store.add(box, len(starts)) - len(starts)
+    def post(self, rank: int, address: int, message: bytes) -> None:
+        inbox, starts = f"{self._prefix}/{address}", range(0, len(message), self.CHUNK_BYTES)
+        first = self._store.add(inbox, len(starts)) - len(starts)
         for slot, start in enumerate(starts, first):
             mark = b"." if start == starts[-1] else b"+"
-            self._store.set(f"{box}/{slot}", mark + letter[start : start + self.PIECE])
+            self._store.set(f"{inbox}/{slot}", mark + message[start : start + self.CHUNK_BYTES])
 
     def _forget(self, key: str) -> None:
         if hasattr(self._store, "delete_key"):
@@ -172,24 +172,24 @@ class KeyValueMailbox:
             self._store.set(key, "")
 
     def collect(self) -> list[bytes]:
-        box, letters, pieces = f"{self._prefix}/{self.address}", [], []
-        # torch's FileStore grows with every `add`, so an idle rank must only look.
-        if hasattr(self._store, "check") and not self._store.check([f"{box}/{self._received}"]):
+        inbox, messages, chunks = f"{self._prefix}/{self.address}", [], []
+        # torch's FileStore grows with every `add`, so an idle rank must only check.
+        if hasattr(self._store, "check") and not self._store.check([f"{inbox}/{self._received}"]):
             return []
-        for slot in range(self._received, self._store.add(box, 0)):
-            piece = self._store.get(f"{box}/{slot}")
-            self._forget(f"{box}/{slot}")
+        for slot in range(self._received, self._store.add(inbox, 0)):
+            chunk = self._store.get(f"{inbox}/{slot}")
+            self._forget(f"{inbox}/{slot}")
             self._received += 1
-            pieces.append(piece[1:])
-            if piece[:1] == b".":
-                letters.append(b"".join(pieces))
-                pieces.clear()
-        return letters
+            chunks.append(chunk[1:])
+            if chunk[:1] == b".":
+                messages.append(b"".join(chunks))
+                chunks.clear()
+        return messages
 
     def leave(self) -> None:
-        """Rank 0 often hosts the store, so it gives the others time to read their last letters."""
+        """Rank 0 often hosts the store, so it gives the others time to read their last messages."""
         first = self.address if self._rank == 0 else self.find(0)
-        left, give_up = f"{self._prefix}/{first}/left", time.monotonic() + self.LINGER
+        left, give_up = f"{self._prefix}/{first}/left", time.monotonic() + self.LINGER_SECONDS
         count = self._store.add(left, 1)
         while self._rank == 0 and count < self._size and time.monotonic() < give_up:
             time.sleep(0.01)

@@ -1,4 +1,4 @@
-"""verify(): the ranks make sure together that their calls so far went right."""
+"""`verify`: checks on all ranks that every call so far has finished and has matched."""
 
 from orthostrat import _core, _job
 from orthostrat._errors import Error

@@ -111,7 +111,7 @@ class Source:
             os.close(self.descriptor)
 
 
-class Relay:
+class OutputForwarder:
     """All the pipes of one job."""
 
     def __init__(self) -> None:
@@ -137,7 +137,7 @@ class Relay:
             poll.register(descriptor, select.POLLIN)
         for source in self.sources:
             if source.destination.broken:
-                source.close()  # The rank now meets the closed pipe, as it would on its own.
+                source.close()  # The rank now gets a broken pipe, as it would on its own.
             if not source.closed and len(source.destination.backlog) < _BACKLOG_BYTES:
                 poll.register(source.descriptor, select.POLLIN)
             until = min(until, source.show_at)

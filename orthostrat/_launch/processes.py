@@ -1,4 +1,4 @@
-"""Linux's means of making sure that no process outlives the one that answers for it."""
+"""Linux process helpers, which make sure that no process outlives its supervisor."""
 
 import ctypes
 import os

@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 
-from orthostrat._job import discovery
+from orthostrat._job import discovery, launchers
 from orthostrat._launch import processes
-from orthostrat._launch.output import Relay
+from orthostrat._launch.output import OutputForwarder
 from orthostrat._typing import NoReturn
 
 MAX_RANKS = 1024
@@ -35,7 +35,7 @@ _SHARED_GPU_DEFAULTS = {
 
 
 def forwarded_signals() -> list[int]:
-    """The signals that ranks are sent in our place. Ignored ones, as under nohup, stay ignored."""
+    """The signals that we pass on to the ranks. Ignored ones, as under nohup, stay ignored."""
     signals = _ENDING_SIGNALS + _OTHER_SIGNALS
     return [number for number in signals if signal.getsignal(number) != signal.SIG_IGN]
 
@@ -54,7 +54,7 @@ def rank_environments(
     common = {"MASTER_ADDR": "127.0.0.1", **(_SHARED_GPU_DEFAULTS if share_gpu else {}), **base}
     if "MASTER_PORT" not in common:
         common["MASTER_PORT"] = str(_free_port())
-    common |= {discovery.JOB_ID: job_id, "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
+    common |= {launchers.JOB_ID: job_id, "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
     environments = [common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
     if share_gpu:
         for rank, environ in enumerate(environments):
@@ -65,10 +65,10 @@ def rank_environments(
 class Rank:
     """One process of a job. It leads a process group, which its own children join."""
 
-    def __init__(self, number: int, environ: dict[str, str], relay: Relay) -> None:
+    def __init__(self, number: int, environ: dict[str, str], forwarder: OutputForwarder) -> None:
         self.number = number
         self.environ = environ
-        self.stdout, self.stderr = relay.open()
+        self.stdout, self.stderr = forwarder.open()
         self.pid = 0
         self.code: int | None = None
         """Its exit code or negated signal, once it has ended."""
@@ -77,7 +77,7 @@ class Rank:
         self.told_to_stop = False
 
     @property
-    def fate(self) -> str:
+    def ending(self) -> str:
         """Such as "exited with code 1"."""
         if self.code is None:
             return "is running"
@@ -93,8 +93,8 @@ class Supervisor:
 
     stop_signal: int = signal.SIGTERM
 
-    def __init__(self, relay: Relay, grace: float) -> None:
-        self.relay = relay
+    def __init__(self, forwarder: OutputForwarder, grace: float) -> None:
+        self.forwarder = forwarder
         self.ranks: list[Rank] = []
         self.failures: list[Rank] = []
         """Root cause first: in order of time, but those that only lost a peer come last."""
@@ -102,21 +102,21 @@ class Supervisor:
         self.interrupted = 0
         """The signal from outside that ended the job, if one did."""
         self.wake_on: list[int] = []
-        """Descriptors that a subclass reads in `attend`."""
+        """Descriptors that a subclass reads in `poll`."""
         self.wake_at = math.inf
-        """When a subclass next needs `attend` called."""
+        """When a subclass next needs `poll` called."""
         self._grace = grace
         self._stop_at = self._kill_at = self._interrupted_at = math.inf
 
-    def become(self, rank: Rank) -> NoReturn:
+    def run_rank(self, rank: Rank) -> NoReturn:
         """Turn a freshly forked process into this rank."""
         raise NotImplementedError
 
-    def exited(self, rank: Rank) -> None:
-        """Judge a rank that has just ended."""
+    def on_exit(self, rank: Rank) -> None:
+        """Called when a rank has ended, to decide whether it failed."""
         raise NotImplementedError
 
-    def attend(self) -> None:
+    def poll(self) -> None:
         """Called whenever something may have happened."""
 
     @property
@@ -134,8 +134,8 @@ class Supervisor:
         if stop:
             # The peer that was lost may have left the job and still be on its way out. Stopping
             # it now would hide its exit code and perhaps its traceback.
-            patience = _ROOT_CAUSE_SECONDS if lost_peer else 0.0
-            self._stop_at = min(self._stop_at, time.monotonic() + patience)
+            delay = _ROOT_CAUSE_SECONDS if lost_peer else 0.0
+            self._stop_at = min(self._stop_at, time.monotonic() + delay)
 
     def send(self, number: int) -> None:
         """Signal the running ranks and their children."""
@@ -156,20 +156,22 @@ class Supervisor:
         """Run the job until every rank has ended, then kill whatever they left behind."""
         with ExitStack() as cleanup:
             signals = cleanup.enter_context(self._catching_signals())
-            cleanup.callback(self.relay.close_sources)
+            cleanup.callback(self.forwarder.close_sources)
             cleanup.enter_context(processes.adopting_orphans())
             for number, environ in enumerate(environments):
-                self._start(Rank(number, environ, self.relay), signals)
+                self._start(Rank(number, environ, self.forwarder), signals)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, self._handlers)
             while self.running:
                 stop_at = math.inf if self.stopping else self._stop_at
-                self.relay.pump(min(stop_at, self._kill_at, self.wake_at), [signals, *self.wake_on])
+                self.forwarder.pump(
+                    min(stop_at, self._kill_at, self.wake_at), [signals, *self.wake_on]
+                )
                 with suppress(BlockingIOError):
                     for number in os.read(signals, 4096):
                         self._handle(number)
-                self.attend()
+                self.poll()
                 for rank in self._reap():
-                    self.exited(rank)
+                    self.on_exit(rank)
                     if self.running:
                         _announce_end(rank, cleanup)
                 if not self.stopping and self._stop_at <= time.monotonic():
@@ -180,7 +182,7 @@ class Supervisor:
 
     @contextmanager
     def _catching_signals(self) -> Iterator[int]:
-        """Turn signals into bytes on a pipe. They start out blocked, for the sake of forks."""
+        """Turn signals into bytes on a pipe. They stay blocked while ranks are forked."""
         parent = os.getppid()
         numbers = [*forwarded_signals(), signal.SIGCHLD, _ORPHANED]
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
@@ -207,13 +209,13 @@ class Supervisor:
             os.setpgid(0, 0)
             os.dup2(rank.stdout.write_end, 1)
             os.dup2(rank.stderr.write_end, 2)
-            for source in self.relay.sources:
+            for source in self.forwarder.sources:
                 os.close(source.descriptor)
             self._release_signals(signals)
-            self.become(rank)
+            self.run_rank(rank)
 
         rank.pid = processes.fork(main)
-        with suppress(PermissionError, ProcessLookupError):  # The child was first to it.
+        with suppress(PermissionError, ProcessLookupError):  # The child has done it already.
             os.setpgid(rank.pid, rank.pid)
         os.close(rank.stdout.write_end)
         os.close(rank.stderr.write_end)
@@ -226,8 +228,10 @@ class Supervisor:
 
     def _handle(self, number: int) -> None:
         now = time.monotonic()
-        insists = number == signal.SIGINT and now > self._interrupted_at + _REPEATED_SIGNAL_SECONDS
-        if insists or number == _ORPHANED:
+        is_repeated = (
+            number == signal.SIGINT and now > self._interrupted_at + _REPEATED_SIGNAL_SECONDS
+        )
+        if is_repeated or number == _ORPHANED:
             self._kill()
         elif number in _ENDING_SIGNALS and self._interrupted_at == math.inf:
             self._interrupted_at = now
@@ -251,7 +255,7 @@ class Supervisor:
 
 
 def _announce_end(rank: Rank, cleanup: ExitStack) -> None:
-    """Let peers that have not met this rank yet know that it will never come."""
+    """Let peers that have not connected to this rank yet know that it will never come."""
     marker = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
     marker.bind(discovery.ended_address(rank.environ))
     marker.listen(socket.SOMAXCONN)

@@ -1,4 +1,4 @@
-"""Describes a model and a cluster to the planner, which is C, and holds what it answers."""
+"""The planner's inputs and results. The cost model and the search are in csrc/planner."""
 
 from orthostrat._planner.cluster import Cluster, Constants, Device
 from orthostrat._planner.model import Model

@@ -6,15 +6,15 @@ from typing import Any
 from orthostrat._core import ParallelContext
 from orthostrat._errors import NothingFitsError, StrategyError
 from orthostrat._planner.cluster import Cluster
+from orthostrat._planner.formatting import degrees_of
 from orthostrat._planner.model import Model
 from orthostrat._planner.plans import Plan, plan, require_job_of
-from orthostrat._planner.words import degrees_of
 
 _AXES = ("pp", "dp", "mp")
 
 
 def _read_settings(context: ParallelContext) -> list[tuple[str, Any, str]]:
-    """The keywords of `plan` that they fix, each with its value and the setting."""
+    """The keywords of `plan` that the settings fix, each with its value and the setting's name."""
     same = {
         "search": "auto_parallel_search_mode",
         "pp": "pipeline_stages",
@@ -40,8 +40,8 @@ def _read_settings(context: ParallelContext) -> list[tuple[str, Any, str]]:
     return fixed
 
 
-def _settle_choices(context: ParallelContext, choices: dict[str, Any]) -> dict[str, Any]:
-    """Unless told to, it counts on no sharding, and on no more than ShardedParameters does."""
+def _merge_choices(context: ParallelContext, choices: dict[str, Any]) -> dict[str, Any]:
+    """Adds the settings' choices. The default is no sharding, and ShardedParameters' stage 1."""
     if unknown := choices.keys() - inspect.signature(plan).parameters.keys():
         raise StrategyError(
             f"{min(unknown)!r} is no keyword of plan, and the only axes are pp, dp and mp"
@@ -62,7 +62,7 @@ def find_best(context: ParallelContext, /, model: Model, cluster: Cluster, **cho
         raise StrategyError(
             f"to plan for a model, parallel_mode must be 'auto_parallel', not {mode!r}"
         )
-    best = plan(model, cluster, **_settle_choices(context, choices))[0]
+    best = plan(model, cluster, **_merge_choices(context, choices))[0]
     if (steps := context.grad_accumulation_step) not in (1, best.micro_batches):
         raise StrategyError(
             f"grad_accumulation_step is {steps}, but {best!r} has {best.micro_batches} "
@@ -86,5 +86,5 @@ def choose_degrees(context: ParallelContext, keywords: dict[str, Any]) -> dict[s
     except NothingFitsError as error:
         if not context.strategy_ckpt_load_file:
             raise
-        # The file shows that it has run, whatever this release estimates.
+        # The file shows that this layout has run, whatever this release estimates.
         return degrees_of(error.closest)

@@ -1,17 +1,21 @@
 """Takes a cluster's links from what `orthostrat bench --json` wrote."""
 
+from __future__ import annotations
+
 import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orthostrat._documents import checked, field, read_document
-from orthostrat._planner.cluster import Cluster
+
+if TYPE_CHECKING:
+    from orthostrat._planner.cluster import Cluster
 
 _MAX_BYTES = 64 << 20
 # Between these sizes a call's time shows neither latency nor bandwidth alone.
 _SMALL, _LARGE = 4 << 10, 1 << 20
-_TRIPS_ROUND_THE_RING = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}
+_RING_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,8 @@ class _Link:
 @dataclass(frozen=True)
 class _Axis:
     members: int
-    together: int
-    """Of the groups that cross hosts, the fewest members that one has on a host. Else 0."""
+    members_per_host: int
+    """The fewest members that an inter-node group has on a host, or 0 if all are node-local."""
 
 
 @dataclass(frozen=True)
@@ -58,20 +62,20 @@ def _read_timings(document: dict[str, Any], hosts: list[str]) -> list[_Timing]:
     for result in field(document, "results", list):
         checked(result, dict, "a result")
         where = " of a result"
-        trips = _TRIPS_ROUND_THE_RING.get(field(result, "collective", str, where))
+        passes = _RING_PASSES.get(field(result, "collective", str, where))
         if (axis := axes.get(field(result, "axis", str, where))) is None:
             raise ValueError(f"a result is along {result['axis']!r}, which 'axes' lacks")
-        if not trips or axis.members < 2:
+        if not passes or axis.members < 2:
             continue
         if result.get("wrong"):
             raise ValueError(f"its {result['collective']} gave wrong elements")
         seconds, size = result.get("seconds"), field(result, "bytes", int, where)
         if not isinstance(seconds, float | int) or not 0 < seconds < 1e9 or size >> 64:
             raise ValueError(f"a result has {seconds!r:.40} seconds for {size!r:.40} bytes")
-        hop = seconds / (trips * (axis.members - 1))
-        rate = size / axis.members / hop / 1e9 / (axis.together or 1)
+        hop = seconds / (passes * (axis.members - 1))
+        rate = size / axis.members / hop / 1e9 / (axis.members_per_host or 1)
         is_on_gpus = field(result, "backends", list, where) == ["nccl"]
-        timings.append(_Timing(axis.together > 0, size, rate, hop, is_on_gpus))
+        timings.append(_Timing(axis.members_per_host > 0, size, rate, hop, is_on_gpus))
     return timings
 
 
@@ -83,27 +87,27 @@ def _summarise(timings: list[_Timing]) -> _Link | None:
     return _Link(max(large)[1], min(hops, default=None))
 
 
-def _apply(document: dict[str, Any], cluster: Cluster, doubts: list[str]) -> dict[str, Any]:
-    """Measured rates are net already, so their efficiency becomes 1."""
+def _apply(document: dict[str, Any], cluster: Cluster, caveats: list[str]) -> dict[str, Any]:
+    """Measured rates include all overheads, so their efficiency becomes 1."""
     hosts = [checked(host, str, "a host") for host in field(document, "hosts", list)]
     timings = _read_timings(document, hosts)
-    inside = _summarise([each for each in timings if not each.crosses_hosts])
-    between = _summarise([each for each in timings if each.crosses_hosts])
-    if not (inside or between):
+    node_local = _summarise([each for each in timings if not each.crosses_hosts])
+    inter_node = _summarise([each for each in timings if each.crosses_hosts])
+    if not (node_local or inter_node):
         raise ValueError("it has no all_reduce, all_gather or reduce_scatter of 1 MiB or more")
     if not all(each.is_on_gpus for each in timings):
-        doubts.append("are of host memory, not of GPUs; measure those with --backend nccl")
+        caveats.append("are of host memory, not of GPUs; measure those with --backend nccl")
     changes: dict[str, Any] = {}
     constants: dict[str, float | None] = {}
-    if inside:
-        changes["device"] = replace(cluster.device, link_gb_per_s=inside.gb_per_s)
-        constants |= {"link_efficiency": 1, "link_hop_seconds": inside.hop_seconds}
-    if between and not cluster.network_gbps:
+    if node_local:
+        changes["device"] = replace(cluster.device, link_gb_per_s=node_local.gb_per_s)
+        constants |= {"link_efficiency": 1, "link_hop_seconds": node_local.hop_seconds}
+    if inter_node and not cluster.network_gbps:
         per_host = max(Counter(hosts).values())
-        changes["network_gbps"] = 8 * between.gb_per_s * per_host
-        constants |= {"network_efficiency": 1, "network_hop_seconds": between.hop_seconds}
+        changes["network_gbps"] = 8 * inter_node.gb_per_s * per_host
+        constants |= {"network_efficiency": 1, "network_hop_seconds": inter_node.hop_seconds}
         if per_host < cluster.per_host:
-            doubts.append(
+            caveats.append(
                 f"are of {per_host} per host, which may not have used all of the network "
                 f"that {cluster.per_host} would"
             )
@@ -113,12 +117,12 @@ def _apply(document: dict[str, Any], cluster: Cluster, doubts: list[str]) -> dic
 
 def measure(path: str, cluster: Cluster) -> dict[str, Any]:
     """The fields of the cluster that the file changes. A network that was given is kept."""
-    doubts: list[str] = []
+    caveats: list[str] = []
     try:
         with open(path, "rb") as file:
-            changes = _apply(read_document(file, "bench", 1, _MAX_BYTES), cluster, doubts)
+            changes = _apply(read_document(file, "bench", 1, _MAX_BYTES), cluster, caveats)
     except ValueError as error:
         raise ValueError(f"the measurements {path!r} cannot be used: {error}") from None
-    for doubt in doubts:
-        warnings.warn(f"the measurements {path!r} {doubt}", RuntimeWarning, stacklevel=3)
+    for caveat in caveats:
+        warnings.warn(f"the measurements {path!r} {caveat}", RuntimeWarning, stacklevel=3)
     return changes

@@ -1,4 +1,4 @@
-"""Plans: pricing one, and searching for the best."""
+"""Estimates the cost of one plan, and searches for the best."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from orthostrat import _core
 from orthostrat._core import Layout, OrthogonalStrategy
 from orthostrat._errors import NothingFitsError, StrategyError
 from orthostrat._planner.cluster import Cluster
+from orthostrat._planner.formatting import degrees_of, format_axes, format_bytes, format_settings
 from orthostrat._planner.model import Model
-from orthostrat._planner.words import degrees_of, name_axes, name_bytes, name_settings
 
 SEARCHES = ("dynamic_programming", "recursive_programming")
 
@@ -81,10 +81,10 @@ class Plan:
         return OrthogonalStrategy.from_layout(layout, fused_strategy_dict, keep_order=keep_order)
 
     def __repr__(self) -> str:
-        verdict = "" if self.fits else ", which does not fit"
+        remark = "" if self.fits else ", which does not fit"
         return (
-            f"<Plan {name_axes(self)} {name_settings(self)}: "
-            f"{self.step_seconds:.3g} s a step, {name_bytes(self.memory_bytes)}{verdict}>"
+            f"<Plan {format_axes(self)} {format_settings(self)}: "
+            f"{self.step_seconds:.3g} s a step, {format_bytes(self.memory_bytes)}{remark}>"
         )
 
 
@@ -95,7 +95,7 @@ def require_job_of(cluster: Cluster) -> None:
         )
 
 
-def _gather(arguments: dict[str, Any]) -> dict[str, Any]:
+def _flatten_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     model, cluster = arguments["model"], arguments["cluster"]
     for given, kind in ((model, Model), (cluster, Cluster)):
         if not isinstance(given, kind):
@@ -132,19 +132,19 @@ def estimate(
     """
     if sharding is None:
         sharding = 1 if sharding_stage == 1 else -1
-    found = _core._estimate(_gather(locals()), stage_layers)
+    found = _core._estimate(_flatten_arguments(locals()), stage_layers)
     return Plan(model=model, cluster=cluster, **found)
 
 
-def _refuse(closest: Plan, search: str) -> NothingFitsError:
+def _nothing_fits(closest: Plan, search: str) -> NothingFitsError:
     name, amount = max(closest.memory_breakdown.items(), key=lambda item: item[1])
     others = f"; search {SEARCHES[0]!r} tries more layouts" * (search != SEARCHES[0])
     error = NothingFitsError(
-        f"no plan fits. The closest, {name_axes(closest)} {name_settings(closest)}, "
-        f"needs {name_bytes(closest.memory_bytes)}, which is "
-        f"{name_bytes(closest.memory_bytes - closest.capacity_bytes)} more than the "
-        f"{name_bytes(closest.capacity_bytes)} that a device can use. Its largest part is "
-        f"{name!r}, with {name_bytes(amount)}{others}"
+        f"no plan fits. The closest, {format_axes(closest)} {format_settings(closest)}, "
+        f"needs {format_bytes(closest.memory_bytes)}, which is "
+        f"{format_bytes(closest.memory_bytes - closest.capacity_bytes)} more than the "
+        f"{format_bytes(closest.capacity_bytes)} that a device can use. Its largest part is "
+        f"{name!r}, with {format_bytes(amount)}{others}"
     )
     error.closest = closest
     return error
@@ -174,7 +174,7 @@ def plan(
 
     A choice of `estimate` that is given is kept. Raises NothingFitsError rather than return none.
     """
-    given = _gather(locals())
+    given = _flatten_arguments(locals())
     if search not in SEARCHES:
         raise ValueError(f"search must be {' or '.join(map(repr, SEARCHES))}, not {search!r}")
     if not isinstance(even_stages, bool):
@@ -185,5 +185,5 @@ def plan(
         for found in _core._search(given, is_greedy, not (is_greedy or even_stages))
     ]
     if not (fitting := [each for each in tried if each.fits]):
-        raise _refuse(min(tried, key=lambda each: each.memory_bytes), search)
+        raise _nothing_fits(min(tried, key=lambda each: each.memory_bytes), search)
     return sorted(fitting, key=lambda each: each.step_seconds)

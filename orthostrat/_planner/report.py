@@ -5,9 +5,9 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
+from orthostrat._planner.formatting import degrees_of, format_axes, format_bytes, format_stages
 from orthostrat._planner.plans import Plan
-from orthostrat._planner.words import degrees_of, name_axes, name_bytes, name_cut
-from orthostrat._plurals import counted
+from orthostrat._text import column_widths, counted, format_row
 
 _FORMAT, _VERSION = "orthostrat-plan", 1
 _WIDTH = 100
@@ -47,14 +47,8 @@ def describe_problem(chosen: Plan) -> str:
 
 def _table(rows: Sequence[Sequence[str]], left: int) -> list[str]:
     """The first `left` columns are words, and the others figures."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) if k < left else cell.rjust(width)
-            for k, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
+    widths = column_widths(rows)
+    return [format_row(row, widths, left=left).rstrip() for row in rows]
 
 
 def _seconds(seconds: float) -> str:
@@ -66,7 +60,7 @@ def _ranking(plans: Sequence[Plan]) -> list[str]:
     rows = [
         [
             str(place),
-            name_axes(each),
+            format_axes(each),
             str(each.micro_batch),
             each.recompute,
             "yes" if each.sequence_parallel else "no",
@@ -74,7 +68,7 @@ def _ranking(plans: Sequence[Plan]) -> list[str]:
             f"{each.sharding}, stage {each.sharding_stage}" if each.sharding > 1 else "none",
             _seconds(each.step_seconds),
             f"{each.utilisation:.1%}",
-            name_bytes(each.memory_bytes),
+            format_bytes(each.memory_bytes),
         ]
         for place, each in enumerate(plans, 1)
     ]
@@ -93,11 +87,13 @@ def _time_shares(plans: Sequence[Plan]) -> list[str]:
 
 
 def _details(best: Plan) -> list[str]:
-    memory = [f"{name} {name_bytes(size)}" for name, size in best.memory_breakdown.items() if size]
+    memory = [
+        f"{name} {format_bytes(size)}" for name, size in best.memory_breakdown.items() if size
+    ]
     crossing = [axis for axis in best.order if best.crosses_hosts[axis]]
     schedule = (
         f"{counted(best.micro_batches, 'micro-batch', 'es')} a step",
-        best.pp > 1 and f"layers cut as {name_cut(best.stage_layers)}",
+        best.pp > 1 and f"layers cut as {format_stages(best.stage_layers)}",
         best.sharding > 1
         and f"{_SHARDED[best.sharding_stage]} sharded among {best.sharding} of dp",
         crossing and f"{' and '.join(crossing)} between hosts",
@@ -105,8 +101,8 @@ def _details(best: Plan) -> list[str]:
     axes = json.dumps(degrees_of(best))
     return [
         _labelled("Plan 1", schedule),
-        _labelled("Memory", [*memory, f"of {name_bytes(best.capacity_bytes)} usable"]),
-        f"See it   orthostrat show {name_axes(best)} --per-host {best.cluster.per_host}",
+        _labelled("Memory", [*memory, f"of {format_bytes(best.capacity_bytes)} usable"]),
+        f"See it   orthostrat show {format_axes(best)} --per-host {best.cluster.per_host}",
         "",
         f"strategy = orthostrat.OrthogonalStrategy.from_layout(orthostrat.Layout({axes}))",
     ]

@@ -5,7 +5,7 @@ It has no style sheet and no ids, which would leak between the pictures in one n
 
 from xml.etree import ElementTree
 
-from orthostrat._show import text
+from orthostrat import _text
 
 INK, PALE_INK, PAPER, RULE = "#1f2430", "#5b6472", "#ffffff", "#d3d8e0"
 MARGIN = 20
@@ -23,7 +23,7 @@ def text_width(content: str, size: float = FONT_SIZE, is_bold: bool = False) -> 
     broad = sum(char in "mw=+" or char.isupper() for char in content) + sum(
         map(content.count, "MW")
     )
-    ems = 0.64 * text.width(content) - 0.26 * narrow + 0.24 * broad
+    ems = 0.64 * _text.width(content) - 0.26 * narrow + 0.24 * broad
     return round(ems * size * (1.12 if is_bold else 1))
 
 
@@ -39,7 +39,7 @@ class Canvas:
         self.root = ElementTree.Element("svg", xmlns="http://www.w3.org/2000/svg", role="img")
         self.add("title").text = title
         self.add("desc").text = description
-        # Its own paper makes it legible on a page of any colour.
+        # Its own background makes it legible on a page of any colour.
         self._paper = self.add("rect", x=0.5, y=0.5, rx=8, fill=PAPER, stroke=RULE)
         self._right = 0.0
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from orthostrat._plurals import counted
-from orthostrat._show.survey import Axis, Survey
+from orthostrat._show.summary import Axis, Summary
+from orthostrat._text import counted
 
 MOST_COLUMNS = 16
 COLOURS = 32
@@ -25,10 +25,10 @@ class Row(NamedTuple):
 class Cell(NamedTuple):
     group: int
     colour: int
-    is_stray: bool
+    is_marked: bool
     """Its group crosses hosts, along an axis where some do not."""
     is_followed: bool
-    """It is in the group of `Survey.followed`."""
+    """It is in the group of `Summary.followed`."""
 
 
 def in_bands(panels: Sequence[Axis], most: int) -> list[Sequence[Axis]]:
@@ -39,43 +39,43 @@ def in_bands(panels: Sequence[Axis], most: int) -> list[Sequence[Axis]]:
 
 
 class Grid:
-    def __init__(self, survey: Survey, most_columns: int = MOST_COLUMNS) -> None:
-        self._survey, per_host = survey, survey.per_host
+    def __init__(self, summary: Summary, most_columns: int = MOST_COLUMNS) -> None:
+        self._summary, per_host = summary, summary.per_host
         most = max(min(most_columns, MOST_COLUMNS, per_host), 1)
         even = (count for count in range(most, most // 2, -1) if per_host % count == 0)
         self.columns = next(even, most)
         self._rows_per_host = -(-per_host // self.columns)
         self._numbers = (
-            survey.hosts
+            summary.hosts
             if self._rows_per_host == 1
-            else self._rows_of(survey.layout.ranks[0], survey.layout.names)
+            else self._rows_of(summary.layout.ranks[0], summary.layout.names)
         )
         self.height = len(self._numbers)
         self.last_row = self._row(self.height - 1)
 
     def _rows_of(self, rank: int, names: tuple[str, ...]) -> list[int]:
-        return self._survey.layout._host_parts(names, rank, self._survey.per_host, self.columns)
+        return self._summary.layout._host_parts(names, rank, self._summary.per_host, self.columns)
 
     def _row(self, index: int, left_out: int = 0) -> Row:
         host, part = divmod(self._numbers[index], self._rows_per_host)
-        ranks = range(host * self._survey.per_host, (host + 1) * self._survey.per_host)
+        ranks = range(host * self._summary.per_host, (host + 1) * self._summary.per_host)
         return Row(host, ranks[part * self.columns :][: self.columns], left_out)
 
-    def _telling_rows(self, axis: Axis) -> list[int]:
-        """Where the followed group lies, the most telling first: enough to see its stride."""
-        rank = self._survey.followed(axis)
+    def _rows_to_keep(self, axis: Axis) -> list[int]:
+        """Enough rows of the followed group to show its stride, the most important first."""
+        rank = self._summary.followed(axis)
         numbers = self._rows_of(rank, axis.names)
         own = bisect_left(numbers, self._rows_of(rank, ())[0])
         places = [own, own + 1, len(numbers) - 1, 0, own - 1, own + 2]
         return [bisect_left(self._numbers, numbers[i]) for i in places if 0 <= i < len(numbers)]
 
     def _by_interest(self, band: Sequence[Axis]) -> Iterator[int]:
-        telling = [self._telling_rows(axis) for axis in band]
+        wanted = [self._rows_to_keep(axis) for axis in band]
         yield from (0, self.height - 1)
-        for tier in itertools.zip_longest(*telling, fillvalue=0):
+        for tier in itertools.zip_longest(*wanted, fillvalue=0):
             yield from tier
         for index in itertools.count():
-            yield from (index, min(telling[0][0] + index, self.height - 1))
+            yield from (index, min(wanted[0][0] + index, self.height - 1))
 
     def rows(self, band: Sequence[Axis], whole_up_to: int, otherwise: int) -> list[Row]:
         """Every row if there are few, and otherwise about that many."""
@@ -95,23 +95,23 @@ class Grid:
 
     def cells(self, axis: Axis, rows: Sequence[Row]) -> dict[int, Cell]:
         """By rank, for the ranks of those rows that are in the layout."""
-        survey, layout = self._survey, self._survey.layout
+        summary, layout = self._summary, self._summary.layout
         ranks = [rank for row in rows for rank in row.ranks if rank in layout]
         groups = {rank: layout._group_number(axis.names, rank) for rank in ranks}
         colours = _colours(groups, rows)
         members = {group: rank for rank, group in groups.items()} if axis.is_mixed else {}
-        strays = {
-            group for group, rank in members.items() if len(survey.hosts_of(rank, axis.names)) > 1
+        marked = {
+            group for group, rank in members.items() if len(summary.hosts_of(rank, axis.names)) > 1
         }
-        followed = layout._group_number(axis.names, survey.followed(axis))
+        followed = layout._group_number(axis.names, summary.followed(axis))
         return {
-            rank: Cell(group, colours[group], group in strays, group == followed)
+            rank: Cell(group, colours[group], group in marked, group == followed)
             for rank, group in groups.items()
         }
 
 
 def _colours(groups: dict[int, int], rows: Sequence[Row]) -> dict[int, int]:
-    """Gives the groups each colour in turn, passing over those of the groups that they touch."""
+    """Gives the groups each colour in turn, but never the colour of an adjacent group."""
     beside = (pair for row in rows for pair in itertools.pairwise(row.ranks))
     below = (
         pair
@@ -124,9 +124,9 @@ def _colours(groups: dict[int, int], rows: Sequence[Row]) -> dict[int, int]:
             touching[groups[one]].add(groups[other])
             touching[groups[other]].add(groups[one])
     colours: dict[int, int] = {}
-    turns = itertools.cycle(range(COLOURS))
+    palette = itertools.cycle(range(COLOURS))
     for group in dict.fromkeys(groups.values()):
         taken = {colours.get(other) for other in touching[group]}
-        free = (colour for colour in itertools.islice(turns, COLOURS) if colour not in taken)
+        free = (colour for colour in itertools.islice(palette, COLOURS) if colour not in taken)
         colours[group] = next(free, group % COLOURS)
     return colours

@@ -7,11 +7,10 @@ from typing import SupportsIndex
 from xml.etree.ElementTree import Element
 
 from orthostrat._core import Layout
-from orthostrat._plurals import counted
 from orthostrat._show.canvas import INK, MARGIN, PALE_INK, PAPER, RULE, Canvas, text_width
 from orthostrat._show.grid import Cell, Grid, Row, in_bands
-from orthostrat._show.survey import MOST_RANKS, Axis, Survey, Table
-from orthostrat._show.text import shorten, wrap
+from orthostrat._show.summary import MOST_RANKS, Axis, Summary, Table
+from orthostrat._text import column_widths, counted, shorten, wrap
 
 # Eight hues in four tones.
 _LIGHT = ["#93c2f0", "#ffb877", "#9fdcae", "#f7a3bb", "#8fe0e3", "#f3dc6b", "#c7aef2", "#d0bfa8"]
@@ -33,25 +32,25 @@ def _name(name: str) -> str:
     return shorten(name, _LONGEST_NAME)
 
 
-def _verdict_colour(crosses: bool) -> str:
+def _locality_colour(crosses: bool) -> str:
     return _CROSSES if crosses else _INSIDE
 
 
 class _Picture:
     """Draws from the top down; `_y` is the bottom of what is there."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._survey, self._grid, self._y = survey, Grid(survey), MARGIN
-        reaches = (f"{axis.label}: {axis.reach}" for axis in survey.axes)
-        self._canvas = Canvas(survey.title(str), "; ".join([survey.subtitle(), *reaches]))
-        self._has_overview = self._grid.height > _WHOLE_ROWS and len(survey.hosts) > 1
+    def __init__(self, summary: Summary) -> None:
+        self._summary, self._grid, self._y = summary, Grid(summary), MARGIN
+        details = (f"{axis.label}: {axis.locality_detail}" for axis in summary.axes)
+        self._canvas = Canvas(summary.title(str), "; ".join([summary.subtitle(), *details]))
+        self._has_overview = self._grid.height > _WHOLE_ROWS and len(summary.hosts) > 1
         last = self._grid.last_row
         self._left = (
             MARGIN + max(text_width(f"host {last.host}", 12), text_width("all hosts", 12)) + 10
         )
         self._cell_width = max(text_width(str(last.ranks[-1]), 11) + 6, 30)
         self._host_width = self._grid.columns * (self._cell_width + _SPACE) - _SPACE + 2 * _PADDING
-        headings = map(self._heading_width, survey.panels)
+        headings = map(self._heading_width, summary.panels)
         self._panel_width = max(self._host_width, _LEAST_PANEL_WIDTH, *headings)
 
     def _prose(self, text: str, size: int, **values: str) -> None:
@@ -61,10 +60,7 @@ class _Picture:
 
     def _table(self, table: Table) -> None:
         rows = [table.head, *table.rows]
-        widths = [
-            max(text_width(text, is_bold=True) for text in column)
-            for column in zip(*rows, strict=True)
-        ]
+        widths = column_widths(rows, lambda text: text_width(text, is_bold=True))
         for (name, *numbers, prose), crosses in zip(rows, [None, *table.crosses], strict=True):
             self._y += _LINE
             y, x = self._y - 5, MARGIN + widths[0]
@@ -72,7 +68,7 @@ class _Picture:
                 ink = last_ink = PALE_INK
                 self._canvas.write(MARGIN, y, name, fill=ink)
             else:
-                ink, last_ink = INK, _verdict_colour(crosses)
+                ink, last_ink = INK, _locality_colour(crosses)
                 self._canvas.write(MARGIN, y, name, font_weight="bold")
             for number, width in zip(numbers, widths[1:], strict=False):
                 x += width + 16
@@ -81,21 +77,21 @@ class _Picture:
 
     @staticmethod
     def _badge_width(axis: Axis) -> int:
-        return text_width(axis.verdict, 11, is_bold=True) + 14
+        return text_width(axis.locality, 11, is_bold=True) + 14
 
     def _heading_width(self, axis: Axis) -> int:
         return text_width(_name(axis.label), 15, is_bold=True) + 10 + self._badge_width(axis)
 
     def _heading(self, axis: Axis, x: int, y: int) -> None:
         self._canvas.write(x, y + 14, _name(axis.label), font_size=15, font_weight="bold")
-        width, colour = self._badge_width(axis), _verdict_colour(axis.crossing > 0)
+        width, colour = self._badge_width(axis), _locality_colour(axis.crossing > 0)
         x += self._heading_width(axis) - width
         fill, ink = (colour, PAPER) if axis.crossing else (PAPER, colour)
         self._canvas.add("rect", x=x, y=y, width=width, height=18, rx=9, fill=fill, stroke=colour)
         self._canvas.write(
             x + width / 2,
             y + 13,
-            axis.verdict,
+            axis.locality,
             font_size=11,
             font_weight="bold",
             text_anchor="middle",
@@ -110,17 +106,17 @@ class _Picture:
             return
         fill = _FILLS[cell.colour]
         ink = PAPER if fill in _DARK else INK
-        if self._survey.rank is not None:
+        if self._summary.rank is not None:
             fill, ink = (_LIGHT[0], INK) if cell.is_followed else (_UNCHOSEN, PALE_INK)
-            if rank == self._survey.rank:
+            if rank == self._summary.rank:
                 fill, ink = _DARK[0], PAPER
         group = add("g", panel, transform=f"translate({x + width / 2:g} {y})", fill=ink)
         shape = add("rect", group, x=-width / 2, fill=fill, **box)
-        if cell.is_followed and (self._has_overview or self._survey.rank is not None):
+        if cell.is_followed and (self._has_overview or self._summary.rank is not None):
             shape.attrib |= {"stroke": INK, "stroke-width": "1.5"}
         add("text", group, y=13).text = str(rank)
         add("text", group, y=24, font_size=9).text = f"g{cell.group}"
-        if cell.is_stray:
+        if cell.is_marked:
             add("path", group, d=f"M{width / 2 - 7:g} {_CELL_HEIGHT - 1}h6v-6z")
 
     def _hosts(self, axis: Axis, x: int, rows: Sequence[Row], tops: Sequence[int]) -> None:
@@ -155,14 +151,14 @@ class _Picture:
 
     def _overview(self, axis: Axis, x: int) -> int:
         """A square for every host, filled where one group lies. Returns the bottom."""
-        survey, hosts = self._survey, self._survey.hosts
+        summary, hosts = self._summary, self._summary.hosts
         per_square = -(-len(hosts) // _MOST_SQUARES)
         count = -(-len(hosts) // per_square)
         columns = 32 if count <= 512 else 64
         pitch, top = self._panel_width / columns, self._y + 30
-        rank = survey.followed(axis)
-        own = survey.hosts_of(rank, axis.names)
-        number = survey.layout._group_number(axis.names, rank)
+        rank = summary.followed(axis)
+        own = summary.hosts_of(rank, axis.names)
+        number = summary.layout._group_number(axis.names, rank)
         caption = f"group {number} is on {len(own):,} of {counted(len(hosts), 'host')}"
         self._canvas.write(x, top - 8, caption, font_size=12)
 
@@ -187,8 +183,8 @@ class _Picture:
         starts = [bisect_left(own, host) for host in hosts[::per_square]]
         spans = enumerate(itertools.pairwise([*starts, len(own)]))
         draw([square for square, (start, stop) in spans if start < stop], _DARK[0])
-        if survey.rank is not None:
-            left, middle = place(bisect_left(hosts, rank // survey.per_host) // per_square)
+        if summary.rank is not None:
+            left, middle = place(bisect_left(hosts, rank // summary.per_host) // per_square)
             ring = {"cx": left + (pitch - 1) / 2, "cy": middle, "r": pitch / 2 + 3}
             self._canvas.add("circle", None, fill="none", stroke=_CROSSES, stroke_width=1.5, **ring)
         return round(top + -(-count // columns) * pitch)
@@ -207,46 +203,46 @@ class _Picture:
             self._canvas.write(MARGIN, self._y + 22, "all hosts", font_size=12, fill=PALE_INK)
             self._y = max(map(self._overview, band, lefts))
 
-    def _key(self) -> str:
-        survey = self._survey
-        key = "Each cell is a rank, above the number of its group."
-        if any(axis.is_mixed for axis in survey.panels):
-            key += " A triangle marks the groups that cross hosts."
-        if survey.rank is not None:
-            key += f" Rank {survey.rank} is dark blue, and the rest of its group light blue."
+    def _legend(self) -> str:
+        summary = self._summary
+        legend = "Each cell is a rank, above the number of its group."
+        if any(axis.is_mixed for axis in summary.panels):
+            legend += " A triangle marks the groups that cross hosts."
+        if summary.rank is not None:
+            legend += f" Rank {summary.rank} is dark blue, and the rest of its group light blue."
         if self._has_overview:
-            per_square = counted(-(-len(survey.hosts) // _MOST_SQUARES), "host")
-            key += f" Each small square is {per_square}, blue where the outlined group lies."
-        return key
+            per_square = counted(-(-len(summary.hosts) // _MOST_SQUARES), "host")
+            legend += f" Each small square is {per_square}, blue where the outlined group lies."
+        return legend
 
     def draw(self) -> str:
-        survey = self._survey
-        self._prose(survey.title(_name), 18, font_weight="bold")
-        self._prose(survey.subtitle(), 13, fill=PALE_INK)
+        summary = self._summary
+        self._prose(summary.title(_name), 18, font_weight="bold")
+        self._prose(summary.subtitle(), 13, fill=PALE_INK)
         self._y += 8
-        self._table(survey.summary(_name))
-        if survey.rank is not None:
+        self._table(summary.axes_table(_name))
+        if summary.rank is not None:
             self._y += 14
-            self._prose(survey.rank_title(survey.rank, _name), 13, font_weight="bold")
-            self._table(survey.rank_groups(survey.rank, _name))
+            self._prose(summary.rank_title(summary.rank, _name), 13, font_weight="bold")
+            self._table(summary.rank_groups(summary.rank, _name))
         side_by_side = (_USUAL_WIDTH - self._left) // (self._panel_width + _BETWEEN_PANELS)
-        for band in in_bands(survey.panels, side_by_side):
+        for band in in_bands(summary.panels, side_by_side):
             self._band(band)
         self._y += 12
-        self._prose(self._key(), 12, fill=PALE_INK)
+        self._prose(self._legend(), 12, fill=PALE_INK)
         return self._canvas.finish(self._y - 6)
 
 
-def draw(survey: Survey) -> str:
-    return _Picture(survey).draw()
+def draw(summary: Summary) -> str:
+    return _Picture(summary).draw()
 
 
 def to_svg(
     layout: Layout, per_host: int, axes: str | Iterable[str] | None, rank: SupportsIndex | None
 ) -> str:
-    return draw(Survey(layout, per_host, axes, rank))
+    return draw(Summary(layout, per_host, axes, rank))
 
 
 def for_notebook(layout: Layout, per_host: int) -> str | None:
     """None makes the notebook show the layout's repr."""
-    return draw(Survey(layout, per_host)) if layout.size <= MOST_RANKS else None
+    return draw(Summary(layout, per_host)) if layout.size <= MOST_RANKS else None

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from orthostrat._show.grid import Cell, Grid, Row, in_bands
-from orthostrat._show.survey import Axis, Survey, Table
-from orthostrat._show.text import pad, shorten, width, wrap
+from orthostrat._show.summary import Axis, Summary, Table
+from orthostrat._text import column_widths, format_row, shorten, width, wrap
 
 # Of xterm's 256: eight hues in four tones. Both colours are set, to suit any theme.
 _CELL_STYLES = [
@@ -17,7 +17,7 @@ _CELL_STYLES = [
     ]
     for fill in fills
 ]
-_MATE, _ASKED = _CELL_STYLES[0], _CELL_STYLES[8]
+_PEER, _ASKED = _CELL_STYLES[0], _CELL_STYLES[8]
 _BOLD, _FAINT, _CROSSES, _INSIDE = "1", "2", "1;31", "32"
 
 _NARROWEST = 40
@@ -29,16 +29,16 @@ _WHOLE_ROWS, _KEPT_ROWS = 36, 20
 
 
 class _Page:
-    def __init__(self, survey: Survey, columns: int, encoding: str, has_colour: bool) -> None:
-        self._survey, self._encoding, self._has_colour = survey, encoding, has_colour
+    def __init__(self, summary: Summary, columns: int, encoding: str, has_colour: bool) -> None:
+        self._summary, self._encoding, self._has_colour = summary, encoding, has_colour
         self._width = max(columns, _NARROWEST)
-        last_host = survey.hosts[-1]
+        last_host = summary.hosts[-1]
         self._host_width = max(len("host"), len(str(last_host)))
-        last_rank = (last_host + 1) * survey.per_host - 1
+        last_rank = (last_host + 1) * summary.per_host - 1
         self._ranks_width = max(len("ranks"), len(f"{last_rank}-{last_rank}"))
         self._room = self._width - width(self._margin("", ""))
-        widest = max(map(self._cell_width, survey.panels))
-        self._grid = Grid(survey, self._room // widest)
+        widest = max(map(self._cell_width, summary.panels))
+        self._grid = Grid(summary, self._room // widest)
 
     def _paint(self, text: str, style: str) -> str:
         return f"\x1b[{style}m{text}\x1b[0m" if self._has_colour else text
@@ -53,11 +53,10 @@ class _Page:
 
     def _table(self, table: Table) -> Iterator[str]:
         rows = [table.head, *table.rows]
-        widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
+        widths = column_widths(rows)
         styles = [_FAINT, *(_CROSSES if crosses else _INSIDE for crosses in table.crosses)]
-        for (name, *numbers, prose), style in zip(rows, styles, strict=True):
-            cells = [pad(name, widths[0]), *map(str.rjust, numbers, widths[1:])]
-            start = "  ".join(cells)
+        for (*cells, prose), style in zip(rows, styles, strict=True):
+            start = format_row(cells, widths[:-1], left=1)
             indent = width(start) + 2
             start = self._paint(start, _FAINT) if style == _FAINT else start
             if self._width - indent < min(_LEAST_PROSE, widths[-1]):
@@ -71,32 +70,32 @@ class _Page:
         return f"{host:>{self._host_width}} {ranks:>{self._ranks_width}}  "
 
     def _cell_width(self, axis: Axis) -> int:
-        has_marks = axis.is_mixed or self._survey.rank is not None
+        has_marks = axis.is_mixed or self._summary.rank is not None
         return len(str(axis.groups - 1)) + 1 + has_marks
 
     def _panel_width(self, axis: Axis) -> int:
-        heading = max(width(self._name(axis.label)), len(axis.verdict))
+        heading = max(width(self._name(axis.label)), len(axis.locality))
         return max(self._grid.columns * self._cell_width(axis), heading)
 
     def _cell(self, axis: Axis, rank: int, cell: Cell | None) -> str:
         digits, columns = len(str(axis.groups - 1)), self._cell_width(axis)
         if cell is None:
             return self._paint(f" {'.':>{digits}} "[-columns:], _FAINT)
-        asked = self._survey.rank
+        asked = self._summary.rank
         if asked is not None and cell.is_followed:
             opening, closing = "[]" if rank == asked else "()"
         else:
-            opening, closing = " ", "*" if cell.is_stray else " "
+            opening, closing = " ", "*" if cell.is_marked else " "
         text = f"{opening}{cell.group}{closing}".rjust(digits + 2)[-columns:]
         if asked is None:
             return self._paint(text, _CELL_STYLES[cell.colour])
-        return self._paint(text, _ASKED if rank == asked else _MATE if cell.is_followed else _FAINT)
+        return self._paint(text, _ASKED if rank == asked else _PEER if cell.is_followed else _FAINT)
 
     def _panel(self, axis: Axis, rows: Sequence[Row]) -> Iterator[str]:
         """Two lines of heading and one for each row, all of one width."""
         columns, cells = self._panel_width(axis), self._grid.cells(axis, rows)
-        verdict_style = _CROSSES if axis.crossing else _INSIDE
-        for text, style in [(self._name(axis.label), _BOLD), (axis.verdict, verdict_style)]:
+        locality_style = _CROSSES if axis.crossing else _INSIDE
+        for text, style in [(self._name(axis.label), _BOLD), (axis.locality, locality_style)]:
             yield self._paint(text, style) + " " * (columns - width(text))
         for row in rows:
             line = "".join(self._cell(axis, rank, cells.get(rank)) for rank in row.ranks)
@@ -104,9 +103,9 @@ class _Page:
 
     def _band(self, band: Sequence[Axis], rows: Sequence[Row]) -> Iterator[str]:
         panels = (self._panel(axis, rows) for axis in band)
-        names, verdicts, *lines = map(_BETWEEN_PANELS.join, zip(*panels, strict=True))
+        names, localities, *lines = map(_BETWEEN_PANELS.join, zip(*panels, strict=True))
         yield self._margin("", "") + names
-        yield self._paint(self._margin("host", "ranks"), _FAINT) + verdicts
+        yield self._paint(self._margin("host", "ranks"), _FAINT) + localities
         for row, line in zip(rows, lines, strict=True):
             if row.left_out:
                 yield self._paint(f"{'...':>{self._host_width}}  {self._grid.gap(row)}", _FAINT)
@@ -114,7 +113,7 @@ class _Page:
             yield self._margin(str(row.host), ranks) + line
 
     def _bands(self) -> list[Sequence[Axis]]:
-        panels = self._survey.panels
+        panels = self._summary.panels
         for most in range(len(panels), 1, -1):
             bands = in_bands(panels, most)
             blanks = ([" " * self._panel_width(axis) for axis in band] for band in bands)
@@ -122,32 +121,34 @@ class _Page:
                 return bands
         return in_bands(panels, 1)
 
-    def _key(self) -> str:
-        key = "Each cell is a rank, and shows the number of its group."
-        if any(axis.is_mixed for axis in self._survey.panels):
-            key += " * marks the groups that cross hosts."
-        if self._survey.rank is not None:
-            key += f" [n] is rank {self._survey.rank}, and (n) the rest of its group."
-        return key
+    def _legend(self) -> str:
+        legend = "Each cell is a rank, and shows the number of its group."
+        if any(axis.is_mixed for axis in self._summary.panels):
+            legend += " * marks the groups that cross hosts."
+        if self._summary.rank is not None:
+            legend += f" [n] is rank {self._summary.rank}, and (n) the rest of its group."
+        return legend
 
     def lines(self) -> Iterator[str]:
-        survey = self._survey
-        yield from self._prose(f"{survey.title(self._name)}: {survey.subtitle()}", _BOLD)
+        summary = self._summary
+        yield from self._prose(f"{summary.title(self._name)}: {summary.subtitle()}", _BOLD)
         yield ""
-        yield from self._table(survey.summary(self._name))
+        yield from self._table(summary.axes_table(self._name))
         bands = self._bands()
         whole, kept = max(_WHOLE_ROWS // len(bands), 12), min(max(_KEPT_ROWS // len(bands), 6), 12)
         for band in bands:
             yield ""
             yield from self._band(band, self._grid.rows(band, whole, kept))
         yield ""
-        yield from self._prose(self._key(), _FAINT)
+        yield from self._prose(self._legend(), _FAINT)
         # Last, where it stays on the screen.
-        if survey.rank is not None:
+        if summary.rank is not None:
             yield ""
-            yield from self._prose(survey.rank_title(survey.rank, self._name), _BOLD)
-            yield from self._table(survey.rank_groups(survey.rank, self._name))
+            yield from self._prose(summary.rank_title(summary.rank, self._name), _BOLD)
+            yield from self._table(summary.rank_groups(summary.rank, self._name))
 
 
-def draw(survey: Survey, columns: int, encoding: str, has_colour: bool) -> str:
-    return "\n".join(line.rstrip() for line in _Page(survey, columns, encoding, has_colour).lines())
+def draw(summary: Summary, columns: int, encoding: str, has_colour: bool) -> str:
+    return "\n".join(
+        line.rstrip() for line in _Page(summary, columns, encoding, has_colour).lines()
+    )

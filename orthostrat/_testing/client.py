@@ -15,7 +15,7 @@ import pytest
 
 from orthostrat._launch.processes import describe_exit
 from orthostrat._testing.messages import Reply, Request, Startup, name_in_module
-from orthostrat._testing.outcome import Verdict
+from orthostrat._testing.outcome import Outcome
 
 # Tests that are ordered by a parameter, or at random, come back to a module.
 _SERVERS_KEPT = 4
@@ -61,11 +61,11 @@ class _Server:
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         self._ready = False
-        orders = startup.scratch / "startup"
-        orders.write_bytes(pickle.dumps((startup, os.getpid(), theirs.fileno(), None)))
+        startup_file = startup.scratch / "startup"
+        startup_file.write_bytes(pickle.dumps((startup, os.getpid(), theirs.fileno(), None)))
         with theirs, self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [*startup.command, orders],
+                [*startup.command, startup_file],
                 stdin=subprocess.DEVNULL,
                 stdout=log if capture else None,
                 stderr=log if capture else None,
@@ -85,11 +85,11 @@ class _Server:
             reply: Reply = pickle.load(self._replies)
             return reply
         except TimeoutError:
-            fate = f"did not collect the module in {self._socket.gettimeout():g} s"
+            ending = f"did not collect the module in {self._socket.gettimeout():g} s"
         except (EOFError, OSError):
-            fate = describe_exit(self._process.wait())
+            ending = describe_exit(self._process.wait())
         log = self._log.read_text(errors="replace")
-        raise _ServerError(f"the process that starts this module's ranks {fate}\n{log}")
+        raise _ServerError(f"the process that starts this module's ranks {ending}\n{log}")
 
     def close(self, interruption: int = 0) -> None:
         if interruption:
@@ -142,7 +142,7 @@ class ForkServers:
 
     def run(
         self, item: pytest.Item, size: int, may_die: frozenset[int], timeout: float, share_gpu: bool
-    ) -> Verdict:
+    ) -> Outcome:
         """Run a test on its ranks."""
         tmp_path = None
         if "tmp_path" in getattr(item, "fixturenames", ()):
@@ -162,9 +162,9 @@ class ForkServers:
         self._servers[item.path] = server
         if len(self._servers) > _SERVERS_KEPT:
             self._servers.pop(next(iter(self._servers))).close()
-        verdict = Verdict(item, request, reply)
+        outcome = Outcome(item, request, reply)
         shutil.rmtree(folder)
-        return verdict
+        return outcome
 
     def close(self) -> None:
         """End every server."""

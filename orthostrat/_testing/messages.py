@@ -13,7 +13,7 @@ class Startup(NamedTuple):
     """How to start a pytest that collects one module just as the user's did."""
 
     command: list[str]
-    """Runs `_pytest_server.main` on the file that is named after it."""
+    """Runs `server.main` on the file that is named after it."""
     arguments: list[str]
     options: dict[str, Any]
     """These replace what the arguments say."""
@@ -45,7 +45,7 @@ class Reply(NamedTuple):
     codes: list[int]
     failures: list[int]
     """The ranks that did not pass, root cause first."""
-    overdue: list[int]
+    timed_out: list[int]
     """The ranks that were running at the deadline."""
 
 

@@ -18,7 +18,7 @@ from orthostrat._testing.messages import (
     read_records,
 )
 
-_RUNNER_FRAME = re.compile(r'  File "(.*/(_pytest/|pluggy/|orthostrat/_pytest_)|<string>)')
+_RUNNER_FRAME = re.compile(r'  File "(.*/(_pytest/|pluggy/)|<string>)')
 
 
 class _RankResult:
@@ -65,38 +65,42 @@ class _RankResult:
         message = (crash.message if crash else self.problem.longreprtext).partition("\n")[0]
         return f"rank {self.number} {self.problem.outcome}: {message}"
 
-    def weight(self) -> int:
-        """The lowest decides the test: a failure of its own, a skip, then a mere consequence."""
+    def precedence(self) -> int:
+        """The lowest decides the test: a failure of its own, then a skip, then a lost peer."""
         if self.lost_peer:
             return 2
         return 1 if self.problem and self.problem.skipped else 0
 
 
-class Verdict:
+class Outcome:
     """The outcome of one test."""
 
     def __init__(self, item: pytest.Item, request: Request, reply: Reply) -> None:
         ranks = [_RankResult(item.config, request, *each) for each in enumerate(reply.codes)]
-        failures = sorted((ranks[number] for number in reply.failures), key=_RankResult.weight)
+        failures = sorted((ranks[number] for number in reply.failures), key=_RankResult.precedence)
         self._size, self._has_failures = request.size, bool(failures)
-        self._others = [rank for rank in failures[1:] if rank.weight() != 1]
-        self._decider = (
+        self._others = [rank for rank in failures[1:] if rank.precedence() != 1]
+        self._deciding_rank = (
             failures[0] if failures else next((r for r in ranks if r.finished), ranks[0])
         )
         self._setup_seconds = 0.0
-        self.breakdown = ""
+        self.job_error = ""
         """Why the test fails, when no rank's own report can say: a crash or the deadline."""
-        if reply.overdue:
-            self.breakdown = _describe_timeout(request, ranks, reply.overdue)
+        if reply.timed_out:
+            self.job_error = _describe_timeout(request, ranks, reply.timed_out)
             self._others = [rank for rank in failures if rank.problem]
-        elif failures and not self._decider.problem:
-            self.breakdown = f"{self._decider.summary()}\n\n{self._decider.stacks()}".strip()
+        elif failures and not self._deciding_rank.problem:
+            self.job_error = (
+                f"{self._deciding_rank.summary()}\n\n{self._deciding_rank.stacks()}".strip()
+            )
         elif not failures:
             # As when the job was stopped from outside: that must not look like a pass.
             for rank in ranks:
                 if not rank.finished and rank.number not in request.may_die:
-                    self.breakdown = rank.summary()
-        self._sections = _sections([self._decider, *(r for r in ranks if r is not self._decider)])
+                    self.job_error = rank.summary()
+        self._sections = _sections(
+            [self._deciding_rank, *(r for r in ranks if r is not self._deciding_rank)]
+        )
         _replay(item, [record for rank in ranks for record in rank.records])
 
     def amend(self, report: pytest.TestReport) -> None:
@@ -106,11 +110,11 @@ class Verdict:
             self._setup_seconds, report.duration = report.duration, 0.0
         elif report.when == "call":
             report.duration = self._setup_seconds
-        if self.breakdown:
+        if self.job_error:
             if report.when == "call" and report.failed and self._others:
                 report.sections.insert(0, ("other ranks", self._describe_others()))
             return
-        phases = [each for each in self._decider.reports if each.when == report.when]
+        phases = [each for each in self._deciding_rank.reports if each.when == report.when]
         theirs = next((each for each in phases if not each.passed), phases[0] if phases else None)
         if theirs is None:
             return
@@ -122,8 +126,8 @@ class Verdict:
         if hasattr(theirs, "wasxfail"):
             report.wasxfail = theirs.wasxfail
         if report.failed and self._has_failures:
-            heading = f"rank {self._decider.number} of {self._size} failed first"
-            text = f"{self._decider.summary()}\n{self._describe_others()}".strip()
+            heading = f"rank {self._deciding_rank.number} of {self._size} failed first"
+            text = f"{self._deciding_rank.summary()}\n{self._describe_others()}".strip()
             if add_section := getattr(report.longrepr, "addsection", None):
                 add_section(heading, text)
             else:
@@ -133,36 +137,32 @@ class Verdict:
         return "\n".join(rank.summary() for rank in self._others)
 
 
-def _describe_timeout(request: Request, ranks: list[_RankResult], overdue: list[int]) -> str:
+def _describe_timeout(request: Request, ranks: list[_RankResult], timed_out: list[int]) -> str:
     parts = [f"the test did not end within {request.timeout:g} s"]
     for rank in ranks:
-        if rank.number in overdue:
+        if rank.number in timed_out:
             parts.append(f"rank {rank.number} was at:\n{rank.stacks() or '(it gave no stack)'}")
         else:
-            fate = "finished" if rank.finished else f"ended: it {describe_exit(rank.code)}"
-            parts.append(f"rank {rank.number} had {fate}")
+            ending = "finished" if rank.finished else f"ended: it {describe_exit(rank.code)}"
+            parts.append(f"rank {rank.number} had {ending}")
     return "\n\n".join(parts)
 
 
 def _sections(ranks: list[_RankResult]) -> list[tuple[str, str]]:
     sections = []
     for rank in ranks:
-        sections += [(f"Captured {kind}", rank.read(kind)) for kind in ("stdout", "stderr")]
-        sections += rank.reports[-1].sections if rank.reports else []
-        sections = [
-            (title if " on rank " in title else f"{title} on rank {rank.number}", text)
-            for title, text in sections
-            if text
-        ]
+        own = [(f"Captured {kind}", rank.read(kind)) for kind in ("stdout", "stderr")]
+        own += rank.reports[-1].sections if rank.reports else []
+        sections += [(f"{title} on rank {rank.number}", text) for title, text in own if text]
     return sections
 
 
 def _replay(item: pytest.Item, records: list[object]) -> None:
     """Repeat here what ranks did that concerns the whole session."""
-    for said in dict.fromkeys(record for record in records if isinstance(record, Warned)):
+    for warning in dict.fromkeys(record for record in records if isinstance(record, Warned)):
         # Its class may live in a module that only the rank imported.
-        category = getattr(sys.modules.get(said.category_module), said.category, Warning)
-        message = warnings.WarningMessage(said.text, category, said.filename, said.line)
+        category = getattr(sys.modules.get(warning.category_module), warning.category, Warning)
+        message = warnings.WarningMessage(warning.text, category, warning.filename, warning.line)
         item.ihook.pytest_warning_recorded.call_historic(
             kwargs={
                 "warning_message": message,

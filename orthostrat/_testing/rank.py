@@ -42,7 +42,7 @@ class Notice(enum.IntEnum):
 
 
 class _Stopped(pytest.skip.Exception):  # type: ignore[name-defined, misc]
-    """Takes a rank to its teardown. As a skip, it passes `except Exception` and needs no repr."""
+    """Jumps to a rank's teardown. As a skip, it escapes `except Exception` and needs no repr."""
 
 
 def _follows_lost_peer(error: BaseException | None) -> bool:
@@ -130,7 +130,7 @@ class RankRunner:
         self._lost_peer = _follows_lost_peer(error)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._stopped:  # Whatever follows is our own doing.
+        if self._stopped:  # Later reports only result from our stopping the test.
             return
         report.user_properties = [(name, _plain(value)) for name, value in report.user_properties]
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
@@ -142,9 +142,11 @@ class RankRunner:
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
-            said, kind = warning_message, warning_message.category
-            text = str(said.message)
-            self._record(Warned(text, kind.__module__, kind.__name__, said.filename, said.lineno))
+            warning, kind = warning_message, warning_message.category
+            text = str(warning.message)
+            self._record(
+                Warned(text, kind.__module__, kind.__name__, warning.filename, warning.lineno)
+            )
 
     @pytest.fixture
     def tmp_path(self) -> Path:

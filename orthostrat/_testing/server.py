@@ -22,7 +22,7 @@ import pytest
 
 import orthostrat
 from orthostrat._launch import processes
-from orthostrat._launch.output import Relay
+from orthostrat._launch.output import OutputForwarder
 from orthostrat._launch.supervisor import Rank, Supervisor, rank_environments
 from orthostrat._pytest_plugin import IN_SERVER
 from orthostrat._testing.messages import Reply, Request, Startup, name_in_module
@@ -35,13 +35,13 @@ class _TestSupervisor(Supervisor):
     stop_signal = STOP
 
     def __init__(self, server: "_Server", request: Request) -> None:
-        super().__init__(Relay(), _GRACE_SECONDS)
+        super().__init__(OutputForwarder(), _GRACE_SECONDS)
         self._server = server
         self._request = request
         self._notices, self._notices_write_end = os.pipe()
         os.set_blocking(self._notices, False)
         self._finished: set[int] = set()
-        self._overdue: list[int] = []
+        self._timed_out: list[int] = []
         self.wake_on = [self._notices]
         self.wake_at = time.monotonic() + request.timeout
 
@@ -52,20 +52,20 @@ class _TestSupervisor(Supervisor):
         self.run(rank_environments(os.environ, request.size, share_gpu=request.share_gpu))
         os.close(self._notices)
         os.close(self._notices_write_end)
-        self.relay.finish()
+        self.forwarder.finish()
         codes = [rank.code or 0 for rank in self.ranks]
-        return Reply(codes, [rank.number for rank in self.failures], self._overdue)
+        return Reply(codes, [rank.number for rank in self.failures], self._timed_out)
 
-    def become(self, rank: Rank) -> NoReturn:
+    def run_rank(self, rank: Rank) -> NoReturn:
         os.close(self._notices)
-        self._server.become(rank, self._request, self._notices_write_end)
+        self._server.run_rank(rank, self._request, self._notices_write_end)
 
-    def attend(self) -> None:
+    def poll(self) -> None:
         self._read_notices()
         if self.wake_at <= time.monotonic():
             self.wake_at = float("inf")
             if not self.stopping:
-                self._overdue = [rank.number for rank in self.running]
+                self._timed_out = [rank.number for rank in self.running]
                 # Freeze them all first, or one's death would move the others on.
                 self.send(signal.SIGSTOP)
                 self.stop(DUMP_STACKS)
@@ -78,7 +78,7 @@ class _TestSupervisor(Supervisor):
                 else:
                     self.fail(self.ranks[number], lost_peer=notice == Notice.LOST_PEER)
 
-    def exited(self, rank: Rank) -> None:
+    def on_exit(self, rank: Rank) -> None:
         self._read_notices()
         excused = rank.number in self._finished or rank.number in self._request.may_die
         was_stopped = rank.told_to_stop and rank.code in (-signal.SIGKILL, -DUMP_STACKS)
@@ -150,7 +150,7 @@ class _Server:
         # Made on first use, which ranks would race for.
         session.config._tmp_path_factory.getbasetemp()  # type: ignore[attr-defined]
         if self._assignment:
-            self._run_rank(*self._assignment, self._channel)
+            self._run_test(*self._assignment, self._channel)
         self._forks = _can_fork()
         gc.freeze()  # A collection in a rank would copy every page that holds an object.
         with socket.socket(fileno=self._channel) as channel, suppress(EOFError, ConnectionError):
@@ -162,7 +162,7 @@ class _Server:
         # The end of a session is when plugins write their files, which is not for us to do.
         os._exit(0)
 
-    def become(self, rank: Rank, request: Request, notices: int) -> NoReturn:
+    def run_rank(self, rank: Rank, request: Request, notices: int) -> NoReturn:
         os.close(self._channel)
         if request.capture:
             for descriptor, kind in enumerate(("stdout", "stderr"), start=1):
@@ -171,17 +171,17 @@ class _Server:
         added = dict(rank.environ.items() - os.environ.items())
         if self._forks:
             os.environ.update(added)
-            self._run_rank(request, rank.number, notices)
-        orders = request.file(rank.number, "startup")
-        orders.write_bytes(
+            self._run_test(request, rank.number, notices)
+        startup_file = request.file(rank.number, "startup")
+        startup_file.write_bytes(
             pickle.dumps((self._startup, os.getppid(), notices, (request, rank.number)))
         )
         os.set_inheritable(notices, True)
         os.chdir(self._cwd)
         command = self._startup.command
-        os.execve(command[0], [*command, str(orders)], self._environ | added)
+        os.execve(command[0], [*command, str(startup_file)], self._environ | added)
 
-    def _run_rank(self, request: Request, rank: int, notices: int) -> NoReturn:
+    def _run_test(self, request: Request, rank: int, notices: int) -> NoReturn:
         sys.stdout = sys.__stdout__
         if request.test not in self._items:
             print(
@@ -193,9 +193,9 @@ class _Server:
         self.runner.run(self._items[request.test], request, rank, notices)
 
 
-def main(orders: str) -> NoReturn:
+def main(startup_file: str) -> NoReturn:
     """Be a fork server, or a rank that cannot be forked from one."""
-    startup, parent, channel, assignment = pickle.loads(Path(orders).read_bytes())
+    startup, parent, channel, assignment = pickle.loads(Path(startup_file).read_bytes())
     processes.signal_when_orphaned(signal.SIGKILL, parent)
     os.set_inheritable(channel, False)
     server = _Server(startup, channel, assignment)

@@ -10,7 +10,7 @@ from orthostrat._cli import run
 from orthostrat._cli.bench import arguments, rank
 from orthostrat._cli.bench.collectives import COLLECTIVES
 from orthostrat._cli.bench.patterns import DTYPES, OPS
-from orthostrat._cli.bench.plan import Plan
+from orthostrat._cli.bench.workload import Workload
 from orthostrat._cli.options import UsageError, check_destination, degrees
 from orthostrat._errors import Error
 from orthostrat._job import discovery
@@ -91,8 +91,8 @@ def _launch(options: argparse.Namespace) -> int:
         raise UsageError(
             f"MPI's ranks need its own launcher: mpiexec -n {options.size} orthostrat bench ..."
         )
-    # One complaint, and not one from each rank.
-    Plan.of(options, options.size)
+    # Check the options here, so that an error is printed once and not by every rank.
+    Workload.of(options, options.size)
     if options.json is not None:
         check_destination("--json", options.json)
     program = _RANK_PROGRAM.format(path=sys.path)
@@ -108,7 +108,7 @@ def _bench(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     except UsageError as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     except (Error, ValueError, OSError) as error:
-        # A launcher tells by the class's name which rank only lost its peer.
+        # `orthostrat run` needs the class's name to see that a rank only lost a peer.
         parser.exit(1, f"{parser.prog}: {type(error).__name__}: {error}\n")
     except KeyboardInterrupt:
         return 130

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from orthostrat import _core
-from orthostrat._cli.bench.plan import Plan
+from orthostrat._cli.bench.workload import Workload
 from orthostrat._cli.options import UsageError
 from orthostrat._errors import BackendError
 
@@ -30,9 +30,9 @@ def _gibibytes(size: int) -> str:
     return f"{size / 2**30:,.1f} GiB"
 
 
-def allocate(plan: Plan, on_gpu: bool, ranks_on_host: int) -> Tensors:
-    """Touches nothing, so a size that cannot fit is refused at once."""
-    dtype, counts = plan.dtype, plan.largest()
+def allocate(workload: Workload, on_gpu: bool, ranks_on_host: int) -> Tensors:
+    """Touches no page, so a size that cannot fit is refused at once."""
+    dtype, counts = workload.dtype, workload.largest()
     need = sum(counts) * dtype.size
     # Linux would grant it all, and kill a rank once the pages were used.
     if not on_gpu and need * ranks_on_host > (available := _available_bytes()):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from orthostrat._core import _Borrowed, _Buffer
 
-# Elements. A prime, so that data which is out of place by any chunk of a back end looks wrong.
+# Elements. A prime, so that data which is out of place by any chunk of a backend looks wrong.
 PERIOD = 1021
 _PERIODS_PER_COPY = 128
 
@@ -71,18 +71,18 @@ DTYPES = {
 class _Operands(NamedTuple):
     """Whole numbers whose reduction is exact in every type and order, for any number of members.
 
-    Only `givers` members put one of `values` in an element, a different few in each.
+    Only `contributors` members put one of `values` in an element, a different few in each.
     """
 
     reduce: Callable[[Iterable[int]], int]
     values: range
     neutral: int
-    givers: int
+    contributors: int
 
 
 OPS = {
     "sum": _Operands(sum, range(1, 16), 0, 8),
-    # Among several givers, some member might never decide an element.
+    # Among several contributors, some member might never decide an element.
     "max": _Operands(max, range(3, 100), 2, 1),
     "min": _Operands(min, range(1, 100), 100, 1),
     "prod": _Operands(math.prod, range(1, 3), 1, 6),
@@ -113,16 +113,18 @@ class Patterns:
         self._dtype, self._ranks = dtype, ranks
         self._reduces = op is not None
         self._operands: list[dict[int, int]] = []
-        """For each scalar of the period, the givers' values by position."""
+        """For each scalar of the period, the contributors' values by position."""
         if op is not None:
             self._rule = rule = (_BOOL_OPS if dtype.name == "bool" else OPS)[op]
             self._divisor = len(ranks) if op == "avg" else 1
             length = PERIOD * dtype.scalars
-            noise = [_noise(rank, length) for rank in ranks[: length * rule.givers]]
+            noise = [_noise(rank, length) for rank in ranks[: length * rule.contributors]]
             for index in range(length):
-                givers = ((index * rule.givers + k) % len(ranks) for k in range(rule.givers))
+                contributors = (
+                    (index * rule.contributors + k) % len(ranks) for k in range(rule.contributors)
+                )
                 self._operands.append(
-                    {at: rule.values[noise[at][index] % len(rule.values)] for at in givers}
+                    {at: rule.values[noise[at][index] % len(rule.values)] for at in contributors}
                 )
 
     def of_member(self, position: int) -> Pattern:
@@ -138,7 +140,7 @@ class Patterns:
         if not dtype.precision:
             return Pattern(dtype, dtype.pack([total // divisor for total in totals]))
         # NCCL scales first and then adds, so it rounds at every step unless the scale is exact.
-        roundings = 0 if divisor.bit_count() == 1 else min(divisor, self._rule.givers) + 2
+        roundings = 0 if divisor.bit_count() == 1 else min(divisor, self._rule.contributors) + 2
         values = [total / divisor for total in totals]
         return Pattern(dtype, dtype.pack(values), roundings * 2.0**-dtype.precision)
 
@@ -157,7 +159,7 @@ def fill(tensor: _Buffer, pattern: Pattern) -> None:
         borrowed.write_from(start, stretch)
 
 
-def spoil(tensor: _Buffer, dtype: Dtype) -> None:
+def poison(tensor: _Buffer, dtype: Dtype) -> None:
     """Leave nothing of an earlier call's result. No reduction of our operands gives these bits."""
     fill(tensor, Pattern(dtype, b"\xff" * (PERIOD * dtype.size)))
 
@@ -170,7 +172,7 @@ def _count_wrong_in_period(found: bytes, pattern: Pattern) -> int:
         size = dtype.size
         return sum(found[i : i + size] != right[i : i + size] for i in range(0, len(found), size))
     pairs = zip(dtype.unpack(found), dtype.unpack(right), strict=False)
-    is_close = (abs(value - aim) <= aim * pattern.tolerance for value, aim in pairs)
+    is_close = (abs(value - expected) <= expected * pattern.tolerance for value, expected in pairs)
     return len({index // dtype.scalars for index, close in enumerate(is_close) if not close})
 
 

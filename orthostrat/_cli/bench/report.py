@@ -6,10 +6,10 @@ from typing import Any
 
 from orthostrat import _documents
 from orthostrat._cli.bench.collectives import COLLECTIVES
-from orthostrat._cli.bench.plan import Plan, Series
 from orthostrat._cli.bench.trial import Outcome
+from orthostrat._cli.bench.workload import Series, Workload
 from orthostrat._cli.options import discard_stdout
-from orthostrat._plurals import counted
+from orthostrat._text import counted, format_row
 
 FORMAT, VERSION = "orthostrat-bench", 1
 
@@ -19,13 +19,13 @@ _COLUMNS = ("bytes", "time us", "spread", "algbw GB/s", "busbw GB/s", "wrong")
 class Report:
     """Prints each result as it comes."""
 
-    def __init__(self, plan: Plan, hosts: list[str]) -> None:
-        self._plan, self._hosts = plan, hosts
+    def __init__(self, workload: Workload, hosts: list[str]) -> None:
+        self._workload, self._hosts = workload, hosts
         self._axes: dict[str, dict[str, Any]] = {}
         self._results: list[dict[str, Any]] = []
         self.has_reader = True
         """False once stdout's reader has left, as `head` does."""
-        axes = zip(plan.layout.names, plan.layout.degrees, strict=True)
+        axes = zip(workload.layout.names, workload.layout.degrees, strict=True)
         layout = ",".join(f"{name}={degree}" for name, degree in axes)
         self.say(f"{len(hosts)} ranks on {counted(len(set(hosts)), 'host')}, as {layout}")
 
@@ -38,7 +38,7 @@ class Report:
             discard_stdout()
 
     def _say_row(self, cells: Sequence[str]) -> None:
-        self.say(" ".join(cell.rjust(12) for cell in cells))
+        self.say(format_row(cells, [12] * len(cells), left=0, gap=" "))
 
     @property
     def wrong(self) -> int:
@@ -46,7 +46,7 @@ class Report:
         return sum(bool(result["wrong"]) for result in self._results)
 
     def begin(self, series: Series, backends: list[str]) -> None:
-        label, groups = "+".join(series.axes), self._plan.layout.groups(*series.axes).tolist()
+        label, groups = "+".join(series.axes), self._workload.layout.groups(*series.axes).tolist()
         hosts = max(len({self._hosts[rank] for rank in ranks}) for ranks in groups)
         self._axes[label] = {
             "names": series.axes,
@@ -54,16 +54,16 @@ class Report:
             "hosts_per_group": hosts,
             "groups": groups,
         }
-        words = [series.collective, self._plan.dtype.name * series.moves_data, series.op]
-        carriers = f", by {' and '.join(backends)}" if backends else ""
+        words = [series.collective, self._workload.dtype.name * series.moves_data, series.op]
+        via = f", by {' and '.join(backends)}" if backends else ""
         self.say(
             f"\n{' '.join(filter(None, words))} along {label}: {counted(len(groups), 'group')} of "
-            f"{series.members} ranks on {counted(hosts, 'host')}{carriers}"
+            f"{series.members} ranks on {counted(hosts, 'host')}{via}"
         )
         self._say_row(_COLUMNS)
 
     def add(self, series: Series, backends: list[str], count: int, outcome: Outcome) -> None:
-        size, seconds = count * self._plan.dtype.size, statistics.median(outcome.seconds)
+        size, seconds = count * self._workload.dtype.size, statistics.median(outcome.seconds)
         bandwidth = size / seconds
         bus_bandwidth = bandwidth * COLLECTIVES[series.collective].bus_factor(series.members)
         self._results.append(
@@ -71,7 +71,7 @@ class Report:
                 "axis": "+".join(series.axes),
                 "collective": series.collective,
                 "backends": backends,
-                "dtype": self._plan.dtype.name if count else None,
+                "dtype": self._workload.dtype.name if count else None,
                 "op": series.op,
                 "bytes": size,
                 "seconds": seconds,
@@ -88,7 +88,7 @@ class Report:
         self._say_row([str(size), f"{seconds * 1e6:.2f}", f"{spread:.0%}", *rates, wrong])
 
     def as_json(self) -> bytes:
-        layout = self._plan.layout
+        layout = self._workload.layout
         document = {
             "format": FORMAT,
             "version": VERSION,

@@ -9,7 +9,7 @@ from orthostrat import _core
 from orthostrat._cli.bench import patterns
 from orthostrat._cli.bench.collectives import COLLECTIVES
 from orthostrat._cli.bench.memory import Tensors
-from orthostrat._cli.bench.plan import Series
+from orthostrat._cli.bench.workload import Series
 
 ROUNDS = 5
 
@@ -43,7 +43,7 @@ class Trial:
         is_queued = tensors.on_gpu and count > 0
         self._on_stream = _core._Borrowed(self._tensor, False) if is_queued else None
 
-    def _drain(self) -> None:
+    def _synchronize(self) -> None:
         """Calls on a GPU are only queued, but a copy to the host waits for them."""
         if self._on_stream is not None:
             self._on_stream.read_into(0, bytearray(self._input.dtype.size))
@@ -51,13 +51,13 @@ class Trial:
     def _time(self, calls: int) -> float:
         call = self._call
         _core.get_group().barrier()
-        # Between hosts, the members leave that barrier much further apart than they leave this.
+        # Between hosts, the members leave that barrier much further apart than this call.
         call()
-        self._drain()
+        self._synchronize()
         start = time.perf_counter()
         for _ in itertools.repeat(None, calls):
             call()
-        self._drain()
+        self._synchronize()
         return time.perf_counter() - start
 
     def _calls_to_fill(self, seconds: float) -> int:
@@ -69,7 +69,7 @@ class Trial:
     def _count_wrong(self) -> int:
         kind, group = self._collective, self._group
         patterns.fill(self._tensor, self._input)
-        patterns.spoil(self._out, self._input.dtype)
+        patterns.poison(self._out, self._input.dtype)
         self._call()
         result = self._tensor if kind.out == "none" else self._out
         sources = kind.sources(group.rank, group.nranks)
@@ -82,11 +82,11 @@ class Trial:
         return wrong
 
     def run(self, seconds: float) -> Outcome:
-        # Not what the checked call gets, or data that these calls leave behind would pass.
+        # The timed calls get other data than the checked one, so that stale results look wrong.
         patterns.fill(self._tensor, self._input.from_element(1))
         calls = self._calls_to_fill(seconds / ROUNDS)
         times = [self._time(calls) for _ in range(ROUNDS)]
-        everyones = _core.get_group().all_gather_object((times, self._count_wrong()))
-        all_times, all_wrong = zip(*everyones, strict=True)
+        gathered = _core.get_group().all_gather_object((times, self._count_wrong()))
+        all_times, all_wrong = zip(*gathered, strict=True)
         slowest = [max(round_times) / calls for round_times in zip(*all_times, strict=True)]
         return Outcome(calls, slowest, sum(all_wrong) if self._count else None)

@@ -1,6 +1,6 @@
-"""`orthostrat doctor`: says what this machine has, what it lacks and whether the back ends work.
+"""`orthostrat doctor`: says what this machine has, what it lacks and whether the backends work.
 
-Every command imports this module, so the slow imports wait until it is the one that runs.
+`orthostrat --help` imports this module too, so the slow imports wait until the command runs.
 """
 
 import argparse
@@ -8,6 +8,8 @@ import signal
 import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
+
+from orthostrat._text import format_row
 
 if TYPE_CHECKING:
     from orthostrat._cli.doctor.checks import Finding
@@ -32,9 +34,9 @@ def add_parser(commands: Any) -> None:
     """Add the `doctor` subcommand."""
     parser = commands.add_parser(
         "doctor",
-        help="report the GPUs, libraries and frameworks here, and try each back end",
+        help="report the GPUs, libraries and frameworks here, and try each backend",
         description="Report the driver, GPUs, NCCL, NVRTC, MPI and frameworks that this Python "
-        "finds, and run an all-reduce on each back end. Exits with 1 if something that is present "
+        "finds, and run an all-reduce on each backend. Exits with 1 if something that is present "
         "fails.",
         allow_abbrev=False,
     )
@@ -68,7 +70,7 @@ def _table(findings: Mapping[str, "Finding"]) -> Iterator[str]:
     room = width - _LABEL_COLUMNS - _STATUS_COLUMNS
     for label, finding in findings.items():
         status = "FAILED" if finding.status == "failed" else finding.status
-        margin = f"{label:{_LABEL_COLUMNS}}{status:{_STATUS_COLUMNS}}"
+        margin = format_row([label, status], [_LABEL_COLUMNS, _STATUS_COLUMNS], left=2, gap="")
         for text in _paragraphs(finding, room):
             # A path stays whole, so that it can be copied.
             for line in textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False):
@@ -96,8 +98,8 @@ def _run(options: argparse.Namespace) -> int:
         parts = {"components": components, "backends": backends}
         print(json.dumps(report | parts, indent=2, default=dataclasses.asdict))
     else:
-        verdict = f"Failed: {', '.join(failed)}." if failed else "Nothing that is here failed."
-        text = "\n".join([*_table(found), "", *_table(tried), "", verdict])
+        conclusion = f"Failed: {', '.join(failed)}." if failed else "Nothing that is here failed."
+        text = "\n".join([*_table(found), "", *_table(tried), "", conclusion])
         encoding = sys.stdout.encoding
         print(text.encode(encoding, "backslashreplace").decode(encoding))
     return 1 if failed else 0

@@ -1,4 +1,4 @@
-"""What `orthostrat doctor` looks for and tries, and how it runs each probe out of harm's way."""
+"""What `orthostrat doctor` looks for and tries, and how it isolates each probe in processes."""
 
 import json
 import os
@@ -15,8 +15,8 @@ from dataclasses import dataclass, field, replace
 from typing import IO, Any, NamedTuple
 
 from orthostrat._cli.doctor import mpi
-from orthostrat._cli.doctor.probes import MARK
-from orthostrat._job import discovery
+from orthostrat._cli.doctor.probes import REPORT_PREFIX
+from orthostrat._job import launchers
 from orthostrat._launch import processes
 from orthostrat._launch.supervisor import rank_environments
 
@@ -101,7 +101,7 @@ _PROBE = (
     "from orthostrat._cli.doctor.probes import main; main(sys.argv[1], float(sys.argv[2]))"
 )
 # By exit code, lowest first: a crash explains a peer's exception, and either explains its wait.
-_BLAME = {1: 1, None: 2, 0: 3}
+_EXIT_PRECEDENCE = {1: 1, None: 2, 0: 3}
 _POLL_SECONDS = 0.01
 _LAST_LINES, _LONGEST_LINE = 3, 400
 
@@ -109,7 +109,7 @@ _LAST_LINES, _LONGEST_LINE = 3, 400
 def _environ() -> dict[str, str]:
     places = {
         name
-        for launcher in discovery.LAUNCHERS
+        for launcher in launchers.LAUNCHERS
         for name in (launcher.rank, launcher.size, launcher.local_size, *launcher.local_rank)
     }
     kept = {
@@ -127,13 +127,13 @@ class Job(NamedTuple):
     environments: list[dict[str, str]]
     summary: str = ""
     details: Mapping[str, Any] = {}
-    suspicion: str = ""
+    likely_cause: str = ""
     """The likely cause, should it fail."""
     scratch_variables: tuple[str, ...] = ()
     """These are set to a directory that is removed afterwards, as a killed job leaves files."""
 
 
-def _lacking(found: Callable[[str], Finding], *names: str) -> str:
+def _missing(found: Callable[[str], Finding], *names: str) -> str:
     labels = [COMPONENTS[name].label for name in names if found(name).status != "ok"]
     return "needs " + " and ".join(labels) if labels else ""
 
@@ -143,8 +143,8 @@ def _shm_job(found: Callable[[str], Finding]) -> Job | str:
 
 
 def _nccl_job(found: Callable[[str], Finding]) -> Job | str:
-    if lacking := _lacking(found, "gpus", "nccl"):
-        return lacking
+    if missing := _missing(found, "gpus", "nccl"):
+        return missing
     devices = found("gpus").details["devices"]
     shared = len(devices) == 1
     if shared and devices[0]["exclusive"]:
@@ -155,8 +155,8 @@ def _nccl_job(found: Callable[[str], Finding]) -> Job | str:
 
 
 def _mpi_job(found: Callable[[str], Finding]) -> Job | str:
-    if lacking := _lacking(found, "mpi4py") or _lacking(found, "mpi", "mpiexec"):
-        return lacking
+    if missing := _missing(found, "mpi4py") or _missing(found, "mpi", "mpiexec"):
+        return missing
     mpiexec, family = str(found("mpiexec").path), found("mpiexec").details["family"]
     if not family:
         return "only the mpiexec of MPICH or Open MPI can be kept to this host"
@@ -165,7 +165,7 @@ def _mpi_job(found: Callable[[str], Finding]) -> Job | str:
         [mpi.confine(_environ()) | {mpi.LAUNCH: launch}],
         "2 ranks under mpiexec",
         {"ranks": 2},
-        suspicion=mpi.mismatch(family, mpiexec, found("mpi").details["vendor"]),
+        likely_cause=mpi.mismatch(family, mpiexec, found("mpi").details["vendor"]),
         scratch_variables=("TMPDIR", "OMPI_MCA_btl_vader_backing_directory"),
     )
 
@@ -175,7 +175,7 @@ TRIALS: dict[str, Callable[[Callable[[str], Finding]], Job | str]] = {
     "nccl": _nccl_job,
     "mpi": _mpi_job,
 }
-"""For each back end, the job that runs the probe "try_<name>", or the reason why there is none."""
+"""For each backend, the job that runs the probe "try_<name>", or the reason why there is none."""
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
@@ -186,26 +186,26 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _read(output: IO[bytes], code: int | None, timeout: float) -> Finding:
-    """What a probe reported, and how it ended if it did not get to say."""
+    """What a probe reported, and how it ended if it could not report that."""
     facts: dict[str, Any] = {}
     printed: list[str] = []
     output.seek(0)
     for raw in output:
         line = raw.decode(errors="replace").strip()
-        if line.startswith(MARK):
+        if line.startswith(REPORT_PREFIX):
             if "error" in facts:  # Under mpiexec, the first rank's error explains the other's.
                 continue
             with suppress(ValueError):  # It was killed in mid-line.
-                facts |= json.loads(line.removeprefix(MARK))
+                facts |= json.loads(line.removeprefix(REPORT_PREFIX))
         elif line:
             printed = [*printed, line[:_LONGEST_LINE]][-_LAST_LINES:]
     if code == 0 and facts.get("status") in ("ok", "missing"):
         return Finding(**facts)
     if code is None:
-        fate = f"did not finish in {timeout:g} s; if it is only slow, raise --timeout"
+        ending = f"did not finish in {timeout:g} s; if it is only slow, raise --timeout"
     else:
-        fate = processes.describe_exit(code)
-    error = "\n".join([facts.get("error") or f"the probe {fate}", *printed])
+        ending = processes.describe_exit(code)
+    error = "\n".join([facts.get("error") or f"the probe {ending}", *printed])
     facts |= {"status": "failed", "error": error}
     return Finding(**facts)
 
@@ -236,13 +236,13 @@ def _run(probe: str, job: Job, timeout: float) -> Finding:
             if any(codes.values()) or None not in codes.values() or time.monotonic() > deadline:
                 break
             time.sleep(_POLL_SECONDS)
-        culprit = min(codes, key=lambda each: _BLAME.get(codes[each], 0))
+        culprit = min(codes, key=lambda each: _EXIT_PRECEDENCE.get(codes[each], 0))
         _end(culprit)
         return _read(outputs[culprit], codes[culprit], timeout)
 
 
-def _unless_refused(check: Callable[[str], Finding], name: str) -> Finding:
-    """A machine that has no files or processes to spare is one that a doctor is called to."""
+def _catching_os_errors(check: Callable[[str], Finding], name: str) -> Finding:
+    """A machine that is out of file descriptors or processes must still get a report."""
     try:
         return check(name)
     except OSError as error:
@@ -250,7 +250,7 @@ def _unless_refused(check: Callable[[str], Finding], name: str) -> Finding:
 
 
 def examine(timeout: float) -> tuple[dict[str, Finding], dict[str, Finding]]:
-    """Look for every component and try every back end, each as soon as what it needs is known."""
+    """Look for every component and try every backend, each as soon as what it needs is known."""
 
     def found(name: str) -> Finding:
         return components[name].result()
@@ -272,15 +272,15 @@ def examine(timeout: float) -> tuple[dict[str, Finding], dict[str, Finding]]:
         if isinstance(job, str):
             return Finding("skipped", job)
         finding = _run(f"try_{name}", job, timeout)
-        if finding.error and job.suspicion:
-            finding = replace(finding, error=f"{job.suspicion}\n{finding.error}")
+        if finding.error and job.likely_cause:
+            finding = replace(finding, error=f"{job.likely_cause}\n{finding.error}")
         summary = ", ".join(filter(None, [job.summary, finding.summary]))
         return replace(finding, summary=summary, details=dict(job.details))
 
     with ThreadPoolExecutor(len(COMPONENTS) + len(TRIALS)) as pool:
         components = {}
         for name in COMPONENTS:
-            components[name] = pool.submit(_unless_refused, look_for, name)
-        trials = {name: pool.submit(_unless_refused, attempt, name) for name in TRIALS}
+            components[name] = pool.submit(_catching_os_errors, look_for, name)
+        trials = {name: pool.submit(_catching_os_errors, attempt, name) for name in TRIALS}
     backends = {name: trial.result() for name, trial in trials.items()}
     return {name: found(name) for name in COMPONENTS}, backends

@@ -1,4 +1,4 @@
-"""The little of the CUDA driver that `orthostrat doctor` calls, so that it needs no framework."""
+"""The few CUDA driver calls that `orthostrat doctor` makes, so that it needs no framework."""
 
 import ctypes
 from array import array

@@ -1,6 +1,6 @@
 """The probes of `orthostrat doctor`, each of which runs in a process of its own.
 
-A probe tells the fields of its finding as it learns them, so that a crash loses only the rest.
+A probe reports the fields of its finding as it learns them, so that a crash loses only the rest.
 """
 
 import ctypes
@@ -19,15 +19,16 @@ from typing import Any, NoReturn
 
 import orthostrat
 from orthostrat import _core
-from orthostrat._cli.doctor import cuda as _doctor_cuda
-from orthostrat._cli.doctor import mpi as _doctor_mpi
+from orthostrat._cli.doctor import cuda
+from orthostrat._cli.doctor.mpi import LAUNCH, family_of
 from orthostrat._interop import libraries
 from orthostrat._launch import processes
 from orthostrat._paths import user_path
 
-MARK = "orthostrat-doctor: "
+REPORT_PREFIX = "orthostrat-doctor: "
 
 _NCCL = "libnccl.so.2"
+# dlopen has no error codes, so only this text of its own tells a missing library from a broken one.
 _NO_SUCH_LIBRARY = ": cannot open shared object file: No such file"
 _TRIAL_ELEMENTS = 1 << 16
 
@@ -36,8 +37,8 @@ class _MissingError(Exception):
     """What the probe looks for is not installed."""
 
 
-def _tell(**fields: Any) -> None:
-    os.write(1, f"\n{MARK}{json.dumps(fields)}\n".encode())
+def _report(**fields: Any) -> None:
+    os.write(1, f"\n{REPORT_PREFIX}{json.dumps(fields)}\n".encode())
 
 
 def _file_of(library: ctypes.CDLL, symbol: str) -> str:
@@ -47,9 +48,18 @@ def _file_of(library: ctypes.CDLL, symbol: str) -> str:
     return os.path.realpath(os.fsdecode(info[0] or b""))
 
 
+def _is_absent(library: str) -> bool:
+    """Whether the loader finds no such library, as opposed to one that it cannot load."""
+    try:
+        ctypes.CDLL(library)
+    except OSError as error:
+        return str(error).startswith(library + _NO_SUCH_LIBRARY)
+    return False
+
+
 def _orthostrat() -> None:
     version, python = orthostrat.__version__, sys.version.split()[0]
-    _tell(
+    _report(
         summary=f"{version} on Python {python}",
         version=version,
         path=os.path.dirname(orthostrat.__file__),
@@ -58,20 +68,17 @@ def _orthostrat() -> None:
 
 
 def _driver() -> None:
-    try:
-        driver = _doctor_cuda.Driver()
-    except OSError as error:
-        if str(error).startswith(_doctor_cuda.LIBRARY + _NO_SUCH_LIBRARY):
-            raise _MissingError from None
-        raise
-    _tell(path=_file_of(driver.library, "cuInit"))
+    if _is_absent(cuda.LIBRARY):
+        raise _MissingError
+    driver = cuda.Driver()
+    _report(path=_file_of(driver.library, "cuInit"))
     code = driver.get(ctypes.c_int, "cuDriverGetVersion")
     version = f"{code // 1000}.{code % 1000 // 10}"
-    _tell(summary=f"for CUDA {version}", version=version)
+    _report(summary=f"for CUDA {version}", version=version)
 
 
 def _gpus() -> None:
-    driver = _doctor_cuda.Driver()
+    driver = cuda.Driver()
     devices = [driver.describe(index) for index in range(driver.start())]
     if not devices:
         raise _MissingError
@@ -81,7 +88,7 @@ def _gpus() -> None:
         return f"{device['name']}, {size:.0f} GiB, compute capability {capability}"
 
     lines = [f"{len(list(run))} x {text}" for text, run in itertools.groupby(devices, model)]
-    _tell(summary="\n".join(lines), details={"devices": devices})
+    _report(summary="\n".join(lines), details={"devices": devices})
 
 
 def _loaded_nccl() -> tuple[str, str]:
@@ -95,40 +102,41 @@ def _loaded_nccl() -> tuple[str, str]:
 
 def _nccl() -> None:
     named, bundled = libraries.nccl_paths()
-    _tell(path=os.fsdecode(named or bundled) or None)
+    _report(path=os.fsdecode(named or bundled) or None)
     try:
         version, path = _loaded_nccl()
-    except orthostrat.BackendError as error:
-        if not (named or bundled) and f" {_NCCL}{_NO_SUCH_LIBRARY}" in str(error):
+    except orthostrat.BackendError:
+        if not (named or bundled) and _is_absent(_NCCL):
             raise _MissingError from None
         raise
     in_wheel = bundled and os.path.samefile(bundled, path)
     source = "ORTHOSTRAT_NCCL_LIBRARY" if named else "wheel" if in_wheel else "system"
-    _tell(summary=f"{version} ({source})", version=version, path=path, details={"source": source})
+    _report(summary=f"{version} ({source})", version=version, path=path, details={"source": source})
 
 
 def _nvrtc() -> None:
     bundled = libraries.nvrtc_path()
-    _tell(path=os.fsdecode(bundled) or None)
+    _report(path=os.fsdecode(bundled) or None)
     try:
         major, minor, loaded = _core._nvrtc()
     except orthostrat.BackendError as error:
+        # The error quotes dlopen's text for each library that was tried.
         attempts = [line for line in str(error).splitlines() if ".so" in line]
         if not bundled and all(_NO_SUCH_LIBRARY in line for line in attempts):
             raise _MissingError from None
         raise
     version, path = f"{major}.{minor}", os.path.realpath(os.fsdecode(loaded))
     source = "wheel" if loaded == bundled else "system"
-    _tell(summary=f"{version} ({source})", version=version, path=path, details={"source": source})
+    _report(summary=f"{version} ({source})", version=version, path=path, details={"source": source})
 
 
 def _import(name: str) -> Any:
     spec = importlib.util.find_spec(name)
     if spec is None or spec.origin is None:  # Any folder of that name is a namespace package.
         raise _MissingError
-    _tell(path=os.path.dirname(spec.origin))
+    _report(path=os.path.dirname(spec.origin))
     module = importlib.import_module(name)
-    _tell(summary=str(module.__version__), version=str(module.__version__))
+    _report(summary=str(module.__version__), version=str(module.__version__))
     return module
 
 
@@ -144,7 +152,7 @@ def _mpi() -> None:
     vendor, numbers = mpi.get_vendor()
     version = ".".join(map(str, numbers))
     path = _file_of(ctypes.CDLL(mpi.__file__), "PMPI_Get_version")
-    _tell(summary=f"{vendor} {version}", version=version, path=path, details={"vendor": vendor})
+    _report(summary=f"{vendor} {version}", version=version, path=path, details={"vendor": vendor})
 
 
 def _mpiexec() -> None:
@@ -155,7 +163,7 @@ def _mpiexec() -> None:
     path = shutil.which("mpiexec")
     if not path:
         raise _MissingError
-    _tell(path=path)
+    _report(path=path)
     dying_with_us = partial(processes.signal_when_orphaned, signal.SIGKILL, os.getpid())
     done = subprocess.run(
         [path, "--version"], stdout=subprocess.PIPE, errors="replace", preexec_fn=dying_with_us
@@ -164,10 +172,10 @@ def _mpiexec() -> None:
         raise orthostrat.BackendError(
             f"mpiexec --version {processes.describe_exit(done.returncode)}"
         )
-    family = _doctor_mpi.family_of(done.stdout)
-    _tell(details={"family": family})
+    family = family_of(done.stdout)
+    _report(details={"family": family})
     if version := re.search(r"\d+(\.\d+)+", done.stdout):
-        _tell(summary=f"{family or ''} {version[0]}".lstrip(), version=version[0])
+        _report(summary=f"{family or ''} {version[0]}".lstrip(), version=version[0])
 
 
 def _jax_cuda(_: Any) -> str | None:
@@ -190,8 +198,10 @@ def _paddle_cuda(paddle: Any) -> str | None:
 
 def _framework(name: str, built_for: Callable[[Any], str | None]) -> None:
     module = _import(name)
-    cuda, nccl = built_for(module), None
-    summary = f"{module.__version__}, {f'for CUDA {cuda}' if cuda else 'without CUDA'}"
+    cuda_version, nccl = built_for(module), None
+    summary = (
+        f"{module.__version__}, {f'for CUDA {cuda_version}' if cuda_version else 'without CUDA'}"
+    )
     try:
         ctypes.CDLL(_NCCL, os.RTLD_NOLOAD)
         version, path = _loaded_nccl()
@@ -200,11 +210,11 @@ def _framework(name: str, built_for: Callable[[Any], str | None]) -> None:
     else:
         nccl = {"version": version, "path": path}
         summary += f", with NCCL {version}"
-    _tell(summary=summary, details={"cuda": cuda, "nccl": nccl})
+    _report(summary=summary, details={"cuda": cuda_version, "nccl": nccl})
 
 
 def _all_reduce(backend: str, place: Callable[["array[float]"], Any]) -> None:
-    """`place` turns values into a tensor with `tolist`, in the memory that the back end carries."""
+    """`place` turns values into a tensor with `tolist`, in the memory that the backend carries."""
     orthostrat.init(backend)
     world = orthostrat.get_group()
     if world.nranks != 2:
@@ -220,18 +230,18 @@ def _all_reduce(backend: str, place: Callable[["array[float]"], Any]) -> None:
                 f"not {factor * (index + 1)}"
             )
     orthostrat.shutdown()
-    _tell(summary=f"{_TRIAL_ELEMENTS:,} sums correct")
+    _report(summary=f"{_TRIAL_ELEMENTS:,} sums correct")
 
 
 def _try_mpi() -> NoReturn:
     import shlex
 
-    if launch := shlex.split(os.environ.pop(_doctor_mpi.LAUNCH, "")):
-        # As this very process, mpiexec dies with the doctor.
+    if launch := shlex.split(os.environ.pop(LAUNCH, "")):
+        # mpiexec replaces this process, so that it too dies with the doctor.
         os.execv(launch[0], [*launch, *sys.orig_argv])
     _all_reduce("mpi", lambda values: values)
-    _tell(status="ok")
-    sys.exit()  # MPI takes leave of mpiexec in exit handlers, which `main` would skip.
+    _report(status="ok")
+    sys.exit()  # MPI finalises in exit handlers, which `main` would skip.
 
 
 _PROBES: dict[str, Callable[[], object]] = {
@@ -250,7 +260,7 @@ _PROBES: dict[str, Callable[[], object]] = {
     "jax": lambda: _framework("jax", _jax_cuda),
     "try_shm": lambda: _all_reduce("shm", lambda values: values),
     "try_nccl": lambda: _all_reduce(
-        "nccl", lambda values: _doctor_cuda.DeviceArray(values, orthostrat.get_local_rank())
+        "nccl", lambda values: cuda.DeviceArray(values, orthostrat.get_local_rank())
     ),
     "try_mpi": _try_mpi,
 }
@@ -266,12 +276,12 @@ def main(name: str, timeout: float) -> NoReturn:
     code = 0
     try:
         _PROBES[name]()
-        _tell(status="ok")
+        _report(status="ok")
     except _MissingError:
-        _tell(status="missing")
+        _report(status="missing")
     except Exception as error:
         is_ours = isinstance(error, orthostrat.Error)
-        _tell(error=str(error) if is_ours else f"{type(error).__name__}: {error}")
+        _report(error=str(error) if is_ours else f"{type(error).__name__}: {error}")
         code = 1
     processes.libc.fflush(None)
     os._exit(code)

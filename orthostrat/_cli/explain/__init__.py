@@ -25,25 +25,25 @@ def add_parser(commands: Any) -> None:
     parser.set_defaults(handler=_run)
 
 
-def _as_text(line: str) -> str:
-    """Names come from files and programs, and must not steer the terminal or start a line."""
+def _escaped(line: str) -> str:
+    """Names come from files and programs, and must not control the terminal or start a line."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
 
 
 def _run(options: argparse.Namespace) -> int:
-    from orthostrat._cli.explain import findings, records, timeline
+    from orthostrat._cli.explain import findings, reader, timeline
 
     def say(line: str) -> None:
-        print(_as_text(line))
+        print(_escaped(line))
 
     try:
-        job = records.read_job(options.folder, options.job, say)
+        job = reader.read_job(options.folder, options.job, say)
         for line in findings.explain(job):
             say(line)
         if options.trace is not None:
             timeline.write(job, options.trace)
             say(f"Wrote the timeline to {options.trace}.")
-    except (OSError, records.NoRecordsError) as error:
-        print(f"orthostrat explain: {_as_text(str(error))}", file=sys.stderr)
+    except (OSError, reader.NoRecordsError) as error:
+        print(f"orthostrat explain: {_escaped(str(error))}", file=sys.stderr)
         return 1
     return 0

@@ -1,32 +1,32 @@
-"""The few lines that `explain` prints."""
+"""Works out what went wrong in a job, as the lines that `explain` prints."""
 
 from collections.abc import Iterator
 from itertools import islice
 
-from orthostrat._cli.explain import meetings as matching
-from orthostrat._cli.explain.meetings import Meeting
-from orthostrat._cli.explain.records import Call, Job, Record, format_ranks, format_time
+from orthostrat._cli.explain import matching
+from orthostrat._cli.explain.matching import MatchedCall
+from orthostrat._cli.explain.records import Call, Job, Record, format_time
+from orthostrat._text import counted, format_ranks
 
-_MOST_TOLD, _MOST_MEMBERS = 3, 1 << 17
-_FATES = {"death": "died", "shutdown": "shut down", "SIGTERM": "was terminated"}
+_MOST_SHOWN, _MOST_MEMBERS = 3, 1 << 17
+_ENDINGS = {"death": "died", "shutdown": "shut down", "SIGTERM": "was terminated"}
 
 
-def _survey(job: Job) -> Iterator[str]:
+def _describe_job(job: Job) -> Iterator[str]:
     records = job.records
-    ranks = f"{job.size:,} rank{'s' * (job.size != 1)}"
-    yield f"Job {job.name}: {ranks}, {len(records):,} with a record."
+    yield f"Job {job.name}: {counted(job.size, 'rank')}, {len(records):,} with a record."
     if missing := job.size - len(records):
         first = islice((rank for rank in range(job.size) if rank not in records), 8)
         yield f"No record of {format_ranks(first, missing)}."
     if cut := [rank for rank, record in records.items() if not record.is_whole]:
         yield f"Truncated or damaged, and used as far as it goes: {format_ranks(cut)}."
-    declared: dict[str, list[int]] = {}
+    by_strategy: dict[str, list[int]] = {}
     for rank, record in sorted(records.items()):
         if record.strategy:
-            declared.setdefault(record.strategy, []).append(rank)
-    if len(declared) > 1:
-        told = [f"{format_ranks(party)} [{text}]" for text, party in declared.items()]
-        yield f"Their last strategies differ: {'; '.join(told[:_MOST_TOLD])}."
+            by_strategy.setdefault(record.strategy, []).append(rank)
+    if len(by_strategy) > 1:
+        parts = [f"{format_ranks(ranks)} [{text}]" for text, ranks in by_strategy.items()]
+        yield f"Their last strategies differ: {'; '.join(parts[:_MOST_SHOWN])}."
 
 
 def _pending(record: Record) -> list[Call]:
@@ -38,28 +38,28 @@ def _awaited(record: Record) -> list[Call]:
     return [call for call in _pending(record) if not call.is_in_background]
 
 
-def _tell_rank(job: Job, rank: int) -> str:
+def _describe_rank(job: Job, rank: int) -> str:
     if not (record := job.records.get(rank)):
         return f"rank {rank} left no record: it never joined, or was stopped, killed or cut off."
-    fate = _FATES.get(record.occasion, "was")
+    ending = _ENDINGS.get(record.occasion, "was")
     if not record.calls:
         doing = "outside any call, with none made" if record.is_whole else "cut off"
-        return f"{record} {fate} {doing}."
+        return f"{record} {ending} {doing}."
     last = next(iter(_awaited(record)), record.calls[0])
     seconds = (record.written - (last.ended or last.began)) / 1e9
     if last.ended is None and not last.is_in_background:
-        return f"{record} {fate} {seconds:.1f} s into {last.where}."
+        return f"{record} {ending} {seconds:.1f} s into {last.where}."
     after = "the failure of " * last.has_failed + "posting " * last.is_in_background
-    return f"{record} {fate} outside any call, {seconds:.1f} s after {after}{last.where}."
+    return f"{record} {ending} outside any call, {seconds:.1f} s after {after}{last.where}."
 
 
-def _tell_disagreement(meeting: Meeting) -> str:
-    parties = matching.list_parties(meeting)
-    call = meeting[parties[0][0]]
-    told = (f"{format_ranks(ranks)} called {meeting[ranks[0]].text}" for ranks in parties)
+def _describe_mismatch(matched: MatchedCall) -> str:
+    agreeing = matching.group_by_signature(matched)
+    call = matched[agreeing[0][0]]
+    parts = (f"{format_ranks(ranks)} called {matched[ranks[0]].text}" for ranks in agreeing)
     return (
         f"members disagree on call {call.number} on {call.link.group if call.link else ''}: "
-        f"{'; '.join(islice(told, _MOST_TOLD))}."
+        f"{'; '.join(islice(parts, _MOST_SHOWN))}."
     )
 
 
@@ -76,15 +76,18 @@ def _find_absent(rank: int, call: Call, posted: dict[str, dict[int, tuple[int, i
     ]
 
 
-def _tell_hang(job: Job, start: Record) -> Iterator[str]:
-    """Follows one trail. A member that has a record and is not waiting is the likeliest end."""
+def _follow_wait_chain(job: Job, start: Record) -> tuple[str, int | None]:
+    """Describes one wait chain, and returns the rank at its end, if it ends at a rank.
+
+    Of several absent members it follows the likeliest root cause: one with a record and no wait.
+    """
     posted: dict[str, dict[int, tuple[int, int]]] = {}
     for record in job.records.values():
         for link in record.links.values():
             posted.setdefault(link.id, {})[record.rank] = link.posted
     steps: list[str] = []
     seen: set[int] = set()
-    rank, ending = start.rank, ""
+    rank, has_root = start.rank, True
     calls = _awaited(start) or _pending(start)
     while rank not in seen and calls:
         seen.add(rank)
@@ -92,7 +95,7 @@ def _tell_hang(job: Job, start: Record) -> Iterator[str]:
         call, absent = next((wait for wait in waits if wait[1]), (calls[0], []))
         if not absent:
             steps.append(f"waits in {call.where}")
-            ending = ", though no member is known to be missing"
+            has_root = False
             break
         rank = min(
             absent,
@@ -103,38 +106,43 @@ def _tell_hang(job: Job, start: Record) -> Iterator[str]:
         )
         others = f" (and {len(absent) - 1:,} more)" if absent[1:] else ""
         steps.append(f"waits in {call.where} for rank {rank}{others}")
-        ending = ": a deadlock" if rank in seen else ""
         calls = _awaited(job.records[rank]) if rank in job.records else []
-    if len(steps) > 2 * _MOST_TOLD:
-        steps[_MOST_TOLD:-1] = ["waits for others, the last of"]
-    waiting = sum(bool(_pending(record)) for record in job.records.values())
-    yield f"No error was raised, but {waiting:,} of the ranks had a call unfinished."
-    yield f"  {start} {', which '.join(steps)}{ending}."
-    if not ending:
-        yield f"  {_tell_rank(job, rank)}"
+    if len(steps) > 2 * _MOST_SHOWN:
+        steps[_MOST_SHOWN:-1] = ["waits for others, the last of"]
+    chain = f"{start} {', which '.join(steps)}"
+    if not has_root:
+        return f"{chain}, though no member is known to be missing.", None
+    return (f"{chain}: a deadlock.", None) if rank in seen else (f"{chain}.", rank)
 
 
-def _tell_trouble(job: Job, meetings: list[Meeting]) -> Iterator[str]:
+def _describe_hang(job: Job, waiters: list[Record], dead: list[int]) -> Iterator[str]:
+    start = min(waiters, key=lambda record: (not _awaited(record), _pending(record)[0].began))
+    chain, root = _follow_wait_chain(job, start)
+    yield f"No error was raised, but {len(waiters):,} of the ranks had a call unfinished."
+    yield f"  {chain}"
+    # The chain may end at a call that was only slow when the launcher ended the job.
+    for rank in dict.fromkeys([root, *dead[:_MOST_SHOWN]]):
+        if rank is not None:
+            yield f"  {_describe_rank(job, rank)}"
+
+
+def _describe_problems(job: Job, matches: list[MatchedCall]) -> Iterator[str]:
     records = job.records.values()
     failures = [(record.failure, record) for record in records if record.failure]
-    # What the job got over matters only if nothing else went wrong.
+    # A failure that the job recovered from matters only if nothing else went wrong.
     failures.sort(key=lambda each: (each[0].is_recovered, each[0].time))
     standing = [failure for failure, _ in failures if not failure.is_recovered]
-    odd = min(
-        (each for each in matching.find_disagreements(meetings) if not _is_noticed(job, each)),
-        key=lambda meeting: max(call.began for call in meeting.values()),
+    unnoticed = min(
+        (each for each in matching.find_mismatches(matches) if not _is_noticed(job, each)),
+        key=lambda matched: max(call.began for call in matched.values()),
         default=None,
     )
-    if odd:
-        yield f"Unnoticed by the job, {_tell_disagreement(odd)}"
+    if unnoticed:
+        yield f"Unnoticed by the job, {_describe_mismatch(unnoticed)}"
     waiters = [record for record in records if _pending(record)]
     dead = sorted(record.rank for record in records if record.occasion == "death")
     if waiters and not standing:
-        start = min(waiters, key=lambda record: (not _awaited(record), _pending(record)[0].began))
-        yield from (trail := list(_tell_hang(job, start)))
-        # The trail may end at a call that was only slow when the launcher ended the job.
-        deaths = (f"  {_tell_rank(job, rank)}" for rank in dead[:_MOST_TOLD])
-        yield from (line for line in deaths if line not in trail)
+        yield from _describe_hang(job, waiters, dead)
     elif failures:
         failure, record = failures[0]
         outcome = ", which then went on" if failure.is_recovered else ""
@@ -142,30 +150,35 @@ def _tell_trouble(job: Job, meetings: list[Meeting]) -> Iterator[str]:
         yield f"  {failure.message}"
         if failure.culprits:
             yield f"At fault: {format_ranks(failure.culprits)}."
-        yield from (f"  {_tell_rank(job, rank)}" for rank in failure.culprits[:_MOST_TOLD])
+        yield from (f"  {_describe_rank(job, rank)}" for rank in failure.culprits[:_MOST_SHOWN])
         if later := [record.rank for _, record in failures[1:]]:
             yield f"Errors on {format_ranks(later)} too."
     elif dead:
-        yield from (_tell_rank(job, rank) for rank in dead[:_MOST_TOLD])
-    elif not odd:
+        yield from (_describe_rank(job, rank) for rank in dead[:_MOST_SHOWN])
+    elif not unnoticed:
         yield "The records show no error, and no unfinished call."
 
 
-def _is_noticed(job: Job, meeting: Meeting) -> bool:
-    """A record keeps one error. If that is another call's, this call's may have told it."""
-    for rank, call in meeting.items():
-        message = failure.message if (failure := job.records[rank].failure) else ""
-        is_its_own = message.startswith(f"{call.text}, call {call.number} ")
-        if call.has_failed and ("disagree" in message or not is_its_own):
+def _is_noticed(job: Job, matched: MatchedCall) -> bool:
+    """Whether a rank may have been told of this mismatch.
+
+    A record keeps only one failure. If that is another call's, this call's cause is unknown.
+    """
+    for rank, call in matched.items():
+        failure = job.records[rank].failure
+        is_known_other_cause = (
+            failure and failure.call == (call.text, call.number) and not failure.is_mismatch
+        )
+        if call.has_failed and not is_known_other_cause:
             return True
     return False
 
 
 def explain(job: Job) -> Iterator[str]:
-    yield from _survey(job)
-    meetings = matching.list_meetings(job)
-    yield from _tell_trouble(job, meetings)
-    if slow := matching.find_straggler(job, meetings):
+    yield from _describe_job(job)
+    matches = matching.match_calls(job)
+    yield from _describe_problems(job, matches)
+    if slow := matching.find_straggler(job, matches):
         yield (
             f"Straggler: {job.records[slow.rank]} came last to {slow.last_in:,} of the {slow.of:,} "
             f"calls in which it or a fellow member was late, by {slow.seconds:.2f} s in all."

@@ -20,7 +20,7 @@ def _events(record: Record, start: int) -> Iterator[dict[str, Any]]:
         if key not in tracks:
             name = group + " receives" * call.is_receive + " checks" * call.is_check
             yield {"ph": "M", "name": "thread_name", **place, "args": {"name": name}}
-        # Slices of a track may not overlap, so one that was queued starts when its turn came.
+        # A track's slices may not intersect, so a queued call starts when the one before it ends.
         began = max(call.began, free_at)
         ended = max(began, call.ended or record.written)
         tracks[key] = thread, ended

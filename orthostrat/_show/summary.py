@@ -1,14 +1,12 @@
-"""What there is to say about a layout on its hosts. The terminal and the SVG say the same."""
+"""The facts about a layout's groups on their hosts, which the terminal and the SVG both show."""
 
 import operator
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, SupportsIndex
 
-from orthostrat._cli.options import fused_axes
 from orthostrat._core import Layout
 from orthostrat._errors import StrategyError
-from orthostrat._plurals import counted
-from orthostrat._show.text import listed
+from orthostrat._text import counted, format_series, split_fused_axes
 
 # Counting the hosts of every group visits every rank.
 MOST_RANKS = 2**20
@@ -38,19 +36,19 @@ class Axis(NamedTuple):
         return 0 < self.crossing < self.groups
 
     @property
-    def verdict(self) -> str:
+    def locality(self) -> str:
         return "crosses hosts" if self.crossing else "inside a host"
 
     @property
-    def reach(self) -> str:
+    def locality_detail(self) -> str:
         if not self.crossing:
-            return self.verdict
+            return self.locality
         if self.is_mixed:
             span = f"span{'s' * (self.crossing == 1)}{' up to' * (self.most_hosts > 2)}"
             share = f"{self.crossing:,} of {self.groups:,} groups"
-            return f"{self.verdict}: {share} {span} {self.most_hosts:,} hosts"
+            return f"{self.locality}: {share} {span} {self.most_hosts:,} hosts"
         fewest = f"{self.fewest_hosts:,} to " * (self.fewest_hosts < self.most_hosts)
-        return f"{self.verdict}: each group spans {fewest}{self.most_hosts:,} hosts"
+        return f"{self.locality}: each group spans {fewest}{self.most_hosts:,} hosts"
 
 
 class Table(NamedTuple):
@@ -71,10 +69,10 @@ def _chosen(layout: Layout, given: str | Iterable[str] | None) -> list[tuple[str
         raise TypeError(f"axes must be a name or names, such as ['pp', 'dp+mp'], not {given!r}")
     if not texts:
         raise ValueError("axes is empty; leave it out to draw every axis")
-    return list(dict.fromkeys(map(fused_axes, texts)))
+    return list(dict.fromkeys(map(split_fused_axes, texts)))
 
 
-class Survey:
+class Summary:
     def __init__(
         self,
         layout: Layout,
@@ -126,14 +124,14 @@ class Survey:
             return f"{text}; the last has {self.per_host - spare:,}"
         return f"{text}, with room for {spare:,} more"
 
-    def summary(self, namer: Namer) -> Table:
+    def axes_table(self, namer: Namer) -> Table:
         rows = [
             [
                 namer(axis.label),
                 f"{axis.size:,}",
                 f"{axis.groups:,}",
                 f"{axis.stride:,}" if axis.stride else "-" if axis.size == 1 else "varies",
-                axis.reach,
+                axis.locality_detail,
             ]
             for axis in self.axes
         ]
@@ -151,7 +149,9 @@ class Survey:
             members = self.layout.group_of(rank, *axis.names)
             hosts = self.hosts_of(rank, axis.names)
             number = self.layout._group_number(axis.names, rank)
-            where = f"{listed(members)} on host{'s' * (len(hosts) > 1)} {listed(hosts)}"
+            where = (
+                f"{format_series(members)} on host{'s' * (len(hosts) > 1)} {format_series(hosts)}"
+            )
             table.rows.append([namer(axis.label), str(number), f"{len(hosts):,}", where])
             table.crosses.append(len(hosts) > 1)
         return table

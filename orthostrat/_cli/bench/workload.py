@@ -7,8 +7,9 @@ from typing import NamedTuple
 from orthostrat import _core
 from orthostrat._cli.bench.collectives import COLLECTIVES, Extent
 from orthostrat._cli.bench.patterns import DTYPES, Dtype
-from orthostrat._cli.options import UsageError, fused_axes
+from orthostrat._cli.options import UsageError
 from orthostrat._errors import StrategyError
+from orthostrat._text import split_fused_axes
 
 
 class Series(NamedTuple):
@@ -29,13 +30,13 @@ class Series(NamedTuple):
         return {"whole": count, "part": count // self.members, "none": 0}[extent]
 
 
-class Plan(NamedTuple):
+class Workload(NamedTuple):
     layout: _core.Layout
     dtype: Dtype
     series: list[Series]
 
     @classmethod
-    def of(cls, options: argparse.Namespace, world_size: int) -> "Plan":
+    def of(cls, options: argparse.Namespace, world_size: int) -> "Workload":
         if world_size == 1:
             raise UsageError("it takes at least 2 ranks: give -n, or start it with a launcher")
         if options.size not in (None, world_size):
@@ -67,7 +68,7 @@ def _axes(layout: _core.Layout, given: list[str] | None) -> dict[tuple[str, ...]
     degrees = dict(zip(layout.names, layout.degrees, strict=True))
     chosen = {}
     for text in given or [name for name in degrees if degrees[name] > 1]:
-        axes = fused_axes(text)
+        axes = split_fused_axes(text)
         try:
             layout.groups(*axes)
         except StrategyError as error:
