@@ -16,7 +16,6 @@ from orthostrat._errors import BackendError
 from orthostrat._job import discovery as discovery
 from orthostrat._job.settings import (
     DEFAULT_TIMEOUT,
-    Settings,
     check_place,
     choose_log,
     make_record_folder,
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from orthostrat._job.rendezvous import Rendezvous
+    from orthostrat._job.resolve import Settings
 
 
 class _State:

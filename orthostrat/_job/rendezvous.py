@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from orthostrat._job import mpi, store_transport
-    from orthostrat._job.settings import Settings
+    from orthostrat._job.resolve import Settings
 
 _OOB_THREAD_GRACE_SECONDS = 5.0
 _NO_STORE = "set ORTHOSTRAT_STORE to a directory that all ranks see"

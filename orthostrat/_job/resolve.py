@@ -1,22 +1,45 @@
 """Works out a job's Settings, with the rank and size from `init`, a launcher, MPI or torch."""
 
+from __future__ import annotations
+
 import os
 
 from orthostrat import _core
 from orthostrat._errors import BackendError
 from orthostrat._job import discovery, launchers
 from orthostrat._job.settings import (
-    Settings,
     choose_backend,
     choose_check,
     choose_store,
     choose_timeout,
     variable,
 )
-from orthostrat._typing import TYPE_CHECKING, Any
+from orthostrat._typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from collections.abc import Callable
+
+
+class Settings(NamedTuple):
+    place: discovery.Place
+    backend: str | None
+    timeout: float
+    check: bool | None
+    store: Any
+    """A directory's path, a framework's store, or None."""
+    comm: Any
+
+    @property
+    def uses_mpi(self) -> bool:
+        """Whether the job needs MPI even if all its ranks are on one host."""
+        return self.backend == "mpi" or self.comm is not None
+
+    def is_compatible_with(self, other: Settings) -> bool:
+        def comparable(settings: Settings) -> Settings:
+            backend = settings.backend if settings.backend in ("dry", "mpi") else None
+            return settings._replace(backend=backend, store=None)
+
+        return comparable(self) == comparable(other)
 
 
 def _find_place(given: tuple[int, int] | None, comm: Any, store: Any) -> discovery.Place:
@@ -74,7 +97,7 @@ def resolve_settings(
     return Settings(_find_place(given, comm, store), backend, timeout, check, store, comm)
 
 
-def resolve_for_torch(rank: int, world_size: int, get_store: "Callable[[], Any]") -> Settings:
+def resolve_for_torch(rank: int, world_size: int, get_store: Callable[[], Any]) -> Settings:
     """The settings of the job that torch.distributed describes."""
     given = None if discovery.gives(os.environ, rank, world_size) else (rank, world_size)
     # torch's store reaches every rank, whatever the launcher says about hosts.

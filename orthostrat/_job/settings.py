@@ -1,4 +1,4 @@
-"""A job's settings. Each comes from an argument, or else from an ORTHOSTRAT_* variable."""
+"""Reads each setting of a job from an argument, or else from an ORTHOSTRAT_* variable."""
 
 from __future__ import annotations
 
@@ -7,12 +7,10 @@ import os
 
 from orthostrat._errors import BackendError
 from orthostrat._paths import user_path
-from orthostrat._typing import TYPE_CHECKING, Any, NamedTuple
+from orthostrat._typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from collections.abc import Callable
-
-    from orthostrat._job.discovery import Place
 
 _BACKENDS = ("shm", "nccl", "mpi", "dry")
 _FLAGS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
@@ -23,28 +21,6 @@ class _Default(float):
 
 
 DEFAULT_TIMEOUT = _Default(1800.0)
-
-
-class Settings(NamedTuple):
-    place: Place
-    backend: str | None
-    timeout: float
-    check: bool | None
-    store: Any
-    """A directory's path, a framework's store, or None."""
-    comm: Any
-
-    @property
-    def uses_mpi(self) -> bool:
-        """Whether the job needs MPI even if all its ranks are on one host."""
-        return self.backend == "mpi" or self.comm is not None
-
-    def is_compatible_with(self, other: Settings) -> bool:
-        def comparable(settings: Settings) -> Settings:
-            backend = settings.backend if settings.backend in ("dry", "mpi") else None
-            return settings._replace(backend=backend, store=None)
-
-        return comparable(self) == comparable(other)
 
 
 def variable(name: str) -> str | None:
