@@ -1,4 +1,4 @@
-"""Builds the extension. Everything else is in pyproject.toml."""
+"""Builds the extension. The package's metadata is in pyproject.toml."""
 
 import os
 import subprocess
@@ -60,6 +60,10 @@ class ParallelBuild(build_ext):
 
 
 setup(
+    # Not in pyproject.toml, where setuptools before 77 refuses an expression. An offline build uses
+    # whichever setuptools is installed, and the older ones read `license`.
+    license="Apache-2.0",
+    license_expression="Apache-2.0",
     cmdclass={"build_ext": ParallelBuild},
     ext_modules=[
         Extension(

@@ -21,7 +21,7 @@ _KINDS = {
 
 
 @contextlib.contextmanager
-def blaming(path: str, temporary: str = "") -> Iterator[None]:
+def naming_path(path: str, temporary: str = "") -> Iterator[None]:
     """Names the path in an OSError that names no file, or only the path's temporary file."""
     try:
         yield
@@ -31,7 +31,7 @@ def blaming(path: str, temporary: str = "") -> Iterator[None]:
         raise
 
 
-def swap_in(file: BinaryIO, temporary: str, path: str) -> None:
+def commit_file(file: BinaryIO, temporary: str, path: str) -> None:
     """Gives a temporary file the path's permissions, syncs and closes it, and renames it there."""
     file.flush()
     if permissions := read_permissions([path]):
@@ -51,9 +51,9 @@ def replacing(path: str, *, is_private: bool = False) -> Iterator[BinaryIO]:
     temporary = os.path.join(os.path.dirname(path), f".orthostrat-{os.urandom(8).hex()}")
     is_private = is_private or os.path.exists(path)
     try:
-        with blaming(path, temporary), create(temporary, is_private=is_private) as file:
+        with naming_path(path, temporary), create(temporary, is_private=is_private) as file:
             yield file
-            swap_in(file, temporary, path)
+            commit_file(file, temporary, path)
     finally:
         with contextlib.suppress(OSError):
             os.unlink(temporary)

@@ -3,6 +3,14 @@
 #include <dlfcn.h>
 #include <string.h>
 
+void *ost_library_open(const char *path, ost_error *error)
+{
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        ost_error_append(error, "\n  %s", dlerror());
+    return library;
+}
+
 const char *ost_symbols_resolve(void *library, const ost_symbol *symbols, size_t count, void *api)
 {
     for (size_t i = 0; i < count; i++) {

@@ -15,6 +15,10 @@ typedef struct {
 #define OST_SYMBOL_FIELD(result, name, parameters) result(*name) parameters;
 #define OST_SYMBOL_ROW(result, name, parameters) {#name, offsetof(api_type, name)},
 
+/* Loads a library privately. On failure it returns NULL, and appends the loader's reason to `error`
+ * on a new line. */
+void *ost_library_open(const char *path, ost_error *error);
+
 /* Returns the name of the first symbol that `library`, a dlopen handle, lacks; or NULL. */
 const char *ost_symbols_resolve(void *library, const ost_symbol *symbols, size_t count, void *api);
 

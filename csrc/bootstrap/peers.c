@@ -401,7 +401,7 @@ ost_status ost_peers_open(ost_peers **opened, const ost_peers_settings *settings
         return ost_fail(
             error, OST_ERR_BACKEND,
             "the job has %d ranks, but one host can hold at most %d; across hosts, "
-            "set ORTHOSTRAT_STORE, and to try out a larger layout, use the \"dry\" back end",
+            "set ORTHOSTRAT_STORE, and to try out a larger layout, use the \"dry\" backend",
             size, OST_MAX_HOST_RANKS);
     ost_peers *peers = calloc(1, sizeof *peers + (size_t)size * sizeof(peer));
     if (!peers)

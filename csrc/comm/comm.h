@@ -69,10 +69,6 @@ struct ost_comm {
 uint64_t ost_comm_id(const ost_job *job, const ost_ranks *members, const char *channel,
                      size_t channel_length);
 
-/* A reference to the working communicator with that id, which is made if there is none or the
- * last one has failed. Nothing is sent. */
-OST_CHECKED ost_status ost_comm_acquire(ost_job *job, uint64_t id, const ost_ranks *members,
-                                        ost_comm **acquired, ost_error *error);
 /* The job's table of communicators, for lifecycle.c. */
 
 /* A reference to the communicator with that id, whether or not it works. */
@@ -89,19 +85,10 @@ void ost_comm_release(ost_comm *comm);
 /* Gives the device backend's options. False if the communicator already has or uses others. */
 bool ost_comm_configure(ost_comm *comm, const char options[OST_OPTIONS_BYTES]);
 
-/* Waits for this rank's pending operations, though for no peer's close, and ends the communicator.
- * False if the waiter was interrupted first. */
-bool ost_comm_close(ost_comm *comm, ost_waiter *waiter);
-
 /* Calls `visit` for each of the job's communicators, with its lock held. False if memory is short.
  */
 bool ost_comms_visit(ost_job *job, void (*visit)(ost_comm *comm, void *context), void *context);
 size_t ost_comms_count_pending(ost_job *job);
-/* Fails, on the other members too, every working communicator of the job that this rank is in. */
-void ost_comms_fail(ost_job *job, const ost_error *cause);
-/* Ends all of a job's communicators at once. Their pending operations fail. */
-void ost_comms_close(ost_job *job);
-
 /* A thread that polls gives way to one that is blocked, which a bare mutex would starve. */
 static inline void ost_comm_lock(ost_comm *comm)
 {

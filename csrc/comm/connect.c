@@ -35,7 +35,7 @@ static ost_transport_params params_of(const ost_link *link)
                                   .check = job->settings.check,
                                   .members = link->members,
                                   .shm_rendezvous = &link->shm_rendezvous,
-                                  .hosts = job->peering.never_shm ? NULL : job->hosts,
+                                  .hosts = job->bootstrap.never_shm ? NULL : job->hosts,
                                   .area = link->shm_rendezvous.area,
                                   .device = link->comm->device,
                                   .options = link->comm->has_options ? link->comm->options : NULL};

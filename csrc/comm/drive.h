@@ -16,6 +16,9 @@ bool ost_lane_drive(ost_lane *lane, int64_t now);
  * nothing, if the request does not qualify. */
 bool ost_link_fast_path(ost_link *link, ost_request *request, int polls);
 
+/* Drives every lane until it is blocked or empty. */
+void ost_links_drive(ost_comm *comm);
+
 /* Describes the timeout of a request that `awaits_order`. False if the caller should drive the
  * request and ask again. */
 bool ost_describe_ordering_timeout(const ost_request *request, int64_t waited, ost_error *cause);

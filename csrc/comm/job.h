@@ -53,7 +53,7 @@ typedef struct ost_job {
 
     /* Set by ost_job_join. */
     bool joined;
-    ost_bootstrap_params peering; /* without what it points to */
+    ost_bootstrap_params bootstrap; /* without what it points to */
     char limitation[512];
     uint64_t *hosts;
     ost_peers *peers; /* NULL if there are none */
@@ -75,21 +75,6 @@ typedef struct ost_job {
     ost_closed_lane *closed_lanes; /* see lane_summary.h */
     ost_bell private_bell;
 } ost_job;
-
-/* No peer learns of the job yet. The caller gets one reference. */
-OST_CHECKED ost_status ost_job_start(ost_job **started, const ost_job_settings *settings,
-                                     ost_error *error);
-
-/* Claims this rank's place among its peers, and waits for none of them. It comes before the first
- * communicator, and is not thread-safe. If it opens an OOB channel, the caller provides the OOB
- * thread. */
-OST_CHECKED ost_status ost_job_join(ost_job *job, const ost_bootstrap_params *params,
-                                    ost_error *error);
-
-/* Refuses new operations, lets pending ones go on while they keep finishing, and then ends every
- * communicator. It takes a bounded time whatever the peers do. Stop each job once only; those that
- * are stopped together share that time. */
-void ost_jobs_stop(ost_job *const *jobs, size_t count, ost_waiter *waiter);
 
 void ost_job_retain(ost_job *job);
 void ost_job_release(ost_job *job);

@@ -187,9 +187,9 @@ static ost_status open_oob(ost_job *job, const ost_bootstrap_params *params, ost
 
 ost_status ost_job_join(ost_job *job, const ost_bootstrap_params *params, ost_error *error)
 {
-    job->peering = *params;
-    job->peering.socket_prefix = job->peering.limitation = NULL;
-    job->peering.hosts = NULL;
+    job->bootstrap = *params;
+    job->bootstrap.socket_prefix = job->bootstrap.limitation = NULL;
+    job->bootstrap.hosts = NULL;
     snprintf(job->limitation, sizeof job->limitation, "%s", params->limitation);
     if (params->socket_prefix) {
         const ost_peers_settings settings = {.prefix = params->socket_prefix,

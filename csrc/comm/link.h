@@ -74,9 +74,6 @@ bool ost_link_awaits(const ost_link *link, const ost_request *request, int32_t m
 /* Adds all those members to the culprits of `cause`. */
 void ost_link_blame_awaited(const ost_link *link, const ost_request *request, ost_error *cause);
 
-/* Drives every lane until it is blocked or empty. */
-void ost_links_drive(ost_comm *comm);
-
 /* Some pending request, or NULL. */
 const ost_request *ost_links_find_request(const ost_comm *comm);
 

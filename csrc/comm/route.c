@@ -4,7 +4,7 @@
 
 static ost_locality locate(const ost_job *job, int32_t rank)
 {
-    const uint64_t own = job->peering.host;
+    const uint64_t own = job->bootstrap.host;
     if (job->hosts)
         return job->hosts[rank] == own ? OST_NODE_LOCAL : OST_INTER_NODE;
     if (ost_peers_bell(job->peers, rank))
@@ -40,8 +40,8 @@ ost_locality ost_route_locality(ost_comm *comm, const ost_op *op)
 
 static const ost_backend *backend_for(const ost_job *job, ost_locality locality)
 {
-    if (locality == OST_INTER_NODE || job->peering.never_shm)
-        return job->peering.inter_node_backend;
+    if (locality == OST_INTER_NODE || job->bootstrap.never_shm)
+        return job->bootstrap.inter_node_backend;
     return locality == OST_NODE_LOCAL ? job->settings.host_backend : NULL;
 }
 

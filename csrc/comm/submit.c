@@ -42,7 +42,7 @@ ost_status ost_admit(const ost_request *request, ost_error *error)
                       device, bound);
         return refuse(request, error);
     }
-    const ost_backend *inter_node = comm->job->peering.inter_node_backend;
+    const ost_backend *inter_node = comm->job->bootstrap.inter_node_backend;
     if (inter_node && inter_node->objects_only && device == OST_HOST &&
         ost_op_has_tensors(&request->op) &&
         ost_route_on_host(request->comm, &request->op) == inter_node) {

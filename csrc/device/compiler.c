@@ -23,15 +23,6 @@ static const char *const NAMES[] = {"libnvrtc.so.12", "libnvrtc.so.13", "libnvrt
 ost_nvrtc_library ost_nvrtc;
 static api_type api;
 
-/* Appends the reason to `error` on failure. */
-static void *try_to_open(const char *path, ost_error *error)
-{
-    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    if (!library)
-        ost_error_append(error, "\n  %s", dlerror());
-    return library;
-}
-
 /* A copy that is loaded already comes first, and a wheel's before the system's: the copy that we
  * load also serves a framework that is imported later. */
 static void *open_library(const char *bundled, ost_error *error)
@@ -46,9 +37,9 @@ static void *open_library(const char *bundled, ost_error *error)
     for (size_t i = 0; !library && i < OST_LENGTH(NAMES); i++)
         library = dlopen(NAMES[i], RTLD_NOW | RTLD_NOLOAD);
     if (!library && *bundled)
-        library = try_to_open(bundled, error);
+        library = ost_library_open(bundled, error);
     for (size_t i = 0; !library && i < OST_LENGTH(NAMES); i++)
-        library = try_to_open(NAMES[i], error);
+        library = ost_library_open(NAMES[i], error);
     return library;
 }
 

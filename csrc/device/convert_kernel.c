@@ -157,7 +157,7 @@ const char ost_convert_kernel_source[] = EXPANDED_TEXT(SHARED_DECLARATIONS) TEXT
         }
     }
 
-    extern "C" __global__ void __launch_bounds__(THREADS) orthostrat_move(
+    extern "C" __global__ void __launch_bounds__(THREADS) orthostrat_convert(
         const conversion_batch batch)
     {
         unsigned low = 0, high = batch.count;
@@ -185,7 +185,7 @@ const char ost_convert_kernel_source[] = EXPANDED_TEXT(SHARED_DECLARATIONS) TEXT
 
 _Static_assert(sizeof(conversion_batch) <= 4096, "a kernel's parameters must fit in 4 KiB");
 
-static const ost_cuda_kernel CONVERT = {ost_convert_kernel_source, "orthostrat_move"};
+static const ost_cuda_kernel CONVERT = {ost_convert_kernel_source, "orthostrat_convert"};
 
 static const unsigned short FLOAT_KINDS[OST_TYPE_COUNT] = {
     [OST_FLOAT16] = FLOAT16,
@@ -220,7 +220,7 @@ static size_t describe(const ost_conversion *conversion, int32_t divisor, tiled_
 ost_status ost_cuda_prepare_conversions(int32_t device, const char *bundled, ost_error *error)
 {
     OST_TRY(ost_nvrtc_load(bundled, error));
-    return ost_cuda_prepare(device, &CONVERT, error);
+    return ost_cuda_prepare_kernel(device, &CONVERT, error);
 }
 
 ost_status ost_cuda_convert_all(int32_t device, const ost_conversion *conversions, size_t count,
@@ -239,7 +239,8 @@ ost_status ost_cuda_convert_all(int32_t device, const ost_conversion *conversion
             blocks += (unsigned)tiles;
         }
         if (blocks)
-            OST_TRY(ost_cuda_launch(device, &CONVERT, blocks, THREADS, &batch, stream, error));
+            OST_TRY(
+                ost_cuda_launch_kernel(device, &CONVERT, blocks, THREADS, &batch, stream, error));
     }
     return OST_OK;
 }

@@ -8,8 +8,8 @@
 /* CUDA C++ that includes no header. */
 extern const char ost_convert_kernel_source[];
 
-/* Loads NVRTC, and prepares the kernel as ost_cuda_prepare does. `bundled` is the path of an NVRTC
- * among Python's packages, or empty. */
+/* Loads NVRTC, and prepares the kernel as ost_cuda_prepare_kernel does. `bundled` is the path of an
+ * NVRTC among Python's packages, or empty. */
 OST_CHECKED ost_status ost_cuda_prepare_conversions(int32_t device, const char *bundled,
                                                     ost_error *error);
 

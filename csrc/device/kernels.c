@@ -81,7 +81,7 @@ static ost_status prepare(prepared *fresh, ost_error *error)
     return status;
 }
 
-ost_status ost_cuda_prepare(int32_t device, const ost_cuda_kernel *kernel, ost_error *error)
+ost_status ost_cuda_prepare_kernel(int32_t device, const ost_cuda_kernel *kernel, ost_error *error)
 {
     if (find_prepared(device, kernel))
         return OST_OK;
@@ -97,8 +97,8 @@ ost_status ost_cuda_prepare(int32_t device, const ost_cuda_kernel *kernel, ost_e
     return status;
 }
 
-ost_status ost_cuda_launch(int32_t device, const ost_cuda_kernel *kernel, unsigned blocks,
-                           unsigned threads, void *parameter, void *stream, ost_error *error)
+ost_status ost_cuda_launch_kernel(int32_t device, const ost_cuda_kernel *kernel, unsigned blocks,
+                                  unsigned threads, void *parameter, void *stream, ost_error *error)
 {
     const prepared *found = find_prepared(device, kernel);
     if (!found)

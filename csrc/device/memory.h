@@ -3,10 +3,6 @@
 #define OST_DEVICE_MEMORY_H
 
 #include "base/error.h"
-#include "device/convert_kernel.h"
-#include "device/copies.h"
-#include "device/kernels.h"
-#include "device/streams.h"
 
 /* `bytes` is above 0. The contents are undefined. */
 OST_CHECKED ost_status ost_cuda_allocate(int32_t device, size_t bytes, char **memory,

@@ -111,11 +111,11 @@ typedef struct {
     int32_t crossing;                 /* how many rows are on more than one host */
     int32_t crossing_rank;            /* the first member of the first such row, or -1 */
     int32_t stride;                   /* from each member to the next; 0 unless all agree */
-} ost_row_spread;
+} ost_row_locality;
 
-OST_CHECKED ost_status ost_layout_spread(const ost_layout *layout, const ost_axes *axes,
-                                         int32_t per_host, ost_row_spread *spread,
-                                         ost_error *error);
+OST_CHECKED ost_status ost_layout_locality(const ost_layout *layout, const ost_axes *axes,
+                                           int32_t per_host, ost_row_locality *locality,
+                                           ost_error *error);
 /* Cuts each host into parts of `per_part` ranks, of which its last may be short, and numbers them
  * all from 0. Lists in ascending order the parts that hold a member of `ranks`; with `per_part`
  * equal to `per_host`, those are the hosts. The caller frees `parts`. */

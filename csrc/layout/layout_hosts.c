@@ -24,25 +24,25 @@ static int32_t keep_distinct(int32_t *values, int32_t count)
 }
 
 /* `hosts` is scratch space for one row. */
-static void add_row(ost_row_spread *spread, const int64_t *row, int32_t size, int32_t per_host,
+static void add_row(ost_row_locality *locality, const int64_t *row, int32_t size, int32_t per_host,
                     int32_t *hosts)
 {
     for (int32_t i = 0; i < size; i++) {
         hosts[i] = (int32_t)row[i] / per_host;
-        if (i > 0 && row[i] - row[i - 1] != spread->stride)
-            spread->stride = 0;
+        if (i > 0 && row[i] - row[i - 1] != locality->stride)
+            locality->stride = 0;
     }
     const int32_t count = keep_distinct(hosts, size);
-    if (count < spread->fewest_hosts)
-        spread->fewest_hosts = count;
-    if (count > spread->most_hosts)
-        spread->most_hosts = count;
-    if (count > 1 && spread->crossing++ == 0)
-        spread->crossing_rank = (int32_t)row[0];
+    if (count < locality->fewest_hosts)
+        locality->fewest_hosts = count;
+    if (count > locality->most_hosts)
+        locality->most_hosts = count;
+    if (count > 1 && locality->crossing++ == 0)
+        locality->crossing_rank = (int32_t)row[0];
 }
 
-ost_status ost_layout_spread(const ost_layout *layout, const ost_axes *axes, int32_t per_host,
-                             ost_row_spread *spread, ost_error *error)
+ost_status ost_layout_locality(const ost_layout *layout, const ost_axes *axes, int32_t per_host,
+                               ost_row_locality *locality, ost_error *error)
 {
     const int32_t size = ost_layout_row_size(layout, axes);
     int64_t *rows = malloc((size_t)layout->cells.size * sizeof *rows);
@@ -50,11 +50,11 @@ ost_status ost_layout_spread(const ost_layout *layout, const ost_axes *axes, int
     const bool has_room = rows && hosts;
     if (has_room) {
         ost_layout_write_rows(layout, axes, rows);
-        *spread = (ost_row_spread){.fewest_hosts = size,
-                                   .crossing_rank = -1,
-                                   .stride = size > 1 ? (int32_t)(rows[1] - rows[0]) : 0};
+        *locality = (ost_row_locality){.fewest_hosts = size,
+                                       .crossing_rank = -1,
+                                       .stride = size > 1 ? (int32_t)(rows[1] - rows[0]) : 0};
         for (int32_t start = 0; start < layout->cells.size; start += size)
-            add_row(spread, rows + start, size, per_host, hosts);
+            add_row(locality, rows + start, size, per_host, hosts);
     }
     free(rows);
     free(hosts);

@@ -26,7 +26,7 @@ bool ost_merge_master_has_changed(const ost_merge *merge);
 /* CUDA C++ that includes no header. */
 extern const char ost_merge_kernel_source[];
 
-/* Compiles and loads the kernel, with the contract of ost_cuda_prepare. */
+/* Compiles and loads the kernel, with the contract of ost_cuda_prepare_kernel. */
 OST_CHECKED ost_status ost_merge_prepare(int32_t device, ost_error *error);
 
 /* Queues what ost_merge_run does, on a prepared device, in a capture too. `count` is above 0. */

@@ -1,7 +1,7 @@
 /* The merge as a CUDA kernel. It rounds exactly as ost_convert_all does. */
 #include "training/merge.h"
 
-#include "device/memory.h"
+#include "device/kernels.h"
 
 #define TEXT(...) #__VA_ARGS__
 #define EXPANDED_TEXT(...) TEXT(__VA_ARGS__)
@@ -116,7 +116,7 @@ static const ost_cuda_kernel MERGE = {ost_merge_kernel_source, "orthostrat_merge
 
 ost_status ost_merge_prepare(int32_t device, ost_error *error)
 {
-    return ost_cuda_prepare(device, &MERGE, error);
+    return ost_cuda_prepare_kernel(device, &MERGE, error);
 }
 
 ost_status ost_merge_launch(int32_t device, const ost_merge *merge, void *stream, ost_error *error)
@@ -129,5 +129,5 @@ ost_status ost_merge_launch(int32_t device, const ost_merge *merge, void *stream
         merge->master,     merge->known, merge->weights, merge->count, KINDS[merge->master_type],
         KINDS[merge->type]};
     const unsigned blocks = (unsigned)((merge->count + TILE - 1) / TILE);
-    return ost_cuda_launch(device, &MERGE, blocks, THREADS, &given, stream, error);
+    return ost_cuda_launch_kernel(device, &MERGE, blocks, THREADS, &given, stream, error);
 }

@@ -120,7 +120,7 @@ class Channels:
                         "load; let the handler set a flag, and make the call after this one"
                     )
                 self._waiting.append(call)
-            while self._await_turn(call):
+            while self._await_exchange(call):
                 self._exchange_for_all()
         except BaseException:
             self._withdraw(call)
@@ -174,7 +174,7 @@ class Channels:
                 self._waiting.remove(call)
                 self.abort()
 
-    def _await_turn(self, call: _Call) -> bool:
+    def _await_exchange(self, call: _Call) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: call.outcome is not None or not self._exchanging)
             if call.outcome is None:

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from orthostrat._checkpoint.participants import Participants
 from orthostrat._checkpoint.safetensors import METADATA, TYPES
-from orthostrat._checkpoint.team import Team
-from orthostrat._core import Layout, _Borrowed, get_rank
+from orthostrat._core import Layout, _TensorBytes, get_rank
 from orthostrat._errors import Error, StrategyError
+from orthostrat._interop.gradients import Source
 from orthostrat._placement import Cuts, Numbers, Placement, check_placement, find_cell
 
 
@@ -26,6 +27,28 @@ class FlatPart:
 
     def __repr__(self) -> str:
         return f"<elements {self.first} to {self.last} of a tensor of shape {self.shape}>"
+
+
+def entry_of_shard(
+    buffer: Any,
+    piece: tuple[int, int, int],
+    source: Source,
+    integrated: bool,
+    placement: Any,
+    layout: Any,
+) -> tuple[Any, ...]:
+    """The entry for one parameter's piece of a shard. ShardedParameters calls this from C."""
+    _, parameter, order = source.describe()
+    if order:
+        raise ValueError(
+            "the parameter is not C-contiguous, as in channels_last, so a checkpoint cannot place "
+            "its piece of a shard"
+        )
+    shaped: Any = parameter if hasattr(parameter, "shape") else memoryview(parameter)
+    shape = tuple(shaped.shape)
+    part = FlatPart(buffer, *piece, shape, integrated)
+    placement = (None,) * len(shape) if placement is None else placement
+    return (part, placement) if layout is None else (part, placement, layout)
 
 
 class Cell(NamedTuple):
@@ -74,7 +97,7 @@ def _check_name(name: Any) -> None:
 
 def _borrow(tensor: Any, is_written: bool) -> Any:
     try:
-        return _Borrowed(tensor, is_written)
+        return _TensorBytes(tensor, is_written)
     except Error:
         raise
     except (BufferError, RuntimeError) as error:
@@ -82,11 +105,11 @@ def _borrow(tensor: Any, is_written: bool) -> Any:
         raise ValueError(f"its framework cannot export its memory: {reason}") from None
 
 
-def _read_entry(given: Any, team: Team, is_written: bool) -> Entry:
+def _read_entry(given: Any, participants: Participants, is_written: bool) -> Entry:
     if not isinstance(given, tuple | list) or len(given) not in (2, 3):
         raise TypeError("it must be (tensor, placement) or (tensor, placement, layout)")
     tensor, placement = given[:2]
-    strategy = given[2] if len(given) == 3 else team.layout
+    strategy = given[2] if len(given) == 3 else participants.layout
     layout = getattr(strategy, "layout", strategy)
     if not isinstance(layout, Layout):
         raise TypeError(f"its layout must be a Layout, not {type(strategy).__name__}")
@@ -116,14 +139,14 @@ def _read_entry(given: Any, team: Team, is_written: bool) -> Entry:
     return Entry(memory, offset, first, last, cell, placement, layout)
 
 
-def read_entries(tensors: Any, team: Team, *, is_written: bool) -> dict[str, Entry]:
+def read_entries(tensors: Any, participants: Participants, *, is_written: bool) -> dict[str, Entry]:
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to entries, but is {type(tensors).__name__}")
     entries = {}
     for name, given in tensors.items():
         try:
             _check_name(name)
-            entries[name] = _read_entry(given, team, is_written)
+            entries[name] = _read_entry(given, participants, is_written)
         except (TypeError, ValueError) as error:
             kind = next(k for k in (StrategyError, TypeError, ValueError) if isinstance(error, k))
             raise kind(f"tensors[{name!r}]: {error}") from None

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 
 from orthostrat._checkpoint.entries import Entry
 from orthostrat._checkpoint.index import Region
-from orthostrat._checkpoint.survey import HeldPart
-from orthostrat._checkpoint.team import Shared, Team
+from orthostrat._checkpoint.participants import Participants, Shared
+from orthostrat._checkpoint.parts import HeldPart
 from orthostrat._checkpoint.writer import Written, fingerprint
 from orthostrat._errors import CheckpointError
 
@@ -39,9 +39,9 @@ class Fingerprints:
         self._divided: set[str] = set()
         """Entries of several parts, whose bounds are known only after the first exchange."""
 
-    def compare_replicas(self, team: Team, parts: list[HeldPart]) -> None:
+    def compare_replicas(self, participants: Participants, parts: list[HeldPart]) -> None:
         def list_replicas() -> dict[int, bytes]:
-            held = {n: part for n, part in enumerate(parts) if team.rank in part.holders}
+            held = {n: part for n, part in enumerate(parts) if participants.rank in part.holders}
             self._of_parts = {part[:2]: self._read_part(*part[:2]) for part in held.values()}
             return {n: self._of_parts[part[:2]] for n, part in held.items() if part.holders[1:]}
 
@@ -53,11 +53,11 @@ class Fingerprints:
                 "first. No other thread may change it"
             )
 
-        if difference := _find_difference(team.share(list_replicas)):
+        if difference := _find_difference(participants.share(list_replicas)):
             number, one, other = difference
             name = parts[number].name
-            team.share(lambda: self._read_again(self._entries.keys() & {name}))
-            team.conclude(refuse)
+            participants.share(lambda: self._read_again(self._entries.keys() & {name}))
+            participants.run_locally(refuse)
 
     def require_unchanged(self, written: Written) -> None:
         for (name, region), (_, saved) in written.parts.items():

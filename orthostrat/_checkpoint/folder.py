@@ -23,11 +23,11 @@ from orthostrat._checkpoint.index import (
     temporary_index_name,
 )
 from orthostrat._checkpoint.reader import is_being_read, open_index
-from orthostrat._documents import blaming, swap_in
+from orthostrat._documents import commit_file, naming_path
 from orthostrat._errors import CheckpointError
 from orthostrat._paths import user_path
 from orthostrat._permissions import Permissions, create, read_permissions
-from orthostrat._plurals import counted
+from orthostrat._text import counted
 
 _LOCK = ".orthostrat.lock"
 _TEMPORARY_INDEX = re.compile(r"\.[0-9a-f]{16}\.index")
@@ -236,9 +236,9 @@ def commit(folder: str, save_id: str, index: Index) -> None:
     try:
         for name in index.files:
             os.stat(os.path.join(folder, name))
-        with blaming(path, temporary), open(temporary, "r+b") as file:
+        with naming_path(path, temporary), open(temporary, "r+b") as file:
             file.write(text)
-            swap_in(file, temporary, path)
+            commit_file(file, temporary, path)
     except FileNotFoundError:
         raise files_removed(folder) from None
 

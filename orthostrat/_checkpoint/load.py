@@ -10,6 +10,7 @@ from orthostrat._checkpoint.channels import CallIdentity
 from orthostrat._checkpoint.entries import Entry, read_entries
 from orthostrat._checkpoint.folder import read_path
 from orthostrat._checkpoint.index import Index, Region
+from orthostrat._checkpoint.participants import Participants
 from orthostrat._checkpoint.reader import (
     MOST_ATTEMPTS,
     Reader,
@@ -18,7 +19,6 @@ from orthostrat._checkpoint.reader import (
     open_index,
 )
 from orthostrat._checkpoint.safetensors import TYPES
-from orthostrat._checkpoint.team import Team
 from orthostrat._errors import CheckpointError
 from orthostrat._placement import find_box
 
@@ -63,22 +63,31 @@ class _Load:
     """One attempt to load the checkpoint that the folder holds when the attempt starts."""
 
     def __init__(
-        self, team: Team, folder: str, entries: dict[str, Entry], stack: contextlib.ExitStack
+        self,
+        participants: Participants,
+        folder: str,
+        entries: dict[str, Entry],
+        stack: contextlib.ExitStack,
     ) -> None:
-        self._team, self._folder, self._entries, self._stack = team, folder, entries, stack
+        self._participants, self._folder, self._entries, self._stack = (
+            participants,
+            folder,
+            entries,
+            stack,
+        )
         self._wanted: list[tuple[str, Entry, Region]] = []
         self._index: Index | None = None
 
     def run(self) -> bool:
         """Returns False, on every rank, if it failed and a save has replaced the checkpoint."""
-        team = self._team
+        participants = self._participants
         try:
-            team.require_same(team.share(self._open), "found different checkpoints")
-            team.share(self._check_blocks)
-            team.share(self._fill)
+            participants.require_same(participants.share(self._open), "found different checkpoints")
+            participants.share(self._check_blocks)
+            participants.share(self._fill)
         except Exception as error:
-            if team.failed_on_all_ranks(error) and any(
-                each for each, _ in team.share(self._is_outdated)
+            if participants.failed_on_all_ranks(error) and any(
+                each for each, _ in participants.share(self._is_outdated)
             ):
                 return False
             raise
@@ -89,8 +98,8 @@ class _Load:
         self.extra = index.extra
         self._reader = self._stack.enter_context(contextlib.closing(Reader(self._folder, index)))
         # Files that no rank needs are checked too, each by one rank.
-        ranks = self._team.ranks
-        files = set(list(index.files)[ranks.index(self._team.rank) :: len(ranks)])
+        ranks = self._participants.ranks
+        files = set(list(index.files)[ranks.index(self._participants.rank) :: len(ranks)])
         for name, entry in self._entries.items():
             region = _find_region(self._folder, index, name, entry)
             if region.first < region.last:
@@ -132,15 +141,15 @@ def load(path: Any, tensors: Any, strategy: Any) -> Any:
 
     def prepare() -> None:
         nonlocal folder
-        team.identity = origin = _Origin(path)
+        participants.identity = origin = _Origin(path)
         folder = origin.folder
-        entries.update(read_entries(tensors, team, is_written=True))
+        entries.update(read_entries(tensors, participants, is_written=True))
 
-    with Team(strategy, "load_sharded", runs_alone_if_dry=True) as team:
-        team.share(prepare)
+    with Participants(strategy, "load_sharded", runs_alone_if_dry=True) as participants:
+        participants.share(prepare)
         for _ in range(MOST_ATTEMPTS):
             with contextlib.ExitStack() as stack:
-                work = _Load(team, folder, entries, stack)
+                work = _Load(participants, folder, entries, stack)
                 if work.run():
                     return work.extra
     raise always_replaced(folder)

@@ -23,7 +23,7 @@ from orthostrat._checkpoint.index import (
 )
 from orthostrat._checkpoint.safetensors import LENGTH_BYTES, MAX_HEADER_BYTES, METADATA, TYPES
 from orthostrat._checkpoint.writer import CHECKSUMS
-from orthostrat._documents import blaming, checked, field, numbers
+from orthostrat._documents import checked, field, naming_path, numbers
 from orthostrat._errors import CheckpointError
 
 MOST_ATTEMPTS = 200
@@ -172,18 +172,18 @@ class Reader:
 
     def read(self, name: str, wanted: Region, into: memoryview | None) -> None:
         """Fills `into` with a region that is not empty, or without it only checks the region."""
-        self._visit(name, wanted, lambda part: _core._read_overlap(part, wanted, into))
+        self._visit(name, wanted, lambda part: _core._read_intersection(part, wanted, into))
 
     def request(self, name: str, wanted: Region) -> None:
         """Starts read-ahead for the bytes that `read` will need."""
-        self._visit(name, wanted, lambda part: _core._request_overlap(part, wanted))
+        self._visit(name, wanted, lambda part: _core._prefetch_intersection(part, wanted))
 
     def _visit(self, name: str, wanted: Region, action: Callable[[Any], None]) -> None:
         size = TYPES[self.index.tensors[name].dtype].size
         for part in self.find_parts(name, wanted):
             file, path = self._file(part.file), os.path.join(self._folder, part.file)
             try:
-                with blaming(path):
+                with naming_path(path):
                     action((file, *self._locate(file, name, part), size, part.region))
             except (ValueError, RecursionError) as error:
                 raise _unusable(path, f"reading {name!r}: {error}") from None

@@ -13,10 +13,10 @@ from orthostrat._checkpoint import folder as folders
 from orthostrat._checkpoint.entries import Cell, read_entries
 from orthostrat._checkpoint.fingerprints import Fingerprints
 from orthostrat._checkpoint.index import Index, Part, Region, Tensor, temporary_index_name
+from orthostrat._checkpoint.participants import Participants
+from orthostrat._checkpoint.parts import FlatRanges, HeldPart, find_global_tensors, find_parts
 from orthostrat._checkpoint.reader import Reader
 from orthostrat._checkpoint.safetensors import TYPES
-from orthostrat._checkpoint.survey import FlatRanges, HeldPart, find_parts, find_wholes
-from orthostrat._checkpoint.team import Team
 from orthostrat._checkpoint.writer import Source, Writer, Written
 from orthostrat._errors import CheckpointError, Error, MismatchError
 
@@ -62,16 +62,16 @@ def _refuse_after_failure() -> None:
 class _Save:
     """The steps of a save, in their order. Each ends with an exchange."""
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, participants: Participants) -> None:
+        self._participants = participants
         self._bytes_assigned: Counter[int] = Counter()
 
     def prepare(self, path: Any, tensors: Any, extra: Any, replace: Any) -> None:
         def describe() -> dict[str, Cell]:
-            team.identity = destination = folders.Destination(path)
+            participants.identity = destination = folders.Destination(path)
             self._folder, self._extra = destination.folder, _as_json(extra)
             self._replace = bool(replace)
-            self._entries = read_entries(tensors, team, is_written=False)
+            self._entries = read_entries(tensors, participants, is_written=False)
             self._fingerprints = Fingerprints(self._entries)
             # This comes last: reading the tensors waited for their streams, so any failure has
             # happened.
@@ -89,18 +89,20 @@ class _Save:
             _refuse_after_failure()
             return self._replace, self._extra
 
-        team = self._team
-        cells, ranges = team.share(describe), team.share(list_ranges)
-        team.compare_issued()
-        options = team.share(list_options)
+        participants = self._participants
+        cells, ranges = participants.share(describe), participants.share(list_ranges)
+        participants.compare_issued()
+        options = participants.share(list_options)
         replaces = [(each[0], ranks) for each, ranks in options]
-        team.require_same(replaces, "passed different values as replace")
+        participants.require_same(replaces, "passed different values as replace")
         extras = [(each[1], ranks) for each, ranks in options if each[1] is not None]
-        team.require_same(extras, "passed different values as extra")
+        participants.require_same(extras, "passed different values as extra")
         self._extra = extras[0][0] if extras else None
-        self._global_tensors = team.conclude(lambda: find_wholes(cells))
-        self._parts = team.conclude(lambda: find_parts(self._global_tensors, cells, ranges))
-        self._fingerprints.compare_replicas(team, self._parts)
+        self._global_tensors = participants.run_locally(lambda: find_global_tensors(cells))
+        self._parts = participants.run_locally(
+            lambda: find_parts(self._global_tensors, cells, ranges)
+        )
+        self._fingerprints.compare_replicas(participants, self._parts)
 
     def claim(self, stack: contextlib.ExitStack) -> None:
         def start() -> folders.Claim:
@@ -109,14 +111,16 @@ class _Save:
                 folders.claimed(self._folder, self._global_tensors, self._replace)
             )
 
-        self._claim = claim = self._team.lead(start)
+        self._claim = claim = self._participants.run_on_first_rank(start)
         # The others look only once the folder exists: NFS remembers that a name was missing.
         self._folder = os.path.realpath(self._folder)
-        self._writer = Writer(self._folder, claim.save_id, self._team.rank, claim.permissions)
+        self._writer = Writer(
+            self._folder, claim.save_id, self._participants.rank, claim.permissions
+        )
 
     def write(self) -> None:
         writers = self._choose_writers(self._parts)
-        reports = self._team.share(lambda: self._write_own(writers))
+        reports = self._participants.share(lambda: self._write_own(writers))
         self._index = self._make_index(written for written, _ in reports)
 
     def integrate(self) -> None:
@@ -133,9 +137,9 @@ class _Save:
             own = [
                 Source(name, self._global_tensors[name].dtype, box, reader.chunks(name, box))
                 for (name, box, _), writer in zip(boxes, writers, strict=True)
-                if writer == self._team.rank
+                if writer == self._participants.rank
             ]
-            joined = self._team.share(lambda: self._writer.write(own))
+            joined = self._participants.share(lambda: self._writer.write(own))
         kept = {
             (name, part.region): (part.file, b"")
             for name, tensor in self._index.tensors.items()
@@ -151,7 +155,7 @@ class _Save:
             folders.drop_previous(self._folder, self._claim, self._index)
             release()
 
-        self._team.lead(swap)
+        self._participants.run_on_first_rank(swap)
 
     def _needs_joining(self, part: HeldPart) -> bool:
         return self._global_tensors[part.name].integrated and not part.region.is_box
@@ -175,8 +179,8 @@ class _Save:
         if not os.path.exists(
             os.path.join(self._folder, temporary_index_name(self._claim.save_id))
         ):
-            first = self._team.ranks[0]
-            if self._team.rank == first:
+            first = self._participants.ranks[0]
+            if self._participants.rank == first:
                 raise folders.files_removed(self._folder)
             raise CheckpointError(
                 f"{self._folder!r} is not the folder that rank {first} saves to; all ranks "
@@ -185,7 +189,7 @@ class _Save:
         final: list[Source] = []
         temporary: list[Source] = []
         for part, writer in zip(self._parts, writers, strict=True):
-            if writer == self._team.rank:
+            if writer == self._participants.rank:
                 entry, region = self._entries[part.name], part.region
                 source = Source(part.name, entry.cell.dtype, region, entry.read(*region[2:]))
                 (temporary if self._needs_joining(part) else final).append(source)
@@ -207,8 +211,8 @@ class _Save:
 
 
 def save(path: Any, tensors: Any, strategy: Any, extra: Any, replace: Any) -> None:
-    with Team(strategy, "save_sharded") as team, contextlib.ExitStack() as stack:
-        work = _Save(team)
+    with Participants(strategy, "save_sharded") as participants, contextlib.ExitStack() as stack:
+        work = _Save(participants)
         work.prepare(path, tensors, extra, replace)
         work.claim(stack)
         work.write()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from orthostrat import _core
 from orthostrat._checkpoint.index import File, Region
 from orthostrat._checkpoint.safetensors import Listing, make_header
-from orthostrat._documents import blaming
+from orthostrat._documents import naming_path
 from orthostrat._permissions import Permissions, create, set_permissions
 
 CHECKSUMS = "crc32c:"
@@ -77,7 +77,7 @@ def _write_file(
     blanks = (bytes(-(-each.listing.bytes // _BLOCK_BYTES) * _CHECKSUM_BYTES) for each in sources)
     size, sent = len(_header(sources, blanks)), 0
     checksums = []
-    with blaming(path), create(path, is_private=permissions is not None) as file:
+    with naming_path(path), create(path, is_private=permissions is not None) as file:
         if permissions:
             set_permissions(file.fileno(), permissions)
         for source in sources:

@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from orthostrat import _core
-from orthostrat._context.data_parallel import batch_rows as batch_rows
-from orthostrat._context.data_parallel import broadcast_parameters as broadcast_parameters
 from orthostrat._core import ParallelContext
 from orthostrat._errors import BackendError
 from orthostrat._job import discovery, launchers

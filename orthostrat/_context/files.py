@@ -6,8 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from orthostrat._context_files import SavedParameter
-from orthostrat._context_files import SavedStrategy as SavedStrategy
+from orthostrat._context_files import SavedParameter, SavedStrategy
 from orthostrat._core import Layout
 from orthostrat._documents import checked, field, format_document, numbers, read_document, replacing
 from orthostrat._errors import StrategyError

@@ -128,7 +128,7 @@ def _saved_layout(
 def _apply_settings(
     context: ParallelContext, strategy: OrthogonalStrategy, fusions: Iterable[str]
 ) -> None:
-    context._govern(strategy)
+    context._attach(strategy)
     owners = [
         *map(strategy.strategy_group, strategy.layout.names),
         *map(strategy.fused_strategy_group, fusions),
@@ -137,7 +137,7 @@ def _apply_settings(
         links = (*getattr(owner, "p2p_groups", ()), getattr(owner, "embedding_group", None))
         for group in (owner.group, *links):
             if group is not None:
-                context._govern(group)
+                context._attach(group)
 
 
 def _list_groups(
@@ -211,31 +211,31 @@ def save_strategy(
     context: ParallelContext, tensors: Mapping[str, Any], strategy: OrthogonalStrategy | Layout
 ) -> bool:
     from orthostrat._checkpoint.entries import read_entries
-    from orthostrat._checkpoint.survey import find_wholes
-    from orthostrat._checkpoint.team import Team
+    from orthostrat._checkpoint.participants import Participants
+    from orthostrat._checkpoint.parts import find_global_tensors
 
     if not (path := context.strategy_ckpt_save_file):
         return False
 
     def describe() -> dict[str, Any]:
-        entries = read_entries(tensors, team, is_written=False)
+        entries = read_entries(tensors, participants, is_written=False)
         placed.update((name, (each.placement, each.layout)) for name, each in entries.items())
         return {name: each.cell for name, each in entries.items()}
 
     def write() -> None:
         parameters = {
-            name: SavedParameter(whole.shape, whole.dtype, *placed[name])
-            for name, whole in wholes.items()
+            name: SavedParameter(tensor.shape, tensor.dtype, *placed[name])
+            for name, tensor in global_tensors.items()
         }
-        files.write_strategy(path, team.layout, parameters)
+        files.write_strategy(path, participants.layout, parameters)
 
     placed: dict[str, tuple[Placement, Layout]] = {}
-    with Team(strategy, "save_strategy") as team:
-        cells = team.share(describe)
-        wholes = team.conclude(lambda: find_wholes(cells))
-        for theirs, _ in reversed(team.share(lambda: placed)):
+    with Participants(strategy, "save_strategy") as participants:
+        cells = participants.share(describe)
+        global_tensors = participants.run_locally(lambda: find_global_tensors(cells))
+        for theirs, _ in reversed(participants.share(lambda: placed)):
             placed.update(theirs)
-        team.lead(write)
+        participants.run_on_first_rank(write)
     return True
 
 

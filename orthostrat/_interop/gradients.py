@@ -260,26 +260,3 @@ def gradient_of(entry: Any) -> Gradient | None:
     """The source of an entry's gradient, if the entry is a parameter."""
     kind = {"torch": TorchGradient, "paddle": PaddleGradient}.get(framework_of(entry), Gradient)
     return kind(entry) if is_parameter(entry) else None
-
-
-def checkpoint_entry(
-    buffer: Any,
-    piece: tuple[int, int, int],
-    source: Source,
-    integrated: bool,
-    placement: Any,
-    layout: Any,
-) -> tuple[Any, ...]:
-    from orthostrat._checkpoint.entries import FlatPart
-
-    _, parameter, order = source.describe()
-    if order:
-        raise ValueError(
-            "the parameter is not C-contiguous, as in channels_last, so a checkpoint cannot place "
-            "its piece of a shard"
-        )
-    shaped: Any = parameter if hasattr(parameter, "shape") else memoryview(parameter)
-    shape = tuple(shaped.shape)
-    part = FlatPart(buffer, *piece, shape, integrated)
-    placement = (None,) * len(shape) if placement is None else placement
-    return (part, placement) if layout is None else (part, placement, layout)

@@ -13,7 +13,6 @@ import sys
 
 from orthostrat import _core
 from orthostrat._errors import BackendError
-from orthostrat._job import discovery as discovery
 from orthostrat._job.settings import (
     DEFAULT_TIMEOUT,
     check_place,

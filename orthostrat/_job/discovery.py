@@ -6,9 +6,14 @@ import os
 import sys
 
 from orthostrat._errors import BackendError
-from orthostrat._job.launchers import LAUNCHERS, Launcher, is_slurm_shell, read_number, stated_size
-from orthostrat._job.launchers import find_launcher as find_launcher
-from orthostrat._job.launchers import mpi_launch_size as mpi_launch_size
+from orthostrat._job.launchers import (
+    LAUNCHERS,
+    Launcher,
+    find_launcher,
+    is_slurm_shell,
+    read_number,
+    stated_size,
+)
 from orthostrat._paths import user_path
 from orthostrat._typing import TYPE_CHECKING, NamedTuple
 

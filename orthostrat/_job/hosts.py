@@ -28,7 +28,7 @@ def get_hosts() -> list[str]:
 _has_warned = False
 
 
-def warn_if_needlessly_spread(group: _core.Group, ranks_on_host: int) -> None:
+def warn_if_needlessly_inter_node(group: _core.Group, ranks_on_host: int) -> None:
     """Warns once if a tensor-parallel group spans hosts, though it could be node-local."""
     global _has_warned
     if _has_warned or ranks_on_host % group.nranks:

@@ -119,7 +119,9 @@ class Rendezvous:
             return store_transport.DirectoryTransport(
                 store, discovery.digest(job), rank, generation
             )
-        return store_transport.KeyValueMailbox(store, discovery.digest(job), rank, size, generation)
+        return store_transport.KeyValueTransport(
+            store, discovery.digest(job), rank, size, generation
+        )
 
     def _join_across_hosts(self, host: int, store: Any) -> None:
         import threading
@@ -137,12 +139,12 @@ class Rendezvous:
             discovery.socket_prefix(mpi.identity if mpi else place.identity),
             generation,
             host,
-            f"host tensors need MPI to travel between hosts; {remedy}. CUDA tensors, "
+            f"CPU tensors need MPI to travel between hosts; {remedy}. CUDA tensors, "
             "barrier and the object methods work without it",
             address=transport.address,
             hosts=mpi.hosts.tobytes() if mpi else None,
             with_mpi=bool(mpi) and not only_shm,
-            always_far=self._settings.backend == "mpi",
+            always_inter_node=self._settings.backend == "mpi",
             local_rank=local_rank,
         )
         # After joining, which refuses a duplicate of this rank before it replaces the address.
@@ -179,7 +181,7 @@ def _try_directory(store: str) -> None:
 def _serve(handle: object, transport: store_transport.Transport) -> None:
     import contextlib
 
-    _core._serve_letters(handle, transport)
+    _core._run_oob_thread(handle, transport)
     # The store may have gone, and nothing depends on it any more.
     with contextlib.suppress(Exception):
         transport.leave()

@@ -137,7 +137,7 @@ class DirectoryTransport:
         )
 
 
-class KeyValueMailbox:
+class KeyValueTransport:
     """Uses `add`, `set` and `get`, which are all that torch's and Paddle's stores have in common.
 
     `get` waits for its key, so whatever is polled is a number, read by adding 0.

@@ -28,7 +28,7 @@ class Device:
     name: str = field(default="your device", compare=False)
 
     def __post_init__(self) -> None:
-        vars(self).update(_core._settle_device(vars(self)))
+        vars(self).update(_core._resolve_device(vars(self)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class Constants:
     usable_memory: float = 0.93
 
     def __post_init__(self) -> None:
-        vars(self).update(_core._settle_constants(vars(self)))
+        vars(self).update(_core._resolve_constants(vars(self)))
 
 
 _A100 = Device(tflops=312, memory_gib=80, memory_gb_per_s=2039, link_gb_per_s=300)
@@ -116,7 +116,7 @@ class Cluster:
         given = {"devices": devices, "per_host": per_host, "network_gbps": network_gbps}
         vars(self).update(
             device=find_device(device),
-            **_core._settle_cluster(given),
+            **_core._resolve_cluster(given),
             constants=constants or Constants(),
         )
         if measurements is not None:

@@ -96,7 +96,7 @@ def _apply(document: dict[str, Any], cluster: Cluster, caveats: list[str]) -> di
     if not (node_local or inter_node):
         raise ValueError("it has no all_reduce, all_gather or reduce_scatter of 1 MiB or more")
     if not all(each.is_on_gpus for each in timings):
-        caveats.append("are of host memory, not of GPUs; measure those with --backend nccl")
+        caveats.append("are of CPU memory, not of GPUs; measure those with --backend nccl")
     changes: dict[str, Any] = {}
     constants: dict[str, float | None] = {}
     if node_local:

@@ -71,7 +71,7 @@ class Model:
             **dict.fromkeys(("gated", "flash_attention"), not is_gpt),
         }
         given |= {name: value for name, value in usual.items() if given[name] is None}
-        vars(self).update(_core._settle_model(given))
+        vars(self).update(_core._resolve_model(given))
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Model:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from orthostrat._errors import StrategyError
 from orthostrat._interop import torch_private
-from orthostrat._rng.generators import generators, on_every_gpu, plain, same
+from orthostrat._rng.generators import find_generators, on_every_gpu, plain, same
 from orthostrat._rng.paddle_recomputation import follow_fleet
 from orthostrat._rng.torch_recomputation import find_replay_logs, is_grad_enabled
 from orthostrat._rng.torch_tracing import watch_tracer
@@ -21,6 +21,10 @@ class Stream:
     Pickles of a tracker name this class and its attributes.
     """
 
+    # Stored pickles name this class and its module, and may lack this attribute.
+    is_resumed = False
+    """Whether the states come from another run, and have not been used yet."""
+
     def __init__(self, seed: int) -> None:
         self.seed = seed
         self.states: dict[str, Any] = {}
@@ -28,11 +32,9 @@ class Stream:
         """The number of `rng_state` blocks that have used this stream."""
         self.set_during: object = None
         """The step of a backward pass in which `set_states_tracker` last set the states."""
-        self.is_resumed = False
-        """Whether the states come from another run, and have not been used yet."""
 
 
-class Switchboard:
+class StreamSwitcher:
     """Which stream each generator follows. Generators are global, so all trackers share this."""
 
     def __init__(self) -> None:
@@ -43,7 +45,7 @@ class Switchboard:
 
     def switch(self, stream: Stream, states: Mapping[str, Any] | None = None) -> None:
         """Saves each generator's progress and makes it follow `stream`, from `states` if given."""
-        found = dict(generators())
+        found = dict(find_generators())
         for key, generator in found.items():
             self.followed.setdefault(key, self.outside).states[key] = generator.get()
         if states is not None:
@@ -80,7 +82,7 @@ class Switchboard:
             )
 
 
-SWITCHBOARD = Switchboard()
+SWITCHER = StreamSwitcher()
 
 
 class Block:
@@ -94,42 +96,42 @@ class Block:
 
     @contextmanager
     def run(self) -> Iterator[None]:
-        enclosing, before = SWITCHBOARD.current, {}
+        enclosing, before = SWITCHER.current, {}
         blocks = enclosing.blocks
         self.stream.blocks += 1
         try:
-            SWITCHBOARD.switch(self.stream)
+            SWITCHER.switch(self.stream)
             self.start, before = dict(self.stream.states), dict(enclosing.states)
             yield
         finally:
-            SWITCHBOARD.switch(enclosing)
+            SWITCHER.switch(enclosing)
             if enclosing.blocks != blocks:
                 self.around = before, dict(enclosing.states)
 
     @contextmanager
     def replay(self) -> Iterator[None]:
         """Runs on a copy of the stream as it was, so the stream itself does not advance."""
-        enclosing, (before, after) = SWITCHBOARD.current, self.around
+        enclosing, (before, after) = SWITCHER.current, self.around
         try:
-            SWITCHBOARD.switch(Stream(self.seed), self.start)
+            SWITCHER.switch(Stream(self.seed), self.start)
             yield
         finally:
             # Advance only the generators that this recomputation has restored.
             for key, state in before.items():
                 if same(enclosing.states.get(key), state):
                     enclosing.states[key] = after[key]
-            SWITCHBOARD.switch(enclosing)
+            SWITCHER.switch(enclosing)
 
     @contextmanager
     def run_without_drawing(self, name: str) -> Iterator[None]:
         """Runs a recomputation that has nothing to replay, and raises if it draws a number."""
-        enclosing, copy = SWITCHBOARD.current, Stream(self.seed)
-        SWITCHBOARD.switch(copy)
-        start = {key: generator.get() for key, generator in generators()}
+        enclosing, copy = SWITCHER.current, Stream(self.seed)
+        SWITCHER.switch(copy)
+        start = {key: generator.get() for key, generator in find_generators()}
         try:
             yield
         finally:
-            SWITCHBOARD.switch(enclosing)
+            SWITCHER.switch(enclosing)
             if not all(same(copy.states[key], state) for key, state in start.items()):
                 raise StrategyError(
                     f"random stream {name!r} was drawn from in a recomputation that cannot replay "
@@ -183,7 +185,7 @@ class RNGStatesTracker:
             scope = block.run() if is_safe else block.run_without_drawing(name)
         for log in recording:
             log.blocks.append(block)
-        with SWITCHBOARD.nesting(name), scope:
+        with SWITCHER.nesting(name), scope:
             has_traced_a_draw = watch_tracer()
             yield
             if has_traced_a_draw and has_traced_a_draw():
@@ -195,12 +197,12 @@ class RNGStatesTracker:
 
     def get_states_tracker(self) -> dict[str, Any]:
         """Every stream's state, by name, for `pickle`, `torch.save` or `paddle.save`."""
-        current = SWITCHBOARD.current
+        current = SWITCHER.current
         # A recomputation that restores these states must start where its forward pass will.
         resumed = [stream for stream in self._streams.values() if stream.is_resumed]
         if resumed or current in self._streams.values():
             for stream in (*resumed, current):
-                SWITCHBOARD.switch(stream)
+                SWITCHER.switch(stream)
         states = {stream: stream.states for stream in self._streams.values()}
         # Another library's checkpoint, nested in one that torch is recomputing, saves the states in
         # its forward pass. It needs the position of the replay, not the streams' current one.
@@ -217,8 +219,8 @@ class RNGStatesTracker:
         for stream, seed, progress in updates:
             stream.seed, stream.set_during = seed, torch_private.backward_step()
             stream.is_resumed = bool(progress) and not stream.blocks
-            if stream is SWITCHBOARD.current:
-                SWITCHBOARD.switch(stream, progress)
+            if stream is SWITCHER.current:
+                SWITCHER.switch(stream, progress)
             else:
                 stream.states = progress
 

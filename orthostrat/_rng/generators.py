@@ -92,7 +92,7 @@ def on_every_gpu(
     return states
 
 
-def generators() -> Iterator[tuple[str, Generator]]:
+def find_generators() -> Iterator[tuple[str, Generator]]:
     """The generators of `random` and of each framework that has been imported, by key."""
     import random
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 
 from orthostrat._interop import torch_private
-from orthostrat._rng.generators import generators, same
+from orthostrat._rng.generators import find_generators, same
 from orthostrat._typing import Any
 
 # An operation that is marked as random draws nothing if one of these is zero or false.
@@ -31,6 +31,6 @@ def watch_tracer() -> Callable[[], bool] | None:
         count = len(nodes)
         return lambda: any(map(_draws, list(nodes)[count:]))
     if torch.jit.is_tracing():
-        start = [(each, each.get()) for key, each in generators() if key.startswith("torch.")]
+        start = [(each, each.get()) for key, each in find_generators() if key.startswith("torch.")]
         return lambda: not all(same(each.get(), state) for each, state in start)
     return None

@@ -96,7 +96,7 @@ class Summary:
 
     def _measure(self, names: tuple[str, ...]) -> Axis:
         groups = len(self.layout.groups(*names))
-        spread = self.layout._spread(names, self.per_host)
+        spread = self.layout._locality(names, self.per_host)
         return Axis(names, self.layout.size // groups, groups, *spread)
 
     def hosts_of(self, rank: int, names: tuple[str, ...]) -> list[int]:
@@ -136,7 +136,7 @@ class Summary:
             for axis in self.axes
         ]
         crosses = [axis.crossing > 0 for axis in self.axes]
-        return Table(["axis", "size", "groups", "stride", "placement"], rows, crosses)
+        return Table(["axis", "size", "groups", "stride", "locality"], rows, crosses)
 
     def rank_title(self, rank: int, namer: Namer) -> str:
         host, local = divmod(rank, self.per_host)

@@ -7,7 +7,7 @@ import paddle.distributed as dist
 
 import orthostrat
 from orthostrat import BackendError, StrategyError
-from orthostrat._job import discovery
+from orthostrat._job import discovery, launchers
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -21,7 +21,7 @@ def rank_and_size() -> tuple[int, int]:
             "paddle.distributed.init_parallel_env() or fleet.init() first"
         )
     # Otherwise each rank would quietly train alone.
-    launcher = None if "PADDLE_TRAINERS_NUM" in os.environ else discovery.find_launcher(os.environ)
+    launcher = None if "PADDLE_TRAINERS_NUM" in os.environ else launchers.find_launcher(os.environ)
     if launcher and (launched := discovery.discover(os.environ).world_size) > 1:
         source = launcher.size if launcher.size in os.environ else "the launcher's number of ranks"
         raise BackendError(

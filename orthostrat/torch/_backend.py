@@ -65,12 +65,12 @@ def _refuse_mixed_backends() -> None:
         )
 
 
-def default_store() -> Any:
+def _connect_to_store() -> Any:
     return torch_private.own_connection(torch_private.default_store())
 
 
 def _join_torch_job() -> None:
-    _job.join_for_torch(dist.get_rank(), dist.get_world_size(), default_store)
+    _job.join_for_torch(dist.get_rank(), dist.get_world_size(), _connect_to_store)
 
 
 def _new_group(request: torch_private.GroupRequest, nccl_config: Any) -> Group:

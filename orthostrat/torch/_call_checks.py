@@ -14,7 +14,7 @@ from orthostrat import Group, MismatchError, _core, _job
 
 def compares_calls(group: Group, tensor: Tensor) -> bool:
     """Whether the group compares calls before they return. On NCCL that needs `check=True`."""
-    settings = _job._state.settings
+    settings = _job.current_settings()
     if group.nranks == 1 or settings is None or settings.backend == "dry":
         return False
     if settings.check or not tensor.is_cpu:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from orthostrat._interop import torch_private
-from orthostrat.torch import _overlap
-from orthostrat.torch._overlap import Region
+from orthostrat.torch import _aliasing
+from orthostrat.torch._aliasing import Region
 
 _REDUCTIONS: dict[Any, str] = {
     ReduceOp.SUM: "sum",
@@ -72,8 +72,8 @@ def _is_flat(tensor: Tensor) -> bool:
 
 def _region(tensor: Tensor, written: bool) -> Region:
     is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    region = _overlap.region_of(tensor if is_plain else _plain(tensor), written)
-    if written and region.steps and _overlap.overlaps_itself(region):
+    region = _aliasing.region_of(tensor if is_plain else _plain(tensor), written)
+    if written and region.steps and _aliasing.aliases_itself(region):
         raise ValueError(
             "an expanded tensor, or another whose elements share memory, cannot be an output; "
             "call contiguous() on it"
@@ -82,12 +82,12 @@ def _region(tensor: Tensor, written: bool) -> Region:
 
 
 def _require_disjoint(outputs: Sequence[Region]) -> None:
-    if _overlap.conflict(outputs):
+    if _aliasing.conflict(outputs):
         raise ValueError("two outputs share memory; give each one memory of its own")
 
 
 def require_disjoint_transfers(tensors: Sequence[Tensor], receives: Sequence[bool]) -> None:
-    if _overlap.conflict(list(map(_region, tensors, receives))):
+    if _aliasing.conflict(list(map(_region, tensors, receives))):
         raise ValueError(
             "in transfers that are posted together, a tensor that is received into may not "
             "share memory with any other"
@@ -113,7 +113,7 @@ def separate_calls(outputs: Sequence[Any], inputs: Sequence[Tensor]) -> list[Ten
     regions = [_region(each, True) for _, each in written]
     regions += [_region(each, False) for each in inputs]
     safe = list(inputs)
-    for cluster in _overlap.clusters(regions):
+    for cluster in _aliasing.clusters(regions):
         writes = [index for index in cluster if regions[index].written]
         writers = {calls[index] for index in writes}
         if len(writes) > 1:
@@ -131,7 +131,7 @@ def may_share_elements(tensors: Sequence[Tensor]) -> bool:
     It refuses tensors that alias with different types, or at offsets that split an element.
     """
     regions = [_region(tensor, True) for tensor in tensors]
-    clusters = list(_overlap.clusters(regions))
+    clusters = list(_aliasing.clusters(regions))
     for cluster in clusters:
         grids = {(tensors[i].dtype, regions[i].start % tensors[i].element_size()) for i in cluster}
         if len(grids) > 1:

@@ -503,7 +503,7 @@ def test_an_interrupted_call_is_not_joined_with_the_next_one(tmp_path, monkeypat
 
     world = orthostrat.get_group()
     save_step(tmp_path, 0)
-    for owner, step in [(save, "read_entries"), (channels.Channels, "_await_turn")]:
+    for owner, step in [(save, "read_entries"), (channels.Channels, "_await_exchange")]:
         with monkeypatch.context() as patch:
             if world.rank:
                 patch.setattr(owner, step, lambda *_, **__: interrupt())

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 def move_all(moves, divisor=1, stream=0):
-    _core._move_all(moves, divisor, stream)
+    _core._convert_all(moves, divisor, stream)
 
 
 def converted(values, dtype, divisor):
@@ -267,5 +267,5 @@ def test_the_stand_in_checks_what_the_kernel_touches(backend):
     move_all([(one[10:20], None)], 1, streams[1].handle)
     assert standin.violations() == []
     move_all([(other[:1], one[9:10])], 1, streams[1].handle)
-    assert [line[:27] for line in standin.take_violations()] == ["race: orthostrat_move reads"]
+    assert [line[:30] for line in standin.take_violations()] == ["race: orthostrat_convert reads"]
     standin.synchronize()

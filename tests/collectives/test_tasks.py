@@ -151,9 +151,9 @@ def test_a_batch_that_raises_or_is_refused_sends_nothing(world):
             attempt(lambda: 1 / 0)
         with pytest.raises(ValueError, match=r"barrier cannot be called inside batch\(\)"):
             attempt(world.barrier)
-        with pytest.raises(ValueError, match="may not overlap"):
+        with pytest.raises(ValueError, match="may not share memory"):
             attempt(lambda: world.recv(room[:2]), lambda: world.recv(room[1:]))
-        with pytest.raises(ValueError, match="may not overlap"):
+        with pytest.raises(ValueError, match="may not share memory"):
             attempt(lambda: world.recv(room), lambda: world.send(room))
         with batch() as _, pytest.raises(ZeroDivisionError):
             attempt(lambda: 1 / 0)

@@ -299,7 +299,7 @@ def test_between_hosts_without_mpi_only_a_barrier_works(tmp_path, monkeypatch, c
     monkeypatch.setenv("ORTHOSTRAT_STORE", str(tmp_path / "store"))
     assert [result["collective"] for result in results_of("barrier", tmp_path)] == ["barrier"]
     assert bench("--sizes 8") == 1
-    assert "host tensors need MPI" in capsys.readouterr().err
+    assert "CPU tensors need MPI" in capsys.readouterr().err
     orthostrat.get_group().barrier()
 
 

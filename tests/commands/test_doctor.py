@@ -266,7 +266,7 @@ def test_an_absent_mpi_library_is_told_from_a_broken_one(environ, tmp_path, prob
     assert found["mpiexec"]["version"] == "5.0.1"
     assert tried["mpi"]["summary"] == "needs MPI library"
     if status == "missing":
-        assert found["mpi"]["cost"] == "No host tensors between hosts."
+        assert found["mpi"]["cost"] == "No CPU tensors between hosts."
 
 
 @on_mpis(slow=[OPENMPI])

@@ -87,7 +87,7 @@ def test_the_arithmetic_matches_brute_force(layout, per_host):
         steps = {b - a for group in groups for a, b in itertools.pairwise(group)}
         stride = steps.pop() if len(steps) == 1 else 0
         expected = (min(spans), max(spans), len(crossing), [*crossing, -1][0], stride)
-        assert layout._spread(names, per_host) == expected
+        assert layout._locality(names, per_host) == expected
         for group in groups:
             hosts = layout._host_parts(names, group[-1], per_host, per_host)
             assert hosts == sorted(hosts_of(group, per_host))

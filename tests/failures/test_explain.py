@@ -211,3 +211,32 @@ def test_the_trail_finds_a_late_member_of_a_large_irregular_group(explain, tmp_p
         lines = [{**header, "rank": rank, "world_size": 20}, own, *[call] * made, {"line": "end"}]
         (tmp_path / f"{rank}.jsonl").write_text("\n".join(map(json.dumps, lines)))
     assert "on g for rank 19." in explain(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message", "is_noticed"),
+    [
+        ({"mismatch": True, "call": "barrier()", "number": 1}, "in any words", True),
+        ({"mismatch": False, "call": "barrier()", "number": 1}, "they disagree", False),
+        ({"mismatch": False, "call": "barrier()", "number": 7}, "timed out", True),
+        ({}, "barrier(), call 1 on group g: the members disagree", True),
+        ({}, "barrier(), call 1 on group g: timed out", False),
+    ],
+)
+def test_a_failure_is_read_from_its_fields_or_else_from_its_message(
+    explain, tmp_path, fields, message, is_noticed
+):
+    header = json.loads(file_of(VERSION_1, 0).read_text("utf-8").splitlines()[0])
+    now = header["joined"]
+    link = {"line": "link", "id": "a/1", "link": 1, "group": "g", "size": 2, "ranks": [0, 1]}
+    link |= {"step": 1, "calls": 1, "receives": 0}
+    call = {"line": "call", "link": 1, "number": 1, "began": now, "ended": now}
+    failure = {"line": "failure", "time": now, "message": message, "culprits": [], **fields}
+    own_lines = [
+        [failure, call | {"call": "barrier()", "failed": True}],
+        [call | {"call": "all_reduce(1 x int8, sum)"}],
+    ]
+    for rank, own in enumerate(own_lines):
+        lines = [header | {"rank": rank, "world_size": 2}, link, *own, {"line": "end"}]
+        (tmp_path / f"{rank}.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert ("Unnoticed by the job" not in explain(tmp_path)) == is_noticed

@@ -21,7 +21,7 @@ import orthostrat
 from orthostrat import BackendError, CheckpointError, StrategyError, _cli, nccl
 from orthostrat._checkpoint import index
 from orthostrat._context.files import read_groups, read_strategy
-from orthostrat._job import discovery
+from orthostrat._job import discovery, launchers
 
 # For a longer run: EFFORT=100 make test TESTS=tests/failures/test_fuzzing.py
 TRIALS = 400 * int(os.environ.get("EFFORT", 1))
@@ -144,7 +144,7 @@ def test_launchers_variables(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)  # Some launchers leave the size to MPI.
     names = [
         [*each[:2], *each.local_rank, each.local_size, *each.identity]
-        for each in discovery.LAUNCHERS
+        for each in launchers.LAUNCHERS
     ]
     texts = [*map(str, NUMBERS), "", " 1", "1.0", "٢", "\udcff", "9" * 5000]
 

@@ -13,9 +13,9 @@ from orthostrat._job.discovery import (
     discover,
     ended_address,
     gives,
-    mpi_launch_size,
     socket_prefix,
 )
+from orthostrat._job.launchers import mpi_launch_size
 
 
 def environ(text):

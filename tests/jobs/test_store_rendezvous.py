@@ -46,7 +46,7 @@ def test_objects_cross_hosts_and_host_tensors_stay_inside_one(pose, tmp_path):
         assert (near.backend_for(tensor), tensor[0]) == ("shm", sum(near.ranks))
         (world.recv if rank < 2 else world.send)(tensor, rank ^ 2)
         for refused in (world.all_reduce, world.backend_for):
-            with pytest.raises(BackendError, match="host tensors need MPI"):
+            with pytest.raises(BackendError, match="CPU tensors need MPI"):
                 refused(tensor)
         world.barrier()
         orthostrat.shutdown()
@@ -215,7 +215,8 @@ def test_hosts_with_no_store_are_told_to_set_one(pose, monkeypatch):
 
 
 # As on another host, whose sockets are out of reach.
-OWN_SOCKETS = "orthostrat._job.discovery.socket_prefix = lambda _: f'test/{{os.getppid()}}/{}'"
+OWN_SOCKETS = "import orthostrat._job.discovery as d\n"
+OWN_SOCKETS += "d.socket_prefix = lambda _: f'test/{{os.getppid()}}/{}'"
 
 
 @pytest.fixture

@@ -277,7 +277,7 @@ def neighbours_that_disagree_are_noticed_without_checking():
     world = orthostrat.get_group()
     group = connected("unchecked")
     tensor = np.ones(4, "int32" if world.rank == 1 else "float32")
-    fails(MismatchError, "they would say how: ranks 0, 1", [0, 1], group.all_reduce, tensor)
+    fails(MismatchError, "how they differ.: ranks 0, 1", [0, 1], group.all_reduce, tensor)
     assert set(tensor) == {1}
     meet()
 

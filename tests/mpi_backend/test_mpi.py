@@ -215,7 +215,7 @@ def test_a_rank_that_leaves_early_hangs_nobody(mpi, leaving, message):
 def test_sizes_that_differ_are_noticed_without_checking(mpi):
     code = """
     init("mpi", check=False)
-    with pytest.raises(MismatchError, match="they would say how"):
+    with pytest.raises(MismatchError, match="remove check=False"):
         get_group().all_to_all(np.ones(2 + 2 * get_rank()), np.ones(2 + 2 * get_rank()))
     with pytest.raises(MismatchError, match="rank 0 passed float32; rank 1 passed int32"):
         pair = new_group([0, 1])

@@ -4,6 +4,8 @@
 
 #include "backends/store/store.h"
 #include "bootstrap/oob_thread.h"
+#include "comm/drive.h"
+#include "comm/lifecycle.h"
 #include "comm/link.h"
 #include "comm/submit.h"
 

@@ -4,6 +4,7 @@
  * A call may then fail or stall, but there may be no memory error. */
 #include "backends/store/store.h"
 #include "bootstrap/oob_thread.h"
+#include "comm/drive.h"
 #include "comm/link.h"
 #include "ranks.h"
 

@@ -9,6 +9,7 @@
 #include "backends/shm/shm.h"
 #include "base/clock.h"
 #include "base/hash.h"
+#include "comm/lifecycle.h"
 #include "comm/submit.h"
 
 #define REQUIRE(condition, why)                                                  \

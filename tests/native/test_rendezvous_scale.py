@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from orthostrat._job.store_transport import KeyValueMailbox
+from orthostrat._job.store_transport import KeyValueTransport
 
 NATIVE = Path(__file__).parent
 CSRC = NATIVE.parents[1] / "csrc"
@@ -75,7 +75,7 @@ def count_operations(ranks, size):
     values, members = {}, []
     stores = [CountingStore(values) for _ in range(size)]
     for rank, store in enumerate(stores):
-        box = KeyValueMailbox(store, "job", rank, size, 0)
+        box = KeyValueTransport(store, "job", rank, size, 0)
         box.claim()
         job = ranks.start_rank(rank, size, box.address)
         rows = [(1, 8), (8, 4), (size // 16, 16)]

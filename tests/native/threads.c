@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include "bootstrap/arena.h"
+#include "comm/lifecycle.h"
 #include "ranks.h"
 #include "record/record_file.h"
 

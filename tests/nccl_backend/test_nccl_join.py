@@ -107,7 +107,7 @@ def test_a_joined_group_does_everything_with_no_job_and_leaves_nothing(backend, 
         assert orthostrat.get_group(group.id) is group
         assert group.backend_for(full(backend, 1)) == "nccl"
         for use in (group.all_reduce, group.backend_for, lambda array: group.send(array, 0)):
-            with pytest.raises(ValueError, match=f"host memory .* CUDA device {backend.device}"):
+            with pytest.raises(ValueError, match=f"CPU tensors .* CUDA device {backend.device}"):
                 use(np.ones(2))
         with pytest.raises(BackendError, match="a joined group has no MPI communicator"):
             group.mpi_comm()

@@ -30,17 +30,17 @@ in_a_fresh_process = pytest.mark.ranks(1)
 )
 def test_the_kernel_compiles_to_a_cubin_without_warnings(capability):
     assert _core._nvrtc() == (13, 0, os.fsencode(NVRTC_WHEEL))
-    image, log = _core._compile_moves(capability)
+    image, log = _core._compile_convert(capability)
     assert log == ""
     assert image.startswith(b"\x7fELF")
-    assert b".text.orthostrat_move\0" in image
+    assert b".text.orthostrat_convert\0" in image
     assert f"-arch sm_{capability} ".encode() in image
 
 
 @needs_nvrtc_wheel
 @in_a_fresh_process
 def test_a_gpu_newer_than_nvrtc_gets_ptx_that_is_exact_wide_and_kept_in_registers(tmp_path):
-    image, log = _core._compile_moves(990)
+    image, log = _core._compile_convert(990)
     ptx = image.removesuffix(b"\0").decode()
     assert (log, ".target sm_121\n" in ptx) == ("", True)
     arithmetic = set(re.findall(r"\b(?:div|rcp|mul|fma|add)\.[\w.]*f\d\d\b", ptx))
@@ -58,7 +58,7 @@ def test_a_gpu_newer_than_nvrtc_gets_ptx_that_is_exact_wide_and_kept_in_register
 @in_a_fresh_process
 def test_a_gpu_older_than_nvrtc_supports_is_told_the_remedy():
     with pytest.raises(orthostrat.BackendError, match=r"13.0 .* capability 7.0; .*nvrtc-cu12"):
-        _core._compile_moves(70)
+        _core._compile_convert(70)
 
 
 @needs_nvrtc_wheel
@@ -68,7 +68,9 @@ def test_absent_builtins_are_named(tmp_path):
     alone = tmp_path / NVRTC_LAYOUTS[13]
     alone.parent.mkdir(parents=True)
     alone.symlink_to(NVRTC_WHEEL)
-    script = f"import sys; sys.path.append({str(tmp_path)!r}); orthostrat._core._compile_moves(90)"
+    script = (
+        f"import sys; sys.path.append({str(tmp_path)!r}); orthostrat._core._compile_convert(90)"
+    )
     assert re.search(
         r"BackendError: .*\n.*open libnvrtc-builtins.so.13.0", python_output(script, "-S")
     )

@@ -62,7 +62,7 @@ def test_json_holds_all_that_the_plans_follow_from(run):
     )
     document = json.loads(output)
     assert (code, document["closest"], len(document["plans"])) == (0, None, 3)
-    assert re.match("orthostrat plan: the measurements .* are of host memory", errors)
+    assert re.match("orthostrat plan: the measurements .* are of CPU memory", errors)
     assert (document["format"], document["version"]) == ("orthostrat-plan", 1)
     model, fields = Model(**document["model"]), document["cluster"]
     cluster = Cluster(**fields | {"constants": Constants(**fields["constants"])})

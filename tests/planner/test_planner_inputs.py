@@ -166,7 +166,7 @@ def measure(tmp_path, change, **given):
 
 
 def test_measurements_of_another_kind_of_job_bring_a_warning(tmp_path):
-    with pytest.warns(RuntimeWarning, match="of host memory, not of GPUs"):
+    with pytest.warns(RuntimeWarning, match="of CPU memory, not of GPUs"):
         measured = measure(tmp_path, len, measurements=BENCH)
     with pytest.warns(RuntimeWarning, match="of 2 per host, .* that 8 would"):
         assert measure(tmp_path, len, per_host=8).network_gbps == measured.network_gbps

@@ -34,10 +34,12 @@ def test_the_metadata_and_the_command_give_the_modules_version(project, capsys):
     assert capsys.readouterr().out == f"orthostrat {orthostrat.__version__}\n"
 
 
-def test_the_licence_expression_names_the_licence_file(project):
-    (name,) = project["license-files"]
-    assert project["license"] == "Apache-2.0"
-    assert (ROOT / name).read_text("utf-8").split()[:4] == ["Apache", "License", "Version", "2.0,"]
+def test_the_metadata_has_a_licence_expression_that_names_the_licence_file(tmp_path):
+    run(sys.executable, "setup.py", "--quiet", "egg_info", "--egg-base", tmp_path, cwd=ROOT)
+    metadata = email.message_from_bytes((tmp_path / "orthostrat.egg-info/PKG-INFO").read_bytes())
+    assert metadata["License-Expression"] == "Apache-2.0"
+    text = (ROOT / metadata["License-File"]).read_text("utf-8")
+    assert text.split()[:4] == ["Apache", "License", "Version", "2.0,"]
 
 
 def test_nothing_is_required_and_the_extras_ask_for_what_the_code_checks(project):

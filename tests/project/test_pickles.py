@@ -65,15 +65,16 @@ def test_a_context_and_a_loaded_strategy_file(stored):
     assert saved.parameters["weight"].slices(0) == (slice(0, 5), slice(4, 7))
 
 
-def test_a_random_stream_goes_on_from_its_states(stored):
+def test_a_random_stream_goes_on_from_a_tracker_and_from_its_states(stored):
     reference = random.Random(7)
     reference.random()  # One number was drawn before the stream was stored.
     following = reference.random()
     resumed = orthostrat.RNGStatesTracker()
     resumed.add("dropout", 0)
     resumed.set_states_tracker(stored["rng_states"])
-    with resumed.rng_state("dropout"):
-        assert random.random() == following
+    for tracker in (stored["RNGStatesTracker"], resumed):
+        with tracker.rng_state("dropout"):
+            assert random.random() == following
 
 
 def test_only_objects_with_unexported_classes_name_a_private_module(stored):

@@ -29,7 +29,7 @@ ALL, SAME_SERVER, NONE = "all_group_parallel", "same_server_group_parallel", "no
 def meet():
     """A barrier of all ranks that takes no turn."""
     group = new_group(range(orthostrat.get_world_size()), channel="meet")
-    ParallelContext()._govern(group)
+    ParallelContext()._attach(group)
     group.barrier()
 
 

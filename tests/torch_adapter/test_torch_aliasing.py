@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from support.torch_jobs import TIMEOUT, assert_equal, device_fixture, dist, on_devices, torch  # noqa: F401
 
-from orthostrat.torch import _overlap
+from orthostrat.torch import _aliasing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated:FutureWarning")
 
@@ -135,20 +135,20 @@ def test_overlaps_are_those_that_counting_the_elements_finds():
     for _ in range(2000):
         views = [random_view(generator, flat) for _ in range(generator.randint(2, 4))]
         uses = [(view.flatten().tolist(), generator.random() < 0.7) for view in views]
-        regions = [_overlap.region_of(view, use[1]) for view, use in zip(views, uses, strict=True)]
+        regions = [_aliasing.region_of(view, use[1]) for view, use in zip(views, uses, strict=True)]
         repeats = [written and len(set(cells)) < len(cells) for cells, written in uses]
-        assert [each.written and _overlap.overlaps_itself(each) for each in regions] == repeats
+        assert [each.written and _aliasing.aliases_itself(each) for each in regions] == repeats
         if not any(repeats):
             users = Counter(cell for cells, _ in uses for cell in set(cells))
             expected = any(users[cell] > 1 for cells, written in uses if written for cell in cells)
-            assert _overlap.conflict(regions) == expected
-            outcomes[expected, any(_overlap.clusters(regions))] += 1
+            assert _aliasing.conflict(regions) == expected
+            outcomes[expected, any(_aliasing.clusters(regions))] += 1
     assert min(outcomes[True, True], outcomes[False, True], outcomes[False, False]) > 100
 
 
 def test_slices_of_one_tensor_are_told_apart_without_visiting_their_elements(monkeypatch):
-    monkeypatch.delattr(_overlap, "_marks_collide")
+    monkeypatch.delattr(_aliasing, "_marks_collide")
     x = torch.empty(6, 8, 10)
     tiles = [tile for rows in x.chunk(2, 1) for tile in rows.chunk(5, 2)]
     for views in (x.unbind(1), x.unbind(2), x[1:, 2:].mT.chunk(3, 1), tiles):
-        assert not _overlap.conflict([_overlap.region_of(view, True) for view in views])
+        assert not _aliasing.conflict([_aliasing.region_of(view, True) for view in views])

@@ -143,7 +143,7 @@ def test_every_cuda_generator_of_torch_follows(tracker, monkeypatch):
 def test_a_resumed_stream_goes_on_on_another_device(name, monkeypatch):
     """Each stand-in for a device's generator holds a state that the CPU's draws from."""
     module = pytest.importorskip(name, reason=f"{name} is not installed")
-    cpu = dict(generators.generators())[f"{name}.cpu"]
+    cpu = dict(generators.find_generators())[f"{name}.cpu"]
 
     class Device:
         def __init__(self):
@@ -167,8 +167,8 @@ def test_a_resumed_stream_goes_on_on_another_device(name, monkeypatch):
 
     def start_process(count):
         devices = {f"{name}.cuda:{index}": Device() for index in range(count)}
-        monkeypatch.setattr(_rng, "generators", devices.items)
-        monkeypatch.setattr(_rng, "SWITCHBOARD", _rng.Switchboard())
+        monkeypatch.setattr(_rng, "find_generators", devices.items)
+        monkeypatch.setattr(_rng, "SWITCHER", _rng.StreamSwitcher())
         tracker = RNGStatesTracker()
         tracker.add("a", 5)
         return tracker, list(devices.values())

@@ -73,7 +73,7 @@ OST_CHECKED ost_status ost_mpi_finalise_at_exit(const char *path, ost_error *err
 
 /* Starts the message of a mismatch that is found although calls are not compared. */
 #define OST_MPI_UNCHECKED_MISMATCH \
-    "the members made different calls, and without check=False they would say how: "
+    "the members made different calls (remove check=False to see how they differ): "
 
 /* Turns MPI's error code into a status and a message. */
 OST_CHECKED ost_status ost_mpi_check(int code, const char *action, ost_error *error);

@@ -43,15 +43,6 @@ bool ost_nccl_saw_duplicate_gpu(void)
     return detail && strstr(detail, "uplicate GPU");
 }
 
-/* Appends the reason to `error` on failure. */
-static void *try_to_open(const char *path, ost_error *error)
-{
-    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    if (!library)
-        ost_error_append(error, "\n  %s", dlerror());
-    return library;
-}
-
 /* The first copy to be loaded serves every later request for its name, torch's included. So one
  * that is there is reused, and a wheel's comes before the system's, which may be older. */
 static void *open_library(const char *named, const char *bundled, ost_error *error)
@@ -59,7 +50,7 @@ static void *open_library(const char *named, const char *bundled, ost_error *err
     if (*named) {
         ost_error_set(error, OST_ERR_BACKEND,
                       "cannot load the NCCL that ORTHOSTRAT_NCCL_LIBRARY names:");
-        return try_to_open(named, error);
+        return ost_library_open(named, error);
     }
     ost_error_set(error, OST_ERR_BACKEND,
                   "cannot load NCCL; install the nvidia-nccl wheel for your CUDA version, or set "
@@ -68,8 +59,8 @@ static void *open_library(const char *named, const char *bundled, ost_error *err
                   *bundled ? "" : "\n  nvidia/nccl/lib on Python's path: there is none");
     void *library = dlopen(SONAME, RTLD_NOW | RTLD_NOLOAD);
     if (!library && *bundled)
-        library = try_to_open(bundled, error);
-    return library ? library : try_to_open(SONAME, error);
+        library = ost_library_open(bundled, error);
+    return library ? library : ost_library_open(SONAME, error);
 }
 
 static bool load_native_transfers(void *library, int version)

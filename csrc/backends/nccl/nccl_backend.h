@@ -23,6 +23,6 @@ OST_CHECKED ost_status ost_nccl_load(const char *named, const char *bundled, ost
 int ost_nccl_version(void);
 /* Makes a unique id. NCCL must be loaded. It listens on a port in this process until the id has
  * been used. */
-OST_CHECKED ost_status ost_nccl_make_id(char id[OST_UNIQUE_ID_BYTES], ost_error *error);
+OST_CHECKED ost_status ost_nccl_make_unique_id(char id[OST_UNIQUE_ID_BYTES], ost_error *error);
 
 #endif

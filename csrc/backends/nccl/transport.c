@@ -56,7 +56,7 @@ ost_status ost_nccl_await_call(ost_transport *transport, const char *action, ost
     return ost_nccl_check(ost_nccl.ncclCommCount(transport->comm, &size), action, error);
 }
 
-ost_status ost_nccl_make_id(char id[OST_UNIQUE_ID_BYTES], ost_error *error)
+ost_status ost_nccl_make_unique_id(char id[OST_UNIQUE_ID_BYTES], ost_error *error)
 {
     return ost_nccl_check(ost_nccl.ncclGetUniqueId((ncclUniqueId *)id), "to make a unique id",
                           error);
@@ -67,7 +67,7 @@ ost_status ost_nccl_prepare(const ost_transport_params *params, ost_error *error
     if (params->size == 1)
         return OST_OK;
     ost_nccl_shared *shared = params->area;
-    return ost_nccl_make_id(shared->id.internal, error);
+    return ost_nccl_make_unique_id(shared->id.internal, error);
 }
 
 static ost_status make_comm(ost_transport *transport, ost_error *error)

@@ -27,8 +27,8 @@ int ost_py_device_prepare(const ost_comm *comm, ost_op *op);
 int ost_py_device_options(PyObject *config, char bytes[OST_OPTIONS_BYTES]);
 
 /* The device memory that carries a CPU call. These three need no GIL, and have the contracts of
- * backends/nccl/staging.h. */
-typedef struct ost_nccl_staging ost_py_staging;
+ * device/staging.h. */
+typedef struct ost_cuda_staging ost_py_staging;
 OST_CHECKED ost_status ost_py_staging_begin(ost_request *request, ost_py_staging **made,
                                             ost_error *error);
 OST_CHECKED ost_status ost_py_staging_fetch(const ost_py_staging *staging, ost_error *error);

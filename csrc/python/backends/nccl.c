@@ -3,8 +3,8 @@
 
 #include "backends/nccl/nccl_backend.h"
 #include "backends/nccl/options.h"
-#include "backends/nccl/staging.h"
 #include "device/device.h"
+#include "device/staging.h"
 #include "python/args.h"
 #include "python/errors.h"
 
@@ -93,17 +93,17 @@ int ost_py_device_options(PyObject *config, char bytes[OST_OPTIONS_BYTES])
 
 ost_status ost_py_staging_begin(ost_request *request, ost_py_staging **made, ost_error *error)
 {
-    return ost_nccl_staging_begin(request, request->comm->device, made, error);
+    return ost_cuda_staging_begin(request, request->comm->device, made, error);
 }
 
 ost_status ost_py_staging_fetch(const ost_py_staging *staging, ost_error *error)
 {
-    return ost_nccl_staging_fetch(staging, error);
+    return ost_cuda_staging_fetch(staging, error);
 }
 
 void ost_py_staging_free(ost_py_staging *staging)
 {
-    ost_nccl_staging_free(staging);
+    ost_cuda_staging_free(staging);
 }
 
 static PyObject *nccl_version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
@@ -126,7 +126,7 @@ static PyObject *unique_id(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none
     char id[OST_UNIQUE_ID_BYTES] = {0};
     ost_error error;
     PyThreadState *saved = PyEval_SaveThread();
-    const ost_status status = ost_nccl_make_id(id, &error);
+    const ost_status status = ost_nccl_make_unique_id(id, &error);
     PyEval_RestoreThread(saved);
     return ost_py_check(status, &error) < 0 ? NULL : PyBytes_FromStringAndSize(id, sizeof id);
 }

@@ -83,8 +83,8 @@ static ost_status check_aliasing(ost_request *const *requests, size_t count, ost
     free(ops);
     if (status == OST_ERR_VALUE)
         ost_error_set(error, status,
-                      "in transfers that are posted together, a tensor that is "
-                      "received into may not overlap any other");
+                      "in sends and receives that are posted together, a tensor that is "
+                      "received into may not share memory with any other");
     return status;
 }
 

@@ -1,6 +1,7 @@
 /* The list of CPU work in flight, and the check for aliasing against it. */
 #include "python/collectives/in_flight.h"
 
+#include "comm/drive.h"
 #include "comm/failure.h"
 #include "op/aliasing.h"
 #include "python/errors.h"

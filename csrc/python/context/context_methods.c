@@ -198,8 +198,9 @@ static PyObject *call_as_method(PyObject *function, PyObject *self, PyObject *ar
         return call_as_method(function, self, args, kwargs);                \
     }
 
-IN_PYTHON(broadcast_parameters, ost_py_import("orthostrat._context", "broadcast_parameters"))
-IN_PYTHON(batch_rows, ost_py_import("orthostrat._context", "batch_rows"))
+IN_PYTHON(broadcast_parameters,
+          ost_py_import("orthostrat._context.data_parallel", "broadcast_parameters"))
+IN_PYTHON(batch_rows, ost_py_import("orthostrat._context.data_parallel", "batch_rows"))
 IN_PYTHON(build_strategy, ost_py_import("orthostrat._context.strategy", "build_strategy"))
 IN_PYTHON(plan, ost_py_import("orthostrat._context.strategy", "plan"))
 IN_PYTHON(save_strategy, ost_py_import("orthostrat._context.strategy", "save_strategy"))
@@ -270,7 +271,7 @@ PyMethodDef ost_py_context_methods[] = {
     {"_new_group", OST_PY_METHOD(new_group), METH_VARARGS, NULL},
     {"_describe_parameter", describe_parameter, METH_VARARGS | METH_STATIC, NULL},
     {"_fusion", OST_PY_METHOD(ost_py_context_fusion), METH_O, NULL},
-    {"_govern", OST_PY_METHOD(attach), METH_O, NULL},
+    {"_attach", OST_PY_METHOD(attach), METH_O, NULL},
     {"_check_job", OST_PY_METHOD(check_job), METH_NOARGS, NULL},
     {"__getstate__", OST_PY_METHOD(get_state), METH_NOARGS, NULL},
     {"__setstate__", OST_PY_METHOD(set_state), METH_VARARGS, NULL},

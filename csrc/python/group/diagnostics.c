@@ -3,6 +3,7 @@
 #include "python/group/group.h"
 
 #include "base/clock.h"
+#include "comm/lifecycle.h"
 #include "comm/recorder.h"
 #include "comm/unhandled.h"
 #include "python/args.h"

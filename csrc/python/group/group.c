@@ -4,6 +4,7 @@
 #include <structmember.h>
 
 #include "comm/failure.h"
+#include "comm/lifecycle.h"
 #include "python/args.h"
 #include "python/backends/backends.h"
 #include "python/errors.h"

@@ -9,7 +9,7 @@
 void ost_py_refuse_host_tensors(const ost_comm *comm)
 {
     PyErr_Format(PyExc_ValueError,
-                 "host memory cannot be carried among members that share only NCCL; move the "
+                 "CPU tensors cannot be sent among members that share only NCCL; move the "
                  "tensors to CUDA device %d, or use broadcast_object or all_gather_object",
                  (int)comm->device);
 }
@@ -35,7 +35,7 @@ PyObject *ost_py_name_backend(ost_py_group *group, int32_t device)
         ost_py_refuse_host_tensors(comm);
         return NULL;
     }
-    if (device != OST_HOST || !job->peering.inter_node_backend)
+    if (device != OST_HOST || !job->bootstrap.inter_node_backend)
         return PyUnicode_FromString(backend->name);
     ost_error error;
     ost_comm_retain(comm);
@@ -63,9 +63,9 @@ int ost_py_check_locality(const ost_py_group *group)
         return 0;
     int32_t node_local = 0;
     for (int32_t rank = 0; rank < job->settings.size; rank++)
-        node_local += job->hosts ? job->hosts[rank] == job->peering.host
+        node_local += job->hosts ? job->hosts[rank] == job->bootstrap.host
                                  : ost_peers_bell(job->peers, rank) != NULL;
-    PyObject *none = ost_py_call_helper("orthostrat._job.hosts", "warn_if_needlessly_spread",
+    PyObject *none = ost_py_call_helper("orthostrat._job.hosts", "warn_if_needlessly_inter_node",
                                         "(Oi)", group, node_local);
     Py_XDECREF(none);
     return none ? 0 : -1;

@@ -3,6 +3,7 @@
 #include "python/job/job.h"
 
 #include "bootstrap/oob_thread.h"
+#include "comm/lifecycle.h"
 #include "python/backends/backends.h"
 #include "python/errors.h"
 #include "python/gil.h"
@@ -72,7 +73,7 @@ static ost_status collect(ost_store_transport *transport, ost_oob *oob, ost_erro
     return leave(transport, messages, status, error);
 }
 
-static PyObject *serve_messages(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *run_oob_thread(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *capsule;
     python_transport transport = {.base = {.find = find, .post = post, .collect = collect}};
@@ -97,8 +98,9 @@ static void release_capsule(PyObject *capsule)
 /* If the job has an OOB channel, returns the capsule that the OOB thread's function takes. */
 static PyObject *join_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs)
 {
-    static char *keywords[] = {"socket_prefix", "generation", "host",       "limitation", "address",
-                               "hosts",         "with_mpi",   "always_far", "local_rank", NULL};
+    static char *keywords[] = {"socket_prefix", "generation", "host",     "limitation",
+                               "address",       "hosts",      "with_mpi", "always_inter_node",
+                               "local_rank",    NULL};
     ost_bootstrap_params params = {0};
     unsigned long long host, address = 0;
     const char *hosts = NULL;
@@ -130,7 +132,7 @@ static PyObject *join_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject 
 
 static PyMethodDef functions[] = {
     {"_join_job", OST_PY_METHOD(join_job), METH_VARARGS | METH_KEYWORDS, NULL},
-    {"_serve_letters", serve_messages, METH_VARARGS, NULL},
+    {"_run_oob_thread", run_oob_thread, METH_VARARGS, NULL},
     {0},
 };
 

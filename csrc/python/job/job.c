@@ -2,6 +2,7 @@
 #include "python/job/job.h"
 
 #include "base/clock.h"
+#include "comm/lifecycle.h"
 #include "op/reduce.h"
 #include "python/backends/backends.h"
 #include "python/errors.h"

@@ -54,21 +54,21 @@ PyObject *ost_py_layout_group_number(ost_py_layout *self, PyObject *args)
     return PyLong_FromLong(ost_layout_row_number(&self->layout, &axes, cell));
 }
 
-/* (axes, per_host): the fields of ost_row_spread. */
+/* (axes, per_host): the fields of ost_row_locality. */
 PyObject *ost_py_layout_locality(ost_py_layout *self, PyObject *args)
 {
     PyObject *names;
     int32_t per_host;
     ost_axes axes;
-    ost_row_spread spread;
+    ost_row_locality locality;
     ost_error error;
     if (!PyArg_ParseTuple(args, "O!O&", &PyTuple_Type, &names, read_per_host, &per_host) ||
         read_axes(self, names, &axes) < 0 ||
-        ost_py_check(ost_layout_spread(&self->layout, &axes, per_host, &spread, &error), &error) <
-            0)
+        ost_py_check(ost_layout_locality(&self->layout, &axes, per_host, &locality, &error),
+                     &error) < 0)
         return NULL;
-    return Py_BuildValue("iiiii", spread.fewest_hosts, spread.most_hosts, spread.crossing,
-                         spread.crossing_rank, spread.stride);
+    return Py_BuildValue("iiiii", locality.fewest_hosts, locality.most_hosts, locality.crossing,
+                         locality.crossing_rank, locality.stride);
 }
 
 /* (axes, rank, per_host, per_part): ost_ranks_host_parts of the rank's group. */

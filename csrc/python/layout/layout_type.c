@@ -297,7 +297,7 @@ static PyMethodDef methods[] = {
     {"_repr_svg_", OST_PY_METHOD(ost_py_layout_repr_svg), METH_NOARGS,
      "_repr_svg_($self, /)\n--\n\nThe picture for a notebook, or None if it has too many ranks."},
     {"_group_number", OST_PY_METHOD(ost_py_layout_group_number), METH_VARARGS, NULL},
-    {"_spread", OST_PY_METHOD(ost_py_layout_locality), METH_VARARGS, NULL},
+    {"_locality", OST_PY_METHOD(ost_py_layout_locality), METH_VARARGS, NULL},
     {"_host_parts", OST_PY_METHOD(ost_py_layout_host_parts), METH_VARARGS, NULL},
     {"_from_strides", layout_from_strides, METH_VARARGS | METH_CLASS, NULL},
     {"__reduce__", OST_PY_METHOD(layout_reduce), METH_NOARGS, NULL},

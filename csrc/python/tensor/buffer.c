@@ -4,6 +4,7 @@
 #include "bootstrap/arena.h"
 #include "device/device.h"
 #include "device/memory.h"
+#include "device/streams.h"
 #include "op/tensor.h"
 #include "python/errors.h"
 

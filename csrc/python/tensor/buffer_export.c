@@ -2,7 +2,7 @@
 #include "python/tensor/buffer.h"
 
 #include "device/device.h"
-#include "device/memory.h"
+#include "device/streams.h"
 #include "python/args.h"
 #include "python/errors.h"
 #include "python/tensor/dlpack.h"

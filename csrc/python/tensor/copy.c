@@ -1,7 +1,8 @@
 /* Runs copies and conversions on the CPU, or queues them on a CUDA stream. */
 #include "python/tensor/copy.h"
 
-#include "device/memory.h"
+#include "device/convert_kernel.h"
+#include "device/copies.h"
 #include "op/tensor.h"
 #include "python/errors.h"
 

@@ -1,9 +1,10 @@
-/* _Borrowed: reads and writes a tensor of any framework, strides and device as bytes in C order. */
+/* _TensorBytes: reads and writes a tensor of any framework, strides and device as bytes in C order.
+ */
 #include "python/module.h"
 
 #include "checkpoint/strided.h"
+#include "device/copies.h"
 #include "device/device.h"
-#include "device/memory.h"
 #include "python/errors.h"
 #include "python/tensor/view.h"
 
@@ -221,14 +222,14 @@ static PyGetSetDef attributes[] = {
 int ost_py_add_tensor_bytes(PyObject *module)
 {
     PyType_Slot slots[] = {
-        {Py_tp_doc, "_Borrowed(tensor, is_written, /)\n--\n\nA tensor as bytes in C order."},
+        {Py_tp_doc, "_TensorBytes(tensor, is_written, /)\n--\n\nA tensor as bytes in C order."},
         {Py_tp_new, make},
         {Py_tp_dealloc, dealloc},
         {Py_tp_methods, methods},
         {Py_tp_getset, attributes},
         {Py_bf_getbuffer, getbuffer},
         {0, NULL}};
-    PyType_Spec spec = {.name = "orthostrat._core._Borrowed",
+    PyType_Spec spec = {.name = "orthostrat._core._TensorBytes",
                         .basicsize = sizeof(tensor_bytes),
                         .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE,
                         .slots = slots};

@@ -182,8 +182,8 @@ static PyObject *start_writeback(PyObject *Py_UNUSED(module), PyObject *args)
 static PyMethodDef functions[] = {
     {"_checksums", checksums, METH_VARARGS, NULL},
     {"_write_with_checksums", write_with_checksums, METH_VARARGS, NULL},
-    {"_read_overlap", read_intersection, METH_VARARGS, NULL},
-    {"_request_overlap", prefetch_intersection, METH_VARARGS, NULL},
+    {"_read_intersection", read_intersection, METH_VARARGS, NULL},
+    {"_prefetch_intersection", prefetch_intersection, METH_VARARGS, NULL},
     {"_start_writeback", start_writeback, METH_VARARGS, NULL},
     {0},
 };

@@ -98,9 +98,9 @@ static PyObject *convert_all(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 static PyMethodDef functions[] = {{"_nvrtc", nvrtc, METH_NOARGS, NULL},
-                                  {"_compile_moves", compile_convert, METH_O, NULL},
+                                  {"_compile_convert", compile_convert, METH_O, NULL},
                                   {"_compile_merge", compile_merge, METH_O, NULL},
-                                  {"_move_all", convert_all, METH_VARARGS, NULL},
+                                  {"_convert_all", convert_all, METH_VARARGS, NULL},
                                   {0}};
 
 int ost_py_add_convert(PyObject *module)

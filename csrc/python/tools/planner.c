@@ -151,10 +151,10 @@ static PyObject *search(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 static PyMethodDef functions[] = {
-    {"_settle_model", resolve_model, METH_O, NULL},
-    {"_settle_device", resolve_device, METH_O, NULL},
-    {"_settle_constants", resolve_constants, METH_O, NULL},
-    {"_settle_cluster", resolve_cluster, METH_O, NULL},
+    {"_resolve_model", resolve_model, METH_O, NULL},
+    {"_resolve_device", resolve_device, METH_O, NULL},
+    {"_resolve_constants", resolve_constants, METH_O, NULL},
+    {"_resolve_cluster", resolve_cluster, METH_O, NULL},
     {"_count_parameters", count_parameters, METH_O, NULL},
     {"_estimate", estimate, METH_VARARGS, NULL},
     {"_search", search, METH_VARARGS, NULL},

@@ -114,9 +114,9 @@ static int lay_out(ost_py_gradient_sync *self, ost_py_bucket *bucket)
     const ost_type sent_as = transfer_type(&self->base, type);
     const size_t alone = self->base.device == OST_HOST ? ALONE_ON_HOST : ALONE_ON_DEVICE;
     size_t small = 0, packed = 0;
-    FOR_EACH_MEMBER (index, bucket)
+    FOR_EACH_GRADIENT (index, bucket)
         small += metas[*index].count > 0 && ost_tensor_meta_bytes(&metas[*index]) < alone;
-    FOR_EACH_MEMBER (index, bucket) {
+    FOR_EACH_GRADIENT (index, bucket) {
         const ost_tensor_meta *meta = &metas[*index];
         ost_py_gradient *gradient = &self->gradients[*index];
         gradient->is_packed =
@@ -180,7 +180,7 @@ static int append(ost_py_gradient_sync *self, const ost_buckets *assignment)
     while (result < 0 && end > self->bucket_count)
         ost_py_bucket_free(&grown[--end]);
     for (; self->bucket_count < end; self->bucket_count++)
-        FOR_EACH_MEMBER (index, &grown[self->bucket_count]) {
+        FOR_EACH_GRADIENT (index, &grown[self->bucket_count]) {
             self->gradients[*index].bucket = self->bucket_count;
             self->gradients[*index].is_new = false;
         }
@@ -206,7 +206,7 @@ static void leave_bucket(ost_py_gradient_sync *self, size_t leaving)
 {
     ost_py_bucket *bucket = &self->buckets[self->gradients[leaving].bucket];
     size_t kept = 0;
-    FOR_EACH_MEMBER (index, bucket)
+    FOR_EACH_GRADIENT (index, bucket)
         if (*index != leaving)
             bucket->indices[kept++] = *index;
     bucket->count = kept;

@@ -3,7 +3,7 @@
 #include "python/training/gradient_sync.h"
 
 #include "comm/failure.h"
-#include "device/memory.h"
+#include "device/streams.h"
 #include "python/collectives/entry.h"
 #include "python/collectives/task.h"
 #include "python/errors.h"
@@ -12,7 +12,7 @@ void ost_py_gradient_sync_begin_step(ost_py_gradient_sync *self)
 {
     for (ost_py_bucket *each = self->buckets; each < self->buckets + self->bucket_count; each++) {
         each->unready = 0;
-        FOR_EACH_MEMBER (index, each) {
+        FOR_EACH_GRADIENT (index, each) {
             ost_py_gradient *gradient = &self->gradients[*index];
             gradient->is_ready = gradient->has_stream = gradient->was_cleared = false;
             each->unready += self->base.grads.metas[*index].count > 0;
@@ -28,7 +28,7 @@ static int take_stream(ost_py_gradient_sync *self, const ost_py_bucket *bucket, 
 {
     int named = 0;
     *stream = NULL;
-    FOR_EACH_MEMBER (index, bucket)
+    FOR_EACH_GRADIENT (index, bucket)
         if (named == 0)
             named = ost_py_entries_stream(&self->base.grads, *index, stream);
     return named < 0 ? -1 : bucket->buffer ? ost_py_buffer_use_on(bucket->buffer, *stream) : 0;
@@ -39,7 +39,7 @@ static int wait_for_gradient_streams(const ost_py_gradient_sync *self, const ost
                                      void *stream)
 {
     ost_error error;
-    FOR_EACH_MEMBER (index, bucket) {
+    FOR_EACH_GRADIENT (index, bucket) {
         const ost_py_gradient *gradient = &self->gradients[*index];
         if (gradient->has_stream &&
             ost_cuda_order_streams(self->base.device, gradient->stream, stream, &error) != OST_OK)
@@ -55,7 +55,7 @@ static size_t list_unpacking(ost_py_gradient_sync *self, const ost_py_bucket *bu
 {
     const ost_py_buffer *buffer = bucket->buffer;
     size_t count = 0;
-    FOR_EACH_MEMBER (index, bucket) {
+    FOR_EACH_GRADIENT (index, bucket) {
         const ost_py_gradient *gradient = &self->gradients[*index];
         const ost_tensor_meta *meta = &self->base.grads.metas[*index];
         char *data = self->base.grads.items[*index].data;
@@ -92,7 +92,7 @@ static int pack_and_post(ost_py_gradient_sync *self, ost_py_bucket *bucket, void
 static int borrow(ost_py_gradient_sync *self, const ost_py_bucket *bucket)
 {
     ost_py_entries *grads = &self->base.grads;
-    FOR_EACH_MEMBER (index, bucket) {
+    FOR_EACH_GRADIENT (index, bucket) {
         /* After a refusal, the user may have replaced a gradient that was not yet posted. */
         if (!bucket->task && !self->gradients[*index].task)
             ost_py_entries_release(grads, *index);
@@ -113,7 +113,7 @@ static int start_bucket(ost_py_gradient_sync *self, ost_py_bucket *bucket)
         wait_for_gradient_streams(self, bucket, stream) < 0 ||
         (bucket->buffer && !bucket->task && pack_and_post(self, bucket, stream) < 0))
         return -1;
-    FOR_EACH_MEMBER (index, bucket) {
+    FOR_EACH_GRADIENT (index, bucket) {
         ost_py_gradient *gradient = &self->gradients[*index];
         if (base->grads.items[*index].data && !gradient->is_packed && !gradient->task &&
             post(self, ost_py_entries_tensor(&base->grads, *index), &gradient->task) < 0)
@@ -126,7 +126,7 @@ static int start_bucket(ost_py_gradient_sync *self, ost_py_bucket *bucket)
 static int has_shared_gradient(const ost_py_gradient_sync *self, const ost_py_bucket *bucket)
 {
     int answer = 0;
-    FOR_EACH_MEMBER (index, bucket)
+    FOR_EACH_GRADIENT (index, bucket)
         if (answer == 0 && self->base.grads.items[*index].kind == OST_ENTRY_PARAMETER)
             answer = ost_py_entries_ask(&self->base.grads, *index, OST_SOURCE_IS_SHARED);
     return answer;
@@ -151,13 +151,13 @@ static int finish_bucket(ost_py_gradient_sync *self, ost_py_bucket *bucket)
     void *stream;
     if (take_stream(self, bucket, &stream) < 0 || ost_py_task_await(&bucket->task) < 0)
         return -1;
-    FOR_EACH_MEMBER (index, bucket)
+    FOR_EACH_GRADIENT (index, bucket)
         if (ost_py_task_await(&self->gradients[*index].task) < 0)
             return -1;
     const size_t count = list_unpacking(self, bucket, self->base.divisor == 1);
     if (ost_py_convert(self->base.device, self->conversions, count, self->base.divisor, stream) < 0)
         return -1;
-    FOR_EACH_MEMBER (index, bucket)
+    FOR_EACH_GRADIENT (index, bucket)
         ost_py_entries_release(&self->base.grads, *index);
     return 0;
 }
@@ -263,7 +263,7 @@ static int check_untouched(ost_py_gradient_sync *self, size_t index)
 static int check_started(ost_py_gradient_sync *self)
 {
     for (size_t number = self->finished; number < self->started; number++)
-        FOR_EACH_MEMBER (index, &self->buckets[number])
+        FOR_EACH_GRADIENT (index, &self->buckets[number])
             if (check_untouched(self, *index) < 0)
                 return -1;
     return 0;
@@ -319,7 +319,7 @@ static int await_last_on_host(ost_py_gradient_sync *self)
         return 0;
     ost_py_bucket *bucket = &self->buckets[self->bucket_count - 1];
     PyObject **last = &bucket->task;
-    FOR_EACH_MEMBER (index, bucket)
+    FOR_EACH_GRADIENT (index, bucket)
         if (self->gradients[*index].task)
             last = &self->gradients[*index].task;
     return ost_py_task_await(self->base.usage.task ? &self->base.usage.task : last);

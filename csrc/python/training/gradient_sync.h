@@ -25,7 +25,7 @@ typedef struct {
     PyObject *task;
 } ost_py_bucket;
 
-#define FOR_EACH_MEMBER(index, bucket)                                                             \
+#define FOR_EACH_GRADIENT(index, bucket)                                                           \
     for (const size_t *(index) = (bucket)->indices; (index) < (bucket)->indices + (bucket)->count; \
          (index)++)
 

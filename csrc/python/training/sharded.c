@@ -243,7 +243,7 @@ static PyObject *part(PyObject *object, PyObject *const *args, Py_ssize_t nargs,
         return NULL;
     const ost_flat_piece held = ost_py_sharded_segment(self, (size_t)index);
     return ost_py_call_helper(
-        "orthostrat._interop.gradients", "checkpoint_entry", "(O(nnn)OOOO)", given[BUFFER],
+        "orthostrat._checkpoint.entries", "entry_of_shard", "(O(nnn)OOOO)", given[BUFFER],
         (Py_ssize_t)held.offset, (Py_ssize_t)held.start, (Py_ssize_t)held.stop,
         PyTuple_GET_ITEM(self->params.sources, index), self->saves_integrated ? Py_True : Py_False,
         given[PLACEMENT] ? given[PLACEMENT] : Py_None, given[LAYOUT] ? given[LAYOUT] : Py_None);

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from orthostrat._core import _Borrowed, _Buffer
+from orthostrat._core import _Buffer, _TensorBytes
 
 # Elements. A prime, so that data which is out of place by any chunk of a backend looks wrong.
 PERIOD = 1021
@@ -154,7 +154,7 @@ def _copies(pattern: Pattern, count: int) -> Iterator[tuple[int, bytes]]:
 
 
 def fill(tensor: _Buffer, pattern: Pattern) -> None:
-    borrowed = _Borrowed(tensor, True)
+    borrowed = _TensorBytes(tensor, True)
     for start, stretch in _copies(pattern, len(tensor)):
         borrowed.write_from(start, stretch)
 
@@ -178,7 +178,7 @@ def _count_wrong_in_period(found: bytes, pattern: Pattern) -> int:
 
 def count_wrong(tensor: _Buffer, first: int, count: int, pattern: Pattern) -> int:
     """How many of `count` elements from `first` on do not follow the pattern."""
-    borrowed, length, wrong = _Borrowed(tensor, False), len(pattern.period), 0
+    borrowed, length, wrong = _TensorBytes(tensor, False), len(pattern.period), 0
     for start, right in _copies(pattern, count):
         found = bytearray(len(right))
         borrowed.read_into(first + start, found)

@@ -41,7 +41,7 @@ class Trial:
         self._call = kind.bind(group, self._out, self._tensor, series.op or "")
         self._input = contents.of_member(group.rank)
         is_queued = tensors.on_gpu and count > 0
-        self._on_stream = _core._Borrowed(self._tensor, False) if is_queued else None
+        self._on_stream = _core._TensorBytes(self._tensor, False) if is_queued else None
 
     def _synchronize(self) -> None:
         """Calls on a GPU are only queued, but a copy to the host waits for them."""

@@ -46,7 +46,7 @@ class Component(NamedTuple):
     """An earlier component, without which there is no point in looking."""
 
 
-_NO_MPI = "No host tensors between hosts."
+_NO_MPI = "No CPU tensors between hosts."
 
 COMPONENTS = {
     "orthostrat": Component("orthostrat", "Nothing works.", "pip install ."),
@@ -71,7 +71,7 @@ COMPONENTS = {
     "mpi4py": Component("mpi4py", _NO_MPI, "pip install mpi4py"),
     "mpi": Component("MPI library", _NO_MPI, "pip install mpich", needs="mpi4py"),
     "mpiexec": Component(
-        "mpiexec", "No host tensors between hosts, unless srun starts MPI.", "pip install mpich"
+        "mpiexec", "No CPU tensors between hosts, unless srun starts MPI.", "pip install mpich"
     ),
     "numpy": Component("NumPy", "No NumPy arrays.", "pip install numpy"),
     "torch": Component("PyTorch", "No torch tensors.", "pip install torch"),

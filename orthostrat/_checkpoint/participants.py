@@ -34,7 +34,7 @@ def _digest(pickled: bytes) -> bytes:
     return pickled if len(pickled) < _DIGEST_BYTES else hashlib.sha256(pickled).digest()
 
 
-class Team:
+class Participants:
     """The ranks of one call. A layout of one rank means this process alone, in any job."""
 
     def __init__(self, strategy: Any, call: str, *, runs_alone_if_dry: bool = False) -> None:
@@ -56,7 +56,7 @@ class Team:
         self._has_requested_channel = False
         self._common_failure: Exception | None = None
 
-    def __enter__(self) -> "Team":
+    def __enter__(self) -> "Participants":
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
@@ -71,7 +71,7 @@ class Team:
         """Whether a step has raised `error` on every rank, so that no rank has gone further."""
         return error is self._common_failure
 
-    def conclude(self, step: Callable[[], _Value]) -> _Value:
+    def run_locally(self, step: Callable[[], _Value]) -> _Value:
         """Runs a step that depends only on what was shared, and so fails everywhere or nowhere."""
         try:
             return step()
@@ -114,7 +114,7 @@ class Team:
         values = self._gather(pickled if is_sender else None)
         return list(zip(map(pickle.loads, filter(None, values)), by_digest.values(), strict=True))
 
-    def lead(self, step: Callable[[], _Value]) -> _Value:
+    def run_on_first_rank(self, step: Callable[[], _Value]) -> _Value:
         """Runs a step on the first rank only, and returns its result on every rank."""
         result: Any = self.share(step if self.rank == self.ranks[0] else lambda: None)[0][0]
         return result  # type: ignore[no-any-return]

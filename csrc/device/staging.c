@@ -1,10 +1,10 @@
-#include "backends/nccl/staging.h"
+#include "device/staging.h"
 
 #include <stdlib.h>
 
 #include "device/driver.h"
 
-struct ost_nccl_staging {
+struct ost_cuda_staging {
     ost_op on_host, on_device;
     CUcontext context;
     CUstream stream;
@@ -48,7 +48,7 @@ static void relocate(const ost_op *op, ost_span *span, char *data, ost_part *par
     span->parts = parts;
 }
 
-static ost_status upload(ost_nccl_staging *staging, ost_error *error)
+static ost_status upload(ost_cuda_staging *staging, ost_error *error)
 {
     ost_op *op = &staging->on_device;
     const ost_rule *rule = &ost_rules[op->kind];
@@ -68,14 +68,14 @@ static ost_status upload(ost_nccl_staging *staging, ost_error *error)
     return OST_OK;
 }
 
-ost_status ost_nccl_staging_begin(ost_request *request, int32_t device, ost_nccl_staging **made,
+ost_status ost_cuda_staging_begin(ost_request *request, int32_t device, ost_cuda_staging **made,
                                   ost_error *error)
 {
     const ost_op op =
         request->op.kind == OST_BARRIER ? barrier_as_all_reduce(request->op) : request->op;
     CUcontext context;
     OST_TRY(ost_cuda_context(device, &context, error));
-    ost_nccl_staging *staging = *made =
+    ost_cuda_staging *staging = *made =
         calloc(1, sizeof *staging + 2 * (size_t)op.size * sizeof *staging->parts);
     if (!staging)
         return ost_fail_memory(error);
@@ -89,7 +89,7 @@ ost_status ost_nccl_staging_begin(ost_request *request, int32_t device, ost_nccl
     return status;
 }
 
-static ost_status download(const ost_nccl_staging *staging, ost_error *error)
+static ost_status download(const ost_cuda_staging *staging, ost_error *error)
 {
     const ost_op *op = &staging->on_device;
     for (int32_t i = 0; i < count_parts(op, ost_rules[op->kind].recv); i++) {
@@ -103,7 +103,7 @@ static ost_status download(const ost_nccl_staging *staging, ost_error *error)
     return OST_CUDA(error, cuStreamSynchronize, staging->stream);
 }
 
-ost_status ost_nccl_staging_fetch(const ost_nccl_staging *staging, ost_error *error)
+ost_status ost_cuda_staging_fetch(const ost_cuda_staging *staging, ost_error *error)
 {
     if (staging->on_host.method == OST_BARRIER)
         return OST_OK;
@@ -111,7 +111,7 @@ ost_status ost_nccl_staging_fetch(const ost_nccl_staging *staging, ost_error *er
     return ost_cuda_scope_leave(&scope, download(staging, error));
 }
 
-void ost_nccl_staging_free(ost_nccl_staging *staging)
+void ost_cuda_staging_free(ost_cuda_staging *staging)
 {
     const ost_cuda_scope scope = ost_cuda_scope_enter(staging->context);
     if (staging->block)

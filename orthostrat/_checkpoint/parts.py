@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orthostrat._checkpoint.entries import Cell
 from orthostrat._checkpoint.index import Region
-from orthostrat._checkpoint.team import Shared
+from orthostrat._checkpoint.participants import Shared
 from orthostrat._errors import CheckpointError
 from orthostrat._placement import Cuts, Numbers, find_box
 
@@ -66,7 +66,7 @@ def _count_cuts(cell: Cell) -> str:
     return f"({', '.join(' x '.join(map(str, degrees)) or '1' for degrees in cell.degrees)})"
 
 
-def find_wholes(cells: Shared[dict[str, Cell]]) -> dict[str, GlobalTensor]:
+def find_global_tensors(cells: Shared[dict[str, Cell]]) -> dict[str, GlobalTensor]:
     held: dict[str, list[tuple[Cell, int]]] = {}
     for theirs, ranks in cells:
         for name, cell in theirs.items():

@@ -106,7 +106,7 @@ def _marks_collide(cluster: Sequence[Region]) -> bool:
     )
 
 
-def overlaps_itself(output: Region) -> bool:
+def aliases_itself(output: Region) -> bool:
     return not _steps_nest(output) and (output.steps[0][0] == 0 or _marks_collide([output]))
 
 
