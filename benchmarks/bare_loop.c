@@ -15,7 +15,7 @@ typedef struct {
 
 static slot *slots;
 static size_t rank, size;
-static int crowded;
+static int oversubscribed;
 static uint32_t this_round;
 
 int bare_bytes(int ranks)
@@ -25,7 +25,7 @@ int bare_bytes(int ranks)
 
 void bare_join(void *memory, int own_rank, int ranks, int is_crowded)
 {
-    slots = memory, rank = (size_t)own_rank, size = (size_t)ranks, crowded = is_crowded;
+    slots = memory, rank = (size_t)own_rank, size = (size_t)ranks, oversubscribed = is_crowded;
 }
 
 static slot *slot_of(size_t member, uint32_t round)
@@ -39,7 +39,7 @@ static void meet(void)
     atomic_store_explicit(&slot_of(rank, this_round)->round, this_round, memory_order_release);
     for (size_t member = 0; member < size; member++)
         while (slot_of(member, this_round)->round != this_round)
-            if (crowded)
+            if (oversubscribed)
                 sched_yield();
 }
 

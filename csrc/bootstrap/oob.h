@@ -57,12 +57,14 @@ typedef struct ost_progress_counters {
 } ost_progress_counters;
 
 /* A status probe. A rank that has not made call `number` in that lane sends its root cause before
- * its reply. The reply has the tag `reply`, and `tag` as its second value. */
+ * its reply. The reply has `reply_tag`, and `member` as its second value. */
 static inline ost_oob_header ost_oob_probe_header(const ost_progress_counters *counters, bool lane,
-                                                  uint64_t number, uint64_t reply, uint64_t tag)
+                                                  uint64_t number, uint64_t reply_tag,
+                                                  uint64_t member)
 {
-    return (ost_oob_header){
-        .type = OST_OOB_PROBE, .tag = counters->tag, .values = {reply, 2 * number + lane, tag}};
+    return (ost_oob_header){.type = OST_OOB_PROBE,
+                            .tag = counters->tag,
+                            .values = {reply_tag, 2 * number + lane, member}};
 }
 
 typedef struct ost_oob_settings {

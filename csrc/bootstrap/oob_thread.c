@@ -97,22 +97,22 @@ static void answer_probe(ost_oob *oob, const ost_oob_header *probe)
     ost_oob_send(oob, probe->sender, reply, &excerpt, body_bytes);
 }
 
-static bool has_sound_culprits(const int32_t *ranks, int32_t count, int32_t most, int32_t job_size)
+static bool has_valid_culprits(const int32_t *ranks, int32_t count, int32_t most, int32_t job_size)
 {
-    bool is_sound = count >= 0 && count <= most;
-    for (int32_t i = 0; is_sound && i < count; i++)
-        is_sound = ranks[i] >= 0 && ranks[i] < job_size;
-    return is_sound;
+    bool is_valid = count >= 0 && count <= most;
+    for (int32_t i = 0; is_valid && i < count; i++)
+        is_valid = ranks[i] >= 0 && ranks[i] < job_size;
+    return is_valid;
 }
 
 /* A store may hand back anything, and these bodies are used as they are. */
-static bool has_sound_body(const ost_oob_message *message, int32_t job_size)
+static bool has_valid_body(const ost_oob_message *message, int32_t job_size)
 {
     const char *body = message->body;
     if (message->header.type == OST_OOB_ROOT_CAUSE) {
         const ost_root_cause *root_cause = (const ost_root_cause *)body;
         return message->body_bytes == sizeof *root_cause &&
-               has_sound_culprits(root_cause->culprits, root_cause->culprit_count, OST_LISTED_RANKS,
+               has_valid_culprits(root_cause->culprits, root_cause->culprit_count, OST_LISTED_RANKS,
                                   job_size) &&
                memchr(root_cause->description, 0, sizeof root_cause->description) &&
                memchr(root_cause->strategy_text, 0, sizeof root_cause->strategy_text);
@@ -121,7 +121,7 @@ static bool has_sound_body(const ost_oob_message *message, int32_t job_size)
     return message->header.type != OST_OOB_FAILURE ||
            (message->body_bytes == sizeof *cause && cause->status > OST_OK &&
             cause->status <= OST_ERR_INTERRUPTED &&
-            has_sound_culprits(cause->culprits, cause->culprit_count, OST_MAX_CULPRITS, job_size) &&
+            has_valid_culprits(cause->culprits, cause->culprit_count, OST_MAX_CULPRITS, job_size) &&
             memchr(cause->message, 0, sizeof cause->message));
 }
 
@@ -185,7 +185,7 @@ ost_status ost_oob_receive(ost_oob *oob, const void *bytes, size_t length, ost_e
     if (!message)
         return ost_fail_memory(error);
     memcpy(message->body, (const char *)bytes + sizeof header, body_bytes);
-    if (!has_sound_body(message, oob->settings.size)) {
+    if (!has_valid_body(message, oob->settings.size)) {
         free(message);
         return fail_as_unreadable(error);
     }

@@ -285,9 +285,9 @@ static void mark_gone(ost_peers *peers, int32_t rank)
         if (each->rank == rank || each->rank < 0)
             drain(peers, each);
     peer *gone = &peers->of[rank];
-    gone->state = gone->has_disconnected ? OST_PEER_LEFT
+    gone->state = gone->has_disconnected ? OST_PEER_SHUT_DOWN
                   : gone->bell           ? OST_PEER_DIED
-                                         : OST_PEER_ENDED;
+                                         : OST_PEER_EXITED_UNSEEN;
 }
 
 static void serve(ost_peers *peers, connection *from)

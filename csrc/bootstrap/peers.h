@@ -24,9 +24,9 @@ typedef struct ost_peers ost_peers;
 typedef enum {
     OST_PEER_UNSEEN, /* not started yet */
     OST_PEER_ALIVE,
-    OST_PEER_LEFT, /* it shut down */
+    OST_PEER_SHUT_DOWN, /* it shut down */
     OST_PEER_DIED,
-    OST_PEER_ENDED, /* it exited before it connected, and its launcher says so */
+    OST_PEER_EXITED_UNSEEN, /* it exited before it connected, and its launcher says so */
 } ost_peer_state;
 
 /* A later message from one sender with one tag replaces an earlier one that was not taken. */

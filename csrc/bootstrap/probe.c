@@ -41,7 +41,7 @@ static void keep_excerpt(ost_probe *probe, int32_t size, uint64_t member,
                          const ost_oob_message *reply)
 {
     const ost_excerpt *excerpt = (const ost_excerpt *)reply->body;
-    if (reply->body_bytes != sizeof *excerpt || !ost_excerpt_is_sound(excerpt) ||
+    if (reply->body_bytes != sizeof *excerpt || !ost_excerpt_is_valid(excerpt) ||
         (!probe->excerpts && !(probe->excerpts = calloc((size_t)size, sizeof *excerpt))))
         return;
     probe->excerpts[member] = *excerpt;

@@ -25,8 +25,8 @@ typedef enum {
 typedef struct {
     int32_t size, position; /* within the transport; a rank paired with itself has size 1 */
     bool pairwise;
-    /* `area` is then this rank's alone, and of what `prepare` wrote on the first member it has only
-     * the first OST_UNIQUE_ID_BYTES. */
+    /* If set, `area` is private to this rank, and only its first OST_UNIQUE_ID_BYTES hold what
+     * `prepare` wrote on the first member. */
     bool no_shared_memory;
     /* With no shared memory: how the members can write to each other. If it is NULL, there has been
      * no rendezvous either, so connecting may never end. */
@@ -63,7 +63,7 @@ struct ost_backend {
     /* Whether a blocked request is waiting for that member. It is not called if the members share
      * no memory, and is optional if the backend `needs_oob`. */
     bool (*awaits)(const ost_transport *transport, const ost_request *request, int32_t member);
-    /* After it, the backend touches no request unless it has set OST_HELD_BY_DEVICE. */
+    /* After it, the backend touches no request unless it has set OST_HELD_BY_BACKEND. */
     void (*close)(ost_transport *transport, bool abort);
 
     /* The rest is for backends that are `on_device`, and NULL for the others. There `advance` only
@@ -77,15 +77,16 @@ struct ost_backend {
     ost_status (*launch)(ost_request *const *requests, size_t count, ost_waiter *waiter,
                          ost_error *error);
     /* Makes `stream` wait for a launched request that is unfinished or captured. */
-    ost_status (*order)(const ost_request *request, void *stream, ost_error *error);
+    ost_status (*make_stream_wait)(const ost_request *request, void *stream, ost_error *error);
     /* Makes an accepted request, unless it is being captured, start after `earlier` has finished.
      * Only the lock of `earlier` is held. OST_STEP_BLOCKED while that is yet to be launched. */
-    ost_step (*follow)(const ost_request *request, const ost_request *earlier, ost_error *error);
+    ost_step (*order_after)(const ost_request *request, const ost_request *earlier,
+                            ost_error *error);
     /* OST_STEP_FAILED if a transport with no request has broken, else OST_STEP_BLOCKED. */
-    ost_step (*examine)(ost_transport *transport, ost_error *error);
+    ost_step (*check_async_error)(ost_transport *transport, ost_error *error);
     /* No lock is held. Waits a bounded time for closed transports to be torn down. False if the
      * waiter is interrupted. */
-    bool (*settle)(ost_waiter *waiter);
+    bool (*await_teardown)(ost_waiter *waiter);
 };
 
 #endif

@@ -92,7 +92,7 @@ static void destroy(ost_comm *comm)
         next = link->next;
         free(link);
     }
-    free(comm->host_routes.pairs);
+    free(comm->cpu_routes.pairs);
     free(comm->device_routes.pairs);
     free(comm->totals.waited_for);
     ost_ranks_free(&comm->members);

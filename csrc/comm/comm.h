@@ -53,11 +53,11 @@ struct ost_comm {
     _Atomic size_t pending;
     _Atomic int32_t device; /* OST_ANY_DEVICE until a device is used */
     bool connected;         /* it then holds a reference to itself: only close() may end it */
-    bool adopted;           /* by the progress thread */
+    bool is_registered;     /* by the progress thread */
     uint64_t reports_seen;  /* ost_peers_count_reports, when none was about this one */
-    ost_comm *next_adopted;
+    ost_comm *next_registered;
     ost_link *links;
-    ost_routes host_routes, device_routes;
+    ost_routes cpu_routes, device_routes;
     bool has_options;
     _Alignas(8) char options[OST_OPTIONS_BYTES];
     ost_totals totals;

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "comm/comparison.h"
+#include "comm/device_comparison.h"
 #include "comm/route.h"
 
 static ost_status choose_transport_kind(ost_link *link, const ost_op *op, ost_error *error)
@@ -11,7 +11,7 @@ static ost_status choose_transport_kind(ost_link *link, const ost_op *op, ost_er
     if (locality == OST_LOCALITY_UNKNOWN)
         return OST_OK;
     if (!link->backend->on_device)
-        link->backend = ost_route_on_host(link->comm, op);
+        link->backend = ost_route_cpu_backend(link->comm, op);
     if (locality == OST_INTER_NODE || link->backend->needs_oob)
         link->kind = OST_LINK_OOB;
     else if (link->size <= OST_MAX_HOST_RANKS)
@@ -41,7 +41,8 @@ static ost_transport_params params_of(const ost_link *link)
                                   .options = link->comm->has_options ? link->comm->options : NULL};
 }
 
-/* The backend's share of the link's area. The histories follow it. */
+/* The backend's share of the link's area. It begins with the unique id, if the backend has one, and
+ * the histories follow it. */
 static size_t backend_area_bytes(const ost_link *link)
 {
     const ost_backend *backend = link->backend;
@@ -77,7 +78,7 @@ static ost_status rendezvous_without_shm(ost_link *link, bool *complete, ost_err
     ost_shm_rendezvous *shm_rendezvous = &link->shm_rendezvous;
     if (!shm_rendezvous->area)
         OST_TRY(ost_shm_rendezvous_create_private(shm_rendezvous, error));
-    if (link->kind == OST_LINK_UNIQUE_ID) {
+    if (link->kind == OST_LINK_NO_RENDEZVOUS) {
         memcpy(shm_rendezvous->area, link->comm->job->unique_id, OST_UNIQUE_ID_BYTES);
         *complete = true;
         return OST_OK;

@@ -1,8 +1,8 @@
 #include "comm/drive.h"
 
 #include "base/clock.h"
-#include "comm/comparison.h"
 #include "comm/connect.h"
+#include "comm/device_comparison.h"
 #include "comm/failure.h"
 #include "comm/liveness.h"
 #include "comm/queue.h"
@@ -30,7 +30,7 @@ static void describe_front(const ost_request *front, int64_t waited, ost_error *
     if (cause->culprit_count > 0) {
         ost_error_append(cause, ", which waits for ");
         ost_error_append_culprits(cause);
-        ost_remote_query_explain_timeout(front, cause);
+        ost_wait_chain_explain_timeout(front, cause);
     }
 }
 
@@ -56,7 +56,7 @@ static ost_step drive_front(ost_request *request, int64_t now, ost_error *cause)
 {
     ost_lane *front = ost_ordering_find_front(request);
     request->awaits_order = front != NULL;
-    ost_ordering_show_waiting(request, request->awaits_order);
+    ost_ordering_publish_waiting(request, request->awaits_order);
     if (!front)
         return OST_STEP_FINISHED;
     ost_comm *comm = front->link->comm;
@@ -109,7 +109,7 @@ static ost_step advance(ost_link *link, ost_request *request, ost_error *error)
 
 static bool await_order(ost_link *link, ost_request *request, int64_t now)
 {
-    if (now && ost_failure_propagate_any(link->comm, link, request))
+    if (now && ost_failure_check_remote_any(link->comm, link, request))
         return true;
     ost_error cause;
     const ost_step step = drive_front(request, now, &cause);
@@ -127,12 +127,12 @@ bool ost_lane_drive(ost_lane *lane, int64_t now)
     ost_request *request = lane->head;
     if (!request)
         return false;
-    if (!request->begun && ost_failure_propagate(link, request))
+    if (!request->begun && ost_failure_check_remote(link, request))
         return true;
     if (request->awaits_order && link->transport)
         return await_order(link, request, now);
-    /* Peers' failures are checked for until the rendezvous is complete, and once after. Only then
-     * is it certain that the members which arrived are not in the next epoch. */
+    /* Peers' failures are checked for until the rendezvous is complete, and once more after it: a
+     * peer may have failed, and have come to the rendezvous for the next epoch. */
     request->begun = link->transport != NULL;
     ost_error cause;
     ost_step step = advance(link, request, &cause);
@@ -140,7 +140,7 @@ bool ost_lane_drive(ost_lane *lane, int64_t now)
     if (step == OST_STEP_BLOCKED && now &&
         ost_failure_inspect(link, request, now, &cause) != OST_OK &&
         (step = advance(link, request, &cause)) == OST_STEP_BLOCKED) {
-        if (ost_failure_propagate_any(link->comm, link, request))
+        if (ost_failure_check_remote_any(link->comm, link, request))
             return true;
         step = OST_STEP_FAILED;
     }
@@ -150,7 +150,7 @@ bool ost_lane_drive(ost_lane *lane, int64_t now)
     if (step == OST_STEP_FAILED) {
         /* A member that named the call first has closed its history, but has sent its report. */
         if (request->agreement == OST_CALLS_AGREE ||
-            !ost_failure_propagate_any(link->comm, link, request))
+            !ost_failure_check_remote_any(link->comm, link, request))
             ost_failure_declare(link->comm, request, &cause);
         return true;
     }

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 
 #include "base/clock.h"
-#include "comm/comparison.h"
+#include "comm/device_comparison.h"
 #include "comm/liveness.h"
 #include "comm/queue.h"
 #include "comm/record_hooks.h"
@@ -22,7 +22,7 @@ static void translate_remote_error(const ost_comm *comm, const ost_error *posted
                   posted->message);
     cause->names_call = posted->names_call;
     ost_error_blame(cause, reporter);
-    ost_remote_query_explain_loss(comm, cause);
+    ost_wait_chain_explain_loss(comm, cause);
 }
 
 static bool read_control_block(const ost_link *link, ost_error *cause)
@@ -73,8 +73,8 @@ ost_status ost_failure_inspect(ost_link *link, ost_request *request, int64_t now
     return ost_liveness_inspect(link, request, now, cause);
 }
 
-void ost_failure_locate(const ost_comm *comm, const char *group_name, const char *call,
-                        ost_error *error)
+void ost_error_prefix_group(const ost_comm *comm, const char *group_name, const char *call,
+                            ost_error *error)
 {
     char members[128] = "";
     ost_ranks_describe(&comm->members, members, sizeof members);
@@ -87,53 +87,54 @@ typedef struct {
     bool has_returned; /* a call that had returned */
     bool is_dropped;   /* one that nobody can wait for */
     bool is_needed;    /* one other than a receive whose task was never waited for */
-    bool spoils_device;
-} loss;
+    bool taints_device;
+} affected_calls;
 
-static void add_request(loss *lost, const ost_request *request)
+static void add_request(affected_calls *affected, const ost_request *request)
 {
     const ost_op *op = &request->op;
     const bool is_launched = request->backend->on_device && ost_op_has_tensors(op);
     const bool is_unused = request->overlaps && !request->was_awaited;
     const bool is_dropped = !(request->state & OST_HELD_BY_CALLER);
-    lost->is_dropped |= is_dropped;
-    lost->has_returned |= request->overlaps || is_launched;
-    lost->is_needed |= op->kind != OST_RECV || !is_unused;
-    lost->spoils_device |= is_launched && ost_op_receives(op, op->position) &&
-                           (request->overlaps ? request->was_awaited : is_dropped);
+    affected->is_dropped |= is_dropped;
+    affected->has_returned |= request->overlaps || is_launched;
+    affected->is_needed |= op->kind != OST_RECV || !is_unused;
+    affected->taints_device |= is_launched && ost_op_receives(op, op->position) &&
+                               (request->overlaps ? request->was_awaited : is_dropped);
 }
 
-static loss assess_loss(const ost_comm *comm, const ost_error *cause)
+static affected_calls find_affected_calls(const ost_comm *comm, const ost_error *cause)
 {
     /* Replays, and calls that finished before they were compared, are in no lane. */
     const bool is_late = cause->is_late && comm->device >= 0;
-    loss lost = {is_late, is_late && comm->pending == 0, is_late, is_late};
+    affected_calls affected = {is_late, is_late && comm->pending == 0, is_late, is_late};
     for (const ost_link *link = comm->links; link; link = link->next) {
         if (link->replay_timeout)
-            lost.has_returned = lost.is_dropped = lost.spoils_device = true;
+            affected.has_returned = affected.is_dropped = affected.taints_device = true;
         for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
             for (const ost_request *each = link->lanes[i].head; each; each = each->next)
-                add_request(&lost, each);
+                add_request(&affected, each);
     }
-    return lost;
+    return affected;
 }
 
 static void note_if_unhandled(ost_comm *comm, const ost_error *cause)
 {
-    const loss lost = assess_loss(comm, cause);
-    if (lost.is_dropped)
-        comm->job->settings.report(&comm->failure);
+    const affected_calls affected = find_affected_calls(comm, cause);
+    if (affected.is_dropped)
+        comm->job->settings.print_failure(&comm->failure);
     /* Programs post a receive for a message that may never come, and leave it at their end. And one
      * member may outlive the others without replaying its graphs. */
     const bool is_left_over =
-        !lost.is_needed && (cause->status == OST_ERR_PEER_LOST || comm->job->stopped);
-    if (lost.has_returned)
+        !affected.is_needed && (cause->status == OST_ERR_PEER_LOST || comm->job->stopped);
+    if (affected.has_returned)
         comm->failure.unhandled = ost_unhandled_add(
-            &comm->failure, (ost_unhandled_kind){.group = comm->id,
-                                                 .fails_exit = !is_left_over,
-                                                 .refuses_saves = lost.is_dropped || !is_left_over,
-                                                 .spoils_device = lost.spoils_device,
-                                                 .was_printed = lost.is_dropped});
+            &comm->failure,
+            (ost_unhandled_kind){.group = comm->id,
+                                 .fails_exit = !is_left_over,
+                                 .refuses_saves = affected.is_dropped || !is_left_over,
+                                 .taints_device = affected.taints_device,
+                                 .was_printed = affected.is_dropped});
 }
 
 static void notify_over_oob(const ost_comm *comm, const ost_error *cause)
@@ -185,7 +186,7 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
     }
     comm->failure = *cause;
     comm->failure.unhandled = 0;
-    ost_failure_locate(comm, request ? request->group_name : "", call, &comm->failure);
+    ost_error_prefix_group(comm, request ? request->group_name : "", call, &comm->failure);
     ost_record_comm_failed(comm, request);
     note_if_unhandled(comm, cause);
     comm->failed = true;
@@ -193,7 +194,7 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
     ost_links_close(comm, cause);
 }
 
-ost_status ost_failure_report(const ost_comm *comm, ost_error *error)
+ost_status ost_failure_get(const ost_comm *comm, ost_error *error)
 {
     ost_record_failure_raised(comm);
     *error = comm->failure;
@@ -208,14 +209,14 @@ bool ost_failure_has_remote_report(const ost_link *link)
            (comm->peers && ost_peers_count_reports(comm->peers) != comm->reports_seen);
 }
 
-bool ost_failure_propagate(ost_link *link, const ost_request *request)
+bool ost_failure_check_remote(ost_link *link, const ost_request *request)
 {
     ost_error cause;
     return (read_control_block(link, &cause) || read_report(link->comm, &cause)) &&
-           ost_failure_propagate_any(link->comm, link, request);
+           ost_failure_check_remote_any(link->comm, link, request);
 }
 
-bool ost_failure_propagate_any(ost_comm *comm, const ost_link *link, const ost_request *request)
+bool ost_failure_check_remote_any(ost_comm *comm, const ost_link *link, const ost_request *request)
 {
     ost_error cause;
     const ost_link *where = link;
@@ -230,9 +231,9 @@ bool ost_failure_propagate_any(ost_comm *comm, const ost_link *link, const ost_r
 void ost_failure_guard_replays(ost_link *link, int64_t now)
 {
     ost_error cause;
-    if (ost_failure_propagate_any(link->comm, link, NULL) ||
+    if (ost_failure_check_remote_any(link->comm, link, NULL) ||
         (ost_liveness_check_graphs(link, now, &cause) == OST_OK &&
-         link->backend->examine(link->transport, &cause) != OST_STEP_FAILED))
+         link->backend->check_async_error(link->transport, &cause) != OST_STEP_FAILED))
         return;
     ost_error_prepend(&cause, "its CUDA graphs cannot be replayed: ");
     ost_failure_declare(link->comm, NULL, &cause);

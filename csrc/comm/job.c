@@ -43,7 +43,7 @@ void ost_job_release(ost_job *job)
     free(job);
 }
 
-ost_status ost_job_fail_as_over(const ost_job *job, ost_error *error)
+ost_status ost_job_fail_stopped(const ost_job *job, ost_error *error)
 {
     if (ost_job_is_inherited(job))
         return ost_fail(error, OST_ERR_BACKEND,

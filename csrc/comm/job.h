@@ -10,14 +10,15 @@
 typedef struct {
     int32_t rank, size, local_rank;
     int64_t timeout;
-    bool check;               /* compare calls on the backends that do not always do so */
-    bool check_before_launch; /* on a device, also on the host before each is launched */
+    bool check; /* compare the members' calls on every backend; off under check=False */
+    bool check_before_launch; /* check=True: also compare a device's calls before they are launched
+                               */
     /* If not NULL, the ranks have nothing in common but these OST_UNIQUE_ID_BYTES, which are good
      * for one transport of the device backend among all of them. There is then no host backend. */
     const void *unique_id;
-    const ost_backend *host_backend, *device_backend;
+    const ost_backend *cpu_backend, *device_backend;
     /* Prints a failure that no caller is waiting for. Called from any thread, with a lock held. */
-    void (*report)(const ost_error *failure);
+    void (*print_failure)(const ost_error *failure);
 } ost_job_settings;
 
 /* How a rank reaches the others. */
@@ -28,7 +29,7 @@ typedef struct {
     uint64_t host;
     /* The message for what this job cannot do: any call with a peer if `socket_prefix` is NULL, and
      * else a call with CPU tensors on the inter-node backend. */
-    const char *limitation;
+    const char *unsupported_message;
 
     /* The rest is for a job that may span hosts. */
     uint64_t address;  /* of this rank's mailbox; 0 if there is none */
@@ -54,7 +55,7 @@ typedef struct ost_job {
     /* Set by ost_job_join. */
     bool joined;
     ost_bootstrap_params bootstrap; /* without what it points to */
-    char limitation[512];
+    char unsupported_message[512];
     uint64_t *hosts;
     ost_peers *peers; /* NULL if there are none */
     ost_oob *oob;     /* NULL if all ranks are on this host */
@@ -62,7 +63,7 @@ typedef struct ost_job {
     ost_record *record; /* NULL until it has joined, unless it has a unique id */
     ost_segment private_record;
     ost_bell *bell;
-    bool crowded; /* ranks outnumber cores */
+    bool oversubscribed; /* ranks outnumber cores */
     uint64_t world_hash;
     unsigned forks_before;
     _Atomic bool stopped;
@@ -90,11 +91,11 @@ static inline bool ost_job_is_inherited(const ost_job *job)
 }
 
 /* The OST_ERR_BACKEND for a job that is stopped or inherited. */
-ost_status ost_job_fail_as_over(const ost_job *job, ost_error *error);
+ost_status ost_job_fail_stopped(const ost_job *job, ost_error *error);
 
 static inline OST_CHECKED ost_status ost_job_check(const ost_job *job, ost_error *error)
 {
-    return job->stopped || ost_job_is_inherited(job) ? ost_job_fail_as_over(job, error) : OST_OK;
+    return job->stopped || ost_job_is_inherited(job) ? ost_job_fail_stopped(job, error) : OST_OK;
 }
 
 #endif

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "comm/comparison.h"
+#include "comm/device_comparison.h"
 
 ost_lane_summary ost_lane_summarise(const ost_lane *lane, bool only_blocking)
 {

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "comm/comparison.h"
+#include "comm/device_comparison.h"
 #include "comm/drive.h"
 #include "comm/failure.h"
 #include "comm/ordering.h"
@@ -22,7 +22,7 @@ static void make_preliminary(ost_request *preliminary, const ost_request *reques
     preliminary->strategy = request->strategy;
     preliminary->compare_only = to == COMPARE;
     preliminary->backend =
-        to == COMPARE ? request->comm->job->settings.host_backend : request->backend;
+        to == COMPARE ? request->comm->job->settings.cpu_backend : request->backend;
     if (to == CONNECT)
         preliminary->op.kind = OST_CONNECT;
 }
@@ -30,7 +30,7 @@ static void make_preliminary(ost_request *preliminary, const ost_request *reques
 static ost_status find_readiness(const ost_request *request, bool *ready, ost_error *error)
 {
     ost_link *link;
-    OST_TRY(ost_enter(request, &link, error));
+    OST_TRY(ost_lock_and_admit(request, &link, error));
     *ready = link->ready;
     ost_comm_unlock(request->comm);
     return OST_OK;
@@ -80,19 +80,19 @@ static ost_status connect_all(ost_request *const *requests, size_t count, ost_wa
 static ost_status accept(ost_request *request, ost_error *error)
 {
     ost_link *link;
-    OST_TRY(ost_enter(request, &link, error));
+    OST_TRY(ost_lock_and_admit(request, &link, error));
     ost_comm *comm = request->comm;
     ost_status status = OST_OK;
-    if (!ost_failure_propagate(link, request)) {
+    if (!ost_failure_check_remote(link, request)) {
         ost_link_append(link, request);
         ost_comparison_add(link, request);
         if ((status = link->backend->accept(link->transport, request, error)) == OST_OK)
-            ost_progress_adopt(&comm->job->progress, comm, false);
+            ost_progress_register(&comm->job->progress, comm, false);
         else
             ost_failure_declare(comm, request, error);
     }
     if (comm->failed)
-        status = ost_failure_report(comm, error);
+        status = ost_failure_get(comm, error);
     ost_comm_unlock(comm);
     return status;
 }
@@ -109,7 +109,7 @@ static ost_status fail_all(ost_request *const *requests, size_t count, ost_error
         ost_failure_declare(requests[i]->comm, requests[i], error);
         ost_comm_unlock(requests[i]->comm);
     }
-    return ost_failure_report(first_failed->comm, error);
+    return ost_failure_get(first_failed->comm, error);
 }
 
 static bool is_with_itself(const ost_request *request)
@@ -130,8 +130,8 @@ static ost_status check_both_sides(const ost_request *request, ost_request *cons
     ost_error_set(error, OST_ERR_VALUE,
                   "peer %d is this rank; with CUDA tensors, post both sides in one batch",
                   request->op.root);
-    ost_failure_locate(request->comm, request->group_name, ost_rules[request->op.method].name,
-                       error);
+    ost_error_prefix_group(request->comm, request->group_name, ost_rules[request->op.method].name,
+                           error);
     return OST_ERR_VALUE;
 }
 
@@ -146,8 +146,8 @@ static ost_status check_one_device(const ost_request *request, ost_request *cons
                       "the batch has tensors on CUDA devices %d and %d, but a rank uses a group "
                       "on one device; use another channel for the second",
                       request->op.device, requests[i]->op.device);
-        ost_failure_locate(request->comm, request->group_name, ost_rules[request->op.method].name,
-                           error);
+        ost_error_prefix_group(request->comm, request->group_name,
+                               ost_rules[request->op.method].name, error);
         return OST_ERR_VALUE;
     }
     return OST_OK;
@@ -163,7 +163,7 @@ static bool has_followed(void *context)
         return true;
     ost_comm *comm = earlier->comm;
     ost_error error;
-    const ost_step step = request->backend->follow(request, earlier, &error);
+    const ost_step step = request->backend->order_after(request, earlier, &error);
     ost_comm_unlock(comm);
     ost_comm_release(comm);
     if (step == OST_STEP_FAILED) {
@@ -248,7 +248,7 @@ ost_status ost_order_after(ost_request *request, void *stream, ost_error *error)
     ost_comm_lock(comm);
     request->was_awaited = true;
     if (ost_request_is_queued(request) || request->captured)
-        status = request->backend->order(request, stream, error);
+        status = request->backend->make_stream_wait(request, stream, error);
     ost_comm_unlock(comm);
     return status == OST_OK ? ost_outcome(request, error) : status;
 }

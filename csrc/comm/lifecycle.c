@@ -7,7 +7,7 @@
 
 #include "base/clock.h"
 #include "base/hash.h"
-#include "comm/comparison.h"
+#include "comm/device_comparison.h"
 #include "comm/drive.h"
 #include "comm/failure.h"
 #include "comm/queue.h"
@@ -24,7 +24,7 @@ static bool is_working(ost_comm *comm)
     if (comm->peers)
         ost_peers_last_epoch(comm->peers, comm->id);
     ost_comm_lock(comm);
-    ost_failure_propagate_any(comm, NULL, NULL);
+    ost_failure_check_remote_any(comm, NULL, NULL);
     const bool working = !comm->failed && !comm->closed;
     ost_comm_unlock(comm);
     return working;
@@ -83,7 +83,8 @@ bool ost_comm_close(ost_comm *comm, ost_waiter *waiter)
     if (!ost_waiter_poll(waiter, has_drained, comm))
         return false;
     end(comm, "closed the group");
-    return comm->device == OST_ANY_DEVICE || comm->job->settings.device_backend->settle(waiter);
+    return comm->device == OST_ANY_DEVICE ||
+           comm->job->settings.device_backend->await_teardown(waiter);
 }
 
 void ost_comms_fail(ost_job *job, const ost_error *cause)
@@ -141,7 +142,7 @@ ost_status ost_job_start(ost_job **started, const ost_job_settings *settings, os
         }
     }
     job->bell = &job->private_bell;
-    job->crowded = outnumbers_cores(settings->size);
+    job->oversubscribed = outnumbers_cores(settings->size);
     const ost_ranks world = ost_ranks_range(0, settings->size);
     job->world_hash = ost_ranks_hash(&world);
     job->forks_before = ost_count_forks();
@@ -181,16 +182,17 @@ static ost_status open_oob(ost_job *job, const ost_bootstrap_params *params, ost
     int32_t node_local = 0;
     for (int32_t rank = 0; rank < settings.size; rank++)
         node_local += job->hosts[rank] == params->host;
-    job->crowded = outnumbers_cores(node_local);
+    job->oversubscribed = outnumbers_cores(node_local);
     return OST_OK;
 }
 
 ost_status ost_job_join(ost_job *job, const ost_bootstrap_params *params, ost_error *error)
 {
     job->bootstrap = *params;
-    job->bootstrap.socket_prefix = job->bootstrap.limitation = NULL;
+    job->bootstrap.socket_prefix = job->bootstrap.unsupported_message = NULL;
     job->bootstrap.hosts = NULL;
-    snprintf(job->limitation, sizeof job->limitation, "%s", params->limitation);
+    snprintf(job->unsupported_message, sizeof job->unsupported_message, "%s",
+             params->unsupported_message);
     if (params->socket_prefix) {
         const ost_peers_settings settings = {.prefix = params->socket_prefix,
                                              .generation = params->generation,
@@ -264,5 +266,5 @@ void ost_jobs_stop(ost_job *const *jobs, size_t count, ost_waiter *waiter)
     /* Only now: a teardown may wait for a peer that ends its jobs in another order. */
     for (size_t i = 0; i < count; i++)
         if (jobs[i]->stopped)
-            jobs[i]->settings.device_backend->settle(waiter);
+            jobs[i]->settings.device_backend->await_teardown(waiter);
 }

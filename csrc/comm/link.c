@@ -11,7 +11,7 @@ static void choose_rendezvous(ost_link *link)
 {
     const ost_job *job = link->comm->job;
     link->kind = link->size == 1           ? OST_LINK_SHM
-                 : job->settings.unique_id ? OST_LINK_UNIQUE_ID
+                 : job->settings.unique_id ? OST_LINK_NO_RENDEZVOUS
                  : job->oob                ? OST_LINK_UNDECIDED
                                            : OST_LINK_SHM;
     if (link->kind != OST_LINK_UNDECIDED)
@@ -35,7 +35,7 @@ static ost_status make_link(const ost_request *request, bool pairwise, ost_link 
     const int32_t high = op->root + op->position - low;
     const int32_t size = !pairwise ? op->size : low == high ? 1 : 2;
     if (size > 1 && !comm->job->settings.unique_id && !comm->job->peers)
-        return ost_fail(error, OST_ERR_BACKEND, "%s", comm->job->limitation);
+        return ost_fail(error, OST_ERR_BACKEND, "%s", comm->job->unsupported_message);
     ost_link *link = calloc(1, sizeof *link + (size_t)size * sizeof *link->members);
     if (!link)
         return ost_fail_memory(error);
@@ -85,7 +85,7 @@ static bool belongs_to_a_pair(const ost_request *request)
 ost_status ost_link_find(const ost_request *request, ost_link **found, ost_error *error)
 {
     ost_comm *comm = request->comm;
-    ost_routes *routes = request->backend->on_device ? &comm->device_routes : &comm->host_routes;
+    ost_routes *routes = request->backend->on_device ? &comm->device_routes : &comm->cpu_routes;
     ost_link **place = &routes->whole;
     const bool pairwise = belongs_to_a_pair(request);
     if (pairwise) {
@@ -101,7 +101,7 @@ ost_status ost_link_find(const ost_request *request, ost_link **found, ost_error
 
 bool ost_link_awaits(const ost_link *link, const ost_request *request, int32_t member)
 {
-    if (link->kind == OST_LINK_UNIQUE_ID || member == link->position)
+    if (link->kind == OST_LINK_NO_RENDEZVOUS || member == link->position)
         return false;
     if (ost_link_uses_oob(link)) {
         const uint8_t *replies = request->lane->probe.replies;

@@ -16,7 +16,7 @@ struct ost_lane {
     ost_stall_slot *stall; /* where its oldest request is published while it is stalled, or NULL */
     int64_t republish_at;
     _Atomic int waiters; /* threads that drive it themselves; changed without the lock */
-    /* On a device; see comparison.h. */
+    /* On a device; see device_comparison.h. */
     ost_digest total;       /* of all its calls */
     uint64_t last_blocking; /* the number of the last call that returned no task */
     uint64_t matched;       /* the last call that the members' histories have been compared to */
@@ -29,7 +29,7 @@ typedef enum {
     OST_LINK_OOB,       /* see store_rendezvous.h */
     /* None: the members have only the job's unique id. Nothing tells whether one of them has
      * arrived, failed or left, and none is ever blamed. */
-    OST_LINK_UNIQUE_ID,
+    OST_LINK_NO_RENDEZVOUS,
 } ost_link_kind;
 
 /* It lives as long as its communicator, though its transport ends at a close or a failure. */
@@ -46,7 +46,7 @@ struct ost_link {
     int64_t peer_lost_at; /* when a member was first seen to have left a link that has graphs */
     uint64_t tag;         /* equal on its members, and on no other link that a rank has open */
     ost_record *record;   /* the job's */
-    ost_listing *listing; /* in the rank's record; NULL once it is closed */
+    ost_link_slot *slot;  /* in the rank's record; NULL once it is closed */
     uint32_t serial;      /* of that listing */
     ost_shm_rendezvous shm_rendezvous;
     ost_store_rendezvous store_rendezvous;

@@ -34,9 +34,9 @@ static const char *describe_node_local_loss(const ost_link *link, const ost_requ
     const ost_peer_state state = state_of(link, member);
     if (state == OST_PEER_DIED)
         return "died";
-    if (state == OST_PEER_ENDED)
+    if (state == OST_PEER_EXITED_UNSEEN)
         return "exited";
-    if (awaited && state == OST_PEER_LEFT)
+    if (awaited && state == OST_PEER_SHUT_DOWN)
         return "exited or shut down";
     /* A member may finish the rendezvous, and close, before this rank has read its hello. */
     if (!awaited || !link->transport ||
@@ -58,7 +58,7 @@ static const char *describe_inter_node_loss(ost_link *link, int32_t member, int6
     if (store_rendezvous->position == 0 && state == OST_PEER_UNSEEN && waited >= DEATH_GRACE)
         ost_oob_find_host(store_rendezvous->oob, rank, &(uint64_t){0});
     const bool has_disconnected = ost_oob_peer_has_left(store_rendezvous->oob, rank);
-    if (!has_disconnected && state != OST_PEER_LEFT)
+    if (!has_disconnected && state != OST_PEER_SHUT_DOWN)
         return NULL;
     /* The member may have got the unique id, and left, while this rank's copy is still on its way.
      * That cannot be so on the first member, nor once the first member's disconnect has arrived,
@@ -96,7 +96,7 @@ static ost_status find_lost_members(ost_link *link, const ost_request *request, 
         return OST_OK;
     ost_error_append(cause, " while rank %d was waiting", link->comm->job->settings.rank);
     ost_strategies_hint(link, request, cause);
-    ost_remote_query_explain_loss(link->comm, cause);
+    ost_wait_chain_explain_loss(link->comm, cause);
     return status;
 }
 
@@ -132,7 +132,7 @@ void ost_liveness_describe_timeout(const ost_link *link, const ost_request *requ
         ost_error_append_culprits(cause);
     else if (link->kind == OST_LINK_SHM || request->lane->probe.replies)
         ost_error_append(cause, "%s, though no member is missing", link->backend->name);
-    else if (link->kind == OST_LINK_UNIQUE_ID)
+    else if (link->kind == OST_LINK_NO_RENDEZVOUS)
         ost_error_append(cause,
                          "%s, which cannot tell whether a member is late, gone or in another call",
                          link->backend->name);
@@ -145,7 +145,7 @@ void ost_liveness_describe_timeout(const ost_link *link, const ost_request *requ
         ost_error_append(cause, "; under this communi_parallel_mode, ranks must call their groups "
                                 "in the same order");
     ost_strategies_hint(link, request, cause);
-    ost_remote_query_explain_timeout(request, cause);
+    ost_wait_chain_explain_timeout(request, cause);
 }
 
 bool ost_liveness_is_overdue(const ost_request *request, int64_t due_at, int64_t now)
@@ -157,7 +157,7 @@ ost_status ost_liveness_inspect(ost_link *link, const ost_request *request, int6
                                 ost_error *cause)
 {
     const int64_t due_at = request->stalled_since + request->timeout;
-    if (link->kind != OST_LINK_UNIQUE_ID) {
+    if (link->kind != OST_LINK_NO_RENDEZVOUS) {
         if (link->size > 1 && !link->transport)
             OST_TRY(ost_peers_check(link->comm->job->peers, cause));
         /* A transport that needs no more OOB messages outlives the store. */
@@ -166,7 +166,7 @@ ost_status ost_liveness_inspect(ost_link *link, const ost_request *request, int6
         OST_TRY(ost_stall_check(request->lane, cause));
         const bool is_lost =
             find_lost_members(link, request, now - request->stalled_since, cause) != OST_OK;
-        if (ost_remote_query_show_stall(request, due_at, now) || is_lost || now >= due_at)
+        if (ost_remote_query_publish_stall(request, due_at, now) || is_lost || now >= due_at)
             OST_TRY(ost_strategies_compare(link, request, cause));
         if (is_lost)
             return OST_ERR_PEER_LOST;
@@ -181,7 +181,8 @@ ost_status ost_liveness_inspect(ost_link *link, const ost_request *request, int6
 /* A member that left in good order may have done its part of a replay that is still running. */
 ost_status ost_liveness_check_graphs(ost_link *link, int64_t now, ost_error *cause)
 {
-    for (int32_t member = 0; link->kind != OST_LINK_UNIQUE_ID && member < link->size; member++) {
+    for (int32_t member = 0; link->kind != OST_LINK_NO_RENDEZVOUS && member < link->size;
+         member++) {
         const ost_peer_state state = state_of(link, member);
         if (state <= OST_PEER_ALIVE &&
             !ost_shm_rendezvous_was_left_by(&link->shm_rendezvous, member))

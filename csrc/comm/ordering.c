@@ -32,7 +32,7 @@ void ost_ordering_enqueue(ost_request *request)
     pthread_mutex_unlock(&queue->lock);
 }
 
-void ost_ordering_show_waiting(const ost_request *request, bool is_waiting)
+void ost_ordering_publish_waiting(const ost_request *request, bool is_waiting)
 {
     request->lane->link->counters.awaiting_order = is_waiting ? request->number : 0;
 }
@@ -48,7 +48,7 @@ void ost_ordering_dequeue(ost_request *request)
     pthread_mutex_unlock(&queue->lock);
     request->is_ordered = request->awaits_order = false;
     if (request->lane->head == request)
-        ost_ordering_show_waiting(request, false);
+        ost_ordering_publish_waiting(request, false);
     if (is_awaited)
         ost_bell_ring(request->comm->job->bell);
 }

@@ -20,7 +20,7 @@ void ost_ordering_dequeue(ost_request *request);
 ost_lane *ost_ordering_find_front(const ost_request *request);
 
 /* Members on other hosts must blame this rank for a call that it has made but not started. */
-void ost_ordering_show_waiting(const ost_request *request, bool is_waiting);
+void ost_ordering_publish_waiting(const ost_request *request, bool is_waiting);
 
 /* No lock is held. Returns the previous request in the queue, whose communicator is then locked and
  * retained; or NULL. */

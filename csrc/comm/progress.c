@@ -14,7 +14,7 @@ typedef struct {
     int64_t armed_at;
     int64_t device_poll_at; /* the time if devices are to be polled, else 0 */
     bool advanced;
-    bool has_host_work, needs_polling;
+    bool has_cpu_work, needs_polling;
 } sweep;
 
 static void drive_lane(ost_lane *lane, sweep *pass)
@@ -23,7 +23,7 @@ static void drive_lane(ost_lane *lane, sweep *pass)
         return;
     if (!lane->link->backend->on_device) {
         pass->advanced |= ost_lane_drive(lane, pass->armed_at);
-        pass->has_host_work |= lane->head != NULL;
+        pass->has_cpu_work |= lane->head != NULL;
         pass->needs_polling |= lane->link->backend->needs_polling;
     } else if (pass->device_poll_at) {
         while (ost_lane_drive(lane, pass->device_poll_at))
@@ -45,7 +45,7 @@ static bool drive_comm(ost_comm *comm, sweep *pass)
             ost_failure_guard_replays(link, pass->device_poll_at);
         has_graphs |= link->replay_timeout != 0;
     }
-    const bool busy = comm->adopted = comm->pending > 0 || has_graphs;
+    const bool busy = comm->is_registered = comm->pending > 0 || has_graphs;
     ost_comm_unlock(comm);
     return busy;
 }
@@ -53,9 +53,9 @@ static bool drive_comm(ost_comm *comm, sweep *pass)
 static void drive_all(ost_comm **list, sweep *pass)
 {
     while (*list) {
-        ost_comm *comm = *list, *next = comm->next_adopted;
+        ost_comm *comm = *list, *next = comm->next_registered;
         if (drive_comm(comm, pass)) {
-            list = &comm->next_adopted;
+            list = &comm->next_registered;
         } else {
             *list = next;
             ost_comm_release(comm);
@@ -74,8 +74,8 @@ static bool take_arrivals(ost_progress *progress, ost_comm **list, int64_t until
     progress->woken = false;
     while (progress->arrivals) {
         ost_comm *comm = progress->arrivals;
-        progress->arrivals = comm->next_adopted;
-        comm->next_adopted = *list;
+        progress->arrivals = comm->next_registered;
+        comm->next_registered = *list;
         *list = comm;
     }
     const bool goes_on = *list || !progress->stopping;
@@ -97,7 +97,7 @@ static void *run(void *argument)
         if (pass.device_poll_at)
             next_device_poll = now + DEVICE_POLL_INTERVAL;
         drive_all(&list, &pass);
-        if (pass.has_host_work) {
+        if (pass.has_cpu_work) {
             backoff.wakeup = pass.needs_polling ? OST_WAKEUP_POLL : OST_WAKEUP_BELL;
             ost_backoff_step(&backoff, pass.advanced);
             sleep_until = 0;
@@ -139,15 +139,15 @@ static void wake(ost_progress *progress)
     ost_bell_ring(progress->bell);
 }
 
-void ost_progress_adopt(ost_progress *progress, ost_comm *comm, bool urgent)
+void ost_progress_register(ost_progress *progress, ost_comm *comm, bool urgent)
 {
-    if (comm->adopted && !urgent)
+    if (comm->is_registered && !urgent)
         return;
     pthread_mutex_lock(&progress->lock);
-    if (!comm->adopted) {
-        comm->adopted = true;
+    if (!comm->is_registered) {
+        comm->is_registered = true;
         ost_comm_retain(comm);
-        comm->next_adopted = progress->arrivals;
+        comm->next_registered = progress->arrivals;
         progress->arrivals = comm;
     }
     wake(progress);

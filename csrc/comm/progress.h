@@ -26,7 +26,7 @@ OST_CHECKED ost_status ost_progress_start(ost_progress *progress, ost_error *err
 
 /* Has the thread drive `comm`, whose lock is held, until its lanes are empty. Unless `urgent`, a
  * thread that is watching it already is not woken. */
-void ost_progress_adopt(ost_progress *progress, ost_comm *comm, bool urgent);
+void ost_progress_register(ost_progress *progress, ost_comm *comm, bool urgent);
 
 /* Every communicator must be closed first. */
 void ost_progress_stop(ost_progress *progress);

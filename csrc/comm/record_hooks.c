@@ -39,15 +39,15 @@ void ost_record_link_opened(ost_link *link, const ost_request *request)
     }
     ost_name_group(link->comm, request, description.label);
     link->record = link->comm->job->record;
-    link->listing = ost_record_list_link(link->record, &description);
+    link->slot = ost_record_register_link(link->record, &description);
     link->serial = description.serial;
 }
 
 void ost_record_link_closed(ost_link *link)
 {
-    if (link->listing)
-        ost_record_unlist_link(link->record, link->listing);
-    link->listing = NULL;
+    if (link->slot)
+        ost_record_unregister_link(link->record, link->slot);
+    link->slot = NULL;
 }
 
 /* Every call pays for this and for ost_record_call_ended, so both keep their rarer work out of
@@ -73,7 +73,7 @@ static inline void enter(ost_request *request, const ost_link *link, const ost_c
         SET(entry->call[i], word);
     }
     SET(entry->ordinal, ordinal);
-    SET(link->listing->calls[receives], number);
+    SET(link->slot->calls[receives], number);
 }
 
 OUT_OF_LINE static void enter_transfer(ost_request *request, const ost_link *link)

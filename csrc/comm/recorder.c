@@ -20,7 +20,7 @@ static const ost_job *_Atomic recorded;
 static _Atomic pid_t owner;
 static char *folder;
 static pthread_t thread;
-static sem_t bell;
+static sem_t wakeup;
 static pthread_mutex_t writing;
 static _Atomic bool has_failed, is_signalled, is_terminated;
 
@@ -95,7 +95,7 @@ static void handle(int number)
         if (job && number == SIGTERM)
             job->record->is_terminated = true;
         *(number == SIGTERM ? &is_terminated : &is_signalled) = true;
-        sem_post(&bell);
+        sem_post(&wakeup);
     } else {
         act_by_default(number);
     }
@@ -105,7 +105,7 @@ static void handle(int number)
 static void *serve(void *job)
 {
     while (recorded) {
-        sem_wait(&bell);
+        sem_wait(&wakeup);
         ost_recorder_flush();
         if (!atomic_exchange(&is_signalled, false))
             continue;
@@ -131,7 +131,7 @@ ost_status ost_recorder_start(ost_job *job, const char *given, ost_error *error)
     free(folder);
     if (!(folder = strdup(given)))
         return ost_fail_memory(error);
-    sem_init(&bell, 0, 0);
+    sem_init(&wakeup, 0, 0);
     pthread_mutex_init(&writing, NULL);
     has_failed = is_signalled = is_terminated = false;
     recorded = job;
@@ -149,7 +149,7 @@ void ost_recorder_note_failure(const ost_job *job)
     if (job != recorded)
         return;
     has_failed = true;
-    sem_post(&bell);
+    sem_post(&wakeup);
 }
 
 void ost_recorder_stop(const ost_job *job)
@@ -161,7 +161,7 @@ void ost_recorder_stop(const ost_job *job)
     recorded = NULL;
     pthread_mutex_unlock(&writing);
     replace_handlers(handle, SIG_DFL);
-    sem_post(&bell);
+    sem_post(&wakeup);
     pthread_join(thread, NULL);
     owner = 0;
     if (is_terminated)

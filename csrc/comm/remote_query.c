@@ -37,7 +37,7 @@ bool ost_remote_query_probe(const ost_request *request, int64_t due_at, bool is_
     return !ost_link_uses_oob(link) || ost_probe_advance(&request->lane->probe, &call, now);
 }
 
-bool ost_remote_query_show_stall(const ost_request *request, int64_t due_at, int64_t now)
+bool ost_remote_query_publish_stall(const ost_request *request, int64_t due_at, int64_t now)
 {
     ost_lane *lane = request->lane;
     const ost_job *job = request->comm->job;
@@ -88,7 +88,7 @@ static bool has_looped(const ost_error *missing, const ost_error *ends, int32_t 
     return has_all || blames(ends, own);
 }
 
-void ost_remote_query_explain_timeout(const ost_request *request, ost_error *error)
+void ost_wait_chain_explain_timeout(const ost_request *request, ost_error *error)
 {
     const ost_comm *comm = request->comm;
     if (!comm->peers || error->culprit_count == 0)
@@ -108,7 +108,7 @@ void ost_remote_query_explain_timeout(const ost_request *request, ost_error *err
     }
 }
 
-void ost_remote_query_explain_loss(const ost_comm *comm, ost_error *error)
+void ost_wait_chain_explain_loss(const ost_comm *comm, ost_error *error)
 {
     if (!comm->peers)
         return;

@@ -12,7 +12,7 @@ bool ost_remote_query_probe(const ost_request *request, int64_t due_at, bool is_
 
 /* As ost_stall_publish. While some wait chain ends at this rank, it also probes the members on
  * other hosts. */
-bool ost_remote_query_show_stall(const ost_request *request, int64_t due_at, int64_t now);
+bool ost_remote_query_publish_stall(const ost_request *request, int64_t due_at, int64_t now);
 
 /* Whether an overdue request's wait chain is still being followed on other hosts. That lasts a few
  * seconds at most. */
@@ -20,7 +20,7 @@ bool ost_remote_query_is_pending(const ost_request *request, int64_t due_at, int
 
 /* These take an error that blames missing members, append the wait chain, and blame the ranks at
  * its end instead. */
-void ost_remote_query_explain_timeout(const ost_request *request, ost_error *error);
-void ost_remote_query_explain_loss(const ost_comm *comm, ost_error *error);
+void ost_wait_chain_explain_timeout(const ost_request *request, ost_error *error);
+void ost_wait_chain_explain_loss(const ost_comm *comm, ost_error *error);
 
 #endif

@@ -1,6 +1,6 @@
 #include "comm/request.h"
 
-enum { HOLDERS = OST_HELD_BY_CALLER | OST_HELD_BY_QUEUE | OST_HELD_BY_DEVICE };
+enum { HOLDERS = OST_HELD_BY_CALLER | OST_HELD_BY_QUEUE | OST_HELD_BY_BACKEND };
 
 /* Not the job's: a device may let go of a request after its job has ended. */
 static ost_request *_Atomic unheld;

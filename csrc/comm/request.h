@@ -13,8 +13,8 @@ typedef struct ost_lane ost_lane;
 /* A request and the memory that its operation points to must live while anyone holds it. */
 enum {
     OST_HELD_BY_CALLER = 1,
-    OST_HELD_BY_QUEUE = 2,  /* from posting until it finishes or fails */
-    OST_HELD_BY_DEVICE = 4, /* until the device has let go, which after a failure is later */
+    OST_HELD_BY_QUEUE = 2,   /* from posting until it finishes or fails */
+    OST_HELD_BY_BACKEND = 4, /* until the backend has let go, which after a failure is later */
     OST_REQUEST_FAILED = 8,
 };
 
@@ -47,11 +47,11 @@ typedef struct ost_request {
     bool captured;         /* it went into a device's graph, and runs only when that is replayed */
     int64_t stalled_since;
     void *backend_data; /* the backend's */
-    /* On a device; see comparison.h. */
+    /* On a device; see device_comparison.h. */
     ost_digest digest;
     ost_agreement agreement;
-    bool compares_on_host; /* once it has run, as if the digests had left a doubt */
-    int64_t doubted_at;
+    bool compares_on_cpu; /* after it has run, as if its digests were inconclusive */
+    int64_t mismatch_suspected_at;
     bool was_awaited; /* a stream has been ordered after it */
     bool is_ordered, awaits_order;
     struct ost_request *earlier, *later; /* in the ordering queue, and under its lock */
@@ -66,8 +66,8 @@ static inline void ost_request_init(ost_request *request)
     request->on_fast_path = request->finished_at_once = false;
     request->is_ordered = request->awaits_order = request->was_awaited = false;
     request->agreement = OST_CALLS_AGREE;
-    request->compares_on_host = false;
-    request->doubted_at = 0;
+    request->compares_on_cpu = false;
+    request->mismatch_suspected_at = 0;
     request->earlier = NULL;
     request->lane = NULL;
     atomic_init(&request->state, OST_HELD_BY_CALLER);
@@ -93,7 +93,7 @@ static inline bool ost_request_peer_lane(const ost_request *request)
  * otherwise ost_requests_reclaim returns it once the others have let go. */
 bool ost_request_abandon(ost_request *request);
 
-/* Drops the queue's or the device's hold. The request may be gone as soon as this returns. */
+/* Drops the queue's or the backend's hold. The request may be gone as soon as this returns. */
 void ost_request_release(ost_request *request, unsigned holder);
 
 /* The abandoned requests that nobody holds any more, chained through `next`. */

@@ -42,10 +42,10 @@ static const ost_backend *backend_for(const ost_job *job, ost_locality locality)
 {
     if (locality == OST_INTER_NODE || job->bootstrap.never_shm)
         return job->bootstrap.inter_node_backend;
-    return locality == OST_NODE_LOCAL ? job->settings.host_backend : NULL;
+    return locality == OST_NODE_LOCAL ? job->settings.cpu_backend : NULL;
 }
 
-const ost_backend *ost_route_on_host(ost_comm *comm, const ost_op *op)
+const ost_backend *ost_route_cpu_backend(ost_comm *comm, const ost_op *op)
 {
     return backend_for(comm->job, ost_route_locality(comm, op));
 }
@@ -82,5 +82,5 @@ ost_status ost_route_await(ost_comm *comm, int64_t timeout, ost_waiter *waiter,
 
 ost_status ost_route_refuse_tensors(const ost_job *job, ost_error *error)
 {
-    return ost_fail(error, OST_ERR_BACKEND, "%s", job->limitation);
+    return ost_fail(error, OST_ERR_BACKEND, "%s", job->unsupported_message);
 }

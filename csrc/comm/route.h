@@ -11,7 +11,7 @@
 ost_locality ost_route_locality(ost_comm *comm, const ost_op *op);
 
 /* The backend for `op` on CPU memory, or NULL while that is unknown. */
-const ost_backend *ost_route_on_host(ost_comm *comm, const ost_op *op);
+const ost_backend *ost_route_cpu_backend(ost_comm *comm, const ost_op *op);
 
 /* Waits until it is known for all members. */
 OST_CHECKED ost_status ost_route_await(ost_comm *comm, int64_t timeout, ost_waiter *waiter,

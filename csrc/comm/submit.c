@@ -18,8 +18,8 @@ static const int64_t POLLED_YIELD = 50 * OST_MILLISECOND;
 
 static ost_status refuse(const ost_request *request, ost_error *error)
 {
-    ost_failure_locate(request->comm, request->group_name, ost_rules[request->op.method].name,
-                       error);
+    ost_error_prefix_group(request->comm, request->group_name, ost_rules[request->op.method].name,
+                           error);
     return error->status;
 }
 
@@ -29,7 +29,7 @@ ost_status ost_admit(const ost_request *request, ost_error *error)
     if (ost_job_check(comm->job, error) != OST_OK)
         return refuse(request, error);
     if (comm->failed)
-        return ost_failure_report(comm, error);
+        return ost_failure_get(comm, error);
     if (comm->closed) {
         ost_error_set(error, OST_ERR_BACKEND, "the group was closed in the meantime");
         return refuse(request, error);
@@ -43,20 +43,20 @@ ost_status ost_admit(const ost_request *request, ost_error *error)
         return refuse(request, error);
     }
     const ost_backend *inter_node = comm->job->bootstrap.inter_node_backend;
-    if (inter_node && inter_node->objects_only && device == OST_HOST &&
+    if (inter_node && inter_node->objects_only && device == OST_CPU &&
         ost_op_has_tensors(&request->op) &&
-        ost_route_on_host(request->comm, &request->op) == inter_node) {
+        ost_route_cpu_backend(request->comm, &request->op) == inter_node) {
         ost_route_refuse_tensors(comm->job, error);
         return refuse(request, error);
     }
     return OST_OK;
 }
 
-ost_status ost_enter(const ost_request *request, ost_link **link, ost_error *error)
+ost_status ost_lock_and_admit(const ost_request *request, ost_link **link, ost_error *error)
 {
     ost_comm *comm = request->comm;
     if (ost_job_is_inherited(comm->job)) {
-        ost_job_fail_as_over(comm->job, error);
+        ost_job_fail_stopped(comm->job, error);
         refuse(request, error);
         return OST_ERR_BACKEND;
     }
@@ -74,7 +74,7 @@ ost_status ost_enter(const ost_request *request, ost_link **link, ost_error *err
 static ost_status post(ost_request *request, int polls, ost_error *error)
 {
     ost_link *link;
-    OST_TRY(ost_enter(request, &link, error));
+    OST_TRY(ost_lock_and_admit(request, &link, error));
     if (!ost_link_fast_path(link, request, polls)) {
         ost_link_append(link, request);
         if (request->lane->head == request)
@@ -89,7 +89,7 @@ ost_status ost_post(ost_request *request, ost_error *error)
     return post(request, 0, error);
 }
 
-void ost_leave_running(ost_request *request)
+void ost_hand_to_progress(ost_request *request)
 {
     if (!ost_request_is_queued(request))
         return;
@@ -97,13 +97,13 @@ void ost_leave_running(ost_request *request)
     ost_comm_lock(comm);
     /* Whoever drives an earlier request goes on to this one, or hands it over. */
     if (comm->pending > 0)
-        ost_progress_adopt(&comm->job->progress, comm, request->lane->head == request);
+        ost_progress_register(&comm->job->progress, comm, request->lane->head == request);
     ost_comm_unlock(comm);
 }
 
 ost_status ost_outcome(const ost_request *request, ost_error *error)
 {
-    return ost_request_has_failed(request) ? ost_failure_report(request->comm, error) : OST_OK;
+    return ost_request_has_failed(request) ? ost_failure_get(request->comm, error) : OST_OK;
 }
 
 static void give_up(ost_comm *comm, const ost_request *request, const char *why)
@@ -187,7 +187,8 @@ static ost_status drive_all(wait_state *wait, int64_t armed_at, ost_error *error
 static ost_status wait_loop(wait_state *wait, ost_waiter *waiter, ost_error *error)
 {
     const ost_job *job = wait->requests[0]->comm->job;
-    ost_backoff backoff = {.bell = job->bell, .spin = job->crowded ? 0 : SPIN, .yield = YIELD};
+    ost_backoff backoff = {
+        .bell = job->bell, .spin = job->oversubscribed ? 0 : SPIN, .yield = YIELD};
     for (size_t i = 0; i < wait->count; i++)
         if (wait->requests[i]->backend->on_device)
             backoff.wakeup = OST_WAKEUP_TIMER;
@@ -224,8 +225,8 @@ static void stop_driving(ost_request *request)
     if (comm->pending == 0)
         return;
     ost_comm_lock(comm);
-    if (comm->adopted && request->lane->head)
-        ost_progress_adopt(&comm->job->progress, comm, !request->backend->on_device);
+    if (comm->is_registered && request->lane->head)
+        ost_progress_register(&comm->job->progress, comm, !request->backend->on_device);
     ost_comm_unlock(comm);
 }
 
@@ -258,7 +259,7 @@ ost_status ost_wait(ost_request *const *requests, size_t count, int64_t limit, o
 ost_status ost_run(ost_request *request, ost_waiter *waiter, ost_error *error)
 {
     enum { POLLS = 64 }; /* about two microseconds */
-    OST_TRY(post(request, request->comm->job->crowded ? 0 : POLLS, error));
+    OST_TRY(post(request, request->comm->job->oversubscribed ? 0 : POLLS, error));
     if (!ost_request_is_queued(request))
         return ost_outcome(request, error);
     const ost_status status = ost_wait(&request, 1, OST_FOREVER, waiter, error);

@@ -1,5 +1,5 @@
-/* Starting requests and waiting for them. Any thread may call; none of these holds a lock when it
- * returns or while it waits. */
+/* Posts requests and waits for them. Any thread may call. No function holds a lock while it waits,
+ * and only ost_lock_and_admit returns with one. */
 #ifndef OST_COMM_SUBMIT_H
 #define OST_COMM_SUBMIT_H
 
@@ -10,11 +10,11 @@
 OST_CHECKED ost_status ost_admit(const ost_request *request, ost_error *error);
 
 /* Queues a request and takes a first step with it, never waiting for a peer. For device memory use
- * ost_launch. ost_wait or ost_leave_running must follow. */
+ * ost_launch. ost_wait or ost_hand_to_progress must follow. */
 OST_CHECKED ost_status ost_post(ost_request *request, ost_error *error);
 
 /* Hands a posted request to the progress thread, which must have been started. */
-void ost_leave_running(ost_request *request);
+void ost_hand_to_progress(ost_request *request);
 
 /* Drives the requests until all have finished or one has failed. The caller then cancels any that
  * are still queued, or leaves them running. `limit` is nanoseconds or OST_FOREVER; reaching it is
@@ -36,6 +36,7 @@ OST_CHECKED ost_status ost_outcome(const ost_request *request, ost_error *error)
 
 /* Takes the lock for a caller that will queue the request: on OST_OK it is held, `link` is set and
  * the request is admitted. */
-OST_CHECKED ost_status ost_enter(const ost_request *request, ost_link **link, ost_error *error);
+OST_CHECKED ost_status ost_lock_and_admit(const ost_request *request, ost_link **link,
+                                          ost_error *error);
 
 #endif

@@ -67,7 +67,7 @@ void ost_unhandled_note_raised(uint64_t handle)
     acquire();
     for (entry **place = &oldest, *each; (each = *place);) {
         each->was_raised |= each->handle == handle;
-        place = end_if(each->handle == handle && !each->kind.spoils_device, place);
+        place = end_if(each->handle == handle && !each->kind.taints_device, place);
     }
     pthread_mutex_unlock(&lock);
 }
@@ -76,7 +76,7 @@ void ost_unhandled_note_connection(uint64_t group, bool on_device)
 {
     acquire();
     for (entry **place = &oldest, *each; (each = *place);) {
-        const bool goes_on = each->kind.spoils_device ? on_device : each->kind.group == group;
+        const bool goes_on = each->kind.taints_device ? on_device : each->kind.group == group;
         place = end_if(each->was_raised && goes_on, place);
     }
     pthread_mutex_unlock(&lock);

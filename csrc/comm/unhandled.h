@@ -12,7 +12,7 @@ typedef struct {
     uint64_t group; /* its id */
     bool fails_exit, refuses_saves;
     /* Later work on a device may have read its outputs, so raising it once is not enough. */
-    bool spoils_device;
+    bool taints_device;
     bool was_printed;
 } ost_unhandled_kind;
 
@@ -22,8 +22,8 @@ uint64_t ost_unhandled_add(const ost_error *failure, ost_unhandled_kind kind);
 /* A call on its group has raised it. */
 void ost_unhandled_note_raised(uint64_t handle);
 
-/* The program connects a group. That ends the failures that it was told of, if they are of that
- * group or, with `on_device`, spoilt a device. */
+/* The program connects a group. That clears the failures that it has already raised, if they are of
+ * that group or, with `on_device`, are marked `taints_device`. */
 void ost_unhandled_note_connection(uint64_t group, bool on_device);
 
 /* Ends all, or only those that the program was told of. */

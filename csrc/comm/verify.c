@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "comm/comparison.h"
+#include "comm/device_comparison.h"
 #include "comm/drive.h"
 #include "comm/failure.h"
 #include "comm/unhandled.h"
@@ -129,7 +129,7 @@ static int compare_summaries(const void *one, const void *other)
     return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->rank - b->rank;
 }
 
-bool ost_verify_has_doubts(ost_lane_summary *all, size_t count)
+bool ost_verify_is_inconclusive(ost_lane_summary *all, size_t count)
 {
     qsort(all, count, sizeof *all, compare_summaries);
     for (size_t i = 0; i < count; i++)
@@ -183,7 +183,7 @@ static ost_status compare_excerpts(const verification *state, const lane_totals 
     list found = list_of(sizeof(ost_excerpt));
     for (size_t i = 0; i < state->excerpt_count; i++)
         if (state->excerpts[i].key == totals->members->key &&
-            ost_excerpt_is_sound(&state->excerpts[i].excerpt))
+            ost_excerpt_is_valid(&state->excerpts[i].excerpt))
             append(&found, &state->excerpts[i].excerpt);
     const ost_status status =
         found.items && found.count == (size_t)totals->size
@@ -229,7 +229,7 @@ static void check_open_lane(ost_lane *lane, void *context)
     ost_error cause;
     /* A member that has found it already knows more, and has sent no excerpt. */
     if (check_lane(state, &totals, &cause) == OST_OK ||
-        ost_failure_propagate_any(lane->link->comm, lane->link, NULL))
+        ost_failure_check_remote_any(lane->link->comm, lane->link, NULL))
         return;
     cause.is_late = true;
     ost_failure_declare(lane->link->comm, NULL, &cause);
@@ -249,7 +249,7 @@ static void check_closed_lanes(ost_job *job, const verification *state)
             ost_unhandled_add(&cause, (ost_unhandled_kind){.group = each->group,
                                                            .fails_exit = true,
                                                            .refuses_saves = true,
-                                                           .spoils_device = true});
+                                                           .taints_device = true});
         }
         if (differs || totals.all_closed) {
             *place = each->next;

@@ -19,9 +19,9 @@ typedef struct {
 /* With `only_blocking`, calls that returned a task need not have been matched yet. */
 ost_lane_summary *ost_verify_summarise(ost_job *job, bool only_blocking, size_t *count);
 
-/* Takes all ranks' summaries, and sorts them. Returns whether some lane is in doubt: the ranks
- * must then exchange ost_verify_excerpts. */
-bool ost_verify_has_doubts(ost_lane_summary *all, size_t count);
+/* Takes all ranks' summaries, and sorts them. Returns whether they leave open if some lane's calls
+ * agree. The ranks must then exchange ost_verify_excerpts. */
+bool ost_verify_is_inconclusive(ost_lane_summary *all, size_t count);
 ost_lane_excerpt *ost_verify_excerpts(ost_job *job, const ost_lane_summary *all, size_t count,
                                       size_t *excerpt_count);
 

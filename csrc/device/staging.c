@@ -60,9 +60,9 @@ static ost_status upload(ost_cuda_staging *staging, ost_error *error)
     relocate(op, &op->send, (char *)staging->block, staging->parts);
     relocate(op, &op->recv, (char *)staging->block + input, staging->parts + op->size);
     for (int32_t i = 0; i < count_parts(op, rule->send); i++) {
-        const ost_part from = ost_op_sent(&staging->on_host, i);
+        const ost_part from = ost_op_send_part(&staging->on_host, i);
         if (from.count)
-            OST_TRY(OST_CUDA(error, cuMemcpyHtoDAsync_v2, (uintptr_t)ost_op_sent(op, i).data,
+            OST_TRY(OST_CUDA(error, cuMemcpyHtoDAsync_v2, (uintptr_t)ost_op_send_part(op, i).data,
                              from.data, from.count * op->dtype.size, staging->stream));
     }
     return OST_OK;
@@ -93,10 +93,10 @@ static ost_status download(const ost_cuda_staging *staging, ost_error *error)
 {
     const ost_op *op = &staging->on_device;
     for (int32_t i = 0; i < count_parts(op, ost_rules[op->kind].recv); i++) {
-        const ost_part from = ost_op_received(op, i);
+        const ost_part from = ost_op_recv_part(op, i);
         if (from.count)
             OST_TRY(OST_CUDA(error, cuMemcpyDtoHAsync_v2,
-                             ost_op_received(&staging->on_host, i).data, (uintptr_t)from.data,
+                             ost_op_recv_part(&staging->on_host, i).data, (uintptr_t)from.data,
                              from.count * op->dtype.size, staging->stream));
     }
     /* It cannot hang: only copies are left on the stream. */

@@ -5,7 +5,7 @@
 
 #include "diagnose/wait_graph.h"
 
-/* Whether the wait's owner is stuck, and some rank that it awaits. */
+/* Whether the waiting rank, and at least one rank that it awaits, are both stuck. */
 bool ost_cycle_holds(const ost_wait_graph *graph, const ost_graph_wait *wait);
 
 /* Unmarks ranks until only those remain that wait for a marked one, and that a marked one waits

@@ -15,7 +15,7 @@ typedef struct {
 static bool is_in_place(const ost_op *op)
 {
     return op->kind != OST_ALL_TO_ALL &&
-           ost_op_sent(op, op->position).data == ost_op_received(op, op->position).data;
+           ost_op_send_part(op, op->position).data == ost_op_recv_part(op, op->position).data;
 }
 
 static void add(extent_list *list, const ost_op *op, ost_part part, bool written)
@@ -24,7 +24,7 @@ static void add(extent_list *list, const ost_op *op, ost_part part, bool written
         return;
     const uintptr_t start = (uintptr_t)part.data;
     list->items[list->count++] =
-        (extent){start, start + part.count * op->dtype.size, op->device == OST_HOST, written};
+        (extent){start, start + part.count * op->dtype.size, op->device == OST_CPU, written};
 }
 
 static void add_side(extent_list *list, const ost_op *op, const ost_span *span, bool parted,

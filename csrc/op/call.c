@@ -56,7 +56,7 @@ void ost_op_describe(const ost_op *op, char *text, size_t capacity)
 
 /* One field of the members' calls. */
 typedef struct {
-    const ost_shown_call *calls;
+    const ost_member_call *calls;
     int32_t size;
     field on;
     uint32_t ndim; /* for shapes: only members with so many dimensions take part */
@@ -85,7 +85,7 @@ static uint64_t value_of(const ost_call *call, field of)
 static ost_vote vote_of(const void *context, int32_t member)
 {
     const column *of = context;
-    const ost_shown_call *shown = &of->calls[member];
+    const ost_member_call *shown = &of->calls[member];
     const bool is_exempt = of->on == SHAPE && ost_shape_code_ndim(shown->call->shape) != of->ndim;
     return (ost_vote){is_exempt ? -1 : shown->rank, value_of(shown->call, of->on)};
 }
@@ -165,7 +165,7 @@ static ost_status compare_column(const column *votes, ost_error *error)
     return OST_ERR_MISMATCH;
 }
 
-static ost_status compare_shapes(const ost_shown_call *calls, int32_t size, ost_error *error)
+static ost_status compare_shapes(const ost_member_call *calls, int32_t size, ost_error *error)
 {
     uint32_t compared = 0;
     for (int32_t member = 0; member < size; member++) {
@@ -177,8 +177,8 @@ static ost_status compare_shapes(const ost_shown_call *calls, int32_t size, ost_
     return OST_OK;
 }
 
-static ost_status fail_on_flow(int32_t sender, uint64_t sent, int32_t receiver, uint64_t expected,
-                               ost_error *error)
+static ost_status fail_on_counts(int32_t sender, uint64_t sent, int32_t receiver, uint64_t expected,
+                                 ost_error *error)
 {
     ost_error_set(error, OST_ERR_MISMATCH,
                   "the members disagree on the size: rank %d sends %" PRIu64
@@ -190,15 +190,15 @@ static ost_status fail_on_flow(int32_t sender, uint64_t sent, int32_t receiver, 
     return OST_ERR_MISMATCH;
 }
 
-static ost_flow flow_with(const ost_shown_call *shown, int32_t member)
+static ost_peer_counts flow_with(const ost_member_call *shown, int32_t member)
 {
     if (shown->call->flags & OST_CALL_UNEVEN)
-        return shown->flows[member];
-    return (ost_flow){shown->call->count, shown->call->count};
+        return shown->peer_counts[member];
+    return (ost_peer_counts){shown->call->count, shown->call->count};
 }
 
-static ost_status compare_flows(const ost_shown_call *calls, int32_t size, uint64_t *longest,
-                                ost_error *error)
+static ost_status compare_peer_counts(const ost_member_call *calls, int32_t size, uint64_t *longest,
+                                      ost_error *error)
 {
     const ost_rule *rule = &ost_rules[calls->call->method];
     *longest = 0;
@@ -211,21 +211,21 @@ static ost_status compare_flows(const ost_shown_call *calls, int32_t size, uint6
             const uint64_t sent = flow_with(&calls[from], to).sent;
             const uint64_t expected = flow_with(&calls[to], from).expected;
             if (sent != expected)
-                return fail_on_flow(calls[from].rank, sent, calls[to].rank, expected, error);
+                return fail_on_counts(calls[from].rank, sent, calls[to].rank, expected, error);
             *longest = sent > *longest ? sent : *longest;
         }
     }
     return OST_OK;
 }
 
-void ost_call_list_flows(const ost_op *op, ost_flow *flows)
+void ost_call_list_counts(const ost_op *op, ost_peer_counts *peer_counts)
 {
     for (int32_t member = 0; member < op->size; member++)
-        flows[member] = (ost_flow){.sent = ost_op_sent(op, member).count,
-                                   .expected = ost_op_received(op, member).count};
+        peer_counts[member] = (ost_peer_counts){.sent = ost_op_send_part(op, member).count,
+                                                .expected = ost_op_recv_part(op, member).count};
 }
 
-ost_status ost_calls_compare(const ost_shown_call *calls, int32_t size, uint64_t *longest,
+ost_status ost_calls_compare(const ost_member_call *calls, int32_t size, uint64_t *longest,
                              ost_error *error)
 {
     unsigned flags = 0;
@@ -239,19 +239,19 @@ ost_status ost_calls_compare(const ost_shown_call *calls, int32_t size, uint64_t
     if (!longest)
         return OST_OK;
     *longest = calls->call->count;
-    return uneven ? compare_flows(calls, size, longest, error) : OST_OK;
+    return uneven ? compare_peer_counts(calls, size, longest, error) : OST_OK;
 }
 
-ost_status ost_transfer_compare(ost_shown_call send, ost_shown_call recv, ost_error *error)
+ost_status ost_transfer_compare(ost_member_call send, ost_member_call recv, ost_error *error)
 {
     if (ost_call_equal(send.call, recv.call))
         return OST_OK;
-    const ost_shown_call pair[] = {send, recv};
+    const ost_member_call pair[] = {send, recv};
     ost_status status = compare_column(&(column){.calls = pair, .size = 2, .on = MEMORY}, error);
     if (status == OST_OK)
         status = compare_column(&(column){.calls = pair, .size = 2, .on = TYPE}, error);
     if (status == OST_OK && send.call->count != recv.call->count)
-        return fail_on_flow(send.rank, send.call->count, recv.rank, recv.call->count, error);
+        return fail_on_counts(send.rank, send.call->count, recv.rank, recv.call->count, error);
     if (status == OST_OK)
         status = compare_shapes(pair, 2, error);
     if (status != OST_OK)

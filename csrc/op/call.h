@@ -1,5 +1,6 @@
-/* A call: the part of an operation on which the members must agree, in a form that they can
- * exchange and compare. */
+/* Compares the members' calls. A call is the part of an operation on which the members must agree,
+ * in a form that they can exchange. Every backend's comparison ends in ost_calls_compare or
+ * ost_transfer_compare. */
 #ifndef OST_OP_CALL_H
 #define OST_OP_CALL_H
 
@@ -35,7 +36,7 @@ static inline ost_call ost_call_of(const ost_op *op)
     /* A send must equal its receive, so neither shows its direction or peer. */
     const bool pairwise = ost_rules[op->kind].pairwise;
     const unsigned flags = (op->uneven ? OST_CALL_UNEVEN : 0U) |
-                           (op->device != OST_HOST ? OST_CALL_ON_DEVICE : 0U) |
+                           (op->device != OST_CPU ? OST_CALL_ON_DEVICE : 0U) |
                            (op->mixed_shapes ? OST_CALL_MIXED_SHAPES : 0U);
     return (ost_call){
         .count = (op->uneven ? 0 : ost_op_count(op)) & ((UINT64_C(1) << 48U) - 1),
@@ -64,7 +65,7 @@ void ost_call_describe(const ost_call *call, char *text, size_t capacity);
 void ost_op_describe(const ost_op *op, char *text, size_t capacity);
 
 /* For one that came through a store: whether it can be compared and described. */
-static inline bool ost_call_is_sound(const ost_call *call)
+static inline bool ost_call_is_valid(const ost_call *call)
 {
     return call->method < OST_KIND_COUNT && call->redop < OST_REDOP_COUNT &&
            call->type < OST_TYPE_COUNT;
@@ -78,25 +79,25 @@ static inline bool ost_call_equal(const ost_call *a, const ost_call *b)
 /* The elements that a member sends to one other member, and expects from it. */
 typedef struct {
     uint64_t sent, expected;
-} ost_flow;
+} ost_peer_counts;
 
-/* An uneven call is shown together with one flow per member. */
-void ost_call_list_flows(const ost_op *op, ost_flow *flows);
+/* An uneven call is sent together with these counts for each member. */
+void ost_call_list_counts(const ost_op *op, ost_peer_counts *peer_counts);
 
 typedef struct {
     int32_t rank;
     const ost_call *call;
-    const ost_flow *flows;
-} ost_shown_call;
+    const ost_peer_counts *peer_counts;
+} ost_member_call;
 
 /* Compares all members' calls, given in member order. On OST_OK `longest` is the most elements
  * that any member sends to one other. An OST_ERR_MISMATCH reads the same on every member, and
  * blames as blame.h says. If `longest` is NULL, flows are not read, nor uneven sizes compared. */
-OST_CHECKED ost_status ost_calls_compare(const ost_shown_call *calls, int32_t size,
+OST_CHECKED ost_status ost_calls_compare(const ost_member_call *calls, int32_t size,
                                          uint64_t *longest, ost_error *error);
 
 /* An OST_ERR_MISMATCH blames both. */
-OST_CHECKED ost_status ost_transfer_compare(ost_shown_call send, ost_shown_call recv,
+OST_CHECKED ost_status ost_transfer_compare(ost_member_call send, ost_member_call recv,
                                             ost_error *error);
 
 #endif

@@ -23,9 +23,9 @@ static uint64_t balance_flows(const ost_op *op, uint64_t salt)
     uint64_t balance = 0;
     for (int32_t member = 0; member < op->size; member++) {
         if (sends && ost_op_receives(op, member))
-            balance += weigh_flow(salt, own, member, ost_op_sent(op, member).count);
+            balance += weigh_flow(salt, own, member, ost_op_send_part(op, member).count);
         if (receives && ost_op_sends(op, member))
-            balance -= weigh_flow(salt, member, own, ost_op_received(op, member).count);
+            balance -= weigh_flow(salt, member, own, ost_op_recv_part(op, member).count);
     }
     return balance;
 }

@@ -37,28 +37,28 @@ void ost_history_read(const ost_history *history, uint64_t last, int32_t rank, b
         excerpt->count = 0;
 }
 
-bool ost_excerpt_is_sound(const ost_excerpt *excerpt)
+bool ost_excerpt_is_valid(const ost_excerpt *excerpt)
 {
-    bool is_sound = excerpt->count <= OST_COMPARISON_INTERVAL && excerpt->count <= excerpt->last;
-    for (uint32_t k = 0; is_sound && k < excerpt->count; k++)
-        is_sound = ost_call_is_sound(&excerpt->entries[k].call);
-    return is_sound;
+    bool is_valid = excerpt->count <= OST_COMPARISON_INTERVAL && excerpt->count <= excerpt->last;
+    for (uint32_t k = 0; is_valid && k < excerpt->count; k++)
+        is_valid = ost_call_is_valid(&excerpt->entries[k].call);
+    return is_valid;
 }
 
 static ost_status compare_call(const ost_excerpt *excerpts, int32_t size, uint64_t number,
-                               ost_shown_call *shown, uint64_t *total, ost_error *error)
+                               ost_member_call *calls, uint64_t *total, ost_error *error)
 {
     *total = 0;
     for (int32_t member = 0; member < size; member++) {
         const ost_excerpt *its = &excerpts[member];
         const ost_history_entry *entry = &its->entries[its->count - 1 - (its->last - number)];
-        shown[member] = (ost_shown_call){.rank = its->rank, .call = &entry->call};
+        calls[member] = (ost_member_call){.rank = its->rank, .call = &entry->call};
         *total += entry->total;
     }
     if (size == 2 && excerpts[0].receives != excerpts[1].receives)
-        return ost_transfer_compare(shown[excerpts[0].receives != 0],
-                                    shown[excerpts[0].receives == 0], error);
-    return ost_calls_compare(shown, size, NULL, error);
+        return ost_transfer_compare(calls[excerpts[0].receives != 0],
+                                    calls[excerpts[0].receives == 0], error);
+    return ost_calls_compare(calls, size, NULL, error);
 }
 
 /* The calls are alike as far as the excerpts show, but their digests are not. */
@@ -75,15 +75,15 @@ static ost_status fail_on_total(const ost_excerpt *excerpts, int32_t size, uint6
     return OST_ERR_MISMATCH;
 }
 
-static void name_call(const ost_shown_call *shown, uint64_t number, ost_error *error)
+static void name_call(const ost_member_call *calls, uint64_t number, ost_error *error)
 {
-    if (shown->call->method == OST_SEND) {
+    if (calls->call->method == OST_SEND) {
         ost_error_append(error, "; that was in send %" PRIu64 " of the pair", number);
         return;
     }
     ost_error_append(error, "; that was in call %" PRIu64 ", which on rank %d was ", number,
-                     shown->rank);
-    ost_call_describe(shown->call, error->message, sizeof error->message);
+                     calls->rank);
+    ost_call_describe(calls->call, error->message, sizeof error->message);
 }
 
 ost_status ost_excerpts_compare(const ost_excerpt *excerpts, int32_t size, ost_error *error)
@@ -96,18 +96,18 @@ ost_status ost_excerpts_compare(const ost_excerpt *excerpts, int32_t size, ost_e
         first = its_first > first ? its_first : first;
         last = excerpts[member].last < last ? excerpts[member].last : last;
     }
-    ost_shown_call *shown = calloc((size_t)size, sizeof *shown);
-    if (!shown)
+    ost_member_call *calls = calloc((size_t)size, sizeof *calls);
+    if (!calls)
         return ost_fail_memory(error);
     ost_status status = OST_OK;
     for (uint64_t number = first; status == OST_OK && number <= last && number >= first; number++) {
         uint64_t total;
-        if ((status = compare_call(excerpts, size, number, shown, &total, error)) != OST_OK)
-            name_call(shown, number, error);
+        if ((status = compare_call(excerpts, size, number, calls, &total, error)) != OST_OK)
+            name_call(calls, number, error);
         else if (total)
             status = fail_on_total(excerpts, size, number, number == first && first > 1, error);
     }
-    free(shown);
+    free(calls);
     if (status != OST_OK)
         error->is_late = error->names_call = true;
     return status;

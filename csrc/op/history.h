@@ -48,7 +48,7 @@ void ost_history_read(const ost_history *history, uint64_t last, int32_t rank, b
                       ost_excerpt *excerpt);
 
 /* Whether an excerpt that came through a store is safe to use. */
-bool ost_excerpt_is_sound(const ost_excerpt *excerpt);
+bool ost_excerpt_is_valid(const ost_excerpt *excerpt);
 
 /* Compares the calls that are in all the members' excerpts. An OST_ERR_MISMATCH describes the first
  * that differs. */

@@ -4,6 +4,8 @@
 
 #include "op/dtype.h"
 
+/* The order matters to the NCCL backend, which makes every kind from OST_ALL_TO_ALL on out of sends
+ * and receives. docs/architecture.md says how to add a kind. */
 typedef enum {
     OST_ALL_REDUCE,
     OST_BROADCAST,
@@ -64,7 +66,7 @@ typedef struct {
 } ost_span;
 
 /* Where memory lives: a CUDA device's index, or one of these. */
-enum { OST_HOST = -1, OST_ANY_DEVICE = -2 /* an empty CUDA tensor that names no device */ };
+enum { OST_CPU = -1, OST_ANY_DEVICE = -2 /* an empty CUDA tensor that names no device */ };
 
 /* Validated: sizes fit, and buffers overlap only in place, as the whole or as this rank's part. */
 typedef struct {
@@ -92,12 +94,12 @@ static inline ost_part ost_span_part(const ost_span *span, bool parted, int32_t 
 }
 
 /* What this rank would send to `member`, and where it would put what `member` sends. */
-static inline ost_part ost_op_sent(const ost_op *op, int32_t member)
+static inline ost_part ost_op_send_part(const ost_op *op, int32_t member)
 {
     return ost_span_part(&op->send, ost_rules[op->kind].send.parted, member, op->dtype.size);
 }
 
-static inline ost_part ost_op_received(const ost_op *op, int32_t member)
+static inline ost_part ost_op_recv_part(const ost_op *op, int32_t member)
 {
     return ost_span_part(&op->recv, ost_rules[op->kind].recv.parted, member, op->dtype.size);
 }
@@ -115,8 +117,8 @@ static inline bool ost_op_receives(const ost_op *op, int32_t member)
 /* The elements of this rank's own part, or of its whole buffer where that has no parts. */
 static inline size_t ost_op_count(const ost_op *op)
 {
-    return ost_op_sends(op, op->position) ? ost_op_sent(op, op->position).count
-                                          : ost_op_received(op, op->position).count;
+    return ost_op_sends(op, op->position) ? ost_op_send_part(op, op->position).count
+                                          : ost_op_recv_part(op, op->position).count;
 }
 
 static inline bool ost_op_is_of_objects(const ost_op *op)

@@ -59,7 +59,7 @@ ost_name ost_device_name(int32_t device)
 {
     ost_name name;
     if (device < 0)
-        snprintf(name.text, sizeof name.text, device == OST_HOST ? "the host" : "a CUDA device");
+        snprintf(name.text, sizeof name.text, device == OST_CPU ? "the host" : "a CUDA device");
     else
         snprintf(name.text, sizeof name.text, "CUDA device %d", device);
     return name;

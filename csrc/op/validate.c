@@ -30,7 +30,7 @@ static ost_status check_counts(const ost_buffer *buffer, int32_t size, ost_error
 
 static bool can_share_device(int32_t a, int32_t b)
 {
-    return a == b || (a != OST_HOST && b != OST_HOST && (a < 0 || b < 0));
+    return a == b || (a != OST_CPU && b != OST_CPU && (a < 0 || b < 0));
 }
 
 /* Checks each tensor by itself and against the type and device of the call's first one. */
@@ -239,8 +239,8 @@ static ost_status take_spans(const ost_args *args, ost_op *op, ost_error *error)
 
 static ost_status check_own_part(const ost_args *args, const ost_op *op, ost_error *error)
 {
-    const size_t sent = ost_op_sent(op, op->position).count;
-    const size_t received = ost_op_received(op, op->position).count;
+    const size_t sent = ost_op_send_part(op, op->position).count;
+    const size_t received = ost_op_recv_part(op, op->position).count;
     if (sent == received)
         return OST_OK;
     const ost_rule *rule = &ost_rules[op->kind];
@@ -255,8 +255,8 @@ static ost_status check_own_part(const ost_args *args, const ost_op *op, ost_err
 static bool leaves_own_part_to_members(const ost_args *args, const ost_op *op)
 {
     return args->send.counts && args->recv.counts && op->size > 1 &&
-           (op->device == OST_HOST ? args->compared_on_host : args->compared_on_device) &&
-           ost_op_sent(op, op->position).count != ost_op_received(op, op->position).count;
+           (op->device == OST_CPU ? args->compared_on_cpu : args->compared_on_device) &&
+           ost_op_send_part(op, op->position).count != ost_op_recv_part(op, op->position).count;
 }
 
 static bool has_uneven_parts(const ost_span *span, const ost_op *op)
@@ -317,7 +317,7 @@ ost_status ost_validate(const ost_args *args, ost_op *op, ost_error *error)
                    .size = args->size,
                    .position = args->position,
                    .root = has_root ? (int32_t)args->root : 0,
-                   .device = OST_HOST};
+                   .device = OST_CPU};
     const ost_buffer *first = args->send.tensors ? &args->send : &args->recv;
     if (!first->tensors)
         return OST_OK;

@@ -26,7 +26,7 @@ typedef struct {
     int64_t slices, slice; /* `num` and `id` of the partial operations */
     ost_buffer send, recv;
     /* Whether the members will compare calls on CPU memory, and on a device. */
-    bool compared_on_host, compared_on_device;
+    bool compared_on_cpu, compared_on_device;
 } ost_args;
 
 /* OST_ERR_VALUE names the argument and the values at fault. Nothing is sent or written. */

@@ -17,7 +17,7 @@ void ost_record_open(ost_record *record, uint64_t job, int32_t rank, int32_t siz
 }
 
 /* Slots are used round-robin, so that a closed link stays listed for as long as possible. */
-ost_listing *ost_record_list_link(ost_record *record, ost_link_description *description)
+ost_link_slot *ost_record_register_link(ost_record *record, ost_link_description *description)
 {
     for (int tries = 0; tries < OST_LISTED_LINKS; tries++) {
         const uint32_t serial = ++record->links_listed, place = serial % OST_LISTED_LINKS;
@@ -25,24 +25,24 @@ ost_listing *ost_record_list_link(ost_record *record, ost_link_description *desc
         if (place == 0 ||
             !atomic_compare_exchange_strong(&record->open_tags[place], &vacant, BEING_LISTED))
             continue;
-        ost_listing *listing = &record->links[place];
-        listing->calls[0] = listing->calls[1] = 0;
+        ost_link_slot *slot = &record->links[place];
+        slot->calls[0] = slot->calls[1] = 0;
         description->serial = serial;
-        ost_seqlock_write(&listing->description, description);
+        ost_seqlock_write(&slot->description, description);
         record->open_tags[place] = description->tag;
-        return listing;
+        return slot;
     }
     description->serial = 0;
     record->links_unlisted++;
     return record->links;
 }
 
-void ost_record_unlist_link(ost_record *record, const ost_listing *listing)
+void ost_record_unregister_link(ost_record *record, const ost_link_slot *slot)
 {
-    if (listing == record->links)
+    if (slot == record->links)
         record->links_unlisted--;
     else
-        record->open_tags[listing - record->links] = 0;
+        record->open_tags[slot - record->links] = 0;
 }
 
 void ost_record_failure(ost_record *record, const ost_recorded_failure *failure)

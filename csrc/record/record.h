@@ -63,7 +63,7 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t calls[2]; /* posted in each lane */
     OST_SEQLOCKED(ost_link_description) description;
-} ost_listing;
+} ost_link_slot;
 
 /* The end of the wait chain that starts at one or more ranks. It can be sent to other hosts. */
 typedef struct {
@@ -143,7 +143,7 @@ typedef struct ost_record {
     _Atomic bool is_terminated; /* it has had a SIGTERM, and lives on only to write its file */
     _Atomic uint32_t links_listed, links_unlisted;
     _Atomic uint64_t open_tags[OST_LISTED_LINKS];
-    ost_listing links[OST_LISTED_LINKS]; /* the first is shared by all that find no room */
+    ost_link_slot links[OST_LISTED_LINKS]; /* the first is shared by all that find no room */
 
     _Atomic int32_t threads; /* that could make a call, as last counted */
     /* For each thread in a long wait: OST_THREAD_BLOCKED, and a bit for each stall that the thread
@@ -169,8 +169,8 @@ enum { OST_THREAD_BLOCKED = 1U << OST_STALLS };
 void ost_record_open(ost_record *record, uint64_t job, int32_t rank, int32_t size);
 
 /* Gives the description its serial. The listing is valid until it is unlisted. */
-ost_listing *ost_record_list_link(ost_record *record, ost_link_description *description);
-void ost_record_unlist_link(ost_record *record, const ost_listing *listing);
+ost_link_slot *ost_record_register_link(ost_record *record, ost_link_description *description);
+void ost_record_unregister_link(ost_record *record, const ost_link_slot *slot);
 
 /* Keeps the failure, unless the rank has not recovered from an earlier one or is being
  * terminated. */

@@ -95,9 +95,9 @@ static void put_failure(const writer *out)
 
 static void put_link(const writer *out, uint32_t place)
 {
-    const ost_listing *listing = &out->record->links[place];
+    const ost_link_slot *slot = &out->record->links[place];
     ost_link_description link;
-    if (!ost_seqlock_read(&listing->description, &link))
+    if (!ost_seqlock_read(&slot->description, &link))
         return;
     fprintf(out->file, "{\"line\": \"link\", \"id\": \"%016" PRIx64 "/%" PRIu64 "\"", link.tag,
             link.epoch);
@@ -107,8 +107,8 @@ static void put_link(const writer *out, uint32_t place)
     const int32_t listed = (int32_t)OST_LENGTH(link.ranks);
     put_ranks(out, "ranks", link.ranks, link.size < listed ? link.size : listed);
     put_number(out, "step", link.step);
-    put_number(out, "calls", (int64_t)listing->calls[0]);
-    put_number(out, "receives", (int64_t)listing->calls[1]);
+    put_number(out, "calls", (int64_t)slot->calls[0]);
+    put_number(out, "receives", (int64_t)slot->calls[1]);
     put_flag(out, "pair", link.pairwise);
     put_flag(out, "device", link.on_device);
     fputs("}\n", out->file);

@@ -63,7 +63,7 @@ ost_job *start_rank(int32_t rank, int32_t size, uint64_t address)
     const ost_job_settings settings = {.rank = rank, .size = size};
     const ost_bootstrap_params params = {.socket_prefix = "",
                                          .host = (uint64_t)rank,
-                                         .limitation = "",
+                                         .unsupported_message = "",
                                          .address = address,
                                          .inter_node_backend = &ost_store_backend};
     ost_job *job;
@@ -85,7 +85,7 @@ ost_request *post_barrier(ost_job *job, int32_t first, int32_t stride, int32_t c
                            .method = OST_BARRIER,
                            .size = count,
                            .position = comm->position,
-                           .device = OST_HOST};
+                           .device = OST_CPU};
     request->comm = comm;
     request->backend = &ost_store_backend;
     request->group_name = "";

@@ -39,7 +39,7 @@ static inline bool is_never_interrupted(ost_waiter *waiter)
 
 #define WAITER (&(ost_waiter){.on_slow_call = stay, .is_interrupted = is_never_interrupted})
 
-static inline bool settle_nothing(ost_waiter *waiter)
+static inline bool await_no_teardown(ost_waiter *waiter)
 {
     (void)waiter;
     return true;
@@ -48,13 +48,13 @@ static inline bool settle_nothing(ost_waiter *waiter)
 /* Returns the communicator of all ranks. The prefix and limitation of `params` are filled in. */
 static inline ost_comm *join(int32_t rank, int32_t size, ost_bootstrap_params params)
 {
-    static const ost_backend no_device = {.settle = settle_nothing};
+    static const ost_backend no_device = {.await_teardown = await_no_teardown};
     const ost_job_settings settings = {
-        .rank = rank, .size = size, .host_backend = &ost_shm_backend, .device_backend = &no_device};
+        .rank = rank, .size = size, .cpu_backend = &ost_shm_backend, .device_backend = &no_device};
     char prefix[64];
     snprintf(prefix, sizeof prefix, "orthostrat-test/%d", getpid());
     params.socket_prefix = prefix;
-    params.limitation = "";
+    params.unsupported_message = "";
     const ost_ranks members = ost_ranks_range(0, size);
     ost_error error;
     ost_job *job;
@@ -84,7 +84,7 @@ static inline void prepare(ost_request *request, ost_comm *comm, ost_kind method
                  .size = comm->members.size,
                  .position = comm->position,
                  .root = ost_rules[method].rooted || ost_rules[method].pairwise ? root : 0,
-                 .device = OST_HOST};
+                 .device = OST_CPU};
     request->comm = comm;
     request->backend = &ost_shm_backend;
     request->group_name = "";

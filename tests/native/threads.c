@@ -138,7 +138,7 @@ static void run_program(ost_comm *const comms[2], int32_t rank)
             post(pair, comm, method, root, count);
         }
         for (size_t i = 0; i < 2 && pair[i].is_posted; i++)
-            ost_leave_running(&pair[i].request);
+            ost_hand_to_progress(&pair[i].request);
         if (draw(&own, 2))
             finish_well(pair);
         if (draw(&own, 50) == 0) /* Long enough for the others to sleep, and show a stall. */

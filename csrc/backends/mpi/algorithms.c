@@ -17,7 +17,8 @@ static ost_status barrier(ost_mpi_inflight *inflight, const ost_op *op, ost_mpi_
 static ost_status broadcast(ost_mpi_inflight *inflight, const ost_op *op, ost_mpi_cursor *cursor,
                             ost_error *error)
 {
-    const ost_part whole = op->position == op->root ? ost_op_sent(op, 0) : ost_op_received(op, 0);
+    const ost_part whole =
+        op->position == op->root ? ost_op_send_part(op, 0) : ost_op_recv_part(op, 0);
     const ost_part chunk = ost_mpi_chunk(op, whole, cursor->offset, CHUNK_BYTES);
     cursor->offset += chunk.count;
     cursor->finished = chunk.count < CHUNK_BYTES;
@@ -42,7 +43,7 @@ static ost_status gather_small(ost_mpi_inflight *inflight, const ost_op *op, ost
         return ost_mpi_inflight_add(inflight, &call, error);
     }
     for (int32_t member = 0; member < op->size; member++)
-        ost_copy(ost_op_received(op, member).data, inflight->scratch + (size_t)member * bytes,
+        ost_copy(ost_op_recv_part(op, member).data, inflight->scratch + (size_t)member * bytes,
                  bytes);
     cursor->finished = true;
     return OST_OK;
@@ -53,7 +54,7 @@ static ost_status gather_small(ost_mpi_inflight *inflight, const ost_op *op, ost
 static ost_status transfer_chunk(ost_mpi_inflight *inflight, const ost_op *op, bool sends,
                                  int32_t member, ost_mpi_cursor *cursor, ost_error *error)
 {
-    const ost_part whole = sends ? ost_op_sent(op, member) : ost_op_received(op, member);
+    const ost_part whole = sends ? ost_op_send_part(op, member) : ost_op_recv_part(op, member);
     if (whole.count * op->dtype.size < cursor->offset)
         return OST_OK;
     const ost_part chunk = ost_mpi_chunk(op, whole, cursor->offset, CHUNK_BYTES);
@@ -90,9 +91,10 @@ static ost_status exchange(ost_mpi_inflight *inflight, const ost_op *op, ost_mpi
             OST_TRY(transfer_chunk(inflight, op, true, to, cursor, error));
     }
     if (ost_op_sends(op, own) && ost_op_receives(op, own)) {
-        const ost_part from = ost_mpi_chunk(op, ost_op_sent(op, own), cursor->offset, CHUNK_BYTES);
+        const ost_part from =
+            ost_mpi_chunk(op, ost_op_send_part(op, own), cursor->offset, CHUNK_BYTES);
         const ost_part to =
-            ost_mpi_chunk(op, ost_op_received(op, own), cursor->offset, CHUNK_BYTES);
+            ost_mpi_chunk(op, ost_op_recv_part(op, own), cursor->offset, CHUNK_BYTES);
         ost_copy(to.data, from.data, from.count);
         cursor->finished &= from.count < CHUNK_BYTES;
     }

@@ -22,8 +22,8 @@ static ost_status compare_transfer(ost_mpi_inflight *inflight, const ost_op *op,
     cursor->finished = true;
     const int32_t sender = sends ? params->position : partner;
     return ost_transfer_compare(
-        (ost_shown_call){.rank = params->members[sender].rank, .call = &calls[1]},
-        (ost_shown_call){.rank = params->members[1 - sender].rank, .call = &calls[0]}, error);
+        (ost_member_call){.rank = params->members[sender].rank, .call = &calls[1]},
+        (ost_member_call){.rank = params->members[1 - sender].rank, .call = &calls[0]}, error);
 }
 
 /* Scratch holds all members' calls and then, if any is uneven, their flows. */
@@ -41,14 +41,15 @@ static ost_status compare_gathered(const ost_mpi_inflight *inflight, bool with_f
 {
     const size_t size = (size_t)inflight->params->size;
     const ost_call *calls = (const ost_call *)inflight->scratch;
-    const ost_flow *flows = (const ost_flow *)(calls + size);
-    ost_shown_call *shown = calloc(size, sizeof *shown);
+    const ost_peer_counts *peer_counts = (const ost_peer_counts *)(calls + size);
+    ost_member_call *shown = calloc(size, sizeof *shown);
     if (!shown)
         return ost_fail_memory(error);
     for (size_t member = 0; member < size; member++)
-        shown[member] = (ost_shown_call){.rank = inflight->params->members[member].rank,
-                                         .call = &calls[member],
-                                         .flows = with_flows ? flows + member * size : NULL};
+        shown[member] =
+            (ost_member_call){.rank = inflight->params->members[member].rank,
+                              .call = &calls[member],
+                              .peer_counts = with_flows ? peer_counts + member * size : NULL};
     uint64_t longest;
     const ost_status status = ost_calls_compare(shown, inflight->params->size, &longest, error);
     free(shown);
@@ -70,10 +71,11 @@ ost_status ost_mpi_compare(ost_mpi_inflight *inflight, const ost_op *op, ost_mpi
     for (size_t member = 0; member < size; member++)
         uneven |= (((const ost_call *)inflight->scratch)[member].flags & OST_CALL_UNEVEN) != 0;
     if (cursor->steps == 1 && uneven) {
-        OST_TRY(ost_mpi_inflight_reserve(inflight, calls + size * size * sizeof(ost_flow), error));
-        ost_call_list_flows(op,
-                            (ost_flow *)(inflight->scratch + calls) + (size_t)op->position * size);
-        return all_gather_in_scratch(inflight, calls, size * sizeof(ost_flow), error);
+        OST_TRY(ost_mpi_inflight_reserve(inflight, calls + size * size * sizeof(ost_peer_counts),
+                                         error));
+        ost_call_list_counts(op, (ost_peer_counts *)(inflight->scratch + calls) +
+                                     (size_t)op->position * size);
+        return all_gather_in_scratch(inflight, calls, size * sizeof(ost_peer_counts), error);
     }
     cursor->finished = true;
     return compare_gathered(inflight, uneven, error);
@@ -89,7 +91,7 @@ ost_op ost_mpi_digest_op(const ost_request *request, ost_digest *digest)
                     .dtype = ost_dtype_of(OST_INT64),
                     .size = op->size,
                     .position = op->position,
-                    .device = OST_HOST,
+                    .device = OST_CPU,
                     .send = all,
                     .recv = all};
 }

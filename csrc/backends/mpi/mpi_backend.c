@@ -148,7 +148,7 @@ static void close_transport(ost_transport *transport, bool abort)
 {
     for (size_t i = 0; i < OST_LENGTH(transport->lanes); i++) {
         if (!ost_mpi_inflight_cancel(&transport->lanes[i].inflight)) {
-            transport->lanes[i].request->state |= OST_HELD_BY_DEVICE;
+            transport->lanes[i].request->state |= OST_HELD_BY_BACKEND;
             transport->references++; /* never dropped: MPI may still use `digest` */
             unfinished++;
         }

@@ -41,14 +41,14 @@ static ost_status all_reduce_natively(ost_mpi_inflight *inflight, const ost_op *
     const bool bounces = ((uintptr_t)op->send.data | (uintptr_t)op->recv.data) % scalar.size != 0;
     if (cursor->steps > 0) {
         const ost_part done =
-            ost_mpi_chunk(op, ost_op_received(op, 0), cursor->offset, CHUNK_BYTES);
+            ost_mpi_chunk(op, ost_op_recv_part(op, 0), cursor->offset, CHUNK_BYTES);
         char *result = bounces ? inflight->scratch : done.data;
         if (op->redop == OST_AVG)
             ost_mpi_divide(result, done.count, scalar.type, op->size);
         ost_copy(done.data, result, done.count);
         cursor->offset += done.count;
     }
-    const ost_part input = ost_mpi_chunk(op, ost_op_sent(op, 0), cursor->offset, CHUNK_BYTES);
+    const ost_part input = ost_mpi_chunk(op, ost_op_send_part(op, 0), cursor->offset, CHUNK_BYTES);
     if ((cursor->finished = input.count == 0))
         return OST_OK;
     ost_mpi_call call = {.kind = OST_MPI_ALL_REDUCE,
@@ -88,7 +88,7 @@ static ost_part slice_of(const ost_op *op, ost_part part, int32_t owner, size_t 
 
 static ost_part input_for(const ost_op *op, int32_t owner, size_t offset)
 {
-    return slice_of(op, ost_op_sent(op, owner), owner, offset);
+    return slice_of(op, ost_op_send_part(op, owner), owner, offset);
 }
 
 /* Scratch holds a pointer to each member's contribution, and then room for them. */
@@ -128,7 +128,7 @@ static ost_part reduce_own_slice(const ost_mpi_inflight *inflight, const ost_op 
     for (int32_t member = 0; member < op->size; member++)
         inputs[member] = member == own ? input.data : buffer_of(inflight, op, member, input.count);
     char *output = ost_op_receives(op, own)
-                       ? slice_of(op, ost_op_received(op, own), own, offset).data
+                       ? slice_of(op, ost_op_recv_part(op, own), own, offset).data
                        : buffer_of(inflight, op, own, input.count);
     ost_reduce(&(ost_reduction){.scalar = ost_dtype_scalar(op->dtype).type,
                                 .redop = op->redop,
@@ -145,7 +145,7 @@ static ost_status gather_slices(ost_mpi_inflight *inflight, const ost_op *op, os
     for (int32_t distance = 1; distance < op->size; distance++) {
         const int32_t from = (op->position + op->size - distance) % op->size;
         const int32_t to = (op->position + distance) % op->size;
-        const ost_part output = slice_of(op, ost_op_received(op, from), from, offset);
+        const ost_part output = slice_of(op, ost_op_recv_part(op, from), from, offset);
         if (output.count > 0)
             OST_TRY(ost_mpi_inflight_receive(inflight, output.data, output.count, from,
                                              OST_MPI_TAG_DATA, error));

@@ -13,7 +13,7 @@ static size_t count_input(const ost_op *op)
 {
     size_t total = 0;
     for (int32_t part = 0; part < count_parts(op); part++)
-        total += ost_op_sent(op, part).count;
+        total += ost_op_send_part(op, part).count;
     return total;
 }
 
@@ -23,7 +23,7 @@ static void describe_sum(ost_nccl_average *average, ost_cuda_words words)
     const ost_op *op = average->op;
     char *next = average->scratch;
     for (int32_t part = 0; part < count_parts(op); part++) {
-        const size_t count = ost_op_sent(op, part).count;
+        const size_t count = ost_op_send_part(op, part).count;
         average->parts[part] = (ost_part){next, count * words.count};
         next += count * words.bytes;
     }
@@ -43,9 +43,9 @@ static ost_status widen(const ost_nccl_average *average, CUstream stream, ost_er
     const ost_op *op = average->op;
     for (int32_t part = 0; part < count_parts(op);) {
         char *words = average->parts[part].data;
-        ost_part run = ost_op_sent(op, part);
+        ost_part run = ost_op_send_part(op, part);
         for (part++; part < count_parts(op); part++) {
-            const ost_part next = ost_op_sent(op, part);
+            const ost_part next = ost_op_send_part(op, part);
             if ((uintptr_t)next.data != (uintptr_t)run.data + run.count * op->dtype.size)
                 break;
             run.count += next.count;
@@ -92,7 +92,7 @@ ost_status ost_nccl_average_begin(ost_nccl_average **begun, const ost_op *op, CU
 ost_status ost_nccl_average_finish(ost_nccl_average *average, CUstream stream, ost_error *error)
 {
     const ost_op *op = average->op;
-    const ost_status status = ost_cuda_narrow(op, ost_op_received(op, op->position),
+    const ost_status status = ost_cuda_narrow(op, ost_op_recv_part(op, op->position),
                                               average->sum.recv.data, stream, error);
     return release(average, status, stream, error);
 }

@@ -22,8 +22,8 @@ static ost_status copy_own_part(const ost_op *op, CUstream stream, ost_error *er
 {
     if (!ost_op_sends(op, op->position) || !ost_op_receives(op, op->position))
         return OST_OK;
-    const ost_part sent = ost_op_sent(op, op->position);
-    return ost_cuda_copy(ost_op_received(op, op->position).data, sent.data,
+    const ost_part sent = ost_op_send_part(op, op->position);
+    return ost_cuda_copy(ost_op_recv_part(op, op->position).data, sent.data,
                          sent.count * op->dtype.size, stream, error);
 }
 
@@ -81,7 +81,7 @@ static ost_status add_transfers(ost_nccl_call_list *list, CUstream stream, ost_e
     for (int32_t member = 0; member < op->size; member++) {
         if (member == op->position)
             continue;
-        const ost_part sent = ost_op_sent(op, member), received = ost_op_received(op, member);
+        const ost_part sent = ost_op_send_part(op, member), received = ost_op_recv_part(op, member);
         if (ost_op_receives(op, member))
             add(list, OST_SEND, member, sent.data, NULL, sent.count);
         if (ost_op_sends(op, member))
@@ -98,7 +98,7 @@ static ost_status add_uneven(ost_nccl_call_list *list, ost_error *error)
     OST_TRY(reserve(list, (size_t)op->size, error));
     for (int32_t member = 0; member < op->size; member++) {
         const bool own = member == op->position;
-        const ost_part sent = ost_op_sent(op, member), received = ost_op_received(op, member);
+        const ost_part sent = ost_op_send_part(op, member), received = ost_op_recv_part(op, member);
         if (op->kind == OST_ALL_GATHER)
             add(list, OST_BROADCAST, member, own ? sent.data : received.data, received.data,
                 received.count);
@@ -119,8 +119,8 @@ static ost_status add_even(ost_nccl_call_list *list, CUstream stream, ost_error 
         OST_TRY(ost_cuda_allocate_async(bytes * (size_t)op->size, &list->scratch, stream, error));
         joined = list->scratch;
         for (int32_t member = 0; !gathers && member < op->size; member++)
-            OST_TRY(ost_cuda_copy(joined + (size_t)member * bytes, ost_op_sent(op, member).data,
-                                  bytes, stream, error));
+            OST_TRY(ost_cuda_copy(joined + (size_t)member * bytes,
+                                  ost_op_send_part(op, member).data, bytes, stream, error));
     }
     add(list, op->kind, 0, gathers ? op->send.data : joined, gathers ? joined : op->recv.data,
         count);
@@ -165,7 +165,7 @@ static ost_status copy_out_of_scratch(const ost_nccl_call_list *list, CUstream s
     const ost_op *op = list->op;
     const size_t bytes = ost_op_count(op) * op->dtype.size;
     for (int32_t member = 0; op->kind == OST_ALL_GATHER && member < op->size; member++)
-        OST_TRY(ost_cuda_copy(ost_op_received(op, member).data,
+        OST_TRY(ost_cuda_copy(ost_op_recv_part(op, member).data,
                               list->scratch + (size_t)member * bytes, bytes, stream, error));
     return OST_OK;
 }

@@ -34,7 +34,7 @@ static ost_status accept(ost_transport *transport, ost_request *request, ost_err
     *(transport->oldest ? &transport->newest->next : &transport->oldest) = work;
     transport->newest = work;
     request->backend_data = work;
-    request->state |= OST_HELD_BY_DEVICE;
+    request->state |= OST_HELD_BY_BACKEND;
     atomic_store_explicit(&own_counters(transport)->accepted[request->op.kind == OST_RECV],
                           request->number, memory_order_relaxed);
     return OST_OK;
@@ -53,7 +53,7 @@ static void retire(ost_transport *transport, ost_nccl_work *work)
     transport->spare = work;
     ost_request *request = work->request;
     own_counters(transport)->finished[request->op.kind == OST_RECV] = request->number;
-    ost_request_release(request, OST_HELD_BY_DEVICE);
+    ost_request_release(request, OST_HELD_BY_BACKEND);
 }
 
 /* Skipped while another thread is inside NCCL. The next poll catches up. */
@@ -133,7 +133,7 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
         return OST_STEP_BLOCKED;
     if (work->comparison.recv)
         request->agreement = ost_nccl_comparison_read(work);
-    else if (request->compares_on_host)
+    else if (request->compares_on_cpu)
         request->agreement = OST_CALLS_MAY_DIFFER;
     if (request->agreement != OST_CALLS_AGREE)
         return OST_STEP_BLOCKED;
@@ -141,7 +141,7 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
     return OST_STEP_FINISHED;
 }
 
-static ost_step examine(ost_transport *transport, ost_error *error)
+static ost_step check_async_error(ost_transport *transport, ost_error *error)
 {
     bool fired;
     const ost_status status = transport->report_fault_at
@@ -181,8 +181,8 @@ const ost_backend ost_nccl_backend = {
     .close = ost_nccl_close,
     .accept = accept,
     .launch = ost_nccl_launch,
-    .order = ost_nccl_order,
-    .follow = ost_nccl_follow,
-    .examine = examine,
-    .settle = ost_nccl_settle,
+    .make_stream_wait = ost_nccl_order,
+    .order_after = ost_nccl_follow,
+    .check_async_error = check_async_error,
+    .await_teardown = ost_nccl_await_teardown,
 };

@@ -66,8 +66,8 @@ static ost_status copy_from_itself(const ost_nccl_work *receiver, const ost_nccl
     const ost_op *send = &sender->request->op;
     const ost_call sent = ost_call_of(send), expected = ost_call_of(&recv->op);
     const int32_t rank = recv->comm->job->settings.rank;
-    OST_TRY(ost_transfer_compare((ost_shown_call){.rank = rank, .call = &sent},
-                                 (ost_shown_call){.rank = rank, .call = &expected}, error));
+    OST_TRY(ost_transfer_compare((ost_member_call){.rank = rank, .call = &sent},
+                                 (ost_member_call){.rank = rank, .call = &expected}, error));
     return ost_cuda_copy(recv->op.recv.data, send->send.data, send->send.count * send->dtype.size,
                          receiver->stream, error);
 }

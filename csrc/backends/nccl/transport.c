@@ -210,13 +210,13 @@ static void *tear_down(void *argument)
         /* After a failed launch, no event shows when the device has finished with a digest. */
         if (work->state == OST_NCCL_WORK_RUNNING)
             ost_nccl_comparison_drop(work);
-        ost_request_release(work->request, OST_HELD_BY_DEVICE);
+        ost_request_release(work->request, OST_HELD_BY_BACKEND);
     }
     free_work_items(transport->oldest);
     free_work_items(transport->spare);
     if (transport->own_stream)
         ost_cuda.cuStreamDestroy_v2(transport->own_stream);
-    uncount_teardown(transport->teardown_round);
+    uncount_teardown(transport->teardown_generation);
     free(transport);
     return NULL;
 }
@@ -232,17 +232,17 @@ void ost_nccl_close(ost_transport *transport, bool abort)
     transport->shared = NULL;
     transport->must_abort = abort;
     transport->closed = true;
-    /* A member that was never seen to arrive may never do so, so that teardown is not worth a
-     * wait. */
-    transport->teardown_round = transport->nccl_only && transport->initialising
-                                    ? (unsigned)(teardowns >> 32U) - 1
-                                    : (unsigned)(teardowns++ >> 32U);
+    /* Nobody waits for this teardown: the initialisation may be blocked on a member that never
+     * comes. */
+    transport->teardown_generation = transport->nccl_only && transport->initialising
+                                         ? (unsigned)(teardowns >> 32U) - 1
+                                         : (unsigned)(teardowns++ >> 32U);
     if (--transport->references > 0)
         return;
     /* If no thread can be started, leaking the communicator is better than blocking here. */
     ost_error error;
     if (ost_thread_start(NULL, "ost-nccl-close", tear_down, transport, &error) != OST_OK)
-        uncount_teardown(transport->teardown_round);
+        uncount_teardown(transport->teardown_generation);
 }
 
 static bool has_settled(void *give_up)
@@ -253,7 +253,7 @@ static bool has_settled(void *give_up)
             atomic_compare_exchange_strong(&teardowns, &seen, ((seen >> 32U) + 1) << 32U));
 }
 
-bool ost_nccl_settle(ost_waiter *waiter)
+bool ost_nccl_await_teardown(ost_waiter *waiter)
 {
     return ost_waiter_poll(waiter, has_settled, &(int64_t){ost_now() + SETTLE_LIMIT});
 }

@@ -79,7 +79,7 @@ struct ost_transport {
     CUstream own_stream;
     ost_status outcome; /* of connecting, with the details in `fault` */
 
-    /* Under the communicator's lock until the close, and the teardown thread's after it. */
+    /* Under the lock of the core's ost_comm until the close, and the teardown thread's after it. */
     ost_nccl_shared *shared;
     ost_nccl_work *oldest, *newest, *spare;
     ost_digest uncompared; /* of the calls since the last comparison */
@@ -87,7 +87,7 @@ struct ost_transport {
     ost_error fault;
     int64_t report_fault_at; /* when to report `fault` if no peer is blamed by then; else 0 */
     bool must_abort;
-    unsigned teardown_round;
+    unsigned teardown_generation;
 
     /* The core and the connecting thread. The last to drop its reference starts the teardown. */
     _Atomic int references;
@@ -105,7 +105,7 @@ struct ost_transport {
     ost_nccl_peer peers[];
 };
 
-/* The `prepare`, `open`, `close` and `settle` of the backend's table. */
+/* The `prepare`, `open`, `close` and `await_teardown` of the backend's table. */
 
 /* Writes a new unique id to the area, unless this rank is the only member. */
 OST_CHECKED ost_status ost_nccl_prepare(const ost_transport_params *params, ost_error *error);
@@ -114,7 +114,7 @@ OST_CHECKED ost_status ost_nccl_open(const ost_transport_params *params, ost_tra
                                      ost_error *error);
 /* Starts the teardown, which frees the transport. */
 void ost_nccl_close(ost_transport *transport, bool abort);
-bool ost_nccl_settle(ost_waiter *waiter);
+bool ost_nccl_await_teardown(ost_waiter *waiter);
 
 /* As ost_nccl_check_remote, for a call on this transport. If the members share only NCCL, the core
  * cannot find a lost peer, so NCCL's error is reported with no grace period. */

@@ -57,7 +57,7 @@ static size_t count_rounds(ost_shm_rounds *rounds, const ost_op *op, size_t long
 
 static inline void put_for(ost_shm_rounds *rounds, const ost_op *op, int32_t member)
 {
-    const chunk sent = chunk_of(rounds, op, ost_op_sent(op, member));
+    const chunk sent = chunk_of(rounds, op, ost_op_send_part(op, member));
     char *place = address_of(rounds, op, op->position, member, sent.bytes);
     if (uses_pair_buffers(op))
         ost_copy(place, sent.data, sent.bytes);
@@ -84,7 +84,7 @@ static void put(ost_shm_rounds *rounds, const ost_op *op)
 static inline const char *source_of(const ost_shm_rounds *rounds, const ost_op *op, int32_t member,
                                     size_t bytes)
 {
-    return member == op->position ? chunk_of(rounds, op, ost_op_sent(op, member)).data
+    return member == op->position ? chunk_of(rounds, op, ost_op_send_part(op, member)).data
                                   : address_of(rounds, op, member, op->position, bytes);
 }
 
@@ -95,7 +95,7 @@ static void take_copies(ost_shm_rounds *rounds, const ost_op *op)
     for (int32_t member = 0; member < op->size; member++) {
         if (!ost_op_sends(op, member))
             continue;
-        const chunk received = chunk_of(rounds, op, ost_op_received(op, member));
+        const chunk received = chunk_of(rounds, op, ost_op_recv_part(op, member));
         ost_shm_copy_out(received.data, source_of(rounds, op, member, received.bytes),
                          received.bytes, rounds->output_bytes);
     }
@@ -103,7 +103,7 @@ static void take_copies(ost_shm_rounds *rounds, const ost_op *op)
 
 static void take_reduction(ost_shm_rounds *rounds, const ost_op *op)
 {
-    const chunk received = chunk_of(rounds, op, ost_op_received(op, 0));
+    const chunk received = chunk_of(rounds, op, ost_op_recv_part(op, 0));
     if (received.bytes == 0)
         return;
     for (int32_t member = 0; member < op->size; member++)

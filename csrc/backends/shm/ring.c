@@ -67,8 +67,8 @@ ost_step ost_shm_ring_receive(ost_shm_ring_end *end, const ost_request *request,
         return OST_STEP_BLOCKED;
     const ost_call call = ost_call_of(&request->op);
     if (end->next == end->first &&
-        ost_transfer_compare((ost_shown_call){.rank = end->peer.rank, .call = &slot->call},
-                             (ost_shown_call){.rank = end->own_rank, .call = &call},
+        ost_transfer_compare((ost_member_call){.rank = end->peer.rank, .call = &slot->call},
+                             (ost_member_call){.rank = end->own_rank, .call = &call},
                              error) != OST_OK)
         return OST_STEP_FAILED;
     const size_t total = message_bytes(request, &request->op.recv);

@@ -23,8 +23,9 @@ static size_t part_bytes_for(int32_t size)
 
 static size_t slot_stride_for(int32_t size)
 {
-    const size_t flows = align_down((size_t)size * sizeof(ost_flow) + OST_SHM_ALIGNMENT - 1);
-    return sizeof(ost_shm_slot) + (size_t)size * part_bytes_for(size) + flows;
+    const size_t peer_counts =
+        align_down((size_t)size * sizeof(ost_peer_counts) + OST_SHM_ALIGNMENT - 1);
+    return sizeof(ost_shm_slot) + (size_t)size * part_bytes_for(size) + peer_counts;
 }
 
 static size_t all_slots_bytes(int32_t size)
@@ -60,9 +61,9 @@ void ost_shm_rounds_free(ost_shm_rounds *rounds)
     free(rounds->calls);
 }
 
-static ost_flow *flows_of(const ost_shm_rounds *rounds, ost_shm_slot *slot)
+static ost_peer_counts *flows_of(const ost_shm_rounds *rounds, ost_shm_slot *slot)
 {
-    return (ost_flow *)(ost_shm_slot_body(slot) + rounds->slot_bytes);
+    return (ost_peer_counts *)(ost_shm_slot_body(slot) + rounds->slot_bytes);
 }
 
 /* A rank does not read its own sequence number back, since a reader may have taken that cache
@@ -88,7 +89,7 @@ static void publish(ost_shm_rounds *rounds, const ost_request *request)
     ost_shm_slot *slot = ost_shm_rounds_slot(rounds, op->position, 0);
     if (rounds->round == 0) {
         if (op->uneven)
-            ost_call_list_flows(op, flows_of(rounds, slot));
+            ost_call_list_counts(op, flows_of(rounds, slot));
         if (OST_CHECKS_ENABLED)
             slot->call = request->call;
     }
@@ -127,8 +128,8 @@ static ost_status compare_calls(ost_shm_rounds *rounds, const ost_request *reque
         return OST_OK;
     for (int32_t member = 0; member < op->size; member++) {
         ost_shm_slot *slot = ost_shm_rounds_slot(rounds, member, 0);
-        rounds->calls[member] = (ost_shown_call){rounds->params.members[member].rank, &slot->call,
-                                                 flows_of(rounds, slot)};
+        rounds->calls[member] = (ost_member_call){rounds->params.members[member].rank, &slot->call,
+                                                  flows_of(rounds, slot)};
     }
     return ost_calls_compare(rounds->calls, op->size, longest, error);
 }

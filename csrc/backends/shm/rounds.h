@@ -22,8 +22,8 @@ typedef struct {
     size_t slot_stride;       /* header, body and flows */
     size_t inline_part_bytes; /* of each peer's share of the slot's `inline_data` */
     char *pair_buffers;
-    const char **inputs;   /* scratch, one per member */
-    ost_shown_call *calls; /* likewise */
+    const char **inputs;    /* scratch, one per member */
+    ost_member_call *calls; /* likewise */
 
     uint64_t sequence; /* the last round that this rank published, over all operations */
     int32_t arrived;   /* members before this one are known to have published it */

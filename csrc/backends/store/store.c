@@ -45,7 +45,8 @@ static void close_transport(ost_transport *transport, bool abort)
 
 static size_t head_bytes(const ost_call *call, int32_t size)
 {
-    return sizeof *call + (call->flags & OST_CALL_UNEVEN ? (size_t)size * sizeof(ost_flow) : 0);
+    return sizeof *call +
+           (call->flags & OST_CALL_UNEVEN ? (size_t)size * sizeof(ost_peer_counts) : 0);
 }
 
 static ost_oob_message *write_call(const ost_transport_params *params, const ost_request *request,
@@ -68,7 +69,7 @@ static ost_oob_message *write_call(const ost_transport_params *params, const ost
         return NULL;
     memcpy(message->body, &call, sizeof call);
     if (head > sizeof call)
-        ost_call_list_flows(op, (ost_flow *)(message->body + sizeof call));
+        ost_call_list_counts(op, (ost_peer_counts *)(message->body + sizeof call));
     ost_copy(message->body + head, op->send.data, sent);
     return message;
 }
@@ -76,7 +77,7 @@ static ost_oob_message *write_call(const ost_transport_params *params, const ost
 static bool holds_a_call(const ost_oob_message *message, int32_t size)
 {
     const ost_call *call = (const ost_call *)message->body;
-    return message->body_bytes >= sizeof *call && ost_call_is_sound(call) &&
+    return message->body_bytes >= sizeof *call && ost_call_is_valid(call) &&
            message->body_bytes >= head_bytes(call, size);
 }
 
@@ -86,17 +87,18 @@ static ost_status fail_as_damaged(int32_t sender, ost_error *error)
                     "the store has damaged or repeated a message from rank %d", sender);
 }
 
-static ost_shown_call read_call(const ost_oob_message *message, int32_t rank)
+static ost_member_call read_call(const ost_oob_message *message, int32_t rank)
 {
-    return (ost_shown_call){.rank = rank,
-                            .call = (const ost_call *)message->body,
-                            .flows = (const ost_flow *)(message->body + sizeof(ost_call))};
+    return (ost_member_call){.rank = rank,
+                             .call = (const ost_call *)message->body,
+                             .peer_counts =
+                                 (const ost_peer_counts *)(message->body + sizeof(ost_call))};
 }
 
 static ost_status compare_calls(const ost_transport *transport, ost_error *error)
 {
     const ost_transport_params *params = &transport->params;
-    ost_shown_call *calls = calloc((size_t)params->size, sizeof *calls);
+    ost_member_call *calls = calloc((size_t)params->size, sizeof *calls);
     if (!calls)
         return ost_fail_memory(error);
     for (int32_t member = 0; member < params->size; member++)
@@ -129,7 +131,7 @@ static ost_status deliver(const ost_request *request, const ost_oob_message *rep
         return OST_OK;
     size_t offset = 0;
     for (int32_t member = 0; member < op->size; member++) {
-        const ost_part part = ost_op_received(op, member);
+        const ost_part part = ost_op_recv_part(op, member);
         const size_t bytes = ost_op_sends(op, member) ? part.count * op->dtype.size : 0;
         if (bytes > reply->body_bytes - offset)
             return ost_fail(error, OST_ERR_MISMATCH, "the members disagree on the size");
@@ -192,8 +194,8 @@ static ost_status compare_transfer(const ost_transport_params *params, const ost
     if (!holds_a_call(message, params->size))
         return fail_as_damaged(message->header.sender, error);
     const ost_call call = ost_call_of(&request->op);
-    const ost_shown_call own = {.rank = params->members[params->position].rank, .call = &call};
-    const ost_shown_call other = read_call(message, message->header.sender);
+    const ost_member_call own = {.rank = params->members[params->position].rank, .call = &call};
+    const ost_member_call other = read_call(message, message->header.sender);
     return request->op.kind == OST_SEND ? ost_transfer_compare(own, other, error)
                                         : ost_transfer_compare(other, own, error);
 }

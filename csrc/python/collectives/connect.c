@@ -7,7 +7,7 @@
 
 int ost_py_read_device(PyObject *device, int32_t *index)
 {
-    *index = OST_HOST;
+    *index = OST_CPU;
     if (!ost_py_given(device))
         return 0;
     PyObject *value =
@@ -29,10 +29,10 @@ static int prepare(ost_py_work **work, ost_py_connection connection, int32_t dev
         request->op.method = OST_SEND;
         request->op.root = request->op.size - 1 - request->op.position;
     }
-    if (device == OST_HOST && request->backend)
+    if (device == OST_CPU && request->backend)
         return 0;
     /* Without a CPU backend, everything goes through the group's device. */
-    request->op.device = device == OST_HOST ? OST_ANY_DEVICE : device;
+    request->op.device = device == OST_CPU ? OST_ANY_DEVICE : device;
     request->backend = request->comm->job->settings.device_backend;
     return ost_py_device_prepare(request->comm, &request->op);
 }

@@ -9,7 +9,7 @@ typedef struct {
     bool for_p2p; /* the group has two members, and will be used for sends */
 } ost_py_connection;
 
-/* Reads a `device` argument as an index, OST_ANY_DEVICE or, also for NULL and None, OST_HOST. */
+/* Reads a `device` argument as an index, OST_ANY_DEVICE or, also for NULL and None, OST_CPU. */
 int ost_py_read_device(PyObject *device, int32_t *index);
 
 /* Starts all the connections together, so that none waits behind another, and waits for them.

@@ -15,7 +15,7 @@
 
 static bool is_on_device(const ost_request *request)
 {
-    return request->op.device != OST_HOST;
+    return request->op.device != OST_CPU;
 }
 
 static int log_work(const ost_py_work *work)
@@ -25,7 +25,7 @@ static int log_work(const ost_py_work *work)
     ost_op_describe(&request->op, call, sizeof call);
     ost_error line;
     ost_error_set(&line, OST_OK, "on %s", ost_py_guess_backend(request));
-    ost_failure_locate(request->comm, request->group_name, call, &line);
+    ost_error_prefix_group(request->comm, request->group_name, call, &line);
     PyObject *result =
         PyObject_CallFunction(ost_py_job_log, "N", PyUnicode_FromFormat("%s", line.message));
     Py_XDECREF(result);
@@ -42,7 +42,7 @@ static ost_status run_alone(ost_request *request, ost_waiter *waiter, ost_error 
                   "peer %d is this rank, so the call would wait for ever; post both sides in one "
                   "batch, or the first with sync_op=False",
                   op->root);
-    ost_failure_locate(request->comm, request->group_name, ost_rules[op->method].name, error);
+    ost_error_prefix_group(request->comm, request->group_name, ost_rules[op->method].name, error);
     return OST_ERR_VALUE;
 }
 
@@ -58,7 +58,7 @@ static ost_status run_together(ost_request *const *requests, size_t count, size_
         status = ost_post(requests[i], error);
     if (status == OST_OK && on_host < count) {
         for (size_t i = 0; i < on_host; i++)
-            ost_leave_running(requests[i]);
+            ost_hand_to_progress(requests[i]);
         status = ost_launch(requests + on_host, count - on_host, waiter, error);
     }
     if (status == OST_OK && sync)
@@ -67,7 +67,7 @@ static ost_status run_together(ost_request *const *requests, size_t count, size_
     for (size_t i = 0; i < on_host; i++) {
         if (status == OST_ERR_INTERRUPTED && requests[i]->lane)
             ost_cancel(requests[i], "was interrupted");
-        ost_leave_running(requests[i]);
+        ost_hand_to_progress(requests[i]);
     }
     return status;
 }

@@ -1,4 +1,4 @@
-/* Every collective, send and receive enters here. It is then posted or, inside `with batch():`,
+/* The path that all of Group's methods share. A call is posted here or, inside `with batch():`,
  * collected. */
 #ifndef OST_PYTHON_COLLECTIVES_ENTRY_H
 #define OST_PYTHON_COLLECTIVES_ENTRY_H

@@ -58,7 +58,8 @@ static int refuse(const ost_request *earlier, const ost_request *later)
                      "%s%s is still using this memory, and one of the two calls writes to it; wait "
                      "for that task first",
                      *earlier->group_name ? " on group " : "", earlier->group_name);
-    ost_failure_locate(later->comm, later->group_name, ost_rules[later->op.method].name, &error);
+    ost_error_prefix_group(later->comm, later->group_name, ost_rules[later->op.method].name,
+                           &error);
     ost_py_raise(&error);
     return -1;
 }

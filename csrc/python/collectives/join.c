@@ -9,7 +9,7 @@
 static int check_device(PyObject *device)
 {
     int32_t index;
-    if (ost_py_read_device(device, &index) == 0 && index != OST_HOST)
+    if (ost_py_read_device(device, &index) == 0 && index != OST_CPU)
         return 0;
     /* The reader's own refusal would suggest "cpu". */
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_ValueError))

@@ -109,7 +109,7 @@ static PyObject *run_both(PyObject *object, ost_kind method, PyObject *value, Py
     const ost_py_group *group = (ost_py_group *)object;
     ost_comm *comm = group->comm;
     const void **entered;
-    if (ost_py_blocking_begin(group, comm, method, !comm->job->settings.host_backend, &entered) < 0)
+    if (ost_py_blocking_begin(group, comm, method, !comm->job->settings.cpu_backend, &entered) < 0)
         return NULL;
     ost_comm_retain(comm);
     PyObject *result =

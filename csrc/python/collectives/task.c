@@ -78,7 +78,7 @@ static bool is_posted(const task *self)
 static void drop_finished_tensors(const task *self)
 {
     for (size_t i = 0; i < length_of(self); i++)
-        if (!(self->requests[i]->state & (OST_HELD_BY_QUEUE | OST_HELD_BY_DEVICE)) &&
+        if (!(self->requests[i]->state & (OST_HELD_BY_QUEUE | OST_HELD_BY_BACKEND)) &&
             !self->requests[i]->captured)
             ost_py_work_drop_tensors(work_at(self, i));
 }

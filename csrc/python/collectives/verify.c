@@ -29,7 +29,7 @@ static int compare_lanes(PyObject *group, ost_job *job, PyObject *summaries)
     const size_t count = (size_t)PyByteArray_GET_SIZE(summaries) / sizeof *all;
     PyObject *excerpts = NULL;
     size_t excerpt_count = 0;
-    if (ost_verify_has_doubts(all, count)) {
+    if (ost_verify_is_inconclusive(all, count)) {
         ost_lane_excerpt *own = ost_verify_excerpts(job, all, count, &excerpt_count);
         if (!(excerpts = gather_items(group, own, excerpt_count * sizeof *own)))
             return -1;

@@ -216,7 +216,7 @@ static int borrow_and_validate(ost_py_work *work, const ost_py_call *call, PyObj
     const ost_comm *comm = work->request.comm;
     const ost_job *job = comm->job;
     ost_args args = {.method = call->method,
-                     .compared_on_host = job->peers && (job->settings.check || !job->oob),
+                     .compared_on_cpu = job->peers && (job->settings.check || !job->oob),
                      .compared_on_device = job->peers && job->settings.check_before_launch,
                      .size = comm->members.size,
                      .position = comm->position,
@@ -283,8 +283,8 @@ static int route(ost_py_work *work, PyObject *stream)
     ost_request *request = &work->request;
     const ost_job_settings *settings = &request->comm->job->settings;
     work->on_named_stream = stream != NULL;
-    if (request->op.device == OST_HOST) {
-        if (!(request->backend = settings->host_backend))
+    if (request->op.device == OST_CPU) {
+        if (!(request->backend = settings->cpu_backend))
             return request->op.kind == OST_CONNECT ? 0 : ost_py_stage(work);
         if (stream)
             PyErr_SetString(PyExc_ValueError,

@@ -38,7 +38,7 @@ typedef struct ost_py_work {
 /* Whether waiting for the work blocks the thread, as opposed to ordering a stream after it. */
 static inline bool ost_py_work_blocks_host(const ost_py_work *work)
 {
-    return work->request.op.device == OST_HOST || work->staging;
+    return work->request.op.device == OST_CPU || work->staging;
 }
 
 /* Borrows and validates, but posts nothing. Returns one reference. */

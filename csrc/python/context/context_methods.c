@@ -176,7 +176,7 @@ static PyObject *describe_parameter(PyObject *Py_UNUSED(self), PyObject *args)
                             tensor.contiguous ? "read-only" : "not C-contiguous");
     PyObject *text = PyUnicode_FromFormat("%s of shape %s on %s", ost_dtype_name(tensor.dtype).text,
                                           ost_shape_name(ost_tensor_shape(&tensor)).text,
-                                          tensor.device == OST_HOST ? "the host" : "a CUDA device");
+                                          tensor.device == OST_CPU ? "the host" : "a CUDA device");
     return Py_BuildValue("NNN", text, PyLong_FromVoidPtr(tensor.data),
                          PyLong_FromSize_t(tensor.count * tensor.dtype.size));
 }

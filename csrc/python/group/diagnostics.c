@@ -38,7 +38,7 @@ PyObject *ost_py_group_stats(PyObject *self, PyObject *Py_UNUSED(none))
     ost_comm *comm = ((ost_py_group *)self)->comm;
     ost_error error;
     if (ost_job_is_inherited(comm->job)) {
-        ost_py_check(ost_job_fail_as_over(comm->job, &error), &error);
+        ost_py_check(ost_job_fail_stopped(comm->job, &error), &error);
         return NULL;
     }
     const size_t members = comm->peers ? (size_t)comm->members.size : 0;

@@ -111,7 +111,7 @@ static int apply_options(const ost_py_group *group)
     ost_error_set(&error, OST_ERR_STRATEGY,
                   "this nccl_config conflicts with the one that the group's communicator already "
                   "has; for a second communicator, use another channel");
-    ost_failure_locate(group->comm, group->label, "", &error);
+    ost_error_prefix_group(group->comm, group->label, "", &error);
     ost_py_raise(&error);
     return -1;
 }
@@ -168,7 +168,7 @@ ost_comm *ost_py_group_comm(ost_py_group *group, ost_kind method)
         else
             return group->comm;
     }
-    ost_failure_locate(comm, group->label, ost_rules[method].name, &error);
+    ost_error_prefix_group(comm, group->label, ost_rules[method].name, &error);
     ost_py_raise(&error);
     return NULL;
 }
@@ -188,7 +188,7 @@ void ost_py_group_explain(const ost_py_group *group, ost_kind method, const char
     ost_error place;
     ost_error_set(&place, OST_ERR_VALUE, "%s%s", argument ? argument : "",
                   argument ? " cannot be used: " : "");
-    ost_failure_locate(group->comm, group->label, ost_rules[method].name, &place);
+    ost_error_prefix_group(group->comm, group->label, ost_rules[method].name, &place);
     PyObject *refusal = ost_py_take_exception();
     PyObject *reason = PyObject_Str(refusal);
     Py_DECREF(refusal);

@@ -30,27 +30,27 @@ PyObject *ost_py_name_backend(ost_py_group *group, int32_t device)
     ost_comm *comm = group->comm;
     const ost_job *job = comm->job;
     const ost_backend *backend =
-        device == OST_HOST ? job->settings.host_backend : job->settings.device_backend;
+        device == OST_CPU ? job->settings.cpu_backend : job->settings.device_backend;
     if (!backend) {
         ost_py_refuse_host_tensors(comm);
         return NULL;
     }
-    if (device != OST_HOST || !job->bootstrap.inter_node_backend)
+    if (device != OST_CPU || !job->bootstrap.inter_node_backend)
         return PyUnicode_FromString(backend->name);
     ost_error error;
     ost_comm_retain(comm);
     const ost_status status = find_host_backend(comm, group->timeout, &backend, &error);
     if (status != OST_OK)
-        ost_failure_locate(comm, group->label, "backend_for", &error);
+        ost_error_prefix_group(comm, group->label, "backend_for", &error);
     ost_comm_release(comm);
     return ost_py_check(status, &error) < 0 ? NULL : PyUnicode_FromString(backend->name);
 }
 
 const char *ost_py_guess_backend(const ost_request *request)
 {
-    if (request->op.device != OST_HOST)
+    if (request->op.device != OST_CPU)
         return request->backend->name;
-    const ost_backend *backend = ost_route_on_host(request->comm, &request->op);
+    const ost_backend *backend = ost_route_cpu_backend(request->comm, &request->op);
     return backend ? backend->name : "the host";
 }
 

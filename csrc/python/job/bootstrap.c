@@ -107,10 +107,10 @@ static PyObject *join_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject 
     Py_ssize_t hosts_bytes = 0;
     int with_mpi = false, never_shm = false;
     ost_job *job = ost_py_job();
-    if (!job || !PyArg_ParseTupleAndKeywords(args, kwargs, "ziKs|Kz#ppi", keywords,
-                                             &params.socket_prefix, &params.generation, &host,
-                                             &params.limitation, &address, &hosts, &hosts_bytes,
-                                             &with_mpi, &never_shm, &job->settings.local_rank))
+    if (!job || !PyArg_ParseTupleAndKeywords(
+                    args, kwargs, "ziKs|Kz#ppi", keywords, &params.socket_prefix,
+                    &params.generation, &host, &params.unsupported_message, &address, &hosts,
+                    &hosts_bytes, &with_mpi, &never_shm, &job->settings.local_rank))
         return NULL;
     if (job->joined || (hosts && (size_t)hosts_bytes != sizeof host * (size_t)job->settings.size))
         return PyErr_Format(ost_py_BackendError, "cannot join twice, or with too few hosts");

@@ -80,9 +80,9 @@ ost_job **ost_py_jobs_retain(size_t *count)
 static PyObject *start_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs)
 {
     static char *keywords[] = {"rank", "world_size", "local_rank", "timeout", "check", "log", NULL};
-    ost_job_settings settings = {.host_backend = ost_py_node_local_backend,
+    ost_job_settings settings = {.cpu_backend = ost_py_node_local_backend,
                                  .device_backend = ost_py_device_backend,
-                                 .report = ost_py_report_failure};
+                                 .print_failure = ost_py_report_failure};
     PyObject *timeout, *check, *log;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iiiOOO", keywords, &settings.rank,
                                      &settings.size, &settings.local_rank, &timeout, &check,
@@ -118,7 +118,7 @@ ost_job *ost_py_joined_job_start(ost_job_settings settings)
     if (!grown)
         return (ost_job *)PyErr_NoMemory();
     joined_jobs = grown;
-    settings.report = ost_py_report_failure;
+    settings.print_failure = ost_py_report_failure;
     ost_job *job;
     ost_error error;
     if (ost_py_check(ost_job_start(&job, &settings, &error), &error) < 0)

@@ -26,7 +26,7 @@ static ost_py_buffer *make(ost_py_buffer *owner, int32_t device, ost_type type, 
 
 static ost_status allocate(ost_py_buffer *self, size_t bytes, ost_error *error)
 {
-    if (self->device != OST_HOST)
+    if (self->device != OST_CPU)
         return ost_cuda_allocate(self->device, bytes, &self->data, error);
     void *memory;
     if (posix_memalign(&memory, HOST_ALIGNMENT, bytes) != 0)
@@ -48,7 +48,7 @@ ost_py_buffer *ost_py_buffer_new(int32_t device, ost_type type, size_t count)
 
 ost_py_buffer *ost_py_buffer_new_shared(ost_type type, size_t count)
 {
-    ost_py_buffer *self = make(NULL, OST_HOST, type, count);
+    ost_py_buffer *self = make(NULL, OST_CPU, type, count);
     if (!self)
         return NULL;
     ost_error error;
@@ -88,7 +88,7 @@ static void dealloc(PyObject *object)
         Py_DECREF(self->owner);
     else if (self->is_in_arena)
         ost_arena_free(self->data);
-    else if (self->device == OST_HOST)
+    else if (self->device == OST_CPU)
         free(self->data);
     else if (self->data)
         free_on_device(self);

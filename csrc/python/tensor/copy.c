@@ -8,7 +8,7 @@
 
 int ost_py_prepare_conversions(int32_t device)
 {
-    if (device == OST_HOST)
+    if (device == OST_CPU)
         return 0;
     PyObject *path = ost_py_call_helper("orthostrat._interop.libraries", "nvrtc_path", "()");
     const char *bundled = path ? PyBytes_AsString(path) : NULL;
@@ -28,7 +28,7 @@ int ost_py_convert(int32_t device, const ost_conversion *conversions, size_t cou
     if (elements == 0)
         return 0;
     ost_error error;
-    if (device != OST_HOST)
+    if (device != OST_CPU)
         return ost_py_check(
             ost_cuda_convert_all(device, conversions, count, divisor, stream, &error), &error);
     PyThreadState *saved = elements >= OST_PY_ELEMENTS_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
@@ -41,7 +41,7 @@ int ost_py_convert(int32_t device, const ost_conversion *conversions, size_t cou
 static int copy_and_wait(int32_t device, char *to, const char *from, size_t bytes, void *stream,
                          bool is_upload)
 {
-    if (device == OST_HOST) {
+    if (device == OST_CPU) {
         memcpy(to, from, bytes);
         return 0;
     }

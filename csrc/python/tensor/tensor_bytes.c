@@ -43,7 +43,7 @@ static int borrow(tensor_bytes *self, PyObject *object, bool is_written)
         return -1;
     }
     tensor->readonly = !is_written;
-    if (tensor->device == OST_HOST || tensor->count == 0)
+    if (tensor->device == OST_CPU || tensor->count == 0)
         return 0;
     ost_error error;
     if (ost_py_check(ost_cuda_resolve_device(&tensor->device, 0, &error), &error) < 0)
@@ -75,7 +75,7 @@ static void dealloc(PyObject *object)
 
 static bool is_plain(const ost_tensor *tensor)
 {
-    return tensor->device == OST_HOST && tensor->contiguous;
+    return tensor->device == OST_CPU && tensor->contiguous;
 }
 
 static int getbuffer(PyObject *object, Py_buffer *view, int flags)
@@ -124,7 +124,7 @@ static ost_status copy(const tensor_bytes *self, size_t start, size_t stop, char
     const ost_tensor *tensor = &self->tensor;
     const ost_byte_range extent = ost_strided_extent(tensor, start, stop);
     char *memory = tensor->data + extent.first;
-    if (tensor->device == OST_HOST) {
+    if (tensor->device == OST_CPU) {
         copy_on_host(tensor, start, stop, memory, packed, is_write);
         return OST_OK;
     }

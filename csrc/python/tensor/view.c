@@ -101,7 +101,7 @@ static int locate_device(ost_tensor *tensor)
 static int read_buffer(const Py_buffer *buffer, ost_tensor *tensor)
 {
     tensor->data = buffer->buf;
-    tensor->device = OST_HOST;
+    tensor->device = OST_CPU;
     tensor->readonly = buffer->readonly;
     return set_shape(tensor, buffer->ndim, buffer->shape, buffer->strides, buffer->itemsize);
 }
@@ -119,7 +119,7 @@ static int borrow_numpy(const ost_ndarray *array, ost_tensor *tensor)
             return -1;
     }
     tensor->data = array->data;
-    tensor->device = OST_HOST;
+    tensor->device = OST_CPU;
     tensor->readonly = (array->flags & (OST_NDARRAY_WRITEABLE | OST_NDARRAY_WARNS_ON_WRITE)) !=
                        OST_NDARRAY_WRITEABLE;
     return set_shape(tensor, array->ndim, array->dims, array->strides, tensor->dtype.size);
@@ -153,7 +153,7 @@ static int read_dlpack(const ost_dl_tensor *given, ost_tensor *tensor)
     switch (given->device_type) {
     case OST_DL_CPU:
     case OST_DL_CUDA_HOST:
-        tensor->device = OST_HOST;
+        tensor->device = OST_CPU;
         return 0;
     case OST_DL_CUDA:
         tensor->device = given->device_id < 0 ? OST_ANY_DEVICE : given->device_id;
@@ -225,7 +225,7 @@ static int read_interface(PyObject *interface, ost_tensor *tensor)
     tensor->data = (char *)address;
     tensor->dtype = ost_dtype_named(type, (uint32_t)size);
     tensor->readonly = false;
-    tensor->device = OST_HOST;
+    tensor->device = OST_CPU;
     if (set_shape(tensor, (int32_t)PyTuple_GET_SIZE(shape), dims,
                   PyTuple_GET_SIZE(strides) ? steps : NULL, size) < 0)
         return -1;

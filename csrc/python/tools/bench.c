@@ -41,7 +41,7 @@ static PyObject *new_buffer(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     if (count < 0 || count > PY_SSIZE_T_MAX / size)
         return PyErr_NoMemory();
-    int32_t device = on_gpu ? OST_ANY_DEVICE : OST_HOST;
+    int32_t device = on_gpu ? OST_ANY_DEVICE : OST_CPU;
     ost_error error;
     if (on_gpu && ost_py_check(ost_cuda_resolve_device(&device, local_rank, &error), &error) < 0)
         return NULL;

@@ -66,7 +66,7 @@ static int run_conversions(int32_t device, const ost_conversion *conversions, si
                            int divisor, void *stream)
 {
     ost_error error;
-    if (device != OST_HOST && ost_py_check(ost_cuda_resolve_device(&device, 0, &error), &error) < 0)
+    if (device != OST_CPU && ost_py_check(ost_cuda_resolve_device(&device, 0, &error), &error) < 0)
         return -1;
     if (ost_py_prepare_conversions(device) < 0)
         return -1;
@@ -87,7 +87,7 @@ static PyObject *convert_all(PyObject *Py_UNUSED(module), PyObject *args)
     ost_conversion *conversions = PyMem_Calloc((size_t)count, sizeof *conversions);
     if (!conversions)
         return PyErr_NoMemory();
-    int32_t device = OST_HOST;
+    int32_t device = OST_CPU;
     int result = 0;
     for (Py_ssize_t i = 0; result == 0 && i < count; i++)
         result = read_conversion(PyList_GET_ITEM(pairs, i), &conversions[i], &device);

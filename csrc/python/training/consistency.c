@@ -109,7 +109,7 @@ int ost_py_consistency_verify(ost_py_consistency *self, ost_py_group *group, con
     for (comparison each = {self, &group->comm->members, LAYOUT}; each.compared <= last;
          each.compared++) {
         if (compare(&each, &error) != OST_OK) {
-            ost_failure_locate(group->comm, group->label, caller, &error);
+            ost_error_prefix_group(group->comm, group->label, caller, &error);
             return ost_py_check(error.status, &error);
         }
     }

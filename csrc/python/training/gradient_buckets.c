@@ -91,14 +91,14 @@ static int check_types(const ost_py_reducer *base)
 /* The CPU backends add 16-bit floats in float32 anyway, so there only a division needs float32. */
 static ost_type transfer_type(const ost_py_reducer *base, ost_type type)
 {
-    const bool gains = base->device != OST_HOST || base->divisor > 1;
+    const bool gains = base->device != OST_CPU || base->divisor > 1;
     return base->in_float32 && gains && ost_type_is_half(type) ? OST_FLOAT32 : type;
 }
 
 /* Shared memory only saves copies, so a host that grants none is no reason to fail. */
 static ost_py_buffer *make_buffer(const ost_py_reducer *base, ost_type type, size_t count)
 {
-    if (base->device == OST_HOST && base->group->comm->members.size > 1) {
+    if (base->device == OST_CPU && base->group->comm->members.size > 1) {
         ost_py_buffer *shared = ost_py_buffer_new_shared(type, count);
         if (shared)
             return shared;
@@ -112,7 +112,7 @@ static int lay_out(ost_py_gradient_sync *self, ost_py_bucket *bucket)
     const ost_tensor_meta *metas = self->base.grads.metas;
     const ost_type type = metas[bucket->indices[0]].dtype.type;
     const ost_type sent_as = transfer_type(&self->base, type);
-    const size_t alone = self->base.device == OST_HOST ? ALONE_ON_HOST : ALONE_ON_DEVICE;
+    const size_t alone = self->base.device == OST_CPU ? ALONE_ON_HOST : ALONE_ON_DEVICE;
     size_t small = 0, packed = 0;
     FOR_EACH_GRADIENT (index, bucket)
         small += metas[*index].count > 0 && ost_tensor_meta_bytes(&metas[*index]) < alone;

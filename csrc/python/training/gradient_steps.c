@@ -108,7 +108,7 @@ static int start_bucket(ost_py_gradient_sync *self, ost_py_bucket *bucket)
     void *stream;
     /* On the CPU, posting waits for no peer, and the backend compares sizes meanwhile. */
     if ((!base->copies_weights && ost_py_reducer_compare_weights(base, NULL) < 0) ||
-        ost_py_reducer_check_members(base, base->device != OST_HOST) < 0 ||
+        ost_py_reducer_check_members(base, base->device != OST_CPU) < 0 ||
         take_stream(self, bucket, &stream) < 0 ||
         wait_for_gradient_streams(self, bucket, stream) < 0 ||
         (bucket->buffer && !bucket->task && pack_and_post(self, bucket, stream) < 0))
@@ -177,8 +177,8 @@ static int refuse_forked_child(const ost_py_gradient_sync *self, const char *met
     if (self->base.closed || !ost_job_is_inherited(group->comm->job))
         return 0;
     ost_error error;
-    ost_job_fail_as_over(group->comm->job, &error);
-    ost_failure_locate(group->comm, group->label, method, &error);
+    ost_job_fail_stopped(group->comm->job, &error);
+    ost_error_prefix_group(group->comm, group->label, method, &error);
     return ost_py_check(error.status, &error);
 }
 
@@ -315,7 +315,7 @@ static int post_the_rest(ost_py_gradient_sync *self)
  * thread after each. */
 static int await_last_on_host(ost_py_gradient_sync *self)
 {
-    if (self->base.device != OST_HOST || self->finished == self->bucket_count)
+    if (self->base.device != OST_CPU || self->finished == self->bucket_count)
         return 0;
     ost_py_bucket *bucket = &self->buckets[self->bucket_count - 1];
     PyObject **last = &bucket->task;

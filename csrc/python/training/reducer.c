@@ -207,9 +207,9 @@ int ost_py_reducer_init(ost_py_reducer *self, const char *name,
 
 int ost_py_reducer_set_device(ost_py_reducer *self, int32_t device)
 {
-    self->device = device == OST_ANY_DEVICE ? OST_HOST : device;
-    ost_py_reducer_add_digest(self, self->device == OST_HOST);
-    if (self->device == OST_HOST)
+    self->device = device == OST_ANY_DEVICE ? OST_CPU : device;
+    ost_py_reducer_add_digest(self, self->device == OST_CPU);
+    if (self->device == OST_CPU)
         return 0;
     ost_error error;
     return ost_py_check(ost_cuda_resolve_device(&self->device, 0, &error), &error);

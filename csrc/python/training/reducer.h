@@ -7,14 +7,14 @@
 #include "python/settings/context.h"
 #include "python/training/consistency.h"
 #include "python/training/entries.h"
-#include "python/training/usage.h"
+#include "python/training/unused_parameters.h"
 
 typedef struct {
     const char *name; /* of the class */
     ost_py_context *context;
     ost_py_group *group; /* the channel */
     ost_py_entries grads;
-    int32_t device; /* an index, or OST_HOST */
+    int32_t device; /* an index, or OST_CPU */
 
     PyObject *op;
     int32_t divisor; /* of the reduced gradients, for a loss that several members repeat */

@@ -36,7 +36,7 @@ static int borrow(PyObject *object, held_tensor *held)
             ost_fail(&error, OST_ERR_VALUE,
                      "a weight or buffer of the shape %s is not C-contiguous, or has no memory",
                      ost_shape_name(ost_tensor_shape(&tensor)).text);
-    else if (held->bytes && held->device != OST_HOST)
+    else if (held->bytes && held->device != OST_CPU)
         status = ost_cuda_resolve_device(&held->device, 0, &error);
     if (status != OST_OK)
         ost_py_view_release(&held->hold);
@@ -57,7 +57,7 @@ static uint64_t add_chunk(uint64_t hash, const char *chunk, size_t bytes)
 /* `room` holds a chunk. */
 static int hash_one(const held_tensor *held, char *room, uint64_t *hash)
 {
-    const bool on_host = held->device == OST_HOST;
+    const bool on_host = held->device == OST_CPU;
     void *stream = NULL;
     if (held->bytes && !on_host && ost_py_view_stream(&held->hold, held->device, &stream) < 0)
         return -1;
@@ -134,7 +134,7 @@ static int make_room(ost_py_replicas *self, int32_t device, size_t bytes)
 {
     if (self->packed && (size_t)self->packed->count >= bytes)
         return 0;
-    if (self->packed && device != OST_HOST) {
+    if (self->packed && device != OST_CPU) {
         if ((!self->outgrown && !(self->outgrown = PyList_New(0))) ||
             PyList_Append(self->outgrown, (PyObject *)self->packed) < 0)
             return -1;
@@ -158,7 +158,7 @@ static int copy_small(ost_py_replicas *self, const held_tensor *held_tensors, si
     size_t bytes = 0, listed = 0;
     void *stream = NULL;
     for (const held_tensor *each = held_tensors; each < held_tensors + count; each++) {
-        if (bytes == 0 && each->bytes && device != OST_HOST &&
+        if (bytes == 0 && each->bytes && device != OST_CPU &&
             ost_py_view_stream(&each->hold, device, &stream) < 0)
             return -1;
         bytes += packed_size(each);

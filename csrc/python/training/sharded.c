@@ -97,7 +97,7 @@ static int make_buffers(ost_py_sharded *self)
         ost_dtype_of(self->reduced_as).size > ost_dtype_of(self->gathered_as).size
             ? self->reduced_as
             : self->gathered_as;
-    const size_t bytes = device == OST_HOST ? ROUND_ON_HOST : ROUND_ON_DEVICE;
+    const size_t bytes = device == OST_CPU ? ROUND_ON_HOST : ROUND_ON_DEVICE;
     const size_t fitting = bytes / ost_dtype_of(staged_as).size / shards;
     /* A multiple of this keeps each shard's part of a round aligned. */
     self->round =

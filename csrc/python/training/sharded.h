@@ -1,4 +1,4 @@
-/* ShardedParameters' state. sharded.c makes it, sharded_steps.c runs it, and sharded_loads.c
+/* ShardedParameters' state. sharded.c makes it, sharded_steps.c runs it, and sharded_master_sync.c
  * follows the weights. */
 #ifndef OST_PYTHON_TRAINING_SHARDED_H
 #define OST_PYTHON_TRAINING_SHARDED_H
@@ -20,7 +20,7 @@ typedef struct {
     int32_t shards, own;
 
     ost_py_buffer *param_shard, *grad_shard;
-    ost_py_buffer *known; /* see sharded_loads.c */
+    ost_py_buffer *known; /* see sharded_master_sync.c */
     bool in_a_step;       /* between reducing and gathering */
     /* Data passes in rounds, each with `round` elements of every shard, so that the whole flat
      * buffer is never needed. */
@@ -52,7 +52,8 @@ PyObject *ost_py_sharded_gather_update(PyObject *self, PyObject *none);
 PyObject *ost_py_sharded_refresh(PyObject *self, PyObject *none);
 PyObject *ost_py_sharded_prefer_weights(PyObject *self, PyObject *none);
 
-/* sharded_loads.c. The last two need the parameters borrowed, and the buffers on their stream. */
+/* sharded_master_sync.c. The last two need the parameters borrowed, and the buffers on their
+ * stream. */
 
 /* Needed once, after ost_py_prepare_conversions. */
 int ost_py_sharded_prepare_merges(const ost_py_sharded *self);

@@ -1,4 +1,4 @@
-#include "comm/comparison.h"
+#include "comm/device_comparison.h"
 
 #include <stdlib.h>
 
@@ -22,7 +22,7 @@ static int32_t count_lanes(const ost_link *link)
 size_t ost_comparison_bytes(const ost_link *link)
 {
     if (!link->backend->on_device || !link->comm->job->settings.check || link->size == 1 ||
-        link->kind == OST_LINK_UNIQUE_ID)
+        link->kind == OST_LINK_NO_RENDEZVOUS)
         return 0;
     const int32_t sharers = link->kind == OST_LINK_SHM ? link->size : 1;
     return sizeof(ost_histories) + (size_t)(sharers * count_lanes(link)) * sizeof(ost_history);
@@ -98,7 +98,7 @@ void ost_comparison_add(ost_link *link, ost_request *request)
     link->caller = pthread_self();
     if (!link->pairwise || !ost_is_comparison_due(request->number, true))
         return;
-    request->compares_on_host = is_of_receives(lane);
+    request->compares_on_cpu = is_of_receives(lane);
     if (!is_of_receives(lane) && link->kind != OST_LINK_SHM)
         send_excerpt(link, request->number);
 }
@@ -115,7 +115,7 @@ static ost_status read_excerpts(ost_lane *lane, uint64_t number, ost_error *caus
         if (message->body_bytes == sizeof *both)
             memcpy(both, message->body, sizeof *both);
         free(message);
-        if (!ost_excerpt_is_sound(both))
+        if (!ost_excerpt_is_valid(both))
             continue;
         both[0].rank = link->members[1 - own].rank;
         ost_history_read(ost_comparison_history(lane), both[0].last, link->members[own].rank, true,
@@ -214,7 +214,7 @@ static bool awaits_details(const ost_request *request, int64_t now)
     const ost_link *link = request->lane->link;
     const ost_excerpt *excerpts = request->lane->probe.excerpts;
     if (request->agreement != OST_CALLS_DIFFER || !link->histories || !ost_link_uses_oob(link) ||
-        now - request->doubted_at > WAIT_FOR_DETAILS)
+        now - request->mismatch_suspected_at > WAIT_FOR_DETAILS)
         return false;
     for (int32_t member = 0; member < link->size; member++)
         if (member != link->position && (!excerpts || excerpts[member].last == 0))
@@ -230,12 +230,12 @@ ost_step ost_comparison_resolve(ost_request *request, ost_error *cause)
     const bool asks =
         request->agreement == OST_CALLS_DIFFER || (!link->pairwise && link->position == 0);
     const int64_t now = ost_now();
-    if (!request->doubted_at) {
-        request->doubted_at = now;
+    if (!request->mismatch_suspected_at) {
+        request->mismatch_suspected_at = now;
         /* Replies from before the members made this call would not hold it. */
         ost_probe_free(&request->lane->probe);
     }
-    if (asks && !ost_remote_query_probe(request, request->doubted_at, false, now))
+    if (asks && !ost_remote_query_probe(request, request->mismatch_suspected_at, false, now))
         return OST_STEP_BLOCKED;
     if (awaits_details(request, now))
         return OST_STEP_BLOCKED;
@@ -244,6 +244,6 @@ ost_step ost_comparison_resolve(ost_request *request, ost_error *cause)
     if (awaits_excerpt(request, cause))
         return OST_STEP_BLOCKED;
     request->agreement = OST_CALLS_AGREE;
-    request->compares_on_host = false;
+    request->compares_on_cpu = false;
     return OST_STEP_ADVANCED;
 }

@@ -3,8 +3,8 @@
  * A member that has every gradient knows the answer, and on CUDA only queues the call. One that
  * lacks some waits for the device. A captured step cannot, and takes the answer of the step before.
  */
-#ifndef OST_PYTHON_TRAINING_USAGE_H
-#define OST_PYTHON_TRAINING_USAGE_H
+#ifndef OST_PYTHON_TRAINING_UNUSED_PARAMETERS_H
+#define OST_PYTHON_TRAINING_UNUSED_PARAMETERS_H
 
 #include "python/group/group.h"
 #include "python/tensor/buffer.h"

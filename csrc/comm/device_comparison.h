@@ -7,8 +7,8 @@
  * their sum is not zero. The histories then name the call; between hosts they come in the replies
  * to a status probe. For sends, the receiver compares the histories themselves; between hosts, the
  * sender sends its history over the OOB channel. Everything here needs the communicator's lock. */
-#ifndef OST_COMM_COMPARISON_H
-#define OST_COMM_COMPARISON_H
+#ifndef OST_COMM_DEVICE_COMPARISON_H
+#define OST_COMM_DEVICE_COMPARISON_H
 
 #include "comm/link.h"
 

@@ -28,7 +28,7 @@ static ost_merge merge_of(const ost_py_sharded *self, size_t index)
 int ost_py_sharded_prepare_merges(const ost_py_sharded *self)
 {
     ost_error error;
-    return self->base.device == OST_HOST
+    return self->base.device == OST_CPU
                ? 0
                : ost_py_check(ost_merge_prepare(self->base.device, &error), &error);
 }
@@ -49,7 +49,7 @@ int ost_py_sharded_mark_synced(ost_py_sharded *self)
 static int master_has_changed(const ost_py_sharded *self, const ost_merge *merge)
 {
     const int32_t device = self->base.device;
-    if (device == OST_HOST)
+    if (device == OST_CPU)
         return ost_merge_master_has_changed(merge);
     const size_t wide = ost_dtype_of(merge->master_type).size;
     const size_t size = ost_dtype_of(merge->type).size, room = (size_t)CHUNK * WIDEST;
@@ -83,7 +83,7 @@ int ost_py_sharded_take_changes(ost_py_sharded *self, size_t index, bool in_a_st
         return stays < 0 ? -1 : 0;
     ost_error error;
     const int32_t device = self->base.device;
-    if (device != OST_HOST)
+    if (device != OST_CPU)
         return ost_py_check(ost_merge_launch(device, &merge, self->staging->stream, &error),
                             &error);
     PyThreadState *saved = merge.count >= OST_PY_ELEMENTS_WITHOUT_GIL ? PyEval_SaveThread() : NULL;

@@ -1,5 +1,5 @@
 /* Reduces the flags that say which parameters have a gradient. */
-#include "python/training/usage.h"
+#include "python/training/unused_parameters.h"
 
 #include "python/collectives/entry.h"
 #include "python/collectives/task.h"
