@@ -26,7 +26,8 @@ typedef struct {
     bool is_urgent; /* this member probes at once, whatever the others do */
 } ost_overdue_call;
 
-/* Call it until it returns true; `replies` is then final, or NULL if memory was short. */
+/* Call it until it returns true: all have replied or the time is up. `replies` is NULL then only if
+ * memory was short. Further calls take in late replies. */
 bool ost_probe_advance(ost_probe *probe, const ost_overdue_call *call, int64_t now);
 
 void ost_probe_free(ost_probe *probe);

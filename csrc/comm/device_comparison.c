@@ -233,7 +233,8 @@ ost_step ost_comparison_resolve(ost_request *request, ost_error *cause)
     if (!request->mismatch_suspected_at) {
         request->mismatch_suspected_at = now;
         /* Replies from before the members made this call would not hold it. */
-        ost_probe_free(&request->lane->probe);
+        if (request->agreement == OST_CALLS_DIFFER)
+            ost_probe_free(&request->lane->probe);
     }
     if (asks && !ost_remote_query_probe(request, request->mismatch_suspected_at, false, now))
         return OST_STEP_BLOCKED;

@@ -113,11 +113,15 @@ bool ost_link_awaits(const ost_link *link, const ost_request *request, int32_t m
 
 const ost_request *ost_links_find_request(const ost_comm *comm)
 {
-    for (const ost_link *link = comm->links; link; link = link->next)
-        for (size_t i = 0; i < OST_LENGTH(link->lanes); i++)
-            if (link->lanes[i].head)
-                return link->lanes[i].head;
-    return NULL;
+    const ost_request *found = NULL;
+    for (const ost_link *link = comm->links; link; link = link->next) {
+        for (size_t i = 0; i < OST_LENGTH(link->lanes); i++) {
+            const ost_request *oldest = link->lanes[i].head;
+            if (!found || (oldest && oldest->agreement == OST_CALLS_DIFFER))
+                found = oldest;
+        }
+    }
+    return found;
 }
 
 void ost_link_blame_awaited(const ost_link *link, const ost_request *request, ost_error *cause)

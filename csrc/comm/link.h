@@ -47,7 +47,7 @@ struct ost_link {
     uint64_t tag;         /* equal on its members, and on no other link that a rank has open */
     ost_record *record;   /* the job's */
     ost_link_slot *slot;  /* in the rank's record; NULL once it is closed */
-    uint32_t serial;      /* of that listing */
+    uint32_t serial;      /* of that slot */
     ost_shm_rendezvous shm_rendezvous;
     ost_store_rendezvous store_rendezvous;
     ost_progress_counters counters;
@@ -74,7 +74,7 @@ bool ost_link_awaits(const ost_link *link, const ost_request *request, int32_t m
 /* Adds all those members to the culprits of `cause`. */
 void ost_link_blame_awaited(const ost_link *link, const ost_request *request, ost_error *cause);
 
-/* Some pending request, or NULL. */
+/* Some pending request, or NULL. One whose members' calls are known to differ comes first. */
 const ost_request *ost_links_find_request(const ost_comm *comm);
 
 #endif

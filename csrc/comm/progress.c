@@ -31,8 +31,8 @@ static void drive_lane(ost_lane *lane, sweep *pass)
     }
 }
 
-/* Returns whether `comm` still has requests or graphs. If not, another thread may adopt it anew at
- * once. */
+/* Returns whether `comm` still has requests or graphs. If not, another thread may register it anew
+ * at once. */
 static bool drive_comm(ost_comm *comm, sweep *pass)
 {
     ost_comm_lock(comm);

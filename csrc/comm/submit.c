@@ -200,8 +200,8 @@ static ost_status wait_loop(wait_state *wait, ost_waiter *waiter, ost_error *err
             return OST_OK;
         if (wait->needs_polling) {
             backoff.wakeup = OST_WAKEUP_POLL;
-            /* Even if the job looks crowded, as it does to a rank that mpiexec has bound to one
-             * core. Where it really is, the library's own poll may yield already. */
+            /* Even if the job looks oversubscribed, as it does to a rank that mpiexec has bound to
+             * one core. Where it really is, the library's own poll may yield already. */
             backoff.spin = SPIN;
             backoff.yield = POLLED_YIELD;
         }

@@ -92,7 +92,8 @@ typedef struct {
 
 /* Compares all members' calls, given in member order. On OST_OK `longest` is the most elements
  * that any member sends to one other. An OST_ERR_MISMATCH reads the same on every member, and
- * blames as blame.h says. If `longest` is NULL, flows are not read, nor uneven sizes compared. */
+ * blames as blame.h says. If `longest` is NULL, peer counts are not read, nor uneven sizes
+ * compared. */
 OST_CHECKED ost_status ost_calls_compare(const ost_member_call *calls, int32_t size,
                                          uint64_t *longest, ost_error *error);
 

@@ -38,7 +38,7 @@ typedef struct {
     _Atomic uint64_t ordinal; /* counts the rank's calls, from 1; 0 while the rest is written */
     _Atomic int64_t began_at, ended_at; /* in ticks */
     _Atomic uint64_t number;            /* in its lane */
-    _Atomic uint32_t link;              /* its listing's serial */
+    _Atomic uint32_t link;              /* its slot's serial */
     _Atomic uint32_t flags;
     _Atomic uint64_t call[sizeof(ost_call) / sizeof(uint64_t)];
 } ost_call_entry;
@@ -168,7 +168,7 @@ enum { OST_THREAD_BLOCKED = 1U << OST_STALLS };
 
 void ost_record_open(ost_record *record, uint64_t job, int32_t rank, int32_t size);
 
-/* Gives the description its serial. The listing is valid until it is unlisted. */
+/* Gives the description its serial. The slot is valid until it is unregistered. */
 ost_link_slot *ost_record_register_link(ost_record *record, ost_link_description *description);
 void ost_record_unregister_link(ost_record *record, const ost_link_slot *slot);
 
@@ -185,7 +185,7 @@ ost_tick_scale ost_record_scale(const ost_record *record);
  * link. Number 0 asks whether it has the link. */
 bool ost_record_has_posted(const ost_record *record, uint64_t tag, bool lane, uint64_t number);
 
-/* These are false once the call or the listing has been overwritten. */
+/* These are false once the call or the link's slot has been overwritten. */
 bool ost_record_read_call(const ost_record *record, uint64_t ordinal, ost_recorded_call *call);
 bool ost_record_read_link(const ost_record *record, uint32_t serial, ost_link_description *link);
 

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/hash.h"
 #include "record/fingerprint.h"
 
 /* A thread that has waited this long is listed in `blocked_threads`. */
@@ -136,6 +137,20 @@ static bool is_in_background(const ost_record *record, const ost_recorded_call *
     return false;
 }
 
+/* Equal for calls that agree in all that their text shows, and for a send and its receive. */
+static uint64_t signature_of(const ost_call *call)
+{
+    const bool pairwise = ost_rules[call->method].pairwise;
+    char text[192] = "";
+    if (pairwise)
+        ost_text_append(text, sizeof text, "%" PRIu64 " %u %" PRIu32 " %" PRIu32,
+                        (uint64_t)call->count, (unsigned)call->type, call->element_size,
+                        call->type_tag);
+    else
+        ost_call_describe(call, text, sizeof text);
+    return ost_hash_bytes(text, strlen(text));
+}
+
 static void put_call(const writer *out, uint64_t ordinal)
 {
     ost_recorded_call call;
@@ -145,11 +160,13 @@ static void put_call(const writer *out, uint64_t ordinal)
     ost_call_describe(&call.call, text, sizeof text);
     fputs("{\"line\": \"call\"", out->file);
     put_text(out, "call", text);
+    fprintf(out->file, ", \"signature\": \"%016" PRIx64 "\"", signature_of(&call.call));
     put_number(out, "link", call.link);
     put_number(out, "number", (int64_t)call.number);
     put_number(out, "began", out->clock_offset + ost_ticks_to_time(&out->scale, call.began_at));
     if (call.ended_at)
         put_number(out, "ended", out->clock_offset + ost_ticks_to_time(&out->scale, call.ended_at));
+    put_flag(out, "uneven", call.call.flags & OST_CALL_UNEVEN);
     put_flag(out, "receive", call.flags & OST_RECORDED_RECEIVE);
     put_flag(out, "check", call.flags & OST_RECORDED_CHECK);
     put_flag(out, "failed", call.flags & OST_RECORDED_FAILED);

@@ -2,8 +2,8 @@
 
 Threads may save and load at once, and reach their calls in a different order on each rank. So the
 ranks first exchange the identities of their waiting calls on one control group. Naming a channel
-after the folder would not work: ranks may spell the path differently, and MPI never gets a
-communicator back.
+after the folder would not work: ranks may spell the path differently, and MPI communicators
+are never freed.
 """
 
 import itertools

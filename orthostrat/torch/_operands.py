@@ -140,14 +140,14 @@ def may_share_elements(tensors: Sequence[Tensor]) -> bool:
 
 
 class Staging:
-    """Contiguous stand-ins for the tensors of a call that a Group has refused.
+    """Contiguous copies for the tensors of a call that a Group has refused.
 
     A Group refuses some strides, shapes and aliasing that Gloo accepts.
     """
 
     def __init__(self) -> None:
         self.copies: list[tuple[Tensor, Tensor]] = []
-        """Pairs of an output and its stand-in, for the outputs that needed a copy."""
+        """Pairs of an output and its copy, for the outputs that needed a copy."""
 
     def of_input(self, given: Any) -> Any:
         if isinstance(given, list):
@@ -163,7 +163,7 @@ class Staging:
         return flat if isinstance(given, list) else flat[0]
 
     def copy(self, output: Tensor) -> Tensor:
-        """A stand-in with the output's values, which `write_back` copies to it."""
+        """A contiguous tensor with the output's values, which `write_back` copies to it."""
         tensor = _plain(output)
         self.copies.append((tensor, _flat_copy(tensor)))
         return self.copies[-1][1]

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import orthostrat
+
 ROOT = Path(__file__).parents[2]
 CSRC = ROOT / "csrc"
 CORE = ["base", "layout", "op", "record", "bootstrap", "diagnose", "comm"]
@@ -88,7 +90,7 @@ def test_headers_include_each_other_in_no_cycle():
 
 def c_uses():
     """For each .c file, the files whose functions or variables it names, also through the inline
-    functions of headers."""
+    functions and macros of headers."""
     files = c_files()
     function = r"^(?!static|typedef|extern)\w[^;{}()=]*\b(ost_\w+)\([^;{}]*\)\n\{"
     variable = r"^(?!static|typedef|extern|struct \w+;)\w[^;{}()=]*\b(ost_\w+)(?:\[\w*\])?(?:;| =)"
@@ -101,12 +103,13 @@ def c_uses():
         for name in re.findall(pattern, code, re.M)
     }
     headers = "".join(code for path, code in files.items() if path.suffix == ".h")
-    inlined = dict(re.findall(inline, headers, re.M | re.S))
+    macro = r"^#define ((?:ost|OST)_\w+)((?:.*\\\n)*.*)"
+    inlined = dict(re.findall(inline, headers, re.M | re.S) + re.findall(macro, headers, re.M))
 
     def names_in(code):
         names, unread = set(), [code]
         while unread:
-            new = set(re.findall(r"\bost_\w+", unread.pop())) - names
+            new = set(re.findall(r"\b(?:ost|OST)_\w+", unread.pop())) - names
             names |= new
             unread += [inlined[name] for name in new if name in inlined]
         return names
@@ -138,7 +141,8 @@ def python_imports():
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, "imports are absolute"
-            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+            lazy = orthostrat._LAZY if node.module == "orthostrat" else {}
+            for name in (f"{node.module}.{lazy.get(each.name, each.name)}" for each in node.names):
                 yield name if name in paths or name == "orthostrat._core" else node.module
         is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
         for child in node.orelse if is_for_types else ast.iter_child_nodes(node):
@@ -162,8 +166,9 @@ def test_only_the_python_layer_knows_python():
 
 
 def test_the_core_names_no_backend():
+    backends = "|".join(folder.name for folder in (CSRC / "backends").iterdir())
     for path, code in c_files(*CORE).items():
-        assert not re.search(r"(?i:nccl|(?<![a-z])mpi)|\bost_\w+_backend\b", code), path
+        assert not re.search(rf"(?i)nccl|(?<![a-z])mpi|ost_({backends})_backend", code), path
 
 
 def test_the_device_layer_does_not_know_nccl():

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 from packaging.version import Version
-from setuptools.config.pyprojecttoml import read_configuration
 
 import orthostrat
 from orthostrat._cli import main
@@ -22,38 +21,36 @@ BUILD_SECONDS = 900
 
 
 @pytest.fixture(scope="module")
-def project():
-    """The [project] table, as setuptools resolves it."""
-    return read_configuration(ROOT / "pyproject.toml")["project"]
+def metadata(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("metadata")
+    run(sys.executable, "setup.py", "--quiet", "egg_info", "--egg-base", folder, cwd=ROOT)
+    return email.message_from_bytes((folder / "orthostrat.egg-info/PKG-INFO").read_bytes())
 
 
-def test_the_metadata_and_the_command_give_the_modules_version(project, capsys):
-    assert project["version"] == orthostrat.__version__ == str(Version(orthostrat.__version__))
+def test_the_metadata_and_the_command_give_the_modules_version(metadata, capsys):
+    assert metadata["Version"] == orthostrat.__version__ == str(Version(orthostrat.__version__))
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["run", "--version"])
     assert capsys.readouterr().out == f"orthostrat {orthostrat.__version__}\n"
 
 
-def test_the_metadata_has_a_licence_expression_that_names_the_licence_file(tmp_path):
-    run(sys.executable, "setup.py", "--quiet", "egg_info", "--egg-base", tmp_path, cwd=ROOT)
-    metadata = email.message_from_bytes((tmp_path / "orthostrat.egg-info/PKG-INFO").read_bytes())
+def test_the_metadata_has_a_licence_expression_that_names_the_licence_file(metadata):
     assert metadata["License-Expression"] == "Apache-2.0"
     text = (ROOT / metadata["License-File"]).read_text("utf-8")
     assert text.split()[:4] == ["Apache", "License", "Version", "2.0,"]
 
 
-def test_nothing_is_required_and_the_extras_ask_for_what_the_code_checks(project):
-    def checked(path, pattern):
+def test_nothing_is_required_and_the_extras_ask_for_what_the_code_checks(metadata):
+    def checked(extra, path, pattern):
         found = re.search(pattern, (ROOT / "orthostrat" / path).read_text("utf-8"))
-        return ["{}>={}.{}".format(*found.groups())]
+        return '{}>={}.{}; extra == "{}"'.format(*found.groups(), extra)
 
     framework = r'require\w*\("\w+", "(\w+)", \((\d+), (\d+)\)\)'
-    assert not project.get("dependencies")
-    assert project["optional-dependencies"] == {
-        "mpi": checked("_job/mpi.py", r"needs (mpi4py) (\d+)\.(\d+) or later"),
-        "paddle": checked("paddle/__init__.py", framework),
-        "torch": checked("torch/__init__.py", framework),
-    }
+    assert metadata.get_all("Requires-Dist") == [
+        checked("mpi", "_job/mpi.py", r"needs (mpi4py) (\d+)\.(\d+) or later"),
+        checked("paddle", "paddle/__init__.py", framework),
+        checked("torch", "torch/__init__.py", framework),
+    ]
 
 
 def run(*command, cwd=None):

@@ -82,6 +82,7 @@ DOCUMENTED_MODULES = set(
     torch.optim.optimizer torch.utils.dlpack torch.utils.hooks paddle paddle.distributed numpy
     mpi4py mpi4py.MPI""".split()  # noqa: SIM905
 )
+UNDOCUMENTED_MODULES = {"paddle.base", *ATTRIBUTES} - DOCUMENTED_MODULES
 STANDARD_LIBRARY = {"_asdict", "_replace", "_fields", "_make", "_exit", "_flush_std_streams"}
 STANDARD_LIBRARY |= {"_args_from_interpreter_flags"}
 # Only the pytest plugin may use these.
@@ -206,6 +207,10 @@ def accessed_names(tree):
             yield str(getattr(node.args[1], "value", ""))
 
 
+def is_undocumented(name):
+    return name in UNDOCUMENTED_MODULES or is_private(name.rpartition(".")[2])
+
+
 def framework_modules(tree):
     """The frameworks' modules, and their private names, that are imported or looked up."""
     names = []
@@ -213,8 +218,11 @@ def framework_modules(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            hidden = (alias.name for alias in node.names if is_private(alias.name))
-            names += [node.module, *(f"{node.module}.{name}" for name in hidden)]
+            names.append(node.module)
+            names += filter(is_undocumented, (f"{node.module}.{each.name}" for each in node.names))
+        elif isinstance(node, ast.Attribute):
+            dotted = re.sub(r"^dist\.", "torch.distributed.", ast.unparse(node))
+            names += [dotted] if dotted in UNDOCUMENTED_MODULES else []
         elif isinstance(node, ast.Call | ast.Subscript):
             is_call = isinstance(node, ast.Call)
             lookup, keys = (node.func, node.args) if is_call else (node.value, [node.slice])
@@ -261,12 +269,15 @@ def private_uses(tree, our_names):
         ("from torch.utils.weak import WeakIdRef", "torch.utils.weak"),
         ("from torch import _foreach_add", "torch._foreach_add"),
         ("sys.modules.get('paddle.base')", "paddle.base"),
+        ("paddle.base.core.TCPStore", "paddle.base"),
+        ("torch.utils.weak.WeakIdRef(tensor)", "torch.utils.weak"),
+        ("from torch.distributed import distributed_c10d", C10D),
         ("frame.f_locals", "f_locals"),
         ("def _start_coalescing(self): ...", "_start_coalescing"),
     ],
 )
 def test_the_scan_finds_a_private_use(code, expected, our_names):
-    assert private_uses(ast.parse(code), our_names) == {expected}
+    assert expected in private_uses(ast.parse(code), our_names)
 
 
 def test_only_the_adapters_use_private_interfaces(trees, our_names):
@@ -279,6 +290,20 @@ def test_only_the_adapters_use_private_interfaces(trees, our_names):
         )
     }
     assert not found, "\n".join(f"{path} uses {uses}" for path, uses in found.items())
+
+
+def test_no_private_name_of_ours_hides_a_use_of_torchs(trees, our_names):
+    """The scan lets our own names pass. One that torch has too may be read only on `self`."""
+    torch = pytest.importorskip("torch", reason="torch is not installed")
+    in_both = set(filter(is_private, our_names)) & {*dir(torch.Tensor), *dir(torch.nn.Module())}
+    found = [
+        f"{path.relative_to(PACKAGE)}: {ast.unparse(node)}"
+        for path, tree in trees.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr in in_both and path not in ADAPTERS
+        if ast.unparse(node.value) != "self"
+    ]
+    assert found == []
 
 
 @pytest.mark.parametrize("path", ADAPTERS, ids=lambda path: path.stem)

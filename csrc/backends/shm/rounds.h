@@ -19,7 +19,7 @@ typedef struct {
     ost_transport_params params;
     size_t slot_bytes;        /* of a slot's body */
     size_t part_bytes;        /* of each member's share of that body */
-    size_t slot_stride;       /* header, body and flows */
+    size_t slot_stride;       /* header, body and peer counts */
     size_t inline_part_bytes; /* of each peer's share of the slot's `inline_data` */
     char *pair_buffers;
     const char **inputs;    /* scratch, one per member */

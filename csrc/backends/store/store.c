@@ -6,8 +6,8 @@
 #include "op/call.h"
 #include "op/reduce.h"
 
-/* A member's message holds its call, its flows if the call is uneven, and the data that it sends.
- * The reply holds all members' data, in their order. The two ranks of a pair only exchange
+/* A member's message holds its call, its peer counts if the call is uneven, and the data that it
+ * sends. The reply holds all members' data, in their order. The two ranks of a pair only exchange
  * calls. */
 enum { TAG_CALL, TAG_REPLY, TAG_SEND, TAG_RECV };
 
@@ -54,7 +54,7 @@ static ost_oob_message *write_call(const ost_transport_params *params, const ost
 {
     const ost_op *op = &request->op;
     ost_call call = ost_call_of(op);
-    /* The members have just told each other these sizes, and their flows would be most of the
+    /* The members have just told each other these sizes, and their peer counts would be most of the
      * traffic. */
     if (op->method == OST_ALL_GATHER_OBJECT) {
         call.flags = 0;

@@ -12,7 +12,7 @@
 typedef struct {
     const char *name; /* of the class */
     ost_py_context *context;
-    ost_py_group *group; /* the channel */
+    ost_py_group *group; /* its private communicator: "the channel" */
     ost_py_entries grads;
     int32_t device; /* an index, or OST_CPU */
 

@@ -1,8 +1,8 @@
 /* Keeps param_shard in step with weights that the program changes, as by loading them.
  *
- * `known` holds this rank's part of the weights as they were when the two last agreed. A weight
- * that differs from it was changed in the model, and a master that does was changed in the shard.
- */
+ * `known` holds this rank's part of the weights as they were when the model and the shard last
+ * agreed. A weight that differs from `known` was changed in the model. A master weight that differs
+ * from it was changed in the shard. */
 #include "python/training/sharded.h"
 
 #include "python/errors.h"

@@ -27,7 +27,9 @@ from orthostrat._paths import user_path
 
 REPORT_PREFIX = "orthostrat-doctor: "
 
+# The names that the extension tries.
 _NCCL = "libnccl.so.2"
+_NVRTC = ("libnvrtc.so.12", "libnvrtc.so.13", "libnvrtc.so.11.2", "libnvrtc.so")
 # dlopen has no error codes, so only this text of its own tells a missing library from a broken one.
 _NO_SUCH_LIBRARY = ": cannot open shared object file: No such file"
 _TRIAL_ELEMENTS = 1 << 16
@@ -119,10 +121,8 @@ def _nvrtc() -> None:
     _report(path=os.fsdecode(bundled) or None)
     try:
         major, minor, loaded = _core._nvrtc()
-    except orthostrat.BackendError as error:
-        # The error quotes dlopen's text for each library that was tried.
-        attempts = [line for line in str(error).splitlines() if ".so" in line]
-        if not bundled and all(_NO_SUCH_LIBRARY in line for line in attempts):
+    except orthostrat.BackendError:
+        if not bundled and all(map(_is_absent, _NVRTC)):
             raise _MissingError from None
         raise
     version, path = f"{major}.{minor}", os.path.realpath(os.fsdecode(loaded))

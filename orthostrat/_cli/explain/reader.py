@@ -20,7 +20,7 @@ class NoRecordsError(Exception):
     """Nothing can be explained."""
 
 
-# Version 1 holds some facts only as text. The next two functions are the only ones that read it.
+# Older records hold some facts only as text. Only the next two functions read that text.
 
 
 def _read_call_text(text: str, link: Link | None) -> tuple[str, bool]:
@@ -81,7 +81,11 @@ def _parse_call(fields: dict[str, Any], links: dict[int, Link]) -> Call:
     text, link = _text(fields, "call"), links.get(_number(fields, "link"))
     times = _number(fields, "began"), _number(fields, "ended") if "ended" in fields else None
     flags = "receive" in fields, "check" in fields, "failed" in fields, "background" in fields
-    return Call(text, link, _number(fields, "number"), *times, *flags, *_read_call_text(text, link))
+    if "signature" in fields:
+        signature = _text(fields, "signature"), "uneven" in fields
+    else:
+        signature = _read_call_text(text, link)
+    return Call(text, link, _number(fields, "number"), *times, *flags, *signature)
 
 
 def _parse_failure(fields: dict[str, Any]) -> Failure:
