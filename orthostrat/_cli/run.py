@@ -123,10 +123,13 @@ class _ScriptSupervisor(Supervisor):
             self.forwarder.say(f"orthostrat: rank {first.number} failed first: it {first.ending}")
             for rank in later:
                 self.forwarder.say(f"orthostrat: rank {rank.number} {rank.ending}")
-            stopped = [r.number for r in self.ranks if r.code and r not in self.failures]
-            if stopped:
-                from orthostrat._text import format_ranks  # A job that succeeds does not need it.
+            from orthostrat._text import format_ranks  # A job that succeeds does not need it.
 
+            # The lost peer would be first if it had failed.
+            if first.lost_peer and (done := [r.number for r in self.ranks if r.code == 0]):
+                exited = format_ranks(done, most=MAX_RANKS)
+                self.forwarder.say(f"orthostrat: {exited} exited with code 0, perhaps too early")
+            if stopped := [r.number for r in self.ranks if r.code and r not in self.failures]:
                 self.forwarder.say(f"orthostrat: stopped {format_ranks(stopped, most=MAX_RANKS)}")
         return _shell_code(first.code or 1)
 

@@ -79,9 +79,16 @@ int ost_py_layout_require_in_job(const ost_py_layout *self, int32_t job_size)
     const int32_t highest = ost_layout_highest_rank(&self->layout);
     if (highest < job_size)
         return 0;
-    PyErr_Format(ost_py_StrategyError, "rank %d is outside the job, whose ranks are 0 to %d",
-                 highest, job_size - 1);
-    return -1;
+    ost_error error;
+    ost_error_set(&error, OST_ERR_STRATEGY, "rank %d is outside the job, whose ranks are 0 to %d",
+                  highest, job_size - 1);
+    if (self->layout.cells.size > job_size) {
+        ost_error_append(&error, ": the degrees (");
+        ost_grid_shape_describe(&self->layout.shape, error.message, sizeof error.message);
+        ost_error_append(&error, ") multiply to %d; launch that many ranks, or change the degrees",
+                         self->layout.cells.size);
+    }
+    return ost_py_check(error.status, &error);
 }
 
 int ost_py_layout_row_of(const ost_py_layout *self, int64_t rank, const ost_axes *axes,
