@@ -1,7 +1,7 @@
 """Saving and resharding GPT-2 small's weights, beside torch.distributed.checkpoint on Gloo.
 
-Matrices are saved cut by rows and loaded cut by columns; vectors are replicated. Both contenders
-wait until their files are on disk. They take turns in the same processes, and each load is
+Matrices are saved cut by rows and loaded cut by columns; vectors are replicated. Both libraries
+wait until their files are on disk. Trials alternate in the same processes, and each load is
 verified. Exits with 1 if ours is slower at any step.
 """
 
@@ -19,9 +19,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from contest import DEADLINE
+from common.comparison import DEADLINE
+from common.report import print_table
 from gradients import SHAPES
-from report import print_table
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -83,7 +83,7 @@ def evict(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def take_turn(
+def run_trial(
     actions: tuple[Action, Action], folder: Path, columns: list[Tensor], expected: list[Tensor]
 ) -> list[float]:
     times = [timed(actions[0], folder)]
@@ -101,36 +101,37 @@ def take_turn(
     return times
 
 
-def run_rank(folder: Path, turns: int) -> int:
+def run_rank(folder: Path, trials: int) -> int:
     dist.init_process_group("gloo")
     rows, columns, expected = local_parts(0), local_parts(1), local_parts(1)
-    field = [ours(rows, columns), theirs(rows, columns)]
+    candidates = [ours(rows, columns), theirs(rows, columns)]
     times = [
-        [take_turn(each, folder, columns, expected) for each in field] for _ in range(turns + 1)
+        [run_trial(each, folder, columns, expected) for each in candidates]
+        for _ in range(trials + 1)
     ]
-    own, peer = (
-        [statistics.median(turn[who][step] for turn in times[1:]) for step in range(len(STEPS))]
+    our_times, torch_times = (
+        [statistics.median(trial[who][step] for trial in times[1:]) for step in range(len(STEPS))]
         for who in range(2)
     )
     if dist.get_rank() == 0:
         table = [
             [step, f"{a * 1e3:,.0f}", f"{b * 1e3:,.0f}", f"{b / a:.2f}"]
-            for step, a, b in zip(STEPS, own, peer, strict=True)
+            for step, a, b in zip(STEPS, our_times, torch_times, strict=True)
         ]
         title = f"{dist.get_world_size()} ranks, {len(SHAPES)} float32 tensors: median ms"
         print_table(title, ["", "orthostrat", "torch", "times faster"], table)
     dist.destroy_process_group()
-    return 0 if all(a <= b for a, b in zip(own, peer, strict=True)) else 1
+    return 0 if all(a <= b for a, b in zip(our_times, torch_times, strict=True)) else 1
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument("--trials", type=int, default=15)
     parser.add_argument("--folder", help="on the disk to measure; by default the temporary one")
     options = parser.parse_args()
     if "RANK" in os.environ:
-        return run_rank(Path(options.folder, "run"), options.turns)
+        return run_rank(Path(options.folder, "run"), options.trials)
     command = [sys.executable, "-m", "orthostrat", "run", "-n", str(options.ranks), *sys.argv]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:

@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-import programs
-from report import print_table
+from common import programs
+from common.report import print_table
 
 import orthostrat
 

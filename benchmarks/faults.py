@@ -25,18 +25,18 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fault_ranks import BACKENDS, DEADLINE, MPIS, STAND_INS, forked, under_mpiexec
-from fault_trials import FAULTS, HEALTHY, SIGNALS, Trial, make_trial
-from report import print_table
+from common.fault_ranks import BACKENDS, DEADLINE, MPIS, STAND_INS, forked, under_mpiexec
+from common.fault_trials import FAULTS, HEALTHY, SIGNALS, Trial, make_trial
+from common.report import print_table
 
 EXACT = ("right", "both of two")
 CAUGHT = (*EXACT, "other culprits", "error", "job ended")
 
 
-def hear(line: socket.socket, deadline: float) -> dict[str, Any]:
-    if not select.select([line], [], [], max(0, deadline - time.monotonic()))[0]:
+def receive_report(connection: socket.socket, deadline: float) -> dict[str, Any]:
+    if not select.select([connection], [], [], max(0, deadline - time.monotonic()))[0]:
         return {"error": "hang"}
-    return dict(json.loads(line.recv(1 << 16) or b'{"error": "crash"}'))
+    return dict(json.loads(connection.recv(1 << 16) or b'{"error": "crash"}'))
 
 
 class Outcome(NamedTuple):
@@ -70,20 +70,20 @@ def run_trial(seed: int, fault: str, backend: str) -> Outcome:
     trial = make_trial(seed, fault)
     starting = under_mpiexec if backend in MPIS else forked
     with tempfile.TemporaryDirectory() as folder, starting(trial, folder, backend) as ranks:
-        for _, line in ranks:
-            line.settimeout(DEADLINE)
-            if line.recv(16) != b"joined":
+        for _, connection in ranks:
+            connection.settimeout(DEADLINE)
+            if connection.recv(16) != b"joined":
                 raise RuntimeError(f"{fault}, seed {seed}: a rank could not join")
         start = time.monotonic()
-        for _, line in ranks:
-            line.send(b"!")
+        for _, connection in ranks:
+            connection.send(b"!")
         if fault in SIGNALS:
             time.sleep(random.Random(seed).random() ** 2 * 0.005 * len(ranks))
             os.kill(ranks[trial.planted][0], SIGNALS[fault])
             start = time.monotonic()
         reports = {
-            rank: hear(line, start + DEADLINE)
-            for rank, (_, line) in enumerate(ranks)
+            rank: receive_report(connection, start + DEADLINE)
+            for rank, (_, connection) in enumerate(ranks)
             if rank != trial.planted or fault not in FAULTS[:4]
         }
     seconds = max(report.get("at", start) for report in reports.values()) - start
@@ -92,7 +92,7 @@ def run_trial(seed: int, fault: str, backend: str) -> Outcome:
     return Outcome(judge(trial, reports, backend), seconds, details)
 
 
-def list_traces() -> set[str]:
+def list_leftovers() -> set[str]:
     sockets = Path("/proc/net/unix").read_text().split()
     return {*os.listdir("/dev/shm"), *(name for name in sockets if "orthostrat" in name)}
 
@@ -107,10 +107,10 @@ def main() -> int:
     options = parser.parse_args()
     backend = options.backend
     if backend == "gloo":
-        __import__("gloo_programs")
+        __import__("common.gloo_programs")
     if backend in STAND_INS:
         __import__("standin").build()  # Once, rather than in every rank.
-    before, rows, passed = list_traces(), [], True
+    before, rows, passed = list_leftovers(), [], True
     with ProcessPoolExecutor(options.side_by_side) as pool:
         for fault in options.only or [*FAULTS, *[HEALTHY] * (backend != "gloo")]:
             count = options.trials * (len(FAULTS) if fault == HEALTHY else 1)
@@ -132,7 +132,7 @@ def main() -> int:
         ["", "", "median", "most"],
         rows,
     )
-    left = list_traces() - before
+    left = list_leftovers() - before
     print(f"\nLeft behind: {', '.join(left) or 'nothing'}")
     return 0 if passed and not left else 1
 

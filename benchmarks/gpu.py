@@ -55,16 +55,16 @@ def make_loops(bare: ctypes.CDLL) -> dict[str, Loop]:
     }
 
 
-def measure(loops: dict[str, Loop], count: int, calls: int, turns: int) -> dict[str, list[float]]:
+def measure(loops: dict[str, Loop], count: int, calls: int, trials: int) -> dict[str, list[float]]:
     """Median microseconds per call on the slowest rank: to queue it, and to finish it."""
     world, tensor = orthostrat.get_group(), torch.empty(count, device="cuda")
-    samples = torch.zeros(len(loops), 2, turns, dtype=torch.float64)
+    samples = torch.zeros(len(loops), 2, trials, dtype=torch.float64)
     for name, loop in loops.items():
         loop(tensor.fill_(1), 2)
         if not (tensor == world.nranks**2).all():
             sys.exit(f"{name} gave a wrong sum")
     tensor.zero_()
-    for turn in range(turns):
+    for trial in range(trials):
         for index, loop in enumerate(loops.values()):
             torch.cuda.synchronize()
             world.barrier()
@@ -74,7 +74,7 @@ def measure(loops: dict[str, Loop], count: int, calls: int, turns: int) -> dict[
             queued = time.perf_counter()
             torch.cuda.synchronize()
             finished = (time.perf_counter() - start) / (calls + calls // 4)
-            samples[index, :, turn] = torch.tensor([(queued - start) / calls, finished])
+            samples[index, :, trial] = torch.tensor([(queued - start) / calls, finished])
     world.all_reduce(samples, "max")
     medians = [[1e6 * statistics.median(row) for row in rows] for rows in samples.tolist()]
     return dict(zip(loops, medians, strict=True))
@@ -105,14 +105,14 @@ def run_rank(bare_path: str) -> None:
     dist.init_process_group("nccl", device_id=device)
     bare = load_bare(bare_path)
     loops = make_loops(bare)
-    small = measure(loops, 2, CALLS, turns=15 if world.nranks == 2 else 3)
+    small = measure(loops, 2, CALLS, trials=15 if world.nranks == 2 else 3)
     say(f"{'8 bytes, microseconds per call':32}{'host':>9}{'over C':>9}{'finished':>10}")
     for name, (host, finished) in small.items():
         say(f"{name:32}{host:9.2f}{host - small['bare C'][0]:9.2f}{finished:10.0f}")
     say(f"Host time over torch's: {small['orthostrat'][0] / small['torch.distributed'][0]:.2f}")
 
     main = {name: loops[name] for name in ("bare C", "orthostrat", "torch.distributed")}
-    for name, (_, finished) in measure(main, 4 << 20, 4, turns=3).items():
+    for name, (_, finished) in measure(main, 4 << 20, 4, trials=3).items():
         say(f"{name + ', 16 MiB':32}{finished:28.0f}")
     bare.bare_close()
     dist.destroy_process_group()
@@ -125,7 +125,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         bare = f"{folder}/bare_nccl.so"
         options = ["-O2", "-shared", "-fPIC", f"-I{HERE.parent / 'csrc'}", "-o", bare]
-        subprocess.run([os.environ.get("CC", "cc"), *options, HERE / "bare_nccl.c"], check=True)
+        subprocess.run(
+            [os.environ.get("CC", "cc"), *options, HERE / "common/bare_nccl.c"], check=True
+        )
         for ranks in (2, 4):
             launcher = [
                 "-m",

@@ -1,7 +1,7 @@
 """Synchronising GPT-2 small's gradients, beside DistributedDataParallel on Gloo.
 
 A step is the backward pass of a model whose gradients cost nothing to compute, and all that
-follows until each `.grad` holds the mean. The contenders take turns in the same processes, and
+follows until each `.grad` holds the mean. Trials alternate in the same processes, and
 each result is verified. Exits with 1 unless ours is 3 times faster than the faster form of DDP.
 """
 
@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from contest import DEADLINE
-from report import print_table
+from common.comparison import DEADLINE
+from common.report import print_table
 from torch import Tensor, nn
 
 import orthostrat
@@ -61,20 +61,20 @@ class Model(nn.Module):
         return x
 
 
-Contender = tuple[nn.Module, Callable[[], object]]
+Candidate = tuple[nn.Module, Callable[[], object]]
 
 
-def ours(**settings: object) -> Contender:
+def ours(**settings: object) -> Candidate:
     model, context = Model(), orthostrat.ParallelContext(gradients_mean=True, **settings)
     return model, sync_gradients(model, orthostrat.get_group(), context).finish
 
 
-def ddp(**options: Any) -> Contender:
+def ddp(**options: Any) -> Candidate:
     return nn.parallel.DistributedDataParallel(Model(), init_sync=False, **options), lambda: None
 
 
-def time_step(contender: Contender) -> float:
-    (model, finish), world = contender, orthostrat.get_group()
+def time_step(candidate: Candidate) -> float:
+    (model, finish), world = candidate, orthostrat.get_group()
     model.zero_grad()
     loss = model([torch.full(shape, float(n + world.rank)) for n, shape in enumerate(SHAPES)])
     world.barrier()
@@ -89,37 +89,38 @@ def time_step(contender: Contender) -> float:
     return max(world.all_gather_object(seconds))
 
 
-def run_rank(turns: int) -> int:
+def run_rank(trials: int) -> int:
     dist.init_process_group("gloo")
-    field = {
+    candidates = {
         "GradientSync": ours(),
         "GradientSync, 25 MiB buckets": ours(all_reduce_fusion_bytes=25 << 20),
         "DDP on Gloo": ddp(),
         "DDP on Gloo, gradient_as_bucket_view": ddp(gradient_as_bucket_view=True),
     }
     warm_up = 2  # DDP rebuilds its buckets in its second step.
-    steps = [[time_step(each) for each in field.values()] for _ in range(warm_up + turns)]
+    steps = [[time_step(each) for each in candidates.values()] for _ in range(warm_up + trials)]
     medians = [statistics.median(column) for column in zip(*steps[warm_up:], strict=True)]
-    peer = min(medians[2:])
+    best_ddp = min(medians[2:])
     if dist.get_rank() == 0:
         rows = [
-            [n, f"{s * 1e3:,.0f}", f"{peer / s:.2f}"] for n, s in zip(field, medians, strict=True)
+            [n, f"{s * 1e3:,.0f}", f"{best_ddp / s:.2f}"]
+            for n, s in zip(candidates, medians, strict=True)
         ]
         title = (
             f"{dist.get_world_size()} ranks, {len(SHAPES)} float32 gradients: median ms per step"
         )
         print_table(title, ["", "time", "times faster"], rows)
     dist.destroy_process_group()
-    return 0 if peer / max(medians[:2]) >= TARGET else 1
+    return 0 if best_ddp / max(medians[:2]) >= TARGET else 1
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--trials", type=int, default=9)
     options = parser.parse_args()
     if "RANK" in os.environ:
-        return run_rank(options.turns)
+        return run_rank(options.trials)
     command = [sys.executable, "-m", "orthostrat", "run", "-n", str(options.ranks), *sys.argv]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.run(command, env=environment, timeout=DEADLINE).returncode

@@ -19,7 +19,7 @@ import orthostrat
 
 HERE = Path(__file__).resolve().parent
 CSRC = HERE.parent / "csrc"
-CALLS, TURNS, ROUNDS, TARGET = 128, 100, 20, 0.2
+CALLS, TRIALS, ROUNDS, TARGET = 128, 100, 20, 0.2
 IMPLEMENTATIONS = {
     "make_handle": "cuDevicePrimaryCtxRetain cuCtxGetCurrent cuStreamCreateWithPriority "
     "cuEventCreate ncclCommInitRankConfig",
@@ -36,7 +36,7 @@ def build(library: str) -> None:
     aliases |= {name: body for body, names in IMPLEMENTATIONS.items() for name in names.split()}
     options = ["-O2", "-shared", "-fPIC", f"-I{CSRC}", "-Wl,-soname,libcuda.so.1", "-o", library]
     options += [f"-Wl,--defsym={name}={body}" for name, body in aliases.items()]
-    subprocess.run([os.environ.get("CC", "cc"), *options, HERE / "idle_gpu.c"], check=True)
+    subprocess.run([os.environ.get("CC", "cc"), *options, HERE / "common/idle_gpu.c"], check=True)
 
 
 def run_rank(library: str) -> None:
@@ -65,11 +65,11 @@ def run_rank(library: str) -> None:
 
 
 def time_calls(world: orthostrat.Group, tensor: object) -> list[float]:
-    """On rank 0. Each turn has one of the calls that bring a comparison."""
+    """On rank 0. Each trial has one of the calls that bring a comparison."""
     assert world.backend_for(tensor) == "nccl"
     world.all_reduce(tensor)
     samples = []
-    for _ in range(TURNS if world.rank == 0 else 0):
+    for _ in range(TRIALS if world.rank == 0 else 0):
         world.all_reduce(tensor, sync_op=False).synchronize()
         start = time.perf_counter()
         for _ in range(CALLS):

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from megatron_generator import load_rank_generator
+from common.megatron_generator import load_rank_generator
 
 from orthostrat import Layout
 
@@ -47,16 +47,16 @@ def main() -> None:
     print(f"{'ranks':>10} {'orthostrat':>13} {'NumPy':>22} {'Megatron':>25}")
     for size in parser.parse_args().sizes:
         axes = {"dp": size // 128, "pp": 16, "tp": 8}
-        for peer in with_numpy, with_megatron:
-            if not all(map(np.array_equal, with_orthostrat(axes), peer(axes))):
-                raise SystemExit(f"{peer.__name__} lists other groups at {size} ranks")
-        # They take turns, so that a busy moment of the machine slows both.
+        for baseline in with_numpy, with_megatron:
+            if not all(map(np.array_equal, with_orthostrat(axes), baseline(axes))):
+                raise SystemExit(f"{baseline.__name__} lists other groups at {size} ranks")
+        # Their trials alternate, so that a busy moment of the machine slows both.
         number = max(1, 2**19 // size)
-        turns = [
+        trials = [
             [seconds(lister, axes, number) for lister in (with_orthostrat, with_numpy)]
             for _ in range(50)
         ]
-        ours, numpy = np.min(turns, axis=0)
+        ours, numpy = np.min(trials, axis=0)
         megatron = min(seconds(with_megatron, axes, 1) for _ in range(2))
         print(
             f"{size:>10,} {ours * 1e6:>10.1f} us {numpy * 1e6:>10.1f} us {numpy / ours:>7.2f}x"

@@ -1,8 +1,8 @@
 """What the flight record, the totals and the comparing of calls add to an 8-byte all-reduce.
 
-It builds the extension with and without them, loads both into each of two ranks, and has them take
-turns. Exits with 1 unless they add less than 10%. With --since, the other build is that of an
-earlier commit, and the limit is 5%.
+It builds the extension with and without them, loads both builds into each of two ranks, and
+interleaves their trials. Exits with 1 unless they add less than 10%. With --since, the other build
+is that of an earlier commit, the import and the launch are compared too, and each limit is 5%.
 """
 
 import argparse
@@ -14,16 +14,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contest import DEADLINE, import_copy
-from report import print_table
+from common import startup_times
+from common.comparison import DEADLINE, import_copy
+from common.report import print_table
 
 ROOT = Path(__file__).parents[1]
 BUILDS = ("this build", "the other")
-CALLS, GROUPS, TURNS = 1000, 40, 400
+CALLS, GROUPS, TRIALS = 1000, 40, 400
+LIMIT, LIMIT_SINCE = 1.10, 1.05
 
 
 def build(folder: Path, source: Path, flags: str = "") -> None:
@@ -59,8 +62,8 @@ def run_rank(folder: Path) -> None:
     if not (folder / "earlier").exists() and (bare[0].stats().calls or not ours[0].stats().calls):
         sys.exit("the builds do not differ")
     times = [
-        [nanoseconds_per_call(groups[turn % GROUPS]) for groups in (ours, bare)]
-        for turn in range(TURNS)
+        [nanoseconds_per_call(groups[trial % GROUPS]) for groups in (ours, bare)]
+        for trial in range(TRIALS)
     ]
     if ours[0].rank == 0:
         print(json.dumps(times))
@@ -70,26 +73,50 @@ def compare(folder: str, launches: int) -> float:
     """Over many launches, as the time also depends on where each build happens to be loaded."""
     command = [sys.executable, "-m", "orthostrat", "run", "-n", "2", __file__, "--rank-of", folder]
     times = [
-        turn
+        trial
         for _ in range(launches)
-        for turn in json.loads(subprocess.check_output(command, timeout=DEADLINE))
+        for trial in json.loads(subprocess.check_output(command, timeout=DEADLINE))
     ]
     low, ratio, high = statistics.quantiles(with_them / without for with_them, without in times)
     medians = [f"{statistics.median(column):.0f}" for column in zip(*times, strict=True)]
     print_table(
-        f"8-byte all-reduce on 2 ranks: median ns over {len(times):,} turns",
+        f"8-byte all-reduce on 2 ranks: median ns over {len(times):,} trials",
         [*BUILDS, "ratio", "quartiles"],
         [[*medians, f"{ratio:.3f}", f"{low:.2f} to {high:.2f}"]],
     )
     return ratio
 
 
+def compare_startup(folder: Path, ranks: int, trials: int) -> bool:
+    """Prints the times of the import and of the launch, and returns whether both meet the limit."""
+    script = folder / "rank.py"
+    script.write_text(startup_times.RANK_SCRIPT.format(ranks=ranks, **startup_times.OUR_LINES))
+    command = [sys.executable, "-m", "orthostrat", "run", "-n", str(ranks), str(script)]
+    imports: dict[str, startup_times.Timer] = {}
+    launches: dict[str, startup_times.Timer] = {}
+    for name in BUILDS:
+        # `-c` and `-m` look in the working directory first, and a rank's script in PYTHONPATH.
+        settings, cwd = {"PYTHONPATH": str(folder / name)}, folder / name
+        imports[name] = partial(startup_times.time_import, "orthostrat", settings, cwd)
+        launches[name] = partial(startup_times.time_launch, command, settings, ranks, cwd)
+    tables = {
+        "The import statement, in a new Python": imports,
+        f"From the launch until all {ranks} ranks have finished an all-reduce": launches,
+    }
+    met = [startup_times.compare(*table, trials, LIMIT_SINCE) for table in tables.items()]
+    return all(met)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--launches", type=int, default=25)
+    parser.add_argument("--launches", type=int, default=25, help="of the all-reduce's job")
     parser.add_argument("--since", metavar="COMMIT")
+    parser.add_argument("--trials", type=int, default=51, help="of the import and of the launch")
+    parser.add_argument("--ranks", type=int, default=8, help="of the launch")
     parser.add_argument("--rank-of", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.trials < 2:
+        parser.error("--trials must be at least 2, to give a spread")
     if options.rank_of:
         run_rank(options.rank_of)
         return 0
@@ -102,7 +129,10 @@ def main() -> int:
             build(other, earlier)
         else:
             build(other, ROOT, "-DOST_CHECKS_ENABLED=false")
-        return int(compare(folder, options.launches) >= (1.05 if options.since else 1.10))
+        met = compare(folder, options.launches) < (LIMIT_SINCE if options.since else LIMIT)
+        if options.since:
+            met &= compare_startup(Path(folder), options.ranks, options.trials)
+        return int(not met)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from measured_runs import Run, read_runs
-from report import print_table
+from common.measured_runs import Run, read_runs
+from common.report import print_table
 from scipy.optimize import least_squares
 
 from orthostrat import Cluster, Constants, Model, Plan, estimate, plan

@@ -2,9 +2,9 @@
 
 The hosts are network namespaces, which takes root. MPI uses TCP between them and its own shared
 memory inside, and yields when idle. Each MPI that `make test` installs runs with its default
-algorithm, and tuned. All jobs stay alive and take turns, so that the machine's drift hits them
-alike. Each size's result is verified. Exits with 1 unless, from 1 MiB up, orthostrat
-is 1.3 times as fast on each MPI as the fastest of those four.
+algorithm, and tuned. All jobs stay alive and their trials are interleaved, so that the machine's
+drift affects them alike. Each size's result is verified. Exits with 1 unless, from 1 MiB up,
+orthostrat is 1.3 times as fast on each MPI as the fastest of those four.
 """
 
 import argparse
@@ -17,9 +17,9 @@ from multiprocessing.connection import Listener
 from pathlib import Path
 from typing import NamedTuple
 
-import contest
-from contest import RANK_SCRIPT, Job, Runner, Work
-from report import KIB, MIB, microseconds, print_table, size_name
+from common import comparison
+from common.comparison import RANK_SCRIPT, Job, Runner, Work
+from common.report import KIB, MIB, microseconds, print_table, size_name
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.hosts import Hosts, two_hosts
@@ -30,7 +30,7 @@ RANKS_PER_HOST = 4
 TARGET, TARGET_FROM = 1.3, MIB
 
 
-class Contender(NamedTuple):
+class JobSpec(NamedTuple):
     library: str
     mpi: Mpi
     settings: dict[str, str]
@@ -41,7 +41,7 @@ OURS, UNCHECKED, DEFAULT, TUNED = WAYS = ("orthostrat", "check=False", "default"
 KEPT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 # Not for MPICH, which then stops yielding.
 NO_LOCKS = {"MPI4PY_RC_THREAD_LEVEL": "single"}
-# Rabenseifner's algorithm is the fastest of each here, ahead of their own ones in two levels.
+# Rabenseifner's algorithm is the fastest of each here, ahead of their own hierarchical ones.
 TUNED_MPICH = KEPT_MEMORY | {
     "MPIR_CVAR_ALLREDUCE_DEVICE_COLLECTIVE": "0",
     "MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM": "reduce_scatter_allgather",
@@ -51,26 +51,26 @@ TUNED_OPENMPI = KEPT_MEMORY | {
     "OMPI_MCA_coll_tuned_use_dynamic_rules": "1",
     "OMPI_MCA_coll_tuned_allreduce_algorithm": "rabenseifner",
 }
-CONTENDERS = {
-    ("MPICH", OURS): Contender("orthostrat", MPICH, {}),
-    ("MPICH", UNCHECKED): Contender("unchecked", MPICH, {}),
-    ("MPICH", DEFAULT): Contender("mpi", MPICH, {}),
-    ("MPICH", TUNED): Contender("mpi", MPICH, TUNED_MPICH),
-    ("Open MPI", OURS): Contender("orthostrat", OPENMPI, {}),
-    ("Open MPI", UNCHECKED): Contender("unchecked", OPENMPI, {}),
-    ("Open MPI", DEFAULT): Contender("mpi", OPENMPI, NO_LOCKS),
-    ("Open MPI", TUNED): Contender("mpi", OPENMPI, NO_LOCKS | TUNED_OPENMPI),
+SPECS = {
+    ("MPICH", OURS): JobSpec("orthostrat", MPICH, {}),
+    ("MPICH", UNCHECKED): JobSpec("unchecked", MPICH, {}),
+    ("MPICH", DEFAULT): JobSpec("mpi", MPICH, {}),
+    ("MPICH", TUNED): JobSpec("mpi", MPICH, TUNED_MPICH),
+    ("Open MPI", OURS): JobSpec("orthostrat", OPENMPI, {}),
+    ("Open MPI", UNCHECKED): JobSpec("unchecked", OPENMPI, {}),
+    ("Open MPI", DEFAULT): JobSpec("mpi", OPENMPI, NO_LOCKS),
+    ("Open MPI", TUNED): JobSpec("mpi", OPENMPI, NO_LOCKS | TUNED_OPENMPI),
 }
 
 Key = tuple[str, str]
 
 
 @contextmanager
-def start(hosts: Hosts, contender: Contender) -> Iterator[Job]:
+def start(hosts: Hosts, spec: JobSpec) -> Iterator[Job]:
     ranks = 2 * RANKS_PER_HOST
     with Listener(backlog=ranks) as listener:
-        arguments = (RANK_SCRIPT, contender.library, listener.address)
-        launch = hosts.mpi_job(contender.mpi, RANKS_PER_HOST, *arguments, env=contender.settings)
+        arguments = (RANK_SCRIPT, spec.library, listener.address)
+        launch = hosts.mpi_job(spec.mpi, RANKS_PER_HOST, *arguments, env=spec.settings)
         with started(*launch) as finish:
             job = [listener.accept() for _ in range(ranks)]
             try:
@@ -86,21 +86,21 @@ def report(results: dict[int, dict[Key, list[float]]]) -> bool:
     least = math.inf
     for mpi in ("MPICH", "Open MPI"):
         rows = []
-        for size, turns in results.items():
-            median = {key: statistics.median(seconds) for key, seconds in turns.items()}
-            rivals = (
+        for size, by_job in results.items():
+            median = {key: statistics.median(seconds) for key, seconds in by_job.items()}
+            baselines = (
                 median[mpi, DEFAULT],
                 min(median[mpi, DEFAULT], median[mpi, TUNED]),
                 min(seconds for (_, way), seconds in median.items() if way in (DEFAULT, TUNED)),
             )
-            leads = [seconds / median[mpi, OURS] for seconds in rivals]
+            speedups = [seconds / median[mpi, OURS] for seconds in baselines]
             if size >= TARGET_FROM:
-                least = min(least, *leads)
-            times = [microseconds(turns[mpi, way]) for way in WAYS]
-            rows.append([size_name(size), *times, *(f"{lead:.2f}" for lead in leads)])
-        title = f"{mpi}: µs per call, and our lead over"
+                least = min(least, *speedups)
+            times = [microseconds(by_job[mpi, way]) for way in WAYS]
+            rows.append([size_name(size), *times, *(f"{speedup:.2f}" for speedup in speedups)])
+        title = f"{mpi}: µs per call, and our speed-up over"
         print_table(title, ["size", *WAYS, "default", "its best", "either's"], rows)
-    print(f"\nLeast lead from {size_name(TARGET_FROM)} up: {least:.2f}; the target is {TARGET}")
+    print(f"\nLeast speed-up from {size_name(TARGET_FROM)} up: {least:.2f}; the target is {TARGET}")
     return least >= TARGET
 
 
@@ -108,18 +108,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     sizes = [64 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
     parser.add_argument("--sizes", type=int, nargs="+", default=sizes, help="in bytes")
-    parser.add_argument("--turns", type=int, default=15, help="for each contender and size")
+    parser.add_argument("--trials", type=int, default=15, help="for each library and size")
     options = parser.parse_args()
-    contest.set_deadline()
+    comparison.set_deadline()
     with two_hosts() as hosts, ExitStack() as stack:
-        jobs = {
-            key: stack.enter_context(start(hosts, contender))
-            for key, contender in CONTENDERS.items()
-        }
+        jobs = {key: stack.enter_context(start(hosts, spec)) for key, spec in SPECS.items()}
         results = {
-            size: contest.measure(
+            size: comparison.measure(
                 {key: Runner(job, Work("all_reduce", size)) for key, job in jobs.items()},
-                options.turns,
+                options.trials,
                 0.04,
             )
             for size in options.sizes

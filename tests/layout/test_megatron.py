@@ -78,7 +78,7 @@ def test_embedding_groups():
 
 @pytest.fixture(scope="module")
 def rank_generator():
-    loader = runpy.run_path(str(BENCHMARKS / "megatron_generator.py"))
+    loader = runpy.run_path(str(BENCHMARKS / "common/megatron_generator.py"))
     try:
         return loader["load_rank_generator"]()
     except PackageNotFoundError:

@@ -1,4 +1,4 @@
-"""Keeps several libraries' jobs alive and has them take turns, so that drift hits them alike."""
+"""Keeps a job of each library alive and interleaves their trials, so drift affects them alike."""
 
 import argparse
 import importlib
@@ -12,9 +12,9 @@ from multiprocessing.connection import Connection, Listener
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from report import KIB, MIB
+from common.report import KIB, MIB
 
-RANK_SCRIPT = str(Path(__file__).with_name("contest_rank.py"))
+RANK_SCRIPT = str(Path(__file__).with_name("comparison_rank.py"))
 SIZES = (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB)
 OURS = "orthostrat"
 DEADLINE = 1800
@@ -24,19 +24,19 @@ def largest_size(ranks: int) -> int:
     return 64 * MIB if ranks == 2 else 16 * MIB
 
 
-class Contender(NamedTuple):
+class JobSpec(NamedTuple):
     launcher: list[str]
     """Up to the script's name."""
     library: str
     environment: Mapping[str, str] = {}
 
 
-def under_our_launcher(ranks: int, library: str) -> Contender:
+def under_our_launcher(ranks: int, library: str) -> JobSpec:
     launcher = [sys.executable, "-m", "orthostrat", "run", "-n", str(ranks)]
-    return Contender(launcher, library, {"GLOO_SOCKET_IFNAME": "lo"})
+    return JobSpec(launcher, library, {"GLOO_SOCKET_IFNAME": "lo"})
 
 
-def mpis(ranks: int, mpich: Path, openmpi: Path) -> dict[str, Contender]:
+def mpis(ranks: int, mpich: Path, openmpi: Path) -> dict[str, JobSpec]:
     """Each with the settings that suit this number of ranks on this machine."""
     crowded = ranks > len(os.sched_getaffinity(0))
     placing = ["--bind-to", "none" if crowded else "core", "-n", str(ranks)]
@@ -49,12 +49,12 @@ def mpis(ranks: int, mpich: Path, openmpi: Path) -> dict[str, Contender]:
     no_locks = {"MPI4PY_RC_THREAD_LEVEL": "single"}
     return {
         # Without its locks, MPICH never yields.
-        "MPICH": Contender(
+        "MPICH": JobSpec(
             mpiexec(mpich),
             "mpi",
             both | ({"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"} if crowded else no_locks),
         ),
-        "Open MPI": Contender(
+        "Open MPI": JobSpec(
             mpiexec(openmpi, "--allow-run-as-root", "--oversubscribe"),
             "mpi",
             {
@@ -68,7 +68,7 @@ def mpis(ranks: int, mpich: Path, openmpi: Path) -> dict[str, Contender]:
     }
 
 
-def without_kernel_copies(open_mpi: Contender) -> Contender:
+def without_kernel_copies(open_mpi: JobSpec) -> JobSpec:
     """Copying twice through large fragments is faster at some sizes, and slower at others."""
     fragments = {
         f"OMPI_MCA_btl_sm_{each}": str(128 * KIB) for each in ("eager_limit", "max_send_size")
@@ -104,11 +104,11 @@ Job = list["Connection[Any, Any]"]
 
 
 @contextmanager
-def start(contender: Contender, ranks: int) -> Iterator[Job]:
+def start(spec: JobSpec, ranks: int) -> Iterator[Job]:
     with Listener(backlog=ranks) as listener:
         launcher = subprocess.Popen(
-            [*contender.launcher, RANK_SCRIPT, contender.library, str(listener.address)],
-            env={**os.environ, "OMP_NUM_THREADS": "1", **contender.environment},
+            [*spec.launcher, RANK_SCRIPT, spec.library, str(listener.address)],
+            env={**os.environ, "OMP_NUM_THREADS": "1", **spec.environment},
             stdin=subprocess.DEVNULL,
         )
         try:
@@ -134,15 +134,15 @@ class Runner(NamedTuple):
     job: Job
     work: Work
 
-    def take_turn(self, calls: int) -> float:
+    def run_trial(self, calls: int) -> float:
         """Seconds per call on the slowest rank, or for the form "memory", the most bytes added."""
         for rank in self.job:
             rank.send((tuple(self.work), calls))
         return max(float(rank.recv()) for rank in self.job)
 
-    def count_calls_per_turn(self, seconds: float) -> int:
+    def count_calls_per_trial(self, seconds: float) -> int:
         calls = 1
-        while self.take_turn(calls) * calls < seconds:
+        while self.run_trial(calls) * calls < seconds:
             calls *= 2
         return calls
 
@@ -151,11 +151,11 @@ Name = TypeVar("Name")
 
 
 def measure(
-    runners: Mapping[Name, Runner], turns: int, turn_seconds: float = 0.01
+    runners: Mapping[Name, Runner], trials: int, trial_seconds: float = 0.01
 ) -> dict[Name, list[float]]:
-    calls = {name: runner.count_calls_per_turn(turn_seconds) for name, runner in runners.items()}
+    calls = {name: runner.count_calls_per_trial(trial_seconds) for name, runner in runners.items()}
     seconds: dict[Name, list[float]] = {name: [] for name in runners}
-    for _ in range(turns):
+    for _ in range(trials):
         for name, runner in runners.items():
-            seconds[name].append(runner.take_turn(calls[name]))
+            seconds[name].append(runner.run_trial(calls[name]))
     return seconds

@@ -12,23 +12,23 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import programs
-from fault_trials import HEALTHY, LENGTH, SIGNALS, Trial, make_trial
-from programs import Call
-
 import orthostrat
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+# mpiexec runs this file as a script.
+sys.path.extend(str(Path(__file__).parents[2] / name) for name in ("benchmarks", "tests"))
+from common import programs
+from common.fault_trials import HEALTHY, LENGTH, SIGNALS, Trial, make_trial
+from common.programs import Call
 
 TIMEOUT, LONGEST_DELAY, DEADLINE = 5, 3.2, 60
 MPIS, STAND_INS = ("mpich", "openmpi"), ("standin", "standin-on-two-hosts")
 BACKENDS = ("shm", *MPIS, *STAND_INS, "gloo")
 
 Ranks = list[tuple[int, socket.socket]]
-"""Each one's process, and a line on which it is started and reports."""
+"""Each one's process, and a socket on which it is started and reports."""
 
 
-def misbehaviour(trial: Trial, rank: int) -> Callable[[Call], None]:
+def fault_hook(trial: Trial, rank: int) -> Callable[[Call], None]:
     rng = random.Random(f"{trial.seed} {rank}")
 
     def before(call: Call) -> None:
@@ -51,7 +51,7 @@ def join(trial: Trial, rank: int, folder: str, backend: str) -> Any:
     layout = trial.program.layout
     timeout = DEADLINE / 2 if trial.fault == HEALTHY else TIMEOUT
     if backend == "gloo":
-        return sys.modules["gloo_programs"].Gloo(trial.program, rank, folder, timeout)
+        return sys.modules["common.gloo_programs"].Gloo(trial.program, rank, folder, timeout)
     if backend in MPIS:
         orthostrat.init("mpi", timeout=timeout)
         return programs.Ours(layout)
@@ -69,14 +69,14 @@ def join(trial: Trial, rank: int, folder: str, backend: str) -> Any:
     return programs.InMemoryOf(layout, memory)
 
 
-def play(trial: Trial, rank: int, folder: str, backend: str, line: socket.socket) -> None:
+def run_rank(trial: Trial, rank: int, folder: str, backend: str, connection: socket.socket) -> None:
     library = join(trial, rank, folder, backend)
-    line.send(b"joined")
-    line.recv(1)
-    calls = trial.spoilt if rank == trial.planted else trial.program.calls
+    connection.send(b"joined")
+    connection.recv(1)
+    calls = trial.faulty if rank == trial.planted else trial.program.calls
     report: dict[str, Any] = {"error": None}
     try:
-        wrong = programs.find_wrong(trial.program, calls, rank, library, misbehaviour(trial, rank))
+        wrong = programs.find_wrong(trial.program, calls, rank, library, fault_hook(trial, rank))
         # On NCCL a wrong result may return, as long as it does not get past verify().
         first = list(wrong)[:1] if backend in STAND_INS else next(wrong, None)
         if backend in STAND_INS or not (first or backend == "gloo"):
@@ -87,7 +87,7 @@ def play(trial: Trial, rank: int, folder: str, backend: str, line: socket.socket
         told = {"culprits": getattr(error, "culprits", None), "message": str(error)}
         report = {"error": type(error).__name__, "at": time.monotonic(), **told}
     orthostrat.shutdown()
-    line.send(json.dumps(report).encode())
+    connection.send(json.dumps(report).encode())
 
 
 def fork_rank(trial: Trial, rank: int, folder: str, backend: str) -> tuple[int, socket.socket]:
@@ -96,7 +96,7 @@ def fork_rank(trial: Trial, rank: int, folder: str, backend: str) -> tuple[int, 
         if (pid := os.fork()) == 0:
             try:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-                play(trial, rank, folder, backend, its)
+                run_rank(trial, rank, folder, backend, its)
             finally:
                 os._exit(0)
     return pid, ours
@@ -108,10 +108,10 @@ def forked(trial: Trial, folder: str, backend: str) -> Iterator[Ranks]:
     try:
         yield ranks
     finally:
-        for pid, line in ranks:
+        for pid, connection in ranks:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
-            line.close()
+            connection.close()
 
 
 @contextmanager
@@ -121,26 +121,30 @@ def under_mpiexec(trial: Trial, folder: str, backend: str) -> Iterator[Ranks]:
 
     size = trial.program.layout.size
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener, ExitStack() as stack:
-        listener.bind(f"{folder}/line")
+        listener.bind(f"{folder}/socket")
         listener.listen(size)
         listener.settimeout(DEADLINE)
         arguments = (__file__, trial.seed, trial.fault, folder, backend)
         # MPICH leaves files there when it is killed.
         prefix = private_disk("/dev/shm", "1g")
         stack.enter_context(Mpi(backend).start(size, *arguments, prefix=prefix))
-        lines = [stack.enter_context(listener.accept()[0]) for _ in range(size)]
-        by_rank = sorted((json.loads(line.recv(64)), line) for line in lines)
-        yield [(pid, line) for (_, pid), line in by_rank]
+        connections = [stack.enter_context(listener.accept()[0]) for _ in range(size)]
+        by_rank = sorted(
+            (json.loads(connection.recv(64)), connection) for connection in connections
+        )
+        yield [(pid, connection) for (_, pid), connection in by_rank]
 
 
-def play_under_mpiexec(seed: str, fault: str, folder: str, backend: str) -> None:
+def run_under_mpiexec(seed: str, fault: str, folder: str, backend: str) -> None:
     rank = int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
-        line.connect(f"{folder}/line")
-        line.send(json.dumps([rank, os.getpid()]).encode())
-        play(make_trial(int(seed), fault), rank, folder, backend, line)
-        line.recv(1)  # Exiting after a failure would abort the others before they have reported.
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        connection.connect(f"{folder}/socket")
+        connection.send(json.dumps([rank, os.getpid()]).encode())
+        run_rank(make_trial(int(seed), fault), rank, folder, backend, connection)
+        connection.recv(
+            1
+        )  # Exiting after a failure would abort the others before they have reported.
 
 
 if __name__ == "__main__":
-    play_under_mpiexec(*sys.argv[1:])
+    run_under_mpiexec(*sys.argv[1:])

@@ -5,16 +5,17 @@ from pathlib import Path
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
-from report import size_name
+
+from common.report import size_name
 
 TICKS = (0.5, 1, 2, 4, 8)
 
 
-def draw_leads(leads: dict[int, dict[str, dict[int, float]]], path: Path) -> None:
-    """`leads` is by number of ranks, collective and size."""
-    figure = Figure(figsize=(4.6 * len(leads) + 1, 3.6), layout="constrained")
-    panels = figure.subplots(ncols=len(leads), sharey=True, squeeze=False)[0]
-    for panel, (ranks, collectives) in zip(panels, leads.items(), strict=True):
+def draw_speedups(speedups: dict[int, dict[str, dict[int, float]]], path: Path) -> None:
+    """`speedups` is by number of ranks, collective and size."""
+    figure = Figure(figsize=(4.6 * len(speedups) + 1, 3.6), layout="constrained")
+    panels = figure.subplots(ncols=len(speedups), sharey=True, squeeze=False)[0]
+    for panel, (ranks, collectives) in zip(panels, speedups.items(), strict=True):
         for (name, by_size), marker in zip(collectives.items(), "osD^vP", strict=False):
             width = 2.8 if name == "all_reduce" else 1.2
             sizes = [size_name(size) for size in by_size]

@@ -1,4 +1,4 @@
-"""Each contender's fastest way to make each call, with all that can be done beforehand done.
+"""Each library's fastest way to make each call, with all that can be done beforehand done.
 
 A broadcast's root goes round the ranks, and a send is answered by one back, as in the Intel MPI
 Benchmarks. So every operation depends on the one before, and moves bytes that have just changed.
@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from contest import Work, import_copy
 from numpy.typing import NDArray
+
+from common.comparison import Work, import_copy
 
 Array = NDArray[Any]
 Call = Callable[[], object]

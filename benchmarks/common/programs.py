@@ -139,7 +139,7 @@ class Ours:
 
 
 class InMemoryOf(Ours):
-    """On tensors of one of the back ends in tests/support/backends.py."""
+    """On tensors of one of the backends in tests/support/backends.py."""
 
     def __init__(self, layout: Layout, backend: Any) -> None:
         super().__init__(layout)
@@ -164,7 +164,7 @@ class WrongResultError(Exception):
 def find_wrong(
     program: Program, calls: list[Call], rank: int, library: Any, before: Callable[[Call], object]
 ) -> Iterator[Call]:
-    """Makes `calls`, which may be a spoilt copy of the program's. Yields the wrong ones."""
+    """Makes `calls`, which may be a faulty copy of the program's. Yields the wrong ones."""
     running: list[tuple[int, Callable[[], object], Call, list[int], Array]] = []
     for position, call in enumerate(calls):
         before(call)

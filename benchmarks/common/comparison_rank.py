@@ -1,6 +1,6 @@
-"""One rank of a contest. It sleeps on a socket until it is told what to time.
+"""One rank of a comparison. It sleeps on a socket until it is told what to time.
 
-Each kind of work is verified before its first turn.
+Each kind of work is verified before its first trial.
 """
 
 import sys
@@ -11,8 +11,10 @@ from pathlib import Path
 
 import ml_dtypes  # noqa: F401  Gives NumPy its bfloat16.
 import numpy as np
-from contest import SIZES, Work, largest_size
-from libraries import LIBRARIES, Array, Library, Step
+
+sys.path.append(str(Path(__file__).parents[1]))
+from common.comparison import SIZES, Work, largest_size
+from common.libraries import LIBRARIES, Array, Library, Step
 
 # Prime, so that no chunk's size is a multiple; small, so that bfloat16 holds the sums exactly.
 PERIOD = 13

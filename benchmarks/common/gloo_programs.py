@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from programs import Array, Call, Program
+
+from common.programs import Array, Call, Program
 
 
 class Gloo:

@@ -4,8 +4,8 @@ import random
 import signal
 from dataclasses import dataclass, replace
 
-import programs
-from programs import Call, Program
+from common import programs
+from common.programs import Call, Program
 
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
 FAULTS = [*SIGNALS, "exit", "exception", "skipped call", "swapped calls"]
@@ -21,13 +21,13 @@ class Trial:
     program: Program
     planted: int
     at: int
-    spoilt: list[Call]
+    faulty: list[Call]
     """The planted rank's calls."""
     partners: set[int]
-    """With which it is one of two in a spoilt call."""
+    """With which it is one of two in a faulty call."""
 
 
-def spoil(fault: str, program: Program, planted: int, at: int) -> list[Call] | None:
+def inject(fault: str, program: Program, planted: int, at: int) -> list[Call] | None:
     """None if the fault would change nothing there."""
     calls, (call, following) = list(program.calls), program.calls[at : at + 2]
     members = program.members(call, planted)
@@ -58,12 +58,12 @@ def make_trial(seed: int, fault: str) -> Trial:
         size = rng.randint(2, 8)
         program = programs.make_program(rng, size, LENGTH, most_lag=2 * (fault == HEALTHY))
         planted, at = rng.randrange(size), rng.randrange(LENGTH - 1)
-        if spoilt := spoil(fault, program, planted, at):
+        if faulty := inject(fault, program, planted, at):
             touched = program.calls[at : at + 1 + (fault == "swapped calls")]
             # Skipping the call before a transfer looks just like the partner skipping the transfer.
             if fault == "skipped call" and program.calls[at + 1].method == "transfer":
                 touched = program.calls[at : at + 2]
             groups = [program.members(call, planted) for call in touched]
-            disagrees = spoilt != program.calls
+            disagrees = faulty != program.calls
             partners = {rank for group in groups if len(group) == 2 and disagrees for rank in group}
-            return Trial(seed, fault, program, planted, at, spoilt, partners - {planted})
+            return Trial(seed, fault, program, planted, at, faulty, partners - {planted})
