@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import random
 import shutil
@@ -22,9 +23,9 @@ from support.checkpoints import (
     save_alone,
     uncut,
 )
-from support.devices import interrupted
 from support.mpis import OPENMPI, on_mpis, passes, script
 from support.processes import DEADLINE
+from support.timing import interrupted
 
 import orthostrat
 from orthostrat import (
@@ -70,9 +71,12 @@ def repeating(action):
 def test_a_save_beside_training_is_refused_or_holds_one_moment(tmp_path):
     weights = {name: np.zeros(1 << 20) for name in "ab"}
     save_alone(tmp_path, weights)
-    refusals = []
+    refusals, deadline = [], time.monotonic() + DEADLINE
     with repeating(lambda: [np.add(each, 1, out=each) for each in weights.values()]):
-        for _ in range(10):
+        # On a busy machine, the other thread may get no core during a whole save.
+        for attempt in itertools.count():
+            if attempt >= 10 and (refusals or time.monotonic() > deadline):
+                break
             try:
                 save_alone(tmp_path, weights)
             except CheckpointError as error:
@@ -95,7 +99,7 @@ def test_the_checksums_are_those_of_the_bytes_in_the_file(tmp_path):
 
 
 def add_one(backend, tensor):
-    """To a host array, a torch tensor or the stand-in's."""
+    """To a NumPy array, a torch tensor or the stand-in's."""
     if hasattr(tensor, "copy_from"):
         tensor.copy_from(backend.numpy(tensor) + 1)
     else:
@@ -141,7 +145,7 @@ def test_a_change_in_any_kind_of_entry_is_named_on_every_rank(backend, tmp_path,
 
 
 @pytest.mark.ranks(2)
-def test_a_change_is_seen_from_before_the_ranks_meet_until_after_the_write(tmp_path, monkeypatch):
+def test_a_change_is_detected_from_the_start_of_a_save_until_after_the_write(tmp_path, monkeypatch):
     rank = orthostrat.get_rank()
     for owner, step in [(channels.Channels, "take"), (save._Save, "claim"), (os, "fsync")]:
         for placement in ("mp", None):
@@ -172,7 +176,7 @@ def test_a_change_that_is_undone_is_not_saved(tmp_path, monkeypatch):
         save_alone(tmp_path, arrays, 2)
 
 
-def test_a_relative_path_outlasts_a_change_of_directory(tmp_path, monkeypatch):
+def test_a_relative_path_is_resolved_before_the_directory_changes(tmp_path, monkeypatch):
     for owner, step, call in [
         (writer.Writer, "write", save_alone),
         (reader.Reader, "hold", assert_holds),
@@ -266,7 +270,9 @@ LOAD_STEPS = [(reader.Reader, "hold"), (load._Load, "_check_blocks"), (load._Loa
 
 @pytest.mark.parametrize("has_locks", [True, False])
 @pytest.mark.parametrize("most_open", [1, 200])
-def test_a_save_at_any_point_of_a_load_or_a_merge(has_locks, most_open, tmp_path, monkeypatch):
+def test_a_load_or_a_merge_reads_one_whole_checkpoint_whenever_a_save_replaces_it(
+    has_locks, most_open, tmp_path, monkeypatch
+):
     if not has_locks:
         remove_locks(monkeypatch)
     monkeypatch.setattr(writer, "_FILE_PARTS", 1)
@@ -306,7 +312,7 @@ def test_a_merge_whose_disk_is_full_does_not_start_again(tmp_path):
         merge(str(tmp_path), str(tmp_path / "out"), [], fail)
 
 
-def test_a_load_that_is_always_overtaken_gives_up(tmp_path, monkeypatch):
+def test_a_load_gives_up_if_saves_keep_replacing_the_checkpoint(tmp_path, monkeypatch):
     def overtake(*arguments, hold=reader.Reader.hold):
         save_alone(tmp_path, model_at(1))
         hold(*arguments)
@@ -382,7 +388,7 @@ def test_no_other_rank_looks_for_a_folder_before_the_first_has_made_it(tmp_path,
     assert load_step(tmp_path / "runs/1") == 1
 
 
-def test_a_link_that_changes_in_mid_save_leaves_its_new_target_alone(tmp_path, monkeypatch):
+def test_a_symlink_that_changes_during_a_save_leaves_its_new_target_alone(tmp_path, monkeypatch):
     def move_link():
         link.unlink()
         link.symlink_to("other")
@@ -450,19 +456,21 @@ with ThreadPoolExecutor(2) as pool:
 
 
 @on_mpis(slow=[OPENMPI])
-def test_threads_on_mpi(mpi, tmp_path):
+def test_threads_save_and_load_in_opposite_orders_on_mpi(mpi, tmp_path):
     passes(mpi, 2, IN_OPPOSITE_ORDERS, RUNS=str(tmp_path), ORTHOSTRAT_BACKEND="mpi")
 
 
 @pytest.mark.ranks(2)
-def test_threads_on_hosts_that_share_only_a_store(pose, tmp_path, monkeypatch):
-    pose("ab")
+def test_threads_save_and_load_in_opposite_orders_through_a_store(
+    simulate_hosts, tmp_path, monkeypatch
+):
+    simulate_hosts("ab")
     monkeypatch.setenv("RUNS", str(tmp_path))
     exec(script(IN_OPPOSITE_ORDERS), {})
 
 
 @pytest.mark.ranks(2)
-def test_a_save_that_stands_still_holds_up_no_other_call(tmp_path, monkeypatch):
+def test_a_stalled_save_blocks_no_other_call(tmp_path, monkeypatch):
     save_step(slow := tmp_path / "slow", 1)
     has_stopped, may_go_on = threading.Event(), threading.Event()
     stop = lambda: (has_stopped.set(), may_go_on.wait(DEADLINE))  # noqa: E731
@@ -480,7 +488,7 @@ def test_a_save_that_stands_still_holds_up_no_other_call(tmp_path, monkeypatch):
 
 
 @pytest.mark.ranks(2)
-def test_ranks_with_other_threads_load_copies_and_hear_of_wrong_folders(tmp_path, monkeypatch):
+def test_threaded_ranks_may_load_copies_but_not_save_to_different_folders(tmp_path, monkeypatch):
     own = tmp_path / f"copy{orthostrat.get_rank()}"
     save_step(tmp_path / "run", 1)
     with ThreadPoolExecutor(1) as pool:

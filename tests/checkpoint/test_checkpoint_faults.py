@@ -230,7 +230,9 @@ def test_damage_that_one_rank_finds_changes_no_tensor_on_the_other(tmp_path):
 
 
 @pytest.mark.ranks(2, may_die=[1])
-def test_the_output_of_a_collective_that_failed_unheard_is_not_saved(saved_by_each, capfd):
+def test_the_output_of_a_collective_that_failed_in_the_background_is_not_saved(
+    saved_by_each, capfd
+):
     world = orthostrat.get_group()
     world.barrier()
     if world.rank:
@@ -384,15 +386,15 @@ def test_after_each_of_100_kills_the_old_or_the_new_checkpoint_is_whole(tmp_path
 
 
 @pytest.mark.ranks(2)
-def test_ranks_are_told_why_their_saves_do_not_meet(tmp_path):
+def test_a_missing_rank_or_a_differing_extra_is_explained(tmp_path):
     orthostrat.init(timeout=1)
     rank, entries = orthostrat.get_rank(), {"w": (np.ones(2), ("mp",))}
-    meeting = orthostrat.new_group([0, 1], channel="meeting", timeout=60)
-    meeting.barrier()
+    gate = orthostrat.new_group([0, 1], channel="sync", timeout=60)
+    gate.barrier()
     if rank == 0:
         with pytest.raises(orthostrat.CollectiveError, match=r"^save_sharded: every rank of the"):
             save_sharded(tmp_path, entries, PAIR)
-    meeting.barrier()
+    gate.barrier()
     orthostrat.shutdown()
     with pytest.raises(CheckpointError, match="as extra: 'loss' differs"):
         save_sharded(tmp_path, entries, PAIR, extra={"step": 1, "loss": rank})

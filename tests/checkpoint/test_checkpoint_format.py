@@ -28,7 +28,7 @@ from orthostrat._checkpoint.safetensors import TYPES
 
 pytestmark = pytest.mark.usefixtures("no_job")
 
-# Never made again: it is what users have stored.
+# Never regenerate it: it stands for what users have stored.
 VERSION_1 = STORED / "checkpoint-1"
 WEIGHT = np.arange(35, dtype="float32").reshape(5, 7)
 ITS_TENSORS = {
@@ -71,7 +71,7 @@ def test_the_index_and_the_safetensors_library_are_enough_to_read_one():
     assert_equal(wholes, ITS_TENSORS)
 
 
-def test_the_library_knows_every_type(tmp_path):
+def test_the_safetensors_library_reads_every_type(tmp_path):
     arrays = {name: noise((3, 5), DTYPES[kind.code]) for name, kind in TYPES.items()}
     save_alone(tmp_path, arrays)
     assert_equal(opened_by_the_library(*tmp_path.glob("*.safetensors")), arrays)
@@ -95,7 +95,7 @@ def test_checksums_are_crc32c(portable):
         assert _core._checksums(data[:length], portable) == b"".join(map(crc32c, blocks))
 
 
-def test_checksums_lie_in_the_metadata(tmp_path):
+def test_checksums_are_stored_in_the_metadata(tmp_path):
     save_alone(tmp_path, {"w": np.frombuffer(b"123456789", "uint8")})
     with safetensors.safe_open(*tmp_path.glob("*.safetensors"), "numpy") as file:
         assert base64.b64decode(file.metadata()["crc32c:w"]) == crc32c(b"123456789")

@@ -74,16 +74,16 @@ def test_more_names_other_shapes_and_another_extra_need_no_replace(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "text"),
+    ("damage", "text"),
     [
         (lambda run: write_index(run, read_index(run) | {"version": 2}), "a newer orthostrat"),
         (lambda run: os.truncate(run / INDEX, 100), "cut short"),
         (lambda run: os.unlink(run / INDEX), "it is missing"),
     ],
 )
-def test_a_checkpoint_whose_index_cannot_be_used_needs_replace(spoil, text, tmp_path, monkeypatch):
+def test_a_checkpoint_whose_index_cannot_be_used_needs_replace(damage, text, tmp_path, monkeypatch):
     save_alone(tmp_path, MODEL, 1)
-    spoil(tmp_path)
+    damage(tmp_path)
     before = contents(tmp_path)
     with pytest.raises(CheckpointError, match=f"{text}.*replace=True"):
         save_alone(tmp_path, MODEL, 2)
@@ -129,7 +129,7 @@ def test_a_file_that_a_rank_writes_after_a_first_save_has_failed_is_no_damage(
     assert leftovers(tmp_path) == set()
 
 
-def test_a_stale_draft_in_a_copied_folder_does_not_cost_the_checkpoint(tmp_path):
+def test_a_stale_temporary_index_in_a_copied_folder_does_not_lose_the_checkpoint(tmp_path):
     save_alone(tmp_path, MODEL)
     (tmp_path / f".{own_files(tmp_path)[1].name[:16]}.index").touch()
     with pytest.raises(CheckpointError, match="would drop"):
@@ -197,11 +197,11 @@ def test_the_files_of_every_rank_keep_their_mode(tmp_path, monkeypatch):
         assert set(map(mode, own_files(tmp_path)[1:])) == {due}
 
 
-@pytest.mark.parametrize("spoil", [lambda run: None, lambda run: os.truncate(run / INDEX, 9)])
+@pytest.mark.parametrize("damage", [lambda run: None, lambda run: os.truncate(run / INDEX, 9)])
 @pytest.mark.parametrize("arrays", [MODEL, {}])
-def test_replace_keeps_the_mode_too(arrays, spoil, tmp_path):
+def test_replace_keeps_the_mode_too(arrays, damage, tmp_path):
     save_alone(tmp_path, arrays)
-    spoil(tmp_path)
+    damage(tmp_path)
     for path in own_files(tmp_path):
         path.chmod(0o600)
     save_alone(tmp_path, OPTIMIZER, replace=True)
@@ -266,7 +266,9 @@ def refuse(*_):
         ("fchmod", 0o644, (12345, 54321, 0o600)),
     ],
 )
-def test_owner_and_group_are_kept_or_nobody_gains(refused, before, after, tmp_path, monkeypatch):
+def test_owner_and_group_are_kept_or_else_permissions_are_narrowed(
+    refused, before, after, tmp_path, monkeypatch
+):
     save_alone(tmp_path, MODEL)
     for path in own_files(tmp_path):
         os.chown(path, 12345, 54321)

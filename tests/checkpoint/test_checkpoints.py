@@ -151,7 +151,7 @@ def test_a_later_save_replaces_the_checkpoint_and_nothing_else(tmp_path):
     assert leftovers(tmp_path) == {"model.safetensors"}
 
 
-def test_names_are_only_text(tmp_path):
+def test_tensor_names_are_never_used_as_paths(tmp_path):
     names = ["../../up", "/abs", "", "a\0b", 'q"\\\n', "é" * 300, "crc32c:", "sha256", "$(x)"]
     arrays = {name: noise(2, seed=n) for n, name in enumerate(names)}
     save_alone(folder := tmp_path / "a" / "b" / "é *", arrays)
@@ -265,7 +265,7 @@ def sharded_state(backend, wholes, degrees, **settings):
 
 
 @on_backends(4)
-def test_shards_are_saved_as_they_lie_or_joined_and_load_under_any_sharding(backend, tmp_path):
+def test_shards_are_saved_flat_or_joined_and_load_under_any_sharding(backend, tmp_path):
     rng = np.random.default_rng(0)
     wholes = {name: rng.random(shape, "float32") for name, shape in SHAPES.items()}
     zeros = {name: np.zeros_like(whole) for name, whole in wholes.items()}
@@ -288,7 +288,7 @@ def test_shards_are_saved_as_they_lie_or_joined_and_load_under_any_sharding(back
 
 
 @pytest.mark.ranks(2)
-def test_torch_parameters(tmp_path):
+def test_torch_parameters_are_saved_and_loaded(tmp_path):
     torch = pytest.importorskip("torch")
     layout, models = Layout({"dp": 2}), []
     for seed in range(2):

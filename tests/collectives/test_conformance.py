@@ -1,4 +1,4 @@
-"""Every operation on every back end, element type, group size and length, against NumPy."""
+"""Every operation on every backend, element type, group size and length, against NumPy."""
 
 import itertools
 import math
@@ -376,7 +376,7 @@ def test_positions_follow_the_members_order(backend):
     members = [*range(1, size), 0][::-1] if size > 2 else [*range(size)][::-1]
     group = orthostrat.new_group(members, keep_order=True)
     own, out = backend.tensor(np.array([rank])), backend.tensor(np.full(size, -1))
-    assert group.backend_for(own) == backend.carrier
+    assert group.backend_for(own) == backend.reported_name
     group.all_gather(out, own)
     assert backend.numpy(out).tolist() == members
     group.broadcast(own, size - 1)

@@ -1,4 +1,4 @@
-"""Moves give NumPy's and ml_dtypes' numbers, on the host and through the kernel."""
+"""Conversions give NumPy's and ml_dtypes' numbers, on the CPU and through the CUDA kernel."""
 
 import gc
 import itertools
@@ -19,14 +19,15 @@ FLOATS = [np.dtype(t) for t in ("float16", ml_dtypes.bfloat16, "float32", "float
 PAIRS = list(itertools.product(FLOATS, FLOATS))
 OTHERS = [np.dtype(t) for t in ("int8", "int16", "int32", "int64", "complex128")]
 DIVISORS = (1, 3, 64, 1000)
-TILE_BYTES, MOVES_PER_LAUNCH = 16384, 127
+TILE_BYTES, PAIRS_PER_LAUNCH = 16384, 127
 
 everywhere = on_backends(1, timeout=120)
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+# The inputs include NaNs and values that overflow.
+pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")
 
 
-def move_all(moves, divisor=1, stream=0):
-    _core._move_all(moves, divisor, stream)
+def convert_all(pairs, divisor=1, stream=0):
+    _core._move_all(pairs, divisor, stream)
 
 
 def converted(values, dtype, divisor):
@@ -88,7 +89,7 @@ def test_every_pair_of_floats_rounds_as_numpy_does(backend):
         source = backend.tensor(values)
         for dtype, divisor in itertools.product(FLOATS, DIVISORS):
             target = backend.tensor(np.ones(values.size, dtype))
-            move_all([(target, source)], divisor)
+            convert_all([(target, source)], divisor)
             expected = converted(values, dtype, divisor)
             assert_same(backend.numpy(target), expected, (given, dtype, divisor))
 
@@ -107,12 +108,12 @@ def check_spans(backend, dtype, given, divisor):
     room = [(count + 31) // 16 * 16 for count, _, _ in cases]
     expected = noise(dtype, sum(room), seed=1).copy()
     values = np.zeros(max(room), dtype) if given is None else noise(given, max(room))
-    target, source, moves = backend.tensor(expected), backend.tensor(values), []
+    target, source, pairs = backend.tensor(expected), backend.tensor(values), []
     for start, (count, to, at) in zip(np.cumsum(room) - room, cases, strict=True):
         here, there = slice(start + to, start + to + count), slice(at, at + count)
-        moves.append((target[here], None if given is None else source[there]))
+        pairs.append((target[here], None if given is None else source[there]))
         expected[here] = converted(values[there], dtype, divisor)
-    move_all(moves, divisor)
+    convert_all(pairs, divisor)
     if given is None or (given, divisor) == (dtype, 1):
         assert backend.numpy(target).tobytes() == expected.tobytes(), (given, dtype)
     else:
@@ -133,26 +134,26 @@ def test_copies_keep_every_bit_and_zeros_fill_any_type(backend):
 
 
 @everywhere
-def test_moves_in_place(backend):
+def test_conversions_work_in_place(backend):
     for dtype, divisor, start in itertools.product(FLOATS, (1, 7), (0, 1)):
         expected = noise(dtype, TILE_BYTES + 3).copy()
         tensor = backend.tensor(expected)
-        move_all([(tensor[start:], tensor[start:])], divisor)
+        convert_all([(tensor[start:], tensor[start:])], divisor)
         expected[start:] = converted(expected[start:], dtype, divisor)
         assert_same(backend.numpy(tensor), expected, (dtype, divisor, start))
 
 
 @everywhere
-def test_one_call_mixes_types_and_takes_as_few_launches_as_hold_its_moves(backend):
-    counts = [1 + i * i % 3001 for i in range(3 * MOVES_PER_LAUNCH)]
+def test_one_call_mixes_types_and_takes_the_fewest_kernel_launches(backend):
+    counts = [1 + i * i % 3001 for i in range(3 * PAIRS_PER_LAUNCH)]
     cases = [(*pair, count) for pair, count in zip(itertools.cycle(PAIRS), counts)]
-    moves = [
+    pairs = [
         (backend.tensor(np.ones(count, dtype)), backend.tensor(noise(given, count, count)))
         for dtype, given, count in cases
     ]
-    empty = (moves[0][0][:0], None)
-    move_all([*(each for move in moves for each in (empty, move)), empty], 5)
-    for (target, _), (dtype, given, count) in zip(moves, cases, strict=True):
+    empty = (pairs[0][0][:0], None)
+    convert_all([*(each for pair in pairs for each in (empty, pair)), empty], 5)
+    for (target, _), (dtype, given, count) in zip(pairs, cases, strict=True):
         expected = converted(noise(given, count, count), dtype, 5)
         assert_same(backend.numpy(target), expected, (given, dtype, count))
     if backend.name == "standin":
@@ -160,22 +161,22 @@ def test_one_call_mixes_types_and_takes_as_few_launches_as_hold_its_moves(backen
 
 
 @on_gpus(1)
-def test_a_move_of_more_than_32_bits_of_elements(backend):
+def test_more_than_2_to_the_32_elements_are_converted(backend):
     torch, count = backend.torch, 2**32 + 5
     tensor = torch.full([count + 1], 6, dtype=torch.float16, device="cuda")
-    move_all([(tensor[:count], tensor[:count])], 3)
+    convert_all([(tensor[:count], tensor[:count])], 3)
     assert [bound.item() for bound in tensor[:count].aminmax()] == [2, 2]
     assert tensor[count].item() == 6
 
 
 @on_gpus(1)
-def test_a_graph_on_a_gpu_replays_moves(backend):
+def test_a_graph_on_a_gpu_replays_conversions(backend):
     torch = backend.torch
     source = torch.zeros(5000, device="cuda")
     target = torch.ones(5000, dtype=torch.bfloat16, device="cuda")
-    move_all([(target, source)])
+    convert_all([(target, source)])
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        move_all([(target, source)], 2, torch.cuda.current_stream().cuda_stream)
+        convert_all([(target, source)], 2, torch.cuda.current_stream().cuda_stream)
     for value in (4, 6):
         source.fill_(value)
         graph.replay()
@@ -183,12 +184,12 @@ def test_a_graph_on_a_gpu_replays_moves(backend):
 
 
 @on_standin(1)
-def test_a_graph_replays_moves_even_if_the_kernel_is_loaded_during_the_capture(backend):
+def test_a_graph_replays_conversions_even_if_the_kernel_is_loaded_during_the_capture(backend):
     stream = standin.Stream()
     with stream:
         source, target = standin.empty(5000, "float32"), standin.empty(5000, "float16")
         with standin.capture(stream) as graph:
-            move_all([(target, source)], 2, stream.handle)
+            convert_all([(target, source)], 2, stream.handle)
         for value in (4, 6):
             source.fill(value)
             graph.launch()
@@ -200,7 +201,7 @@ def test_a_graph_replays_moves_even_if_the_kernel_is_loaded_during_the_capture(b
 def test_each_device_loads_the_kernel_once_and_threads_keep_their_contexts(backend):
     def halve(device):
         tensor = standin.tensor(np.full(3, 8, "float32"), device)
-        move_all([(tensor, tensor)], 2)
+        convert_all([(tensor, tensor)], 2)
         results.append(tensor.numpy().tolist())
 
     results = []
@@ -220,8 +221,8 @@ def test_a_failed_load_names_the_versions_and_can_be_tried_again(backend):
     tensor = backend.tensor(np.ones(3, "float32"))
     standin.plant_error("cuModuleLoadData", 200)
     with pytest.raises(orthostrat.BackendError, match=r"invalid; NVRTC 13.0 \(/.*is for CUDA 13"):
-        move_all([(tensor, None)])
-    move_all([(tensor, None)])
+        convert_all([(tensor, None)])
+    convert_all([(tensor, None)])
     assert not tensor.numpy().any()
 
 
@@ -249,7 +250,7 @@ def test_the_stand_in_checks_what_the_kernel_touches(backend):
     one, other = (backend.tensor(np.ones(9000, "float32")) for _ in range(2))
     described = {"version": 3, "shape": (4,), "typestr": "<f4", "data": (other.pointer + 2, False)}
     askew = types.SimpleNamespace(__cuda_array_interface__=described)
-    for moves, complaint in [
+    for pairs, complaint in [
         ([(one, other[1:])], "out of bounds"),
         ([(one[:4], askew)], "misaligned"),
         ([(one[:4], np.ones(4, "float32"))], "host pointer"),
@@ -258,14 +259,14 @@ def test_the_stand_in_checks_what_the_kernel_touches(backend):
         ([(one[:5], None), (one[4:], None)], "race: blocks 0 and 1"),
     ]:
         with pytest.raises(orthostrat.BackendError, match="illegal memory access"):
-            move_all(moves, 2)
+            convert_all(pairs, 2)
         assert [complaint in line for line in standin.take_violations()] == [True]
 
     standin.synchronize()
     streams = [standin.Stream() for _ in range(2)]
-    move_all([(one[:10], None), (one[20:], None)], 1, streams[0].handle)
-    move_all([(one[10:20], None)], 1, streams[1].handle)
+    convert_all([(one[:10], None), (one[20:], None)], 1, streams[0].handle)
+    convert_all([(one[10:20], None)], 1, streams[1].handle)
     assert standin.violations() == []
-    move_all([(other[:1], one[9:10])], 1, streams[1].handle)
+    convert_all([(other[:1], one[9:10])], 1, streams[1].handle)
     assert [line[:27] for line in standin.take_violations()] == ["race: orthostrat_move reads"]
     standin.synchronize()

@@ -11,7 +11,7 @@ def noise(seed, size):
 
 
 @pytest.mark.ranks(2)
-def test_outputs_that_go_past_the_caches_arrive_at_any_alignment():
+def test_outputs_written_with_non_temporal_stores_are_right_at_any_alignment():
     world, part = orthostrat.get_group(), (16 << 20) + 61
     rank, whole = world.rank, noise(0, 2 * part)
     parts, memory = np.split(whole, 2), np.empty(2 * part + 128, "uint8")
@@ -38,7 +38,7 @@ def test_outputs_that_go_past_the_caches_arrive_at_any_alignment():
 
 
 @pytest.mark.ranks(3)
-def test_uneven_parts_on_both_sides_of_what_fits_beside_the_flag():
+def test_uneven_parts_are_right_on_both_sides_of_the_inline_limit():
     world, rng = orthostrat.get_group(), np.random.default_rng(0)
     for seed in range(200):
         counts = rng.choice([0, 1, 15, 16, 17, 33, 87_296, 87_296 + 16, 87_296 + 17], (3, 3))
@@ -46,5 +46,5 @@ def test_uneven_parts_on_both_sides_of_what_fits_beside_the_flag():
         received = [np.zeros(count, "uint8") for count in counts[:, world.rank]]
         world.all_to_all(received, sent[world.rank])
         assert all(np.array_equal(received[a], sent[a][world.rank]) for a in range(3)), counts
-        if seed % 3 == 0:  # Uses the slots, but does not swap the cells.
+        if seed % 3 == 0:  # Uses the slots, but not the pair buffers.
             world.broadcast(np.zeros(100_000, "uint8"), seed % 2)

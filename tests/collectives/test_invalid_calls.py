@@ -91,7 +91,7 @@ def refusals(group, backend):
 @on_backends(3)
 def test_a_refused_call_sends_nothing(backend):
     group = orthostrat.get_group()
-    # Before and after connecting. Had anything been sent, the calls that follow would meet it.
+    # Before and after connecting. Had anything been sent, the calls that follow would match it.
     for _ in range(2):
         for error, text, call in refusals(group, backend) if group.rank == 1 else []:
             place = r"^\w+ on group 'world' \[0, 1, 2\], rank 1: .*"

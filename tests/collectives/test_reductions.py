@@ -1,4 +1,4 @@
-"""The host's arithmetic, bit for bit, in both sets of loops."""
+"""The CPU's arithmetic, bit for bit, in both sets of loops."""
 
 import ctypes
 import ctypes.util

@@ -1,4 +1,4 @@
-"""shared_zeros, and the all-reduce that works on such tensors where they lie."""
+"""shared_zeros, and the all-reduce that works on such tensors with zero copies."""
 
 import contextlib
 import itertools
@@ -41,7 +41,7 @@ def arena_bytes():
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-def test_it_is_zeros_of_that_type_through_both_protocols(dtype):
+def test_shared_zeros_gives_zeros_of_the_type_through_both_protocols(dtype):
     for spelling in (dtype, np.dtype(dtype), np.dtype(dtype).type):
         tensor = shared_zeros(5, spelling)
         first, second = np.from_dlpack(tensor), np.asarray(tensor)
@@ -50,7 +50,7 @@ def test_it_is_zeros_of_that_type_through_both_protocols(dtype):
         assert second.tolist() == [0, 7, 0, 0, 0]
 
 
-def test_what_cannot_be_had_is_refused():
+def test_bad_types_and_impossible_sizes_are_refused():
     assert shared_zeros(0).shape == (0,)
     for dtype in ("complex64", "float", float, None, "float32\0", "\udc80", np.dtype(">f4")):
         with pytest.raises(ValueError, match=r"dtype must be|surrogates"):
@@ -92,10 +92,10 @@ def check_sum(world, tensor):
 
 
 @pytest.mark.ranks(3)
-def test_it_is_copied_unless_every_member_lends_and_can_map():
+def test_zero_copy_needs_every_member_to_pass_a_shared_tensor_and_map_the_others():
     world = orthostrat.get_group()
-    for lenders in ([0], [1, 2]):
-        check_sum(world, shared(LARGE) if world.rank in lenders else np.zeros(LARGE, "float32"))
+    for sharing in ([0], [1, 2]):
+        check_sum(world, shared(LARGE) if world.rank in sharing else np.zeros(LARGE, "float32"))
     tensor, out = shared(LARGE), shared(LARGE)
     tensor[:] = 1
     world.all_reduce(tensor, out=out)
@@ -117,7 +117,7 @@ def test_it_is_copied_unless_every_member_lends_and_can_map():
 
 
 @pytest.mark.ranks(2)
-def test_memory_goes_with_the_last_view_though_a_peer_has_it_mapped():
+def test_memory_is_freed_with_the_last_view_though_a_peer_has_it_mapped():
     world = orthostrat.get_group()
     for _ in range(3):
         view = shared(2 * LARGE)[LARGE:]
@@ -180,7 +180,7 @@ def test_a_call_that_never_began_leaves_the_tensor_as_it_was():
 
 
 @pytest.mark.ranks(1)
-def test_a_forked_child_cannot_change_or_free_it():
+def test_a_forked_child_cannot_change_or_free_a_shared_tensor():
     tensor = shared(LARGE)
     tensor[:] = 1
     codes = []
@@ -201,7 +201,7 @@ def test_a_forked_child_cannot_change_or_free_it():
 
 
 @pytest.mark.ranks(2)
-def test_gradient_sync_packs_into_it():
+def test_gradient_sync_packs_its_buckets_into_shared_tensors():
     world = orthostrat.get_group()
     grads = [np.full(1024, n + world.rank, "float32") for n in range(64)]
     context = orthostrat.ParallelContext(enable_all_reduce_fusion=True)

@@ -1,4 +1,4 @@
-"""Calls that do not block, batches and threads, on host memory."""
+"""Calls that do not block, batches and threads, on CPU memory."""
 
 import gc
 import os
@@ -11,17 +11,12 @@ import numpy as np
 import pytest
 from support.backends import on_backends
 from support.processes import wait_until
+from support.timing import let_run
 
 import orthostrat
 from orthostrat import BackendError, batch, new_group
 
 pytestmark = pytest.mark.ranks(2)
-
-
-@pytest.fixture
-def world():
-    orthostrat.init(timeout=60)
-    return orthostrat.get_group()
 
 
 def test_posting_waits_for_no_peer_even_one_that_has_not_started(tmp_path):
@@ -253,7 +248,7 @@ def test_a_second_thread_in_a_blocking_collective_is_refused(backend, tmp_path):
     else:
         thread = threading.Thread(target=world.all_reduce, args=[tensor])
         thread.start()
-        thread.join(0.3)  # It stays inside until rank 1 comes.
+        let_run(thread.native_id, 0.3)  # It stays inside until rank 1 comes.
         with pytest.raises(BackendError, match="another thread is inside a collective"):
             world.broadcast(backend.tensor(np.ones(1)), 0)
         if not backend.on_device:
@@ -268,10 +263,10 @@ def test_a_second_thread_in_a_blocking_collective_is_refused(backend, tmp_path):
 
 @pytest.mark.ranks(2)
 def test_a_call_may_not_race_with_a_task_for_its_tensor():
-    world, other, meeting = (new_group([0, 1], channel=name) for name in "abc")
+    world, other, gate = (new_group([0, 1], channel=name) for name in "abc")
     tensor, read = np.ones(4), np.ones(1)
     if world.rank == 1:
-        meeting.barrier()
+        gate.barrier()
     tasks = [world.all_reduce(tensor, sync_op=False) for _ in range(2)]
     tasks.append(world.all_reduce(read, out=np.empty(1), sync_op=False))
     tasks.append(other.all_reduce(read, out=np.empty(1), sync_op=False))
@@ -283,7 +278,7 @@ def test_a_call_may_not_race_with_a_task_for_its_tensor():
         ):
             with pytest.raises(ValueError, match=r"task of all_reduce.* still using this memory"):
                 call()
-        meeting.barrier()
+        gate.barrier()
     for task in tasks:
         task.wait()
     other.all_reduce(tensor)

@@ -57,12 +57,6 @@ needs_dlpack_1 = pytest.mark.skipif(
 )
 
 
-@pytest.fixture
-def world():
-    orthostrat.init(timeout=60)
-    return orthostrat.get_group()
-
-
 def frozen(values):
     result = np.array(values)
     result.flags.writeable = False
@@ -99,7 +93,7 @@ def test_standard_library_buffers(world):
     assert (scalar.value, out) == (3, b"abcd")
 
 
-def test_any_numpy_type_can_be_moved_but_not_reduced(world):
+def test_any_numpy_type_can_be_sent_but_not_reduced(world):
     record = [("a", "i1"), ("b", "f8", (2,))]
     odd = [
         "S5",
@@ -153,14 +147,14 @@ def test_scalars_are_inputs_only(world):
 def test_memory_that_only_its_interface_owns_is_kept(world):
     owners = []
 
-    class Lender:
+    class Exporter:
         @property
         def __array_interface__(self):
             made = np.arange(3.0)
             owners.append(weakref.ref(made))
             return made.__array_interface__ | {"owner": made}
 
-    task, out = world.send(Lender(), world.rank, sync_op=False), np.zeros(3)
+    task, out = world.send(Exporter(), world.rank, sync_op=False), np.zeros(3)
     assert owners[-1]() is not None
     world.recv(out, world.rank)
     task.wait()

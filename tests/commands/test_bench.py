@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import functools
-import importlib.util
 import json
 import os
 import statistics
@@ -15,6 +14,7 @@ import pytest
 import standin
 from support.backends import on_backends
 from support.devices import needs_standin
+from support.frameworks import needs_torch
 from support.hosts import two_hosts
 from support.mpis import OPENMPI, on_mpis
 from support.paths import STORED
@@ -25,7 +25,7 @@ from orthostrat import _cli, _core, _documents
 from orthostrat._cli.bench import arguments, patterns, trial
 from orthostrat._cli.bench.collectives import COLLECTIVES
 
-# Never made again: it is what users have stored. Two hosts of two ranks, under MPICH.
+# Never regenerate it: it stands for what users have stored. Two hosts of two ranks, under MPICH.
 VERSION_1 = STORED / "bench-1.json"
 BENCH = ["-m", "orthostrat", "bench", "--seconds", "0"]
 BUS_FACTORS_OF_3 = {
@@ -78,7 +78,7 @@ def one_round(monkeypatch):
 
 @on_backends(3)
 def test_every_collective_is_right_and_has_the_bandwidths_of_nccl_tests(backend, tmp_path):
-    results = results_of(f"all --sizes 1,40000 --backend {backend.carrier}", tmp_path)
+    results = results_of(f"all --sizes 1,40000 --backend {backend.reported_name}", tmp_path)
     for name, factor in BUS_FACTORS_OF_3.items():
         own = [result for result in results if result["collective"] == name]
         sizes = [0] if name == "barrier" else [12, 39996] if factor == 2 / 3 else [4, 40000]
@@ -88,7 +88,7 @@ def test_every_collective_is_right_and_has_the_bandwidths_of_nccl_tests(backend,
             assert result["algorithm_bandwidth"] == result["bytes"] / result["seconds"]
             assert result["bus_bandwidth"] == pytest.approx(factor * result["algorithm_bandwidth"])
             assert result["wrong"] == (None if name == "barrier" else 0)
-            assert result["backends"] == [backend.carrier] * (name != "barrier")
+            assert result["backends"] == [backend.reported_name] * (name != "barrier")
             assert result["op"] == ("sum" if "reduce" in name else None)
 
 
@@ -98,7 +98,7 @@ def test_every_type_and_reduction(backend, tmp_path):
     every_op = ["int8", "bfloat16"]
     cases = [(dtype, op) for dtype in every_op for op in patterns.OPS]
     cases += [("bool", "max"), ("bool", "min"), ("complex64", "avg"), ("float16", "avg")]
-    common = f"--sizes 4K --backend {backend.carrier}"
+    common = f"--sizes 4K --backend {backend.reported_name}"
     for dtype, op in cases:
         (result,) = results_of(f"reduce_scatter --dtype {dtype} --op {op} {common}", tmp_path)
         assert (result["dtype"], result["op"], result["wrong"]) == (dtype, op, 0)
@@ -128,7 +128,9 @@ def test_calls_that_stop_working_are_found_out(backend, tmp_path, monkeypatch, c
 
     for name, collective in list(COLLECTIVES.items()):
         replace_call(monkeypatch, name, functools.partial(only_once, collective.bind))
-    *results, barrier = results_of(f"all --sizes 4K --backend {backend.carrier}", tmp_path, code=1)
+    *results, barrier = results_of(
+        f"all --sizes 4K --backend {backend.reported_name}", tmp_path, code=1
+    )
     assert barrier["wrong"] is None
     assert {result["collective"]: result["wrong"] for result in results} == {
         **dict.fromkeys(["all_reduce", "all_gather", "all_to_all", "send_recv"], 2048),
@@ -157,12 +159,12 @@ def test_data_of_the_call_before_is_found(tmp_path, monkeypatch):
 
 @pytest.mark.ranks(3)
 @pytest.mark.usefixtures("one_round")
-@pytest.mark.parametrize(("op", "spoilt"), [("sum", 0.5), ("avg", 0.5), ("avg", np.nan)])
-def test_one_wrong_element_on_one_rank_is_found(op, spoilt, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("op", "error"), [("sum", 0.5), ("avg", 0.5), ("avg", np.nan)])
+def test_one_wrong_element_on_one_rank_is_found(op, error, tmp_path, monkeypatch):
     def call(group, out, tensor, op):
         group.all_reduce(tensor, op)
         if group.rank == 2:
-            memoryview(tensor)[-1] += spoilt
+            memoryview(tensor)[-1] += error
 
     replace_call(monkeypatch, "all_reduce", lambda *operands: lambda: call(*operands))
     results = results_of(f"--sizes 4,1M --op {op}", tmp_path, code=1)
@@ -219,7 +221,7 @@ def test_an_average_may_be_rounded_at_every_step(name, members):
     assert wrong(scaled[1:]) > 0
 
 
-def test_it_starts_its_own_ranks_and_writes_what_version_1_has(tmp_path):
+def test_the_command_starts_its_own_ranks_and_writes_the_fields_of_version_1(tmp_path):
     line = "-n 4 all_reduce barrier --layout nan=2,pp=1,true=-1 --sizes 8:20 --json out.json"
     finished = python(*BENCH, *line.split(), cwd=tmp_path)
     document, stored = all_right(finished, tmp_path / "out.json"), read(VERSION_1)
@@ -246,7 +248,7 @@ def test_it_starts_its_own_ranks_and_writes_what_version_1_has(tmp_path):
         assert float(row[1]) == pytest.approx(result["seconds"] * 1e6, abs=0.006)
 
 
-def test_its_ranks_need_no_numpy_and_ignore_the_working_directory(tmp_path):
+def test_the_ranks_need_no_numpy_and_ignore_the_working_directory(tmp_path):
     for folder, module in [("installed", "numpy"), ("work", "orthostrat")]:
         (tmp_path / folder).mkdir()
         (tmp_path / folder / f"{module}.py").write_text("raise ImportError")
@@ -272,7 +274,7 @@ def test_under_mpiexec(mpi, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+@needs_torch
 def test_under_torchrun(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
     command = [*loopback_only(), *torchrun, *BENCH, "--sizes", "8", "--json", "out.json"]
@@ -403,11 +405,11 @@ def test_the_json_is_whole_though_the_reader_leaves(tmp_path):
     assert finished.stderr == ""
 
 
-def test_alone_and_without_n_it_says_how_to_start(tmp_path):
+def test_without_a_launcher_or_n_the_command_says_how_to_start_ranks(tmp_path):
     finished = python(*BENCH, cwd=tmp_path)
     assert finished.returncode == 2
     assert "give -n, or start it with a launcher" in finished.stderr
 
 
-def test_sizes():
+def test_sizes_and_ranges_are_parsed_and_sorted():
     assert arguments.sizes("1MiB,8B,3k:13K,8") == [8, 3072, 6144, 12288, 13312, 1 << 20]

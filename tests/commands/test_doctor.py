@@ -44,7 +44,7 @@ def run(environ, *options, command=BARE, **settings):
 
 
 def examine(environ, *options, **settings):
-    """The components and the back ends, having checked the report's shape and the exit code."""
+    """The components and the backends, having checked the report's shape and the exit code."""
     code, text = run(environ, "--json", *options, **settings)
     report = json.loads(text)
     assert list(report) == ["schema", "ok", "components", "backends"]

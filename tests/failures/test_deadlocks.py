@@ -40,7 +40,7 @@ def test_the_rank_that_takes_its_groups_in_another_order_is_blamed():
 
 
 @pytest.mark.ranks(3, timeout=30)
-def test_a_send_against_a_collective_names_both_since_either_may_be_right():
+def test_a_send_that_faces_a_collective_blames_both_ranks():
     world = orthostrat.get_group()
     call = world.barrier if world.rank else lambda: world.send(np.ones(1), 1)
     fails(CollectiveTimeoutError, "deadlock", [0, 1], call)
@@ -91,8 +91,8 @@ def test_threads_that_all_wait_are_a_deadlock():
 @pytest.mark.ranks(2)
 def test_beside_an_idle_thread_the_timeout_shows_the_cycle():
     (idle := threading.Timer(600, print)).start()
+    orthostrat.get_group().barrier()
     group = new_group([0, 1], timeout=1 + 20 * orthostrat.get_rank())
-    group.barrier()
     text = "timed out: .* there is a cycle: rank . .* waits in recv"
     try:
         fails(CollectiveTimeoutError, text, [1], group.recv, np.ones(1), 1 - group.rank)

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -12,12 +11,13 @@ import numpy as np
 import pytest
 from support.paths import STORED
 from support.processes import clean_environ, run_together, wait_until
+from support.timing import once_blocked
 
 import orthostrat
 from orthostrat import _cli
 
 JOBS = Path(__file__).parent / "explained_jobs.py"
-# Never made again: it is what users have stored. Rank 3 slept, and the others timed out.
+# Never regenerate it: it stands for what users have stored. Rank 3 slept, and the others timed out.
 VERSION_1 = STORED / "records-1"
 RANK_3 = r"rank 3 \(pp=1, tp=1, pid \d+ on \S+\)"
 
@@ -66,7 +66,7 @@ def record(way, folder):
         ("healthy", "The records show no error, and no unfinished call"),
     ],
 )
-def test_what_went_wrong_first_is_told_in_a_few_lines(explain, tmp_path, way, told):
+def test_the_root_cause_is_reported_in_a_few_lines(explain, tmp_path, way, told):
     record(way, tmp_path)
     text = explain(tmp_path)
     assert re.search(told, text, re.S), text
@@ -89,14 +89,14 @@ def test_missing_records_leave_the_culprit(explain, folder, missing):
     assert "At fault: rank 3." in text
 
 
-def test_without_errors_the_trail_leads_to_the_rank_with_no_record(explain, folder):
+def test_without_errors_the_wait_chain_ends_at_the_rank_with_no_record(explain, folder):
     file_of(folder, 3).unlink()
     undo_errors(folder)
     assert re.search(r"for rank 3\.\n  rank 3 left no record", explain(folder))
 
 
 @pytest.mark.parametrize(("calls", "ending"), [(2, "for rank 3."), (3, "known to be missing.")])
-def test_a_death_is_told_once_wherever_the_trail_ends(explain, folder, calls, ending):
+def test_a_death_is_reported_once_wherever_the_wait_chain_ends(explain, folder, calls, ending):
     undo_errors(folder)
     text = (path := file_of(folder, 3)).read_text("utf-8").replace("SIGTERM", "death")
     path.write_text(text.replace('"calls": 2', f'"calls": {calls}'), "utf-8")
@@ -128,7 +128,7 @@ def test_names_that_the_terminal_cannot_show_are_escaped(folder):
     assert r"'\xe9tage'" in result.stdout
 
 
-def test_of_two_jobs_the_newest_is_told_unless_another_is_chosen(explain, folder):
+def test_of_two_jobs_the_newest_is_explained_unless_another_is_chosen(explain, folder):
     old = re.match(r"Job (\w+)", explain(folder))[1]
     for path in folder.iterdir():  # So that it is the older on any clock.
         path.write_bytes(
@@ -174,7 +174,7 @@ def test_a_receive_that_was_posted_ahead_makes_no_deadlock(explain, tmp_path):
     world = orthostrat.get_group()
     world.barrier()
     if world.rank == 0:
-        threading.Timer(0.6, orthostrat.write_record, [tmp_path]).start()
+        once_blocked(lambda: orthostrat.write_record(tmp_path), 0.6)
         world.recv(np.ones(1), 1)
         world.send(np.ones(1), 1)
         return
@@ -189,7 +189,7 @@ def test_a_receive_that_was_posted_ahead_makes_no_deadlock(explain, tmp_path):
 
 
 @pytest.mark.ranks(2)
-def test_a_mismatch_that_was_raised_and_got_over_is_not_called_unnoticed(explain, tmp_path):
+def test_a_mismatch_that_was_raised_and_handled_is_not_called_unnoticed(explain, tmp_path):
     world = orthostrat.get_group()
     with pytest.raises(orthostrat.MismatchError):
         world.all_reduce(np.ones(1 + world.rank))
@@ -200,7 +200,7 @@ def test_a_mismatch_that_was_raised_and_got_over_is_not_called_unnoticed(explain
     assert "Unnoticed" not in explain(tmp_path)
 
 
-def test_the_trail_finds_a_late_member_of_a_large_irregular_group(explain, tmp_path):
+def test_the_wait_chain_finds_a_late_member_of_a_large_irregular_group(explain, tmp_path):
     header = json.loads(file_of(VERSION_1, 0).read_text("utf-8").splitlines()[0])
     ranks = [rank for rank in range(20) if rank != 3]
     link = {"line": "link", "id": "a/1", "link": 1, "group": "g", "size": 19, "ranks": ranks[:16]}

@@ -1,4 +1,4 @@
-"""Members that disagree, stay away or die: who is told what, and what still works."""
+"""Members that disagree, never call or die: which rank gets which error, and what still works."""
 
 import os
 import pickle
@@ -9,15 +9,11 @@ import time
 import numpy as np
 import pytest
 from support.backends import on_backends
-from support.jobs import fails
+from support.jobs import die, fails
 from support.processes import wait_until
 
 import orthostrat
 from orthostrat import CollectiveTimeoutError, MismatchError, PeerLostError
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 @on_backends(3)
@@ -151,7 +147,7 @@ def test_a_bystander_is_told_which_call_failed():
 
 
 @pytest.mark.ranks(4)
-def test_the_jobs_timeout_reaches_fused_groups_and_an_override_stays_put():
+def test_the_jobs_timeout_reaches_fused_groups_and_an_override_affects_only_its_handle():
     orthostrat.init(timeout=0.5)
     axes = [("dp", 2, orthostrat.DPGroup), ("cp", 2, orthostrat.DPGroup)]
     strategy = orthostrat.OrthogonalStrategy(axes, {"both": ["dp", "cp"]})
@@ -268,7 +264,7 @@ def test_a_member_that_leaves_is_lost_but_its_last_call_counts(how, tmp_path):
 
 
 @pytest.mark.ranks(2, timeout=60)
-def test_shutdown_does_not_wait_for_a_peer_that_stays_away(tmp_path):
+def test_shutdown_does_not_wait_for_a_peer_that_never_calls(tmp_path):
     group = orthostrat.get_group()
     group.barrier()
     if group.rank == 0:

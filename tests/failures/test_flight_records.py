@@ -9,8 +9,7 @@ import time
 import numpy as np
 import pytest
 from support.backends import on_backends
-from support.devices import die, meet
-from support.jobs import fails
+from support.jobs import die, fails, sync_ranks
 from support.processes import all_ended, wait_until
 
 import orthostrat
@@ -41,7 +40,7 @@ def of_kind(lines, kind):
 
 
 @on_backends(2)
-def test_the_ring_keeps_the_last_calls_unasked(backend, tmp_path):
+def test_the_flight_recorder_keeps_the_last_calls_by_default(backend, tmp_path):
     world = orthostrat.get_group()
     before = time.time_ns()
     for count in range(1, 1101):
@@ -69,7 +68,7 @@ def test_an_error_is_on_file_before_it_is_raised(folder):
 
 
 @pytest.mark.ranks(3, may_die=[2])
-def test_survivors_write_the_record_of_the_dead(folder):
+def test_survivors_write_the_record_of_a_dead_rank(folder):
     world = orthostrat.get_group()
     world.broadcast(np.ones(7), 0)
     if world.rank == 2:
@@ -80,8 +79,8 @@ def test_survivors_write_the_record_of_the_dead(folder):
 
 
 @pytest.mark.ranks(2)
-def test_a_rank_that_is_blamed_is_recorded_by_its_accuser(folder):
-    meet()
+def test_a_culprits_record_is_written_by_the_rank_that_blames_it(folder):
+    sync_ranks()
     if orthostrat.get_rank() == 0:
         fails(CollectiveTimeoutError, "rank 1", [1], new_group([0, 1], timeout=0.1).barrier)
         assert len(of_kind(written(folder, 1, "blame"), "call")) >= 1
@@ -146,7 +145,7 @@ def test_totals_show_who_is_waited_for(backend):
     assert world.stats()[:3] == (0, 0, 0)
     tensor, out = backend.tensor(np.ones(6, "float32")), backend.tensor(np.ones(2, "float32"))
     world.all_reduce(tensor, sync_op=False).synchronize()
-    meet()
+    sync_ranks()
     before = world.stats()
     for _ in range(4):
         time.sleep(0.15 * (world.rank == 1))

@@ -1,6 +1,6 @@
-"""Our parsers on spoilt input: each gives a result or its own error, and nothing else.
+"""Our parsers on mutated input: each gives a result or its own error, and nothing else.
 
-Letters between hosts are fuzzed in test_sanitizers.py.
+OOB messages are fuzzed in tests/native.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ def places(value):
         yield from places(value[key])
 
 
-def spoil_values(rng, document):
+def mutate_values(rng, document):
     document = copy.deepcopy(document)
     for _ in range(rng.randint(1, 2)):
         (owner, key), (other, its_key) = rng.choices(list(places(document)), k=2)
@@ -49,16 +49,16 @@ def spoil_values(rng, document):
     return document
 
 
-def spoil_bytes(rng, content):
+def mutate_bytes(rng, content):
     at = rng.randrange(len(content))
     inserted = rng.choice([b"", rng.randbytes(1), b"9", b"-", b"[" * 2000, content[: at % 50]])
     return content[:at] + inserted + content[at + rng.choice([0, 1, 1, 8, len(content)]) :]
 
 
-def spoil(rng, content):
+def mutate(rng, content):
     if rng.random() < 0.3:
-        return spoil_bytes(rng, content)
-    return json.dumps(spoil_values(rng, json.loads(content))).encode()
+        return mutate_bytes(rng, content)
+    return json.dumps(mutate_values(rng, json.loads(content))).encode()
 
 
 def fuzz(attempt, errors):
@@ -75,7 +75,7 @@ def fuzz(attempt, errors):
 @pytest.mark.parametrize(("name", "read"), [("strategy", read_strategy), ("groups", read_groups)])
 def test_strategy_and_group_files(tmp_path, name, read):
     def attempt(rng):
-        (path := tmp_path / name).write_bytes(spoil(rng, (STORED / f"{name}-1.json").read_bytes()))
+        (path := tmp_path / name).write_bytes(mutate(rng, (STORED / f"{name}-1.json").read_bytes()))
         read(str(path))
 
     fuzz(attempt, StrategyError)
@@ -98,23 +98,23 @@ def test_checkpoints(tmp_path):
         orthostrat.load_sharded(folder, entries, orthostrat.Layout({"dp": 1}))
         return {name: tensor.tobytes() for name, tensor in tensors.items()}
 
-    def with_a_spoilt_index(rng):
-        spoilt = spoil_values(rng, document)
+    def with_a_mutated_index(rng):
+        mutated = mutate_values(rng, document)
         # Otherwise nothing would get past the checksum.
         with contextlib.suppress(ValueError):
-            spoilt["sha256"] = index._digest(spoilt)
-        (folder / "orthostrat.index.json").write_text(json.dumps(spoilt))
+            mutated["sha256"] = index._digest(mutated)
+        (folder / "orthostrat.index.json").write_text(json.dumps(mutated))
         load()
 
-    def with_a_spoilt_file(rng):
+    def with_a_mutated_file(rng):
         shutil.copytree(source, folder, dirs_exist_ok=True)
         path = rng.choice(sorted(folder.iterdir()))
-        path.write_bytes(spoil_bytes(rng, path.read_bytes()))
+        path.write_bytes(mutate_bytes(rng, path.read_bytes()))
         assert load() == due
 
     due = load()
-    fuzz(with_a_spoilt_index, CheckpointError)
-    fuzz(with_a_spoilt_file, CheckpointError)
+    fuzz(with_a_mutated_index, CheckpointError)
+    fuzz(with_a_mutated_file, CheckpointError)
 
 
 def test_flight_records(tmp_path):
@@ -128,7 +128,7 @@ def test_flight_records(tmp_path):
                 content = content.replace(b'"ended"', b'"ends"', 1)
             lines = content.splitlines()
             for at in rng.sample(range(len(lines) - 1), rng.randint(0, 2)):
-                lines[at] = spoil(rng, lines[at])
+                lines[at] = mutate(rng, lines[at])
             (tmp_path / name).write_bytes(b"\n".join(lines))
         with contextlib.redirect_stdout(io.StringIO()) as text:
             assert _cli.main(["explain", str(tmp_path), "--trace", str(tmp_path / "trace")]) == 0
@@ -160,7 +160,7 @@ def test_launchers_variables(monkeypatch):
 
 def test_unique_ids():
     def attempt(rng):
-        text = spoil_bytes(rng, rng.randbytes(128).hex().encode())
+        text = mutate_bytes(rng, rng.randbytes(128).hex().encode())
         assert nccl.parse_unique_id(text).hex() == text.decode().strip().lower()
 
     fuzz(attempt, ValueError)

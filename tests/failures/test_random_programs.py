@@ -1,4 +1,4 @@
-"""A short run of the fault matrix, and its programs against their oracle on the other back ends."""
+"""A short run of the fault matrix, and its programs against their oracle on the other backends."""
 
 import random
 import sys
@@ -15,7 +15,7 @@ import orthostrat
 
 sys.path.append(str(BENCHMARKS))
 
-import programs
+from common import programs
 
 
 def run_programs(backend):
@@ -60,7 +60,7 @@ def test_each_fault_is_blamed_on_the_planted_rank():
 
 
 @pytest.mark.parametrize(
-    "carrier",
+    "name",
     [
         pytest.param("standin", marks=[needs_standin, pytest.mark.slow]),
         pytest.param("standin-on-two-hosts", marks=needs_standin),
@@ -68,9 +68,9 @@ def test_each_fault_is_blamed_on_the_planted_rank():
         pytest.param("openmpi", marks=[needs(OPENMPI), pytest.mark.slow]),
     ],
 )
-def test_no_wrong_result_gets_past_verify(carrier):
+def test_no_wrong_result_gets_past_verify(name):
     faults = ["skipped call", *(f"wrong {what}" for what in ("size", "type", "reduction"))]
-    command = [sys.executable, BENCHMARKS / "faults.py", "--trials=1", f"--backend={carrier}"]
+    command = [sys.executable, BENCHMARKS / "faults.py", "--trials=1", f"--backend={name}"]
     command += [f"--only={fault}" for fault in faults]
     (result,) = run_together([command], clean_environ(), timeout=180)
     assert result.stderr == "", result.stdout

@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 from support.processes import limited
+from support.timing import interrupted, once_blocked
 
 import orthostrat
 from orthostrat import get_group, new_group
@@ -38,9 +39,7 @@ def test_an_interrupted_first_call_is_reported_to_a_member_that_comes_later(firs
     world, group = get_group(), new_group([0, 1], channel="first")
     world.barrier()
     if world.rank == first:
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
-        with pytest.raises(KeyboardInterrupt):
+        with interrupted():
             group.barrier()
     world.barrier()
     if world.rank != first:
@@ -81,7 +80,7 @@ def test_a_signal_handler_can_close_the_group_whose_call_it_interrupts(tmp_path)
 
     if group.rank == 0:
         signal.signal(signal.SIGALRM, close)
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        once_blocked(lambda: os.kill(os.getpid(), signal.SIGALRM))
     while group.rank == 1 and not (tmp_path / "closing").exists():
         time.sleep(0.01)
     group.all_reduce(total)

@@ -5,38 +5,34 @@ import signal
 import numpy as np
 import pytest
 from support.backends import on_backends
-from support.devices import die, meet, sum_of_ones
-from support.jobs import fails, stay_away_until
+from support.devices import sum_of_ones
+from support.jobs import build_strategy, die, fails, sync_ranks, wait_for_ranks
 from support.processes import wait_until
 
 import orthostrat
-from orthostrat import CollectiveTimeoutError, Layout, PeerLostError, StrategyError
-
-
-def build(ranks=None, **degrees):
-    return orthostrat.OrthogonalStrategy.from_layout(Layout(degrees, ranks))
+from orthostrat import CollectiveTimeoutError, PeerLostError, StrategyError
 
 
 @on_backends(4, may_die=[1])
-def test_survivors_in_other_groups_come_too(backend):
-    strategy = build(dp=2, tp=2)
+def test_survivors_in_other_groups_get_the_error_and_regroup(backend):
+    strategy = build_strategy(dp=2, tp=2)
     groups = [strategy.group("tp"), strategy.group("dp")]
     assert [sum_of_ones(backend, group) for group in groups] == [2, 2]
     assert orthostrat.live_ranks() == [0, 1, 2, 3]
-    meet()
+    sync_ranks()
     if orthostrat.get_rank() == 1:
         die()
     error = fails(
         PeerLostError, "rank 1", [1], lambda: [sum_of_ones(backend, g) for g in groups * 2]
     )
     assert orthostrat.regroup(error.culprits) == orthostrat.live_ranks() == [0, 2, 3]
-    assert sum_of_ones(backend, build([0, 2, 3], dp=3, tp=1).group("dp")) == 3
+    assert sum_of_ones(backend, build_strategy([0, 2, 3], dp=3, tp=1).group("dp")) == 3
     orthostrat.new_group([0, 2, 3], channel="end").barrier()
 
 
 @pytest.mark.ranks(4, may_die=[2, 3])
-def test_a_death_during_the_regrouping():
-    meet()
+def test_a_rank_that_dies_during_regroup_is_left_out():
+    sync_ranks()
     rank = orthostrat.get_rank()
     if rank == 2:
         wait_until(lambda: 3 not in orthostrat.live_ranks())
@@ -47,8 +43,8 @@ def test_a_death_during_the_regrouping():
 
 
 @pytest.mark.ranks(3, may_die=[2])
-def test_a_rank_that_dies_while_it_waits_for_a_late_survivor():
-    meet()
+def test_a_rank_that_dies_while_it_waits_for_a_late_survivor_is_left_out():
+    sync_ranks()
     if orthostrat.get_rank() == 2:
         signal.setitimer(signal.ITIMER_REAL, 0.4)
     elif orthostrat.get_rank() == 1:
@@ -58,18 +54,18 @@ def test_a_rank_that_dies_while_it_waits_for_a_late_survivor():
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("hosts", ["aaa", "abc"])
-def test_a_rank_that_hangs_is_left_out(pose, tmp_path, hosts):
-    rank = pose(hosts)
-    meet()
+def test_a_rank_that_hangs_is_left_out(simulate_hosts, tmp_path, hosts):
+    rank = simulate_hosts(hosts)
+    sync_ranks()
     if rank == 2:
-        stay_away_until(tmp_path, [0, 1])
+        wait_for_ranks(tmp_path, [0, 1])
         with pytest.raises(StrategyError, match="one of the lost"):
             orthostrat.regroup([2])
         return
     group = orthostrat.new_group(range(3), timeout=0.5)
     error = fails(CollectiveTimeoutError, "rank 2", [2], group.barrier)
     assert orthostrat.regroup(error.culprits) == [0, 1]
-    assert build([0, 1], dp=2).group("dp").all_gather_object(rank) == [0, 1]
+    assert build_strategy([0, 1], dp=2).group("dp").all_gather_object(rank) == [0, 1]
     (tmp_path / f"done{rank}").touch()
 
 
@@ -85,8 +81,8 @@ def test_old_groups_fail_and_new_handles_work():
 
 
 @pytest.mark.ranks(3, may_die=[2], timeout=30)
-def test_a_survivor_comes_from_a_group_that_the_other_never_made():
-    meet()
+def test_regroup_wakes_a_survivor_in_a_group_that_the_other_never_made():
+    sync_ranks()
     if orthostrat.get_rank() == 2:
         die()
     wait_until(lambda: 2 not in orthostrat.live_ranks())

@@ -19,6 +19,7 @@ from support.processes import (
     private_disk,
     wait_until,
 )
+from support.timing import let_run
 
 import orthostrat
 from orthostrat import BackendError, get_group, new_group
@@ -65,10 +66,10 @@ def test_ctrl_c_ends_any_wait_but_a_harmless_signal_does_not():
     signal.signal(signal.SIGCHLD, lambda *_: handled.set())
 
     def disturb():
-        time.sleep(0.05)
+        let_run(os.getpid(), 0.05)
         os.kill(os.getpid(), signal.SIGCHLD)
         handled.wait()
-        time.sleep(0.02)
+        let_run(os.getpid(), 0.02)
         sent_at.append(time.monotonic())
         os.kill(os.getpid(), signal.SIGINT)
 
@@ -99,7 +100,7 @@ world.barrier()"""
     for rank in (0, 1):
         process = start(code, rank)
         process.stdout.readline()
-        time.sleep(0.05)
+        let_run(process.pid, 0.05)
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=DEADLINE)[1].endswith("KeyboardInterrupt\n")
 

@@ -15,12 +15,12 @@ import multiprocessing, sys, time
 import numpy as np, orthostrat
 from orthostrat import get_group, get_rank, new_group
 
-def meet():
-    new_group([0, 1], channel="meeting").barrier()
+def sync_ranks():
+    new_group([0, 1], channel="sync").barrier()
 
-def fail_unheard(group):
+def fail_unraised(group):
     task = group.all_reduce(np.ones(4 + get_rank()), sync_op=False)
-    meet()
+    sync_ranks()
     time.sleep(0.1)
     return task
 
@@ -32,32 +32,35 @@ def ignore(call, *args):
 """
 
 PROGRAMS = {
-    "dropped": ("fail_unheard(get_group())", [1, 1]),
-    "kept but never waited for": ("task = fail_unheard(get_group())", [1, 1]),
-    "before another job": ("fail_unheard(get_group()); orthostrat.shutdown(); meet()", [1, 1]),
-    "an own status stays": ("fail_unheard(get_group()); sys.exit(3)", [3, 3]),
+    "dropped": ("fail_unraised(get_group())", [1, 1]),
+    "kept but never waited for": ("task = fail_unraised(get_group())", [1, 1]),
+    "before another job": (
+        "fail_unraised(get_group()); orthostrat.shutdown(); sync_ranks()",
+        [1, 1],
+    ),
+    "an own status stays": ("fail_unraised(get_group()); sys.exit(3)", [3, 3]),
     "another group's error is raised": (
-        "fail_unheard(get_group()); ignore(fail_unheard(new_group([0, 1], channel='b')).wait)",
+        "fail_unraised(get_group()); ignore(fail_unraised(new_group([0, 1], channel='b')).wait)",
         [1, 1],
     ),
     "a send that nobody receives": (
-        "meet(); get_rank() or get_group().send(np.ones(1), sync_op=False)",
+        "sync_ranks(); get_rank() or get_group().send(np.ones(1), sync_op=False)",
         [1, 0],
     ),
-    "raised by its task": ("ignore(fail_unheard(get_group()).wait)", [0, 0]),
-    "raised by its group": ("g = get_group(); fail_unheard(g); ignore(g.barrier)", [0, 0]),
-    "raised by verify": ("fail_unheard(get_group()); ignore(orthostrat.verify)", [0, 0]),
-    "regrouped": ("fail_unheard(get_group()); orthostrat.regroup()", [0, 0]),
+    "raised by its task": ("ignore(fail_unraised(get_group()).wait)", [0, 0]),
+    "raised by its group": ("g = get_group(); fail_unraised(g); ignore(g.barrier)", [0, 0]),
+    "raised by verify": ("fail_unraised(get_group()); ignore(orthostrat.verify)", [0, 0]),
+    "regrouped": ("fail_unraised(get_group()); orthostrat.regroup()", [0, 0]),
     "a receive is left": (
-        "meet(); get_rank() or get_group().recv(np.ones(1), sync_op=False)",
+        "sync_ranks(); get_rank() or get_group().recv(np.ones(1), sync_op=False)",
         [0, 0],
     ),
-    "two are left": ("meet(); task = get_group().recv(np.ones(1), sync_op=False)", [0, 0]),
+    "two are left": ("sync_ranks(); task = get_group().recv(np.ones(1), sync_op=False)", [0, 0]),
     "a dropped task succeeds": ("get_group().all_reduce(np.ones(1), sync_op=False)", [0, 0]),
 }
 
 
-def test_the_exit_status(tmp_path):
+def test_an_unraised_failure_makes_the_exit_status_1(tmp_path):
     commands = [
         ["env", f"RANK={rank}", f"ORTHOSTRAT_JOB_ID={tmp_path}{name}", sys.executable, "-c", code]
         for name, (program, _) in PROGRAMS.items()
@@ -73,11 +76,11 @@ def test_the_exit_status(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_the_exit_status_of_a_child_of_multiprocessing(method, tmp_path):
+def test_an_unraised_failure_makes_the_exit_status_1_under_multiprocessing(method, tmp_path):
     program = f"""
     def run(rank):
         orthostrat.init(rank=rank, world_size=2)
-        task = fail_unheard(get_group())
+        task = fail_unraised(get_group())
         rank and ignore(task.wait)
 
     if __name__ == "__main__":

@@ -3,20 +3,17 @@
 import time
 
 import pytest
-from support.devices import die, full, interrupted, meet, on_gpus, only_value, sum_of_ones
+from support.devices import full, on_gpus, only_value, sum_of_ones
 from support.gpu_tools import Torch
+from support.jobs import die, sync_ranks
+from support.timing import interrupted
 
 import orthostrat
 from orthostrat import CollectiveTimeoutError, PeerLostError, new_group
 
 
-@pytest.fixture(params=["1", "0"], ids=["blocking", "non_blocking"])
-def _either_mode(request, monkeypatch):
-    monkeypatch.setenv("NCCL_COMM_BLOCKING", request.param)
-
-
 @on_gpus(2)
-@pytest.mark.usefixtures("_either_mode")
+@pytest.mark.usefixtures("either_blocking_mode")
 def test_a_timeout_in_a_handshake_or_a_kernel_and_a_new_group_after_it(backend):
     for stage in ("handshake", "kernel", "pair"):
         group = new_group([0, 1], channel=stage)
@@ -27,14 +24,14 @@ def test_a_timeout_in_a_handshake_or_a_kernel_and_a_new_group_after_it(backend):
             (group.recv if group.rank else group.send)(
                 full(backend, 1), sync_op=False
             ).synchronize()
-        meet()
+        sync_ranks()
         if group.rank == 0:
             hasty = new_group([0, 1], channel=stage, timeout=0.5)
             call = hasty.recv if stage == "pair" else hasty.all_reduce
             with pytest.raises(CollectiveTimeoutError, match="s for rank 1"):
                 call(full(backend, 1), sync_op=False).synchronize()
             backend.finish()
-        meet()
+        sync_ranks()
         assert sum_of_ones(backend, new_group([0, 1], channel=stage)) == 2
 
 
@@ -72,15 +69,15 @@ def test_the_watchdog_frees_a_program_that_is_blocked_in_the_driver(backend, way
         backend.finish()
         with pytest.raises(CollectiveTimeoutError, match=r"call 2 on .* for rank 1"):
             group.all_reduce(full(backend, 1))
-    meet()
+    sync_ranks()
 
 
 @on_gpus(3, may_die=[2])
-@pytest.mark.usefixtures("_either_mode")
-def test_a_death_in_mid_collective_is_blamed_on_the_dead_and_survivors_regroup(backend):
+@pytest.mark.usefixtures("either_blocking_mode")
+def test_a_death_during_a_collective_is_blamed_on_the_dead_rank_and_survivors_regroup(backend):
     world, tensor = orthostrat.get_group(), full(backend, 0, 16 << 20)
     world.all_reduce(tensor, sync_op=False).synchronize()
-    meet()
+    sync_ranks()
 
     def keep_reducing():
         for _ in range(1000):
@@ -100,7 +97,7 @@ def test_a_death_in_mid_collective_is_blamed_on_the_dead_and_survivors_regroup(b
 
 
 @on_gpus(2, may_die=[1])
-def test_a_death_frees_a_replay(backend):
+def test_a_death_unblocks_a_graph_replay(backend):
     world, tensor = orthostrat.get_group(), full(backend, 1)
     sum_of_ones(backend, world)
     replay = Torch().capture(lambda: world.all_reduce(tensor))
@@ -108,7 +105,7 @@ def test_a_death_frees_a_replay(backend):
     assert only_value(tensor) == 2
     if world.rank == 0:
         replay()
-    meet()
+    sync_ranks()
     if world.rank == 1:
         die()
     backend.finish()
@@ -124,7 +121,7 @@ def test_ctrl_c_in_a_handshake(backend):
         with interrupted():
             group.all_reduce(tensor)
         assert only_value(tensor) == 1
-    meet()
+    sync_ranks()
     assert sum_of_ones(backend, new_group([0, 1])) == 2
 
 

@@ -5,18 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.devices import full, meet, on_gpus, only_value, sum_of_ones
+from support.devices import (
+    connected_world,  # noqa: F401
+    full,
+    on_gpus,
+    only_value,
+    sum_of_ones,
+)
 from support.gpu_tools import Torch, each_framework
+from support.jobs import sync_ranks
 from support.processes import wait_until
 
 import orthostrat
-
-
-@pytest.fixture
-def world(backend):
-    group = orthostrat.get_group()
-    assert sum_of_ones(backend, group) == group.nranks
-    return group
 
 
 @on_gpus(2)
@@ -54,12 +54,12 @@ def test_an_asynchronous_call_leaves_the_current_stream_free(backend, world):
     for _ in each_framework(backend):
         tensor, other = full(backend, 3), full(backend, 0)
         if world.rank == 1:
-            meet()
+            sync_ranks()
         task = world.all_reduce(tensor, sync_op=False)
         if world.rank == 0:
             other += 1
             assert (only_value(other), task.is_completed()) == (1, False)
-            meet()
+            sync_ranks()
         task.wait()
         assert only_value(tensor) == 6
 
@@ -69,14 +69,14 @@ def test_the_allocator_cannot_reuse_the_tensors_of_a_dropped_task(backend, world
     for _ in each_framework(backend):
         tensor, out = full(backend, 3), full(backend, 0)
         if world.rank == 1:
-            meet()
+            sync_ranks()
         held = weakref.ref(tensor)
         world.all_reduce(tensor, out=out, sync_op=False)
         del tensor
         if world.rank == 0:
             scribbles = [full(backend, -1) for _ in range(8)]
             assert (only_value(scribbles[0]), held() is None) == (-1, False)
-            meet()
+            sync_ranks()
         alone = orthostrat.new_group([world.rank])
         wait_until(lambda held=held, alone=alone: alone.barrier() or held() is None)
         assert only_value(out) == 6

@@ -219,7 +219,7 @@ def test_init_works_again_and_old_handles_raise():
 
 
 @pytest.mark.ranks(4)
-def test_ranks_started_by_hand_meet_through_their_store(tmp_path):
+def test_ranks_started_by_hand_rendezvous_through_their_store(tmp_path):
     job, rank = divmod(int(os.environ["RANK"]), 2)
     init(rank=rank, world_size=2, store=tmp_path / str(job), timeout=60)
     assert get_group().all_gather_object(job) == [job, job]

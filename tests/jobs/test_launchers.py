@@ -1,15 +1,14 @@
 """The example gives the same losses under every launcher, on one host."""
 
-import importlib.util
 import os
 import sys
 
 import pytest
 from support import launched
+from support.frameworks import needs_paddle, needs_torch
 from support.hosts import two_hosts
 from support.launched import reports
-from support.mpis import MPICH, each_mpi
-from support.mpis import needs as needs_mpi
+from support.mpis import MPICH, each_mpi, needs
 from support.processes import clean_environ, loopback_only, run_together
 from support.slurm import cluster
 
@@ -19,10 +18,6 @@ ENVIRON = clean_environ() | {"OMP_NUM_THREADS": "1"}
 TORCHRUN = ["-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--standalone"]
 
 
-def needs(package):
-    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
-
-
 def python(directory, *arguments):
     command = [*loopback_only(), sys.executable, *arguments]
     return reports(directory, *run_together([command], ENVIRON, directory))
@@ -30,7 +25,7 @@ def python(directory, *arguments):
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
-    """Every rank's place, losses to the last bit and back ends, under our own launcher."""
+    """Every rank's place, losses to the last bit and backends, under our own launcher."""
     launcher = ["-m", "orthostrat", "run", "-n", RANKS]
     facts = python(tmp_path_factory.mktemp("expected"), *launcher, SCRIPT, "train")
     assert facts["place"] == [[rank, RANKS, rank] for rank in range(RANKS)]
@@ -40,26 +35,26 @@ def expected(tmp_path_factory):
 @pytest.mark.parametrize(
     "arguments",
     [
-        pytest.param([*TORCHRUN, SCRIPT, "train"], id="torchrun", marks=needs("torch")),
+        pytest.param([*TORCHRUN, SCRIPT, "train"], id="torchrun", marks=needs_torch),
         pytest.param(
             [*TORCHRUN, "--max-restarts=1", SCRIPT, "train_after_a_crash"],
             id="torchrun after a restart",
-            marks=[needs("torch"), pytest.mark.slow],
+            marks=[needs_torch, pytest.mark.slow],
         ),
         pytest.param(
             [SCRIPT, "torch_spawn", RANKS],
             id="torch spawn",
-            marks=[needs("torch"), pytest.mark.slow],
+            marks=[needs_torch, pytest.mark.slow],
         ),
         pytest.param(
             ["-m", "paddle.distributed.launch", f"--nproc_per_node={RANKS}", SCRIPT, "train"],
             id="paddle launch",
-            marks=needs("paddle"),
+            marks=needs_paddle,
         ),
         pytest.param(
             [SCRIPT, "paddle_spawn", RANKS],
             id="paddle spawn",
-            marks=[needs("paddle"), pytest.mark.slow],
+            marks=[needs_paddle, pytest.mark.slow],
         ),
     ],
 )
@@ -88,7 +83,7 @@ os.environ["PMIX_RANK"] = os.environ.pop("PMI_ID")
 """
 
 
-@needs_mpi(MPICH)
+@needs(MPICH)
 @pytest.mark.parametrize(
     ("ranks", "prelude", "uses_mpi"),
     [
@@ -100,7 +95,7 @@ os.environ["PMIX_RANK"] = os.environ.pop("PMI_ID")
         pytest.param(2, f"{ONLY_PMIX}del os.environ['PMIX_RANK']", True, id="not even a rank"),
     ],
 )
-def test_mpiexec_that_gives_no_size(ranks, prelude, uses_mpi):
+def test_an_mpiexec_that_gives_no_size_starts_the_whole_job(ranks, prelude, uses_mpi):
     command = [*loopback_only(), MPICH.mpiexec, "-pmi-port", "-n", ranks, MPICH.python]
     (result,) = run_together([[*command, "-c", prelude + ADD_RANKS]], MPICH.environ(), None)
     assert sorted(result.stdout.splitlines()) == [
@@ -109,7 +104,7 @@ def test_mpiexec_that_gives_no_size(ranks, prelude, uses_mpi):
     assert result.returncode == 0
 
 
-@needs_mpi(MPICH)
+@needs(MPICH)
 def test_an_mpi_that_does_not_know_the_launcher_is_not_believed():
     command = [*loopback_only(), MPICH.python, "-c", ADD_RANKS]
     variables = {"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "2"}
@@ -134,7 +129,7 @@ def test_an_mpi_that_does_not_know_the_launcher_is_not_believed():
         ),
     ],
 )
-def test_variables_alone(variables, expected, tmp_path):
+def test_a_job_starts_from_variables_alone(variables, expected, tmp_path):
     job = 1024 + os.getpid() % 60000
     settings = [variables.format(rank=rank, size=RANKS, job=job) for rank in range(RANKS)]
     commands = [["env", *each.split(), sys.executable, SCRIPT, "train"] for each in settings]

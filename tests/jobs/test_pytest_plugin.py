@@ -278,14 +278,17 @@ def test_the_deadline_shows_where_every_rank_is(run):
         def dawdle(): time.sleep(100)
         @ranks(2)
         def test_hangs(): dawdle() if rank() else barrier()
-        @ranks(2, timeout=60)
-        def test_has_longer(): time.sleep(1.1)
     """
-    hangs, has_longer = run(source, "-o", "ranks_timeout=1").values()
+    # Long enough for the ranks to start and get there on a busy machine.
+    (hangs,) = run(source, "-o", "ranks_timeout=4").values()
     pytest.LineMatcher(hangs.longreprtext.splitlines()).fnmatch_lines(
-        ["*not end within 1 s", "rank 0 was at:", "* in barrier", "rank 1 was at:", "* in dawdle"]
+        ["*not end within 4 s", "rank 0 was at:", "* in barrier", "rank 1 was at:", "* in dawdle"]
     )
-    assert has_longer.passed
+
+
+def test_a_marks_timeout_overrides_the_default(run):
+    source = "@ranks(2, timeout=60)\ndef test_it(): time.sleep(0.2)"
+    assert run(source, "-o", "ranks_timeout=0.1")["test_it"].passed
 
 
 def test_bad_marks_are_errors_of_their_own_test(run):
@@ -323,7 +326,7 @@ def test_ranks_inherit_nothing_from_earlier_tests(run):
 
 
 @pytest.mark.parametrize("at_import", ["pool.submit(int).result()", "orthostrat.get_rank()"])
-def test_ranks_start_afresh_if_importing_spoils_forks(pytester, write, at_import):
+def test_ranks_are_spawned_if_importing_makes_forking_unsafe(pytester, write, at_import):
     write(f"""
         from concurrent.futures import ThreadPoolExecutor
         pool = ThreadPoolExecutor(1)

@@ -147,17 +147,17 @@ def test_only_rank_0_reads_stdin(run):
 
 
 @pytest.mark.parametrize(
-    ("ending", "code", "fate"),
+    ("ending", "code", "described"),
     [
         ("sys.exit(7)", 7, "exited with code 7"),
         ("os.kill(os.getpid(), 9)", 137, "was killed by SIGKILL"),
     ],
 )
-def test_one_failure_stops_the_rest(run, ending, code, fate):
+def test_one_failure_stops_the_rest(run, ending, code, described):
     result = run("-n 3", f"time.sleep(100) if RANK != 1 else {ending}")
     assert result.returncode == code
     assert result.stderr.decode().splitlines() == [
-        f"orthostrat: rank 1 failed first: it {fate}",
+        f"orthostrat: rank 1 failed first: it {described}",
         "orthostrat: stopped ranks 0, 2",
     ]
 
@@ -177,10 +177,17 @@ def test_a_rank_that_will_not_stop_is_killed(run):
 def test_the_root_cause_is_named_though_its_peer_exits_first(run):
     source = """
         import atexit
+        def outlive(rank):
+            while os.path.exists(f"/proc/{pids[rank]}"):
+                time.sleep(0.005)
         if RANK == 1:
-            atexit.register(time.sleep, 0.5)  # Runs after the shutdown that is registered below.
+            # These run after the shutdown that is registered below, the last one first.
+            atexit.register(time.sleep, 0.2)
+            atexit.register(outlive, 0)
         import orthostrat
-        orthostrat.get_group().barrier()
+        pids = orthostrat.get_group().all_gather_object(os.getpid())
+        if RANK < 2:
+            outlive(2)
         if RANK == 1:
             sys.exit(5)
         if RANK == 0:

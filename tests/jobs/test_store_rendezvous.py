@@ -1,4 +1,4 @@
-"""Ranks that pose as being on several hosts, with a store and no MPI."""
+"""Ranks on several simulated hosts, with a store and no MPI."""
 
 import contextlib
 import os
@@ -9,8 +9,8 @@ import warnings
 import numpy as np
 import pytest
 import standin
-from support.devices import die, full, live, meet, on_standin, only_value, sum_of_ones
-from support.jobs import fails
+from support.devices import full, live, on_standin, only_value, sum_of_ones
+from support.jobs import die, fails, sync_ranks
 from support.processes import DEADLINE, clean_environ, started, wait_until
 
 import orthostrat
@@ -36,8 +36,8 @@ def exchange_objects():
 
 
 @pytest.mark.ranks(4)
-def test_objects_cross_hosts_and_host_tensors_stay_inside_one(pose, tmp_path):
-    rank = pose("abab")
+def test_objects_cross_hosts_but_cpu_tensors_stay_node_local(simulate_hosts, tmp_path):
+    rank = simulate_hosts("abab")
     for _ in range(2):
         exchange_objects()
         assert orthostrat.get_hosts() == list("abab")
@@ -62,8 +62,8 @@ def test_objects_cross_hosts_and_host_tensors_stay_inside_one(pose, tmp_path):
         pytest.param("paddle", marks=pytest.mark.slow),
     ],
 )
-def test_a_frameworks_store(pose, tmp_path, kind):
-    rank = pose("aab")
+def test_a_frameworks_store_carries_barriers_and_objects(simulate_hosts, tmp_path, kind):
+    rank = simulate_hosts("aab")
     if kind == "paddle":
         core = pytest.importorskip("paddle").base.core
     else:
@@ -84,17 +84,17 @@ def test_a_frameworks_store(pose, tmp_path, kind):
 
 
 @pytest.mark.ranks(4)
-def test_failures_name_their_culprit_and_new_handles_work(pose):
-    rank = pose("aabb")
+def test_failures_name_their_culprit_and_new_handles_work(simulate_hosts):
+    rank = simulate_hosts("aabb")
     for absent, connected in [(0, False), (3, False), (0, True), (2, True)]:
         channel = f"{absent} {connected}"
         group = new_group(range(4), channel=channel, timeout=0.3)
         if connected:
             new_group(range(4), channel=channel).barrier()
-        meet()
+        sync_ranks()
         if rank != absent:
             fails(CollectiveTimeoutError, f"s for rank {absent}", [absent], group.barrier)
-        meet()
+        sync_ranks()
         fails(CollectiveTimeoutError, f"s for rank {absent}", [absent], group.barrier)
         assert new_group(range(4), channel=channel).all_gather_object(rank) == [0, 1, 2, 3]
     for odd in (0, 3, 0, 1):
@@ -104,10 +104,11 @@ def test_failures_name_their_culprit_and_new_handles_work(pose):
 
 
 @pytest.mark.ranks(3)
-def test_a_rank_that_never_joins_is_named(pose, tmp_path):
-    if pose("abc") == 1:
+def test_a_rank_that_never_joins_is_named(simulate_hosts, tmp_path):
+    if simulate_hosts("abc") == 1:
         wait_until(lambda: len(list(tmp_path.glob("done*"))) == 2)
         return
+    new_group([0, 2]).barrier()  # Or one that starts late would be blamed too.
     group = new_group(range(3), timeout=0.2)
     fails(CollectiveTimeoutError, "rank 1 does not answer", [1], group.barrier)
     pair = new_group([group.rank, 1], timeout=0.2)
@@ -117,8 +118,8 @@ def test_a_rank_that_never_joins_is_named(pose, tmp_path):
 
 @pytest.mark.ranks(4, may_die=[3])
 @pytest.mark.parametrize("how", ["dies", "shuts down"])
-def test_a_lost_member_is_reported_to_other_hosts(pose, how):
-    rank = pose("aabb")
+def test_a_lost_member_is_reported_to_other_hosts(simulate_hosts, how):
+    rank = simulate_hosts("aabb")
     get_group().barrier()
     if rank == 3:
         die() if how == "dies" else orthostrat.shutdown()
@@ -128,8 +129,8 @@ def test_a_lost_member_is_reported_to_other_hosts(pose, how):
 
 
 @pytest.mark.ranks(2)
-def test_a_group_that_one_closed_and_the_other_failed_connects_again(pose):
-    rank = pose("ab")
+def test_a_group_that_one_closed_and_the_other_failed_connects_again(simulate_hosts):
+    rank = simulate_hosts("ab")
     for closer in (0, 1, 1, 0):
         group = new_group([0, 1])
         assert group.all_gather_object(rank) == [0, 1]
@@ -141,18 +142,18 @@ def test_a_group_that_one_closed_and_the_other_failed_connects_again(pose):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("hosts", ["abb", "abc"])
-def test_a_rank_that_leaves_before_its_first_call_is_reported(pose, tmp_path, hosts):
-    rank = pose(hosts)
+def test_a_rank_that_leaves_before_its_first_call_is_reported(simulate_hosts, tmp_path, hosts):
+    rank = simulate_hosts(hosts)
     orthostrat.init()
     if hosts == "abb" and rank > 0:
-        new_group([1, 2]).barrier()  # Only its neighbour sees it go.
+        new_group([1, 2]).barrier()  # Only the node-local rank sees it leave.
     if rank == 2:
         if hosts == "abc":
-            # It says goodbye to the first member, once that has greeted it.
-            (mailbox,) = tmp_path.glob("store/*/2/*")
-            since = mailbox.stat().st_mtime_ns
+            # It sends the first member a disconnect, once it has that member's hello.
+            (inbox,) = tmp_path.glob("store/*/2/*")
+            since = inbox.stat().st_mtime_ns
             (tmp_path / "go").touch()
-            wait_until(lambda: mailbox.stat().st_mtime_ns > since and not os.listdir(mailbox))
+            wait_until(lambda: inbox.stat().st_mtime_ns > since and not os.listdir(inbox))
         orthostrat.shutdown()
         (tmp_path / "go").touch()
         return
@@ -161,8 +162,8 @@ def test_a_rank_that_leaves_before_its_first_call_is_reported(pose, tmp_path, ho
 
 
 @on_standin(3)
-def test_nccl_connects_checks_times_out_and_regroups(backend, pose):
-    rank = pose("abb")
+def test_nccl_connects_checks_times_out_and_regroups(backend, simulate_hosts):
+    rank = simulate_hosts("abb")
     orthostrat.init(check=True)
     world = get_group()
     assert sum_of_ones(backend, world) == 3
@@ -174,26 +175,28 @@ def test_nccl_connects_checks_times_out_and_regroups(backend, pose):
     world.all_gather(parts, full(backend, rank, rank))
     assert only_value(parts[2]) == 2
     standin.synchronize(backend.device)
-    meet()
+    sync_ranks()
     fails(MismatchError, "size", [1], world.all_reduce, full(backend, 1, 4 + (rank == 1)))
     orthostrat.shutdown()
 
     assert sum_of_ones(backend, get_group()) == 3
-    meet()
+    sync_ranks()
     if rank != 1:
         hasty = new_group(range(3), timeout=0.3)
         fails(CollectiveTimeoutError, "for rank 1", [1], sum_of_ones, backend, hasty)
         wait_until(lambda: not live())
         assert sum_of_ones(backend, new_group([0, 2])) == 2
-    meet()
+    sync_ranks()
 
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(
     ("hosts", "degree", "warned"), [("abab", 2, [0, 2]), ("aabb", 2, []), ("aabb", 4, [])]
 )
-def test_a_tensor_axis_that_needlessly_crosses_hosts_warns_once(pose, hosts, degree, warned):
-    rank = pose(hosts)
+def test_a_tensor_axis_that_needlessly_crosses_hosts_warns_once(
+    simulate_hosts, hosts, degree, warned
+):
+    rank = simulate_hosts(hosts)
     orthostrat.get_hosts()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -207,8 +210,8 @@ def test_a_tensor_axis_that_needlessly_crosses_hosts_warns_once(pose, hosts, deg
 
 
 @pytest.mark.ranks(2)
-def test_hosts_with_no_store_are_told_to_set_one(pose, monkeypatch):
-    pose("ab")
+def test_hosts_with_no_store_are_told_to_set_one(simulate_hosts, monkeypatch):
+    simulate_hosts("ab")
     monkeypatch.delenv("ORTHOSTRAT_STORE")
     with pytest.raises(BackendError, match=r"different hosts.* set ORTHOSTRAT_STORE"):
         get_group().barrier()
@@ -245,7 +248,7 @@ os._exit(0)
 
 
 @pytest.mark.parametrize("first", [0, 1])
-def test_what_a_killed_job_left_confuses_nobody_and_goes(by_hand, tmp_path, first):
+def test_the_leftovers_of_a_killed_job_are_ignored_and_removed(by_hand, tmp_path, first):
     store = tmp_path / "store"
     for rank in (0, 1):
         assert by_hand(f"WAIT = {rank}{ASK_AND_DIE}", rank)().returncode == 0
@@ -258,10 +261,10 @@ def test_what_a_killed_job_left_confuses_nobody_and_goes(by_hand, tmp_path, firs
     assert len(stale) == 2
 
     early = by_hand(GATHER("early"), first)
-    # It has written to the dead rank's mailbox before the living one starts.
+    # It has written to the dead rank's inbox before the living one starts.
     (dead,) = store.glob(f"*/{1 - first}/*")
-    letters = len(os.listdir(dead))
-    wait_until(lambda: len(os.listdir(dead)) > letters)
+    messages = len(os.listdir(dead))
+    wait_until(lambda: len(os.listdir(dead)) > messages)
     late = by_hand(GATHER("late"), 1 - first)
     expected = f"{['early', 'late'][:: 1 - 2 * first]}\n"
     assert [(r.stdout, r.stderr) for r in (early(), late())] == [(expected, "")] * 2
@@ -280,18 +283,18 @@ orthostrat.new_group([1, 2]).barrier()
 def test_a_job_ends_undisturbed_by_a_rank_that_has_begun_the_next(by_hand, tmp_path):
     slow = [by_hand(LINGER, rank, size=3) for rank in (1, 2)]
     assert by_hand("orthostrat.get_group().barrier()", 0, size=3)().returncode == 0
-    (mailbox,) = tmp_path.glob("store/*/1/*")
-    wait_until(lambda: not os.listdir(mailbox))
-    quiet_since = mailbox.stat().st_mtime_ns
+    (inbox,) = tmp_path.glob("store/*/1/*")
+    wait_until(lambda: not os.listdir(inbox))
+    quiet_since = inbox.stat().st_mtime_ns
     hasty = by_hand(GATHER(0), 0, size=3)
-    wait_until(lambda: mailbox.stat().st_mtime_ns > quiet_since and not os.listdir(mailbox))
+    wait_until(lambda: inbox.stat().st_mtime_ns > quiet_since and not os.listdir(inbox))
     (tmp_path / "store.go").touch()
     assert [finish().stderr for finish in slow] == ["", ""]
     others = [by_hand(GATHER(rank), rank, size=3) for rank in (1, 2)]
     assert [finish().stdout for finish in (hasty, *others)] == ["[0, 1, 2]\n"] * 3
 
 
-def test_one_rank_jobs_share_a_store_and_hear_of_a_bad_one(tmp_path):
+def test_one_rank_jobs_share_a_store_and_report_a_bad_one(tmp_path):
     code = "import orthostrat; orthostrat.init()"
     nested = (
         f"{code}; import subprocess, sys; subprocess.check_call([sys.executable, '-c', {code!r}])"
@@ -307,20 +310,20 @@ def test_one_rank_jobs_share_a_store_and_hear_of_a_bad_one(tmp_path):
         assert "must be a directory that all ranks can write to" in finish().stderr
 
 
-def test_two_hosts_that_claim_one_rank(by_hand, tmp_path):
+def test_two_hosts_that_claim_one_rank_are_an_error(by_hand, tmp_path):
     earlier = by_hand(GATHER(0), 0)
     wait_until(lambda: list(tmp_path.glob("store/*/0/*")))
     by_hand(GATHER(0), 0, host="other")
     assert "two processes claim" in earlier().stderr
 
 
-def test_ranks_that_disagree_on_the_size(by_hand):
+def test_ranks_that_disagree_on_the_size_are_named(by_hand):
     one, zero = by_hand(GATHER(0), 1, size=3), by_hand(GATHER(0), 0)
     assert "rank 1 was told that the job has 3 ranks, and rank 0 that it has 2" in zero().stderr
     assert "rank 0 was told that the job has 2 ranks, and rank 1 that it has 3" in one().stderr
 
 
-def test_a_store_that_is_a_file(by_hand, tmp_path):
+def test_a_store_that_is_a_file_is_refused_and_kept(by_hand, tmp_path):
     (tmp_path / "store").write_text("kept")
     assert "must be a directory that all ranks can write to" in by_hand(GATHER(0), 0)().stderr
     assert (tmp_path / "store").read_text() == "kept"

@@ -9,6 +9,7 @@ import pytest
 import standin
 from support import launched
 from support.devices import needs_standin
+from support.frameworks import needs_paddle, needs_torch
 from support.hosts import INTERFACE, two_hosts
 from support.launched import reports
 from support.mpis import MPICH, OPENMPI, each_mpi, needs, on_mpis
@@ -20,9 +21,6 @@ SCRIPT = launched.__file__
 TRAIN = [SCRIPT, "train", "--dp=2", "--mp=2"]
 NAMES = ["alpha", "alpha", "beta", "beta"]
 PLACES = [[rank, 4, rank % 2] for rank in range(4)]
-
-needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
-needs_paddle = pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="needs paddle")
 
 
 @pytest.fixture
@@ -48,7 +46,7 @@ def test_mpi_itself_sees_two_hosts(hosts, mpi):
     assert result.stdout == f"{[(name, 2) for name in NAMES]}\n", result.stderr
 
 
-# Host tensors: shared memory within a host, and MPI between the two.
+# CPU tensors: shared memory within a host, and MPI between the two.
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +105,7 @@ def assert_used_gpus(hosts, results, word="only"):
 
 @pytest.mark.slow
 @needs_standin
-def test_ranks_by_hand_meet_in_a_directory(hosts, environ):
+def test_ranks_started_by_hand_rendezvous_in_a_directory(hosts, environ):
     store = hosts.directory / "store"
     commands = [
         getattr(hosts, name).command(
@@ -143,7 +141,7 @@ def test_the_documented_slurm_script(hosts, slurm, environ):
         pytest.param("--rdzv-backend=c10d --rdzv-endpoint=alpha --rdzv-id=job", "3", id="c10d"),
     ],
 )
-def test_torchrun_lends_its_store_before_and_after_a_restart(hosts, environ, options, dying):
+def test_torchruns_store_is_used_before_and_after_a_restart(hosts, environ, options, dying):
     def command_on(host):
         torchrun = [sys.executable, "-m", "torch.distributed.run", *options.format(host).split()]
         torchrun += ["--nnodes=2", "--nproc-per-node=2", "--max-restarts=1"]
@@ -155,7 +153,7 @@ def test_torchrun_lends_its_store_before_and_after_a_restart(hosts, environ, opt
 @pytest.mark.slow
 @needs_standin
 @needs_torch
-def test_ranks_by_hand_meet_through_init_process_group(hosts, environ):
+def test_ranks_started_by_hand_rendezvous_through_init_process_group(hosts, environ):
     commands = [
         getattr(hosts, name).command(
             *("env", f"RANK={rank}", f"LOCAL_RANK={rank % 2}"),
@@ -170,7 +168,7 @@ def test_ranks_by_hand_meet_through_init_process_group(hosts, environ):
 @pytest.mark.slow
 @needs_standin
 @needs_paddle
-def test_paddle_lends_its_store(hosts, environ):
+def test_paddles_store_is_used(hosts, environ):
     def command_on(host):
         launch = [sys.executable, "-m", "paddle.distributed.launch", f"--log_dir=log{host}"]
         launch += [f"--master={hosts.alpha.address}:29500", "--nnodes=2", f"--rank={host}"]

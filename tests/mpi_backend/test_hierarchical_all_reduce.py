@@ -8,20 +8,20 @@ import platform
 import resource
 import signal
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import on_mpi
-from support.jobs import fails
+from support.jobs import fails, sync_ranks
 from support.mpis import MPICH, OPENMPI, on_mpis, on_mpis_with, script
 from support.processes import limited, state, wait_until
+from support.timing import interrupted
 
 import orthostrat
 from orthostrat import BackendError, CollectiveTimeoutError, MismatchError, PeerLostError
 
-WINDOW = (2 << 20) // 4
+CHUNK = (2 << 20) // 4
 """In float32 elements."""
 
 
@@ -64,7 +64,7 @@ def sums_go_host_by_host_in_the_members_order(world):
     rank, size = world.rank, world.nranks
     for ranks in (world.ranks, [*range(size - 1, 1, -1), 0, 1]):
         group = orthostrat.new_group(ranks, keep_order=True)
-        for length in (1, 1001, 63 << 8, 50_001, WINDOW, 2 * WINDOW + 1):
+        for length in (1, 1001, 63 << 8, 50_001, CHUNK, 2 * CHUNK + 1):
             expected, given = sum_host_by_host(ranks, length), noise(rank, length)
             group.all_reduce(given, "avg", out=(out := np.empty_like(given)))
             assert np.array_equal(out, expected / np.float32(size))
@@ -83,7 +83,7 @@ def memory_is_taken_once_and_given_back(world):
         world.all_reduce(np.ones(1))
         taken = shared_bytes() - before
         assert bool(taken) == (os.environ["HOSTS"].count(host_of(world.rank)) > 1)
-        world.all_reduce(tensor := np.ones(5 * WINDOW, "float32"))
+        world.all_reduce(tensor := np.ones(5 * CHUNK, "float32"))
         assert (shared_bytes() - before, set(np.unique(tensor))) == (taken, {world.nranks})
         world.close()
         assert (shared_bytes(), open_segments()) == (before, files)
@@ -93,7 +93,7 @@ def asking_for_mpi_shares_no_memory():
     orthostrat.init("mpi")
     orthostrat.get_group().all_reduce(tensor := np.ones(1001))
     assert set(tensor) == {orthostrat.get_world_size()}
-    assert shared_bytes() < 4 * WINDOW
+    assert shared_bytes() < 4 * CHUNK
 
 
 def one_host_that_asks_for_mpi_decides_for_all():
@@ -101,11 +101,11 @@ def one_host_that_asks_for_mpi_decides_for_all():
     orthostrat.init("mpi" if os.environ["ORTHOSTRAT_HOST_ID"] == "b" else None)
     orthostrat.get_group().all_reduce(tensor := np.ones(1001))
     assert set(tensor) == {3}
-    assert shared_bytes() < 4 * WINDOW
+    assert shared_bytes() < 4 * CHUNK
 
 
-def waiting_for_a_neighbour_moves_the_users_messages(tmp_path):
-    """With a store, nothing else of ours calls MPI meanwhile. Rank 2 is no carrier."""
+def a_node_local_wait_progresses_the_users_messages(tmp_path):
+    """With a store, nothing else of ours calls MPI meanwhile. Rank 2 is not its host's leader."""
     orthostrat.init(store=tmp_path)
     world, comm = orthostrat.get_group(), sys.modules["mpi4py.MPI"].COMM_WORLD
     world.all_reduce(np.ones(1))
@@ -134,31 +134,31 @@ def an_average_ignores_one_ranks_rounding_mode(world):
 
 
 @on_mpis_with("hosts", ["abbab", "cbabcab", "baaca"], quick={"abbab": OPENMPI, "baaca": MPICH})
-def test_members_in_any_order_and_number(mpi, hosts, tmp_path):
+def test_sums_are_right_for_members_in_any_order_and_number(mpi, hosts, tmp_path):
     tests = [sums_go_host_by_host_in_the_members_order, memory_is_taken_once_and_given_back]
     passes(mpi, hosts, tests, tmp_path)
 
 
-def takes_two_levels(ranks, length):
+def is_hierarchical(ranks, length):
     group, before = orthostrat.new_group(ranks), shared_bytes()
     if group.is_member():
         group.all_reduce(tensor := np.ones(length, "float32"))
         assert set(np.unique(tensor)) == {len(ranks)}
-    return orthostrat.get_group().broadcast_object(shared_bytes() - before > 4 * WINDOW, 0)
+    return orthostrat.get_group().broadcast_object(shared_bytes() - before > 4 * CHUNK, 0)
 
 
-def levels_are_left_out_where_they_cannot_pay(world):
+def the_hierarchy_is_skipped_where_it_cannot_help(world):
     """On hosts that have 2, 1, 1... members, or 9 and 1."""
     world.barrier()
-    assert not takes_two_levels([0, 9], WINDOW)
-    assert not takes_two_levels(range(10), 1001)
-    assert takes_two_levels(range(10), WINDOW + 1) == (host_of(2) != host_of(0))
-    assert takes_two_levels([*range(8), 9], 1)
+    assert not is_hierarchical([0, 9], CHUNK)
+    assert not is_hierarchical(range(10), 1001)
+    assert is_hierarchical(range(10), CHUNK + 1) == (host_of(2) != host_of(0))
+    assert is_hierarchical([*range(8), 9], 1)
 
 
 @on_mpis_with("hosts", ["aabcdefghi", "aaaaaaaaab"], quick={})
-def test_many_or_lopsided_hosts(mpi, hosts, tmp_path):
-    passes(mpi, hosts, [levels_are_left_out_where_they_cannot_pay], tmp_path)
+def test_the_flat_all_reduce_is_used_where_a_hierarchy_cannot_help(mpi, hosts, tmp_path):
+    passes(mpi, hosts, [the_hierarchy_is_skipped_where_it_cannot_help], tmp_path)
 
 
 @on_mpis(slow=[MPICH])
@@ -174,13 +174,13 @@ def test_every_type_and_reduction_and_tasks(mpi, tmp_path):
         memory_that_is_not_aligned,
         asking_for_mpi_shares_no_memory,
         one_host_that_asks_for_mpi_decides_for_all,
-        waiting_for_a_neighbour_moves_the_users_messages,
+        a_node_local_wait_progresses_the_users_messages,
     ]
     passes(mpi, "aba", tests, tmp_path)
 
 
 def a_dropped_task_goes_on_by_itself(world):
-    world.all_reduce(np.ones(2 * WINDOW), out=(out := np.zeros(2 * WINDOW)), sync_op=False)
+    world.all_reduce(np.ones(2 * CHUNK), out=(out := np.zeros(2 * CHUNK)), sync_op=False)
     wait_until(lambda: out.min() == out.max() == 3)
     world.barrier()
 
@@ -196,8 +196,8 @@ def checking_passes_every_kind_of_call_that_agrees(world):
     world.all_gather(out := np.zeros(6), np.full(world.rank + 1, world.rank, "d"), counts=[1, 2, 3])
     assert out.tolist() == [0, 1, 1, 2, 2, 2]
     assert world.all_gather_object(world.rank) == [0, 1, 2]
-    world.all_reduce(tensor := noise(world.rank, WINDOW + 1))
-    assert np.array_equal(tensor, sum_host_by_host(world.ranks, WINDOW + 1))
+    world.all_reduce(tensor := noise(world.rank, CHUNK + 1))
+    assert np.array_equal(tensor, sum_host_by_host(world.ranks, CHUNK + 1))
     # All three calls look alike but for their counts.
     counts = [1, 2, 3] if world.rank != 1 else [2, 2, 3]
     given = np.ones(counts[world.rank])
@@ -217,15 +217,11 @@ def test_checking_gives_the_messages_of_shared_memory(mpi, tmp_path):
 # Faults, on hosts "aab". Messages stay small, so that MPI finishes them and the job ends well.
 
 
-def meet():
-    orthostrat.new_group(range(3), channel="meeting").barrier()
-
-
 def connected(channel, timeout=None, has_memory=True):
     """A handle with that timeout on a group that is connected already."""
     group = orthostrat.new_group(range(3), channel=channel)
     group.all_reduce(np.ones(1)) if has_memory else group.connect()
-    meet()
+    sync_ranks()
     return orthostrat.new_group(range(3), channel=channel, timeout=timeout)
 
 
@@ -235,10 +231,10 @@ def a_missing_member_is_named_on_both_hosts(world):
         if world.rank != missing:
             text = f"s for rank {missing}"
             fails(CollectiveTimeoutError, text, [missing], group.all_reduce, np.ones(1))
-        meet()
+        sync_ranks()
 
 
-def a_stopped_neighbour_is_named(world):
+def a_stopped_node_local_rank_is_named(world):
     group = connected("stopped", 0.2)
     pid = world.broadcast_object(os.getpid(), 1)
     if world.rank == 1:
@@ -248,38 +244,37 @@ def a_stopped_neighbour_is_named(world):
         fails(CollectiveTimeoutError, "rank 1 does not answer", [1], group.all_reduce, np.ones(1))
         orthostrat.new_group([0, 2]).barrier()
         os.kill(pid, signal.SIGCONT)
-    meet()
+    sync_ranks()
 
 
-def a_neighbour_that_closes_is_lost(world):
-    for leaver, has_memory in ((0, False), (1, True)):
-        group = connected(f"closed by {leaver}", has_memory=has_memory)
-        if world.rank == leaver:
+def a_node_local_rank_that_closes_is_lost(world):
+    for closer, has_memory in ((0, False), (1, True)):
+        group = connected(f"closed by {closer}", has_memory=has_memory)
+        if world.rank == closer:
             group.close()
         else:
-            fails(PeerLostError, f"rank {leaver} closed", [leaver], group.all_reduce, np.ones(1))
-        meet()
+            fails(PeerLostError, f"rank {closer} closed", [closer], group.all_reduce, np.ones(1))
+        sync_ranks()
 
 
-def ctrl_c_ends_a_wait_for_a_neighbour(world):
+def ctrl_c_ends_a_node_local_wait(world):
     group = connected("interrupted")
     if world.rank == 0:
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
+        with interrupted():
             group.all_reduce(np.ones(1))
     elif world.rank == 2:
         fails(PeerLostError, "rank 0 was interrupted", [0], group.all_reduce, np.ones(1))
-    meet()
+    sync_ranks()
 
 
-def neighbours_that_disagree_are_noticed_without_checking():
+def a_node_local_mismatch_is_noticed_without_checking():
     orthostrat.init(check=False)
     world = orthostrat.get_group()
     group = connected("unchecked")
     tensor = np.ones(4, "int32" if world.rank == 1 else "float32")
     fails(MismatchError, "they would say how: ranks 0, 1", [0, 1], group.all_reduce, tensor)
     assert set(tensor) == {1}
-    meet()
+    sync_ranks()
 
 
 def a_host_without_memory_fails_the_group(world):
@@ -289,7 +284,7 @@ def a_host_without_memory_fails_the_group(world):
             group.all_reduce(np.ones(1))
     else:
         fails(PeerLostError, "rank 0 left .* shared memory", [0], group.all_reduce, np.ones(1))
-    meet()
+    sync_ranks()
     connected("short").all_reduce(tensor := np.ones(1))
     assert tensor[0] == 3
 
@@ -298,10 +293,10 @@ def a_host_without_memory_fails_the_group(world):
 def test_faults_name_their_culprits(mpi, tmp_path):
     tests = [
         a_missing_member_is_named_on_both_hosts,
-        a_stopped_neighbour_is_named,
-        a_neighbour_that_closes_is_lost,
-        ctrl_c_ends_a_wait_for_a_neighbour,
-        neighbours_that_disagree_are_noticed_without_checking,
+        a_stopped_node_local_rank_is_named,
+        a_node_local_rank_that_closes_is_lost,
+        ctrl_c_ends_a_node_local_wait,
+        a_node_local_mismatch_is_noticed_without_checking,
         a_host_without_memory_fails_the_group,
     ]
     passes(mpi, "aab", tests, tmp_path)

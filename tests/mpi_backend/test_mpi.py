@@ -34,12 +34,12 @@ def test_any_communicator_is_a_world_and_the_users_calls_are_undisturbed(mpi):
     half.Set_errhandler(MPI.ERRORS_ARE_FATAL)
     rooms = np.zeros((2, 1))
     waiting = [comm.Irecv(room) for comm, room in zip((half, MPI.COMM_WORLD), rooms)]
-    for backend, carrier in ((None, "shm"), ("mpi", "mpi")):
+    for backend, reported in ((None, "shm"), ("mpi", "mpi")):
         init(backend, comm=half)
         init(backend, comm=half)
         world = get_group()
         assert (get_rank(), get_world_size(), get_local_rank()) == (half.rank, 2, half.rank)
-        assert world.backend_for(b"") == carrier
+        assert world.backend_for(b"") == reported
         task = world.all_reduce(tensor := np.full(1 << 16, outer), sync_op=False)
         assert half.allreduce(1) == 2
         task.wait()
@@ -92,7 +92,7 @@ def test_a_group_hands_out_a_communicator_and_the_user_may_finalise(mpi):
 
 
 @on_mpis(slow=[OPENMPI])
-def test_each_group_of_a_job_takes_its_own_back_end(mpi):
+def test_each_group_of_a_job_chooses_its_own_backend(mpi):
     code = """
     import contextlib, standin
     rank = int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])

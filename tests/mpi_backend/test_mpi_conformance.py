@@ -1,4 +1,4 @@
-"""The MPI back end passes the tests of shared memory, on MPICH and on Open MPI."""
+"""The MPI backend passes the tests of shared memory, on MPICH and on Open MPI."""
 
 import ml_dtypes
 import numpy as np
@@ -14,8 +14,8 @@ def test_conformance(mpi, ranks, tmp_path):
     assert_passes(mpi, ranks, ["collectives/test_conformance.py"], tmp_path)
 
 
-def messages_of_several_pieces(world):
-    """The conformance suite's stay within one."""
+def messages_of_several_chunks(world):
+    """The conformance suite's messages fit in one chunk."""
     rank, size = world.rank, world.nranks
     for length in (4 << 20, (5 << 20) + 1):
         base = np.arange(length, dtype="uint32") % 61
@@ -57,7 +57,7 @@ ALSO = {
     ],
     3: [
         "collectives/test_groups.py::test_uneven_all_gather_after_sharing_lengths",
-        messages_of_several_pieces,
+        messages_of_several_chunks,
         "collectives/test_reductions.py::test_16_bit_floats_are_rounded_once",
         "collectives/test_reductions.py::test_integers_wrap_but_their_average_is_exact",
         "collectives/test_tasks.py::test_a_random_mix_of_blocking_and_posted_calls_keeps_its_order",

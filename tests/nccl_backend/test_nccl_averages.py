@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 import standin
 from support.backends import on_backends
-from support.devices import live, meet, on_standin, sum_of_ones
+from support.devices import live, on_standin, sum_of_ones
+from support.jobs import sync_ranks
 
 import orthostrat
 from orthostrat import _core
@@ -120,7 +121,7 @@ def test_a_failure_names_the_remedy_and_leaves_nothing_behind(backend):
     ]:
         group = orthostrat.new_group([0, 1], channel=symbol)
         sum_of_ones(backend, group)
-        meet()
+        sync_ranks()
         if rank == 0:
             tensor = backend.tensor(np.full(5, 200, "uint8"))
             standin.plant_error(symbol, code)
@@ -128,7 +129,7 @@ def test_a_failure_names_the_remedy_and_leaves_nothing_behind(backend):
                 group.all_reduce(tensor, "avg")
             assert tensor.numpy().tolist() == [200] * 5
             assert "allocations" not in live()
-        meet()
+        sync_ranks()
     tensor = backend.tensor(np.full(5, 200, "uint8"))
     orthostrat.get_group().all_reduce(tensor, "avg")
     assert tensor.numpy().tolist() == [200] * 5
@@ -139,13 +140,15 @@ def test_a_lists_scratch_is_freed_when_copying_out_of_it_fails(backend):
     group = orthostrat.get_group()
     tensor, *outs = (backend.tensor(np.ones(3, "int32")) for _ in range(3))
     sum_of_ones(backend, group)
-    meet()
+    sync_ranks()
     if group.rank == 0:
         standin.plant_error("cuMemcpyDtoDAsync_v2", OUT_OF_MEMORY)
         with pytest.raises(orthostrat.BackendError, match="cuMemcpyDtoDAsync_v2 failed"):
             group.all_gather(outs[::-1], tensor)
     else:
-        with contextlib.suppress(orthostrat.PeerLostError):  # It may finish before word comes.
+        with contextlib.suppress(
+            orthostrat.PeerLostError
+        ):  # It may finish before the error arrives.
             group.all_gather(outs[::-1], tensor, sync_op=False).synchronize()
     group.close()
     assert "allocations" not in live()

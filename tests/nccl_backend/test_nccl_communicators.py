@@ -5,7 +5,8 @@ import os
 import numpy as np
 import pytest
 import standin
-from support.devices import OLDEST_AND_NEWEST, full, live, meet, on_standin, only_value, sum_of_ones
+from support.devices import OLDEST_AND_NEWEST, full, live, on_standin, only_value, sum_of_ones
+from support.jobs import sync_ranks
 from support.processes import wait_until
 
 import orthostrat
@@ -40,7 +41,7 @@ def test_only_members_connect_and_a_send_connects_only_its_pair(backend):
         tensor = full(backend, rank + 5)
         world.send(tensor, 2) if rank == 0 else world.recv(tensor, 0)
         assert only_value(tensor) == 5
-    meet()
+    sync_ranks()
     assert made() == (0 if rank == 1 else 2)
 
 

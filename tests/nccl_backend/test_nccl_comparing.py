@@ -10,7 +10,8 @@ import threading
 import numpy as np
 import pytest
 import standin
-from support.devices import INTERNAL_ERROR, full, meet, on_standin, only_value, sum_of_ones
+from support.devices import INTERNAL_ERROR, full, on_standin, only_value, sum_of_ones
+from support.jobs import sync_ranks
 from support.processes import wait_until
 
 import orthostrat
@@ -96,11 +97,11 @@ def test_verify_names_a_mismatch_that_no_comparison_has_reached(backend, rank):
 
 @anywhere
 @on_standin(3)
-def test_a_bad_call_that_hangs_is_named(backend, rank, hosts):
+def test_a_mismatched_call_that_hangs_is_named(backend, rank, hosts):
     warm = new_group(range(3))
     sums(backend, warm, 4)
     warm.all_to_all(full(backend, 0, 3), full(backend, 0, 3), sync_op=False).synchronize()
-    meet()
+    sync_ranks()
     # On one host it needs no timeout.
     group = new_group(range(3), timeout=0.5 if "b" in hosts else 600)
 
@@ -122,11 +123,11 @@ def test_no_call_waits_for_a_member_and_correct_ones_pass(backend, rank):
     tensors = [backend.tensor(np.full(shape, number, "float32")) for number in range(300)]
     world.all_reduce(backend.tensor(np.ones(shape, "float32")))
     if rank:
-        meet()
+        sync_ranks()
     for tensor in tensors:
         world.all_reduce(tensor)
     if not rank:
-        meet()
+        sync_ranks()
     verify()
     assert [only_value(tensor) for tensor in tensors] == [3 * number for number in range(300)]
     assert standin.counters()["ncclAllReduce"] == 302 + len([1, 2, 4, 8, 16, 32, 64, 128, 256])
@@ -158,7 +159,7 @@ def test_regrouping_does_not_hide_calls_that_were_not_compared(backend, rank):
     world = get_group()
     sums(backend, world, 2)
     world.all_reduce(full(backend, 1), "sum" if rank else "max", sync_op=False).synchronize()
-    meet()
+    sync_ranks()
     orthostrat.regroup()
     mismatch("rank 0 passed op=max", [0], verify)
     verify()
@@ -178,7 +179,7 @@ def test_a_receiver_finds_a_mismatch_within_128_receives(backend, rank):
     if rank < 2:
         with pytest.raises(MismatchError, match="rank 1 passed int32; that was in send 70"):
             transfer(new_group([0, 1]))
-    meet()
+    sync_ranks()
 
 
 @on_standin(2)
@@ -212,7 +213,7 @@ def test_a_save_after_a_mismatch_is_refused_until_the_program_goes_on(backend, r
             orthostrat.save_sharded(folder, {"w": (weight, ("dp",))}, layout)
         assert isinstance(caught.value, CheckpointError)
         assert caught.value.culprits == [0]
-        # Hearing it from the group is not enough: this is the save of an `except` block.
+        # That the group has raised it is not enough: this is the save of an `except` block.
         with pytest.raises(MismatchError):
             world.all_reduce(weight)
     orthostrat.load_sharded(folder, {"w": (weight, ("dp",))}, layout)
@@ -286,7 +287,7 @@ def test_a_joined_group_compares_at_every_collective(backend, join):
         sums(backend, group, 2)
         with pytest.raises(MismatchError, match=r"call 3 on .* disagree on this call"):
             call(group).synchronize()
-        meet()
+        sync_ranks()
     group = join()
     for count in (4, 5):
         if group.rank == 0:
@@ -295,7 +296,7 @@ def test_a_joined_group_compares_at_every_collective(backend, join):
             group.recv(full(backend, 1, 9 - count), 0)
     with pytest.raises(MismatchError, match="disagree on this call or a send before it"):
         group.barrier()
-    meet()
+    sync_ranks()
 
 
 @pytest.mark.parametrize("hosts", ["aa"])
@@ -309,12 +310,12 @@ def test_check_false_adds_no_call(backend, rank):
 
 
 @on_standin(2)
-def test_a_joined_member_hears_of_an_abort_though_the_kernels_end(backend, join):
+def test_a_joined_member_detects_an_abort_though_the_kernels_end(backend, join):
     group = join()
     sum_of_ones(backend, group)
     stream, tensor = standin.Stream(backend.device), full(backend, 1)
     standin.synchronize(backend.device)
-    meet()
+    sync_ranks()
     if group.rank == 0:
         standin.plant_error("ncclCommAbort", INTERNAL_ERROR)  # So that its kernels go on sending.
         with stream, stream.held():
@@ -324,4 +325,4 @@ def test_a_joined_member_hears_of_an_abort_though_the_kernels_end(backend, join)
     else:
         with pytest.raises(MismatchError, match="or one of them has aborted it"):
             sum_of_ones(backend, group)
-    meet()
+    sync_ranks()

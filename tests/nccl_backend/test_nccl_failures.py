@@ -10,16 +10,15 @@ from support.devices import (
     INTERNAL_ERROR,
     OLDEST_AND_NEWEST,
     SYSTEM_ERROR,
-    die,
     full,
-    interrupted,
     live,
-    meet,
     on_standin,
     only_value,
     sum_of_ones,
 )
+from support.jobs import die, sync_ranks
 from support.processes import wait_until
+from support.timing import interrupted
 
 import orthostrat
 from orthostrat import (
@@ -41,18 +40,13 @@ def prepare(backend, group, stage):
         sum_of_ones(backend, group)
 
 
-@pytest.fixture(params=["1", "0"], ids=["blocking", "non_blocking"])
-def _either_mode(request, monkeypatch):
-    monkeypatch.setenv("NCCL_COMM_BLOCKING", request.param)
-
-
 @on_standin(3, versions=OLDEST_AND_NEWEST)
-@pytest.mark.usefixtures("_either_mode")
+@pytest.mark.usefixtures("either_blocking_mode")
 def test_a_timeout_names_the_missing_rank_and_the_others_carry_on(backend):
     rank = orthostrat.get_rank()
     for stage in STAGES:
         prepare(backend, new_group(range(3), channel=stage), stage)
-        meet()
+        sync_ranks()
         if rank != 2:
             group = new_group(range(3), channel=stage, timeout=0.7)
             with pytest.raises(CollectiveTimeoutError, match=r"all_reduce.*s for rank 2") as first:
@@ -62,7 +56,7 @@ def test_a_timeout_names_the_missing_rank_and_the_others_carry_on(backend):
                 group.broadcast(full(backend, 1), 0)
             assert str(second.value) == str(first.value)
             wait_until(lambda: not live())
-        meet()
+        sync_ranks()
     assert sum_of_ones(backend, new_group(range(3), channel="warm")) == 3
 
 
@@ -76,22 +70,22 @@ def test_a_synchronous_call_that_times_out_frees_its_stream_and_is_reported(back
         assert "its output is not valid: all_reduce(4 x int32" in capfd.readouterr().err
         with pytest.raises(CollectiveTimeoutError, match=r"call 2 on .* for rank 1"):
             group.all_reduce(full(backend, 1))
-    meet()
+    sync_ranks()
 
 
 @on_standin(3, may_die=[2])
-@pytest.mark.usefixtures("_either_mode")
+@pytest.mark.usefixtures("either_blocking_mode")
 @pytest.mark.parametrize(
     ("stage", "nccl_notices"),
     [*((stage, False) for stage in STAGES), ("connected", True), ("warm", True)],
 )
-def test_a_death_is_blamed_on_the_dead_and_survivors_regroup(backend, stage, nccl_notices):
+def test_a_death_is_blamed_on_the_dead_rank_and_survivors_regroup(backend, stage, nccl_notices):
     standin.report_lost_peers(nccl_notices)
     world = orthostrat.get_group()
     prepare(backend, world, stage)
     if world.rank != 2:
         new_group([0, 1]).barrier()
-    meet()
+    sync_ranks()
     if world.rank == 2:
         die()
     with pytest.raises(PeerLostError, match="rank 2 died") as caught:
@@ -102,18 +96,18 @@ def test_a_death_is_blamed_on_the_dead_and_survivors_regroup(backend, stage, ncc
 
 
 @on_standin(2, may_die=[1])
-def test_a_system_error_just_ahead_of_a_death_is_blamed_on_the_dead(backend):
+def test_a_system_error_just_before_a_death_is_blamed_on_the_dead_rank(backend):
     world = orthostrat.get_group()
     sum_of_ones(backend, world)
     if world.rank == 1:
-        meet()
+        sync_ranks()
         die()
     task = world.all_reduce(full(backend, 1), sync_op=False)
     polls = standin.counters()["ncclCommGetAsyncError"]
     standin.plant_error("ncclCommGetAsyncError", SYSTEM_ERROR)
     assert not task.is_completed()
     assert standin.counters()["ncclCommGetAsyncError"] > polls
-    meet()
+    sync_ranks()
     with pytest.raises(PeerLostError, match="rank 1 died"):
         task.synchronize()
 
@@ -137,12 +131,12 @@ def test_a_library_error_comes_with_its_message_and_reaches_the_peer(
     world = orthostrat.get_group()
     if symbol != "ncclGetUniqueId":
         sum_of_ones(backend, world)
-    meet()
+    sync_ranks()
     if world.rank == 0:
         standin.plant_error(symbol, code)
         with pytest.raises(BackendError, match=message):
             sum_of_ones(backend, world)
-    meet()
+    sync_ranks()
     if world.rank == 1 and symbol != "ncclGetUniqueId":
         with pytest.raises(PeerLostError, match=f"rank 0 left the group: .*{message}"):
             sum_of_ones(backend, world)
@@ -151,7 +145,7 @@ def test_a_library_error_comes_with_its_message_and_reaches_the_peer(
 
 
 @on_standin(2)
-def test_an_asynchronous_error_is_found_unasked_and_carries_nccls_last_message(backend):
+def test_the_watchdog_finds_an_asynchronous_error_with_nccls_last_message(backend):
     orthostrat.init(check=False)
     world = orthostrat.get_group()
     sum_of_ones(backend, world)
@@ -173,26 +167,26 @@ def test_an_operation_that_a_peer_aborted_fails_even_if_its_kernel_ends(backend)
         tensor = full(backend, 1)
         if group.rank == 0:
             task = group.all_reduce(tensor, sync_op=False)
-            meet()
+            sync_ranks()
             standin.plant_error("ncclCommGetAsyncError", INTERNAL_ERROR)
             with pytest.raises(BackendError):
                 task.synchronize()
-            meet()
+            sync_ranks()
         else:
             with standin.current_stream(backend.device).held():
                 task = group.all_reduce(tensor, sync_op=False)
                 assert not task.is_completed()
                 time.sleep(0.02)
-                meet()
-                meet()
+                sync_ranks()
+                sync_ranks()
             standin.synchronize(backend.device)
             with pytest.raises(PeerLostError, match="rank 0 left the group"):
                 task.synchronize()
 
 
 @on_standin(2, versions=OLDEST_AND_NEWEST)
-@pytest.mark.usefixtures("_either_mode")
-def test_ctrl_c_while_connecting_or_shaking_hands_fails_the_group(backend):
+@pytest.mark.usefixtures("either_blocking_mode")
+def test_ctrl_c_while_connecting_or_in_a_handshake_fails_the_group(backend):
     for stage in ("unconnected", "connected"):
         group = new_group([0, 1], channel=stage)
         prepare(backend, group, stage)
@@ -204,7 +198,7 @@ def test_ctrl_c_while_connecting_or_shaking_hands_fails_the_group(backend):
             with pytest.raises(orthostrat.Error, match=r"interrupted|given up"):
                 group.all_reduce(tensor)
             wait_until(lambda: not live())
-        meet()
+        sync_ranks()
         assert sum_of_ones(backend, new_group([0, 1], channel=stage)) == 2
         new_group([0, 1], channel=stage).close()
 
@@ -214,12 +208,12 @@ def test_ctrl_c_in_synchronize_leaves_the_operation_running(backend):
     world, tensor = orthostrat.get_group(), full(backend, 3)
     sum_of_ones(backend, world)
     if world.rank == 1:
-        meet()
+        sync_ranks()
     task = world.all_reduce(tensor, sync_op=False)
     if world.rank == 0:
         with interrupted():
             task.synchronize()
-        meet()
+        sync_ranks()
     task.synchronize()
     assert only_value(tensor) == 6
 
@@ -276,12 +270,12 @@ def test_check_finds_the_mismatches_that_shared_memory_finds_in_the_same_words(b
         on_host = complaint(call, f"host{index}", np.array)
         assert complaint(call, f"device{index}", backend.tensor) == on_host
     assert standin.counters()["communicators_made"] == 1
-    meet()
+    sync_ranks()
 
 
 @on_standin(2, may_die=[1])
 @pytest.mark.parametrize(
-    ("fate", "error", "message"),
+    ("peer", "error", "message"),
     [
         ("dies", PeerLostError, "graphs cannot be replayed: rank 1 died"),
         ("closes", PeerLostError, "graphs cannot be replayed: rank 1 closed the group"),
@@ -289,25 +283,25 @@ def test_check_finds_the_mismatches_that_shared_memory_finds_in_the_same_words(b
         ("stays", BackendError, "graphs cannot be replayed: .* error 3, internal"),
     ],
 )
-def test_a_replay_that_cannot_finish_is_freed_and_reported(backend, capfd, fate, error, message):
+def test_a_replay_that_cannot_finish_is_aborted_and_reported(backend, capfd, peer, error, message):
     standin.report_lost_peers(False)
     sum_of_ones(backend, new_group([0, 1]))
     group, tensor = new_group([0, 1], timeout=0.3), full(backend, 1)
     with standin.capture(standin.Stream(backend.device)) as graph:
         group.all_reduce(tensor)
-    meet()
+    sync_ranks()
     if group.rank == 1:
         graph.destroy()
-        if fate == "dies":
+        if peer == "dies":
             die()
-        if fate == "closes":
+        if peer == "closes":
             group.close()
-        if fate == "fails":
+        if peer == "fails":
             with pytest.raises(CollectiveTimeoutError):
                 group.barrier()
     else:
         graph.launch()
-        if fate == "stays":
+        if peer == "stays":
             standin.plant_error("ncclCommGetAsyncError", INTERNAL_ERROR)
         standin.synchronize(backend.device)
         assert re.search(f"its output is not valid: .*{message}", capfd.readouterr().err)
@@ -316,5 +310,5 @@ def test_a_replay_that_cannot_finish_is_freed_and_reported(backend, capfd, fate,
         with pytest.raises(error, match=message):
             group.all_reduce(tensor)
         graph.destroy()
-    if fate != "dies":
-        meet()
+    if peer != "dies":
+        sync_ranks()

@@ -4,7 +4,6 @@ import contextlib
 import os
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,17 +14,16 @@ from support.backends import on_backends
 from support.devices import (
     INTERNAL_ERROR,
     OLDEST_AND_NEWEST,
-    die,
     full,
-    interrupted,
     live,
-    meet,
     needs_standin,
     on_standin,
     only_value,
     sum_of_ones,
 )
+from support.jobs import die, sync_ranks
 from support.processes import DEADLINE, clean_environ, wait_until
+from support.timing import interrupted, once_blocked
 
 import orthostrat
 from orthostrat import BackendError, CollectiveError, CollectiveTimeoutError, PeerLostError, nccl
@@ -201,7 +199,7 @@ def test_a_barrier_holds_the_host_for_its_peers_but_not_for_the_current_stream(
         assert not task.is_completed()
         with interrupted():
             task.wait()
-        meet()
+        sync_ranks()
         assert task.wait()
         assert (tmp_path / "came").exists()
         with interrupted():
@@ -209,10 +207,10 @@ def test_a_barrier_holds_the_host_for_its_peers_but_not_for_the_current_stream(
         with pytest.raises(CollectiveError, match=r"barrier\(\), call 3 .* was interrupted"):
             group.barrier()
     else:
-        meet()
+        sync_ranks()
         (tmp_path / "came").touch()
         group.barrier()
-    meet()
+    sync_ranks()
 
 
 @on_backends(2, **ON_DEVICES)
@@ -232,11 +230,13 @@ def test_a_timeout_blames_nobody_and_a_new_id_starts_afresh(backend, join, tmp_p
         assert again.all_gather_object(again.rank) == [0, 1]
 
 
-@on_standin(2, may_die=[0], versions=OLDEST_AND_NEWEST)
+@on_standin(2, may_die=[0], versions=OLDEST_AND_NEWEST, slow=["standin2.14.3-2"])
 @pytest.mark.parametrize("nccl_notices", [False, True])
 def test_a_death_is_an_error_that_names_nobody_and_closing_is_bounded(backend, join, nccl_notices):
     standin.report_lost_peers(nccl_notices)
-    idle, busy, group = join(), join(timeout=1.5), join(timeout=1.5)
+    # A joined group has one timeout, which the join and the first calls must not reach.
+    timeout = DEADLINE if nccl_notices else 4
+    idle, busy, group = join(), join(timeout=timeout), join(timeout=timeout)
     assert sum_of_ones(backend, busy) == sum_of_ones(backend, group) == 2
     if group.rank == 1:
         die()
@@ -264,7 +264,7 @@ def test_an_asynchronous_error_aborts_the_group(backend, join):
         with pytest.raises(BackendError, match="during the operation with error 3"):
             task.wait()
         wait_until(lambda: "communicators" not in live())
-    meet()
+    sync_ranks()
 
 
 @on_standin(2)
@@ -282,7 +282,7 @@ def test_a_driver_failure_in_an_object_call_ends_the_group(backend, join, symbol
         assert live() == {}
     elif symbol != "cuMemAllocAsync":
         group.broadcast(full(backend, 1, 2), 1, sync_op=False).synchronize()
-    meet()
+    sync_ranks()
 
 
 @on_standin(2)
@@ -293,7 +293,7 @@ def test_what_cannot_be_an_objects_length_is_an_error(backend, join):
     else:
         with pytest.raises(BackendError, match=r"length arrived as -1.* different calls"):
             group.broadcast_object(None, 0)
-    meet()
+    sync_ranks()
 
 
 @on_standin(1, versions=OLDEST_AND_NEWEST)
@@ -305,7 +305,7 @@ def test_a_join_that_nobody_comes_to_can_be_given_up(backend, blocking):
     assert caught.value.culprits == []
     with interrupted():
         nccl.join(ids[1], 0, 2, **options)
-    threading.Timer(0.2, orthostrat.shutdown).start()
+    once_blocked(orthostrat.shutdown)
     with pytest.raises(BackendError, match="rank 0 shut down"):
         nccl.join(ids[2], 0, 2, **options)
     if blocking:
@@ -336,7 +336,7 @@ def start(script, *arguments, version=None, **variables):
     return subprocess.Popen(command, env=environ, stdout=subprocess.PIPE, text=True)
 
 
-STRANGER = """
+UNRELATED_PROCESS = """
 import sys
 from orthostrat import CollectiveTimeoutError, is_initialized, nccl
 rank = len(sys.argv) - 1
@@ -351,11 +351,11 @@ except CollectiveTimeoutError:
 
 
 @needs_standin
-def test_strangers_on_two_hosts_join_and_exit_with_a_group_open_and_an_init_stuck():
+def test_unrelated_processes_on_two_hosts_join_and_exit_with_a_group_open_and_an_init_stuck():
     # Variables that no job could start from.
-    with start(STRANGER, NCCL_HOSTID="a", RANK="9", WORLD_SIZE="x") as first:
+    with start(UNRELATED_PROCESS, NCCL_HOSTID="a", RANK="9", WORLD_SIZE="x") as first:
         text = first.stdout.readline()
-        with start(STRANGER, text, NCCL_HOSTID="b") as second:
+        with start(UNRELATED_PROCESS, text, NCCL_HOSTID="b") as second:
             try:
                 assert first.communicate(timeout=DEADLINE)[0] == "[0, 1] False\n"
                 assert second.communicate(timeout=DEADLINE)[0] == f"{text}[0, 1] False\n"

@@ -145,7 +145,7 @@ except orthostrat.BackendError as error:
 
 
 @needs_standin
-def test_it_is_available_only_with_a_device_and_starts_no_job():
+def test_is_available_needs_a_device_and_starts_no_job():
     script = (
         "n = orthostrat.nccl; print(n.is_available(), n.version(), orthostrat.is_initialized())"
     )

@@ -8,11 +8,11 @@ from support.devices import (
     OLDEST_AND_NEWEST,
     each_flavour,
     full,
-    meet,
     on_standin,
     on_standin_and_gpus,
     only_value,
 )
+from support.jobs import sync_ranks
 
 import orthostrat
 from orthostrat import CollectiveTimeoutError, MismatchError, OrthogonalStrategy, PPGroup
@@ -130,16 +130,16 @@ def test_two_stages_can_exchange_while_the_others_are_away(backend):
     if pp.stage == 1:
         pp.exchange(send_backward=full(backend, 2), recv_forward=received)
     assert only_value(received) == [2, 1, -1, -1][pp.stage]
-    meet()
+    sync_ranks()
 
 
 @on_standin_and_gpus(2)
 def test_sends_that_face_each_other_end_in_an_error_naming_both(backend):
-    meet()
+    sync_ranks()
     group = orthostrat.new_group([0, 1], timeout=1.5 if backend.name == "standin" else 5)
     with pytest.raises(CollectiveTimeoutError, match=r"rank (0 .* 1|1 .* 0) to receive"):
         group.send(full(backend, 1, 4 * LARGE), sync_op=False).synchronize()
-    meet()
+    sync_ranks()
 
 
 @on_standin(1)

@@ -8,29 +8,23 @@ import pytest
 import standin
 from support.devices import (
     OLDEST_AND_NEWEST,
+    connected_world,  # noqa: F401
     each_flavour,
     full,
-    interrupted,
     live,
-    meet,
     on_standin,
     only_value,
     sum_of_ones,
 )
+from support.jobs import sync_ranks
 from support.processes import wait_until
+from support.timing import interrupted
 
 import orthostrat
 
 # A tensor with DLPack alone cannot say which stream its framework is on.
 NAMING_A_STREAM = ("exchange", "interface")
 PER_THREAD = 2
-
-
-@pytest.fixture
-def world(backend):
-    group = orthostrat.get_group()
-    assert sum_of_ones(backend, group) == group.nranks
-    return group
 
 
 @on_standin(2)
@@ -72,13 +66,13 @@ def test_an_asynchronous_call_follows_the_current_stream_and_runs_beside_it(back
 
             # Rank 1 comes late. Rank 0's stream carries on until it is told to wait.
             if world.rank == 1:
-                meet()
+                sync_ranks()
             task = world.all_reduce(tensor, sync_op=False)
             if world.rank == 0:
                 stream.synchronize()
                 assert task.wait() is True
                 assert (task.is_completed(), stream.done()) == (False, False)
-                meet()
+                sync_ranks()
             task.wait()
             assert only_value(tensor) == 12
 
@@ -101,7 +95,7 @@ def test_wait_orders_whichever_stream_is_current(backend, world):
 
 @on_standin(2, versions=OLDEST_AND_NEWEST)
 @pytest.mark.parametrize("blocking", ["1", "0"])
-def test_a_named_stream(backend, monkeypatch, blocking):
+def test_calls_run_on_the_stream_that_is_passed(backend, monkeypatch, blocking):
     monkeypatch.setenv("NCCL_COMM_BLOCKING", blocking)
     world, side = orthostrat.get_group(), standin.Stream(backend.device)
     per_thread = standin.Stream(backend.device, handle=PER_THREAD)
@@ -138,7 +132,7 @@ def test_a_tensor_with_only_dlpack_runs_on_the_default_stream(backend, world):
 
 
 @on_standin(2)
-def test_any_device_from_any_thread(backend):
+def test_any_thread_may_use_any_device_and_keeps_its_context(backend):
     rank = orthostrat.get_rank()
     assert standin.load().cuda.cuInit(0) == 0
 
@@ -185,7 +179,7 @@ def test_tensors_outlive_a_dropped_task_until_the_device_is_done(backend, world)
 
 
 @on_standin(2)
-def test_a_kept_task_lets_go_once_it_is_seen_to_be_finished(backend, world):
+def test_a_kept_task_releases_its_tensors_once_it_is_seen_to_be_finished(backend, world):
     tensor = full(backend, 3)
     held, task = weakref.ref(tensor), world.all_reduce(tensor, sync_op=False)
     del tensor
@@ -229,7 +223,7 @@ def test_tensors_outlive_a_failure_until_the_device_is_done(backend):
             wait_until(lambda: standin.counters()["ncclCommAbort"])
             assert not is_released(held)
         wait_until(lambda: is_released(held))
-    meet()
+    sync_ranks()
 
 
 @on_standin(2, versions=OLDEST_AND_NEWEST)
@@ -271,7 +265,7 @@ def test_capture_and_replay(backend, world):
 
 
 @on_standin(2)
-def test_work_from_before_a_capture_does_not_spoil_it(backend, world):
+def test_work_from_before_a_capture_does_not_invalidate_it(backend, world):
     tensor, stream = full(backend, 1), standin.Stream(backend.device)
     with standin.default_stream(backend.device).held():
         task = world.all_reduce(tensor, sync_op=False)

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import standin
 from support.backends import on_backends
-from support.devices import full, interrupted, meet, on_standin, sum_of_ones
+from support.devices import full, on_standin, sum_of_ones
+from support.jobs import sync_ranks
+from support.timing import interrupted
 
 import orthostrat
 
@@ -47,7 +49,7 @@ def exchange(backend, group, lengths, as_lists=False):
 
 
 @on_backends(3, versions=("2.28.9", None))
-def test_members_with_equal_parts_meet_members_without(backend):
+def test_members_with_equal_parts_match_members_with_uneven_ones(backend):
     group = orthostrat.get_group()
     for n in (5, 300_001):
         exchange(backend, group, [[n, n, n], [n, 0, n + 7], [n, 0, 1]])
@@ -84,7 +86,7 @@ def test_other_versions_only_send_and_receive(backend):
 
 
 @on_standin(2, versions=WITH_NATIVE[:1])
-def test_so_does_an_nccl_that_checks_calls_among_the_members(backend, monkeypatch):
+def test_nccls_global_check_mode_turns_the_native_calls_off(backend, monkeypatch):
     monkeypatch.setenv("NCCL_CHECK_MODE", "DEBUG_GLOBAL")
     group = orthostrat.get_group()
     assert count_calls(lambda: exchange(backend, group, [[3, 3]] * 2)) == ([0, 0, 0], 6)
@@ -103,8 +105,8 @@ def test_a_native_call_that_needs_a_new_connection_can_be_interrupted(backend, m
     }
     # The same size, and where it can be the same kind, but in one direction only.
     calls["gather" if method == "all_to_all" else method](0).synchronize()
-    meet()
+    sync_ranks()
     if group.rank == 0:
         with interrupted():
             calls[method](1)
-    meet()
+    sync_ranks()

@@ -58,7 +58,7 @@ def check_reductions(m, api, run):
             expect(out, reduced[m.at])
 
 
-def check_moves(m, api, run):
+def check_transfers(m, api, run):
     for out in [], [m.empty(2 * m.size) for _ in m.all], m.empty(2 * m.size**2):
         run(api.all_gather, out, m.own())
         expect(out, m.all)
@@ -102,7 +102,7 @@ def check_collectives(m):
     modes = [(api, {"sync_op": sync}) for api in (dist, dist.stream) for sync in (True, False)]
     for api, mode in [*modes, (dist.stream, {"use_calc_stream": True})]:
         check_reductions(m, api, runner(**mode))
-        check_moves(m, api, runner(**mode))
+        check_transfers(m, api, runner(**mode))
 
 
 def check_lists_that_paddle_would_copy(m):

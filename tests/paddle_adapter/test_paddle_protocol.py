@@ -1,4 +1,4 @@
-"""`Group.process_group`, called as Paddle calls it, on every back end. It needs no Paddle."""
+"""`Group.process_group`, called as Paddle calls it, on every backend. It needs no Paddle."""
 
 import contextlib
 from datetime import timedelta
@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import standin
 from support.backends import on_backends
-from support.devices import full, meet, on_standin, only_value, sum_of_ones
+from support.devices import full, on_standin, only_value, sum_of_ones
+from support.jobs import sync_ranks
 
 import orthostrat
 from orthostrat import ReduceOp
@@ -183,16 +184,16 @@ def test_a_batch_of_tasks_does_not_wait_for_its_peer(backend):
         with coalescing(group):
             task = protocol.recv(tensor, 1, False)
         assert not task.is_completed()
-    meet()
+    sync_ranks()
     if group.rank == 1:
         task = protocol.send(tensor, 0, False)
     task.synchronize()
     assert (task.is_completed(), tensor.tolist()) == (True, [1] * 4)
-    meet()
+    sync_ranks()
     if group.rank == 0:
         with pytest.raises(TimeoutError, match=r"waited 0\.02 s"):
             protocol.recv(tensor, 1, False).wait(timedelta(milliseconds=20))
-    meet()
+    sync_ranks()
 
 
 @on_standin(2)
@@ -218,11 +219,11 @@ def test_which_stream_a_call_runs_on(backend):
 
         # Rank 1 comes late. Rank 0's stream carries on until it is told to wait.
         if group.rank == 1:
-            meet()
+            sync_ranks()
         task = swap(swapped := full(backend, -1), False)
         if group.rank == 0:
             stream.synchronize()
             assert not task.is_completed()
-            meet()
+            sync_ranks()
         task.wait()
         assert only_value(swapped) == other

@@ -1,4 +1,4 @@
-"""Real Paddle tensors in host memory, and a Group under `paddle.distributed`'s own functions."""
+"""Real Paddle tensors in CPU memory, and a Group under `paddle.distributed`'s own functions."""
 
 import sys
 
@@ -158,6 +158,8 @@ def test_paddles_functions_take_a_group(world, monkeypatch):
     assert (out.tolist(), sending.is_sync()) == ([2, other], False)
 
 
+# Paddle warns because it takes the root for another rank, which is the mistake under test.
+@pytest.mark.filterwarnings("ignore:Specific .* is meaningless")
 @pytest.mark.ranks(2)
 def test_a_call_is_refused_when_paddle_mistakes_the_root_for_another_rank(world):
     if world.rank == 1:

@@ -39,7 +39,7 @@ def test_the_page_shows_what_it_prints(run):
     assert run(line.replace("\\\n", "")) == (0, output, "")
 
 
-def test_its_last_lines_draw_and_build_the_first_plan(run):
+def test_the_printed_commands_draw_and_build_the_first_plan(run):
     code, output, errors = run(f"config.json {HARDWARE} --order dp,mp,pp --pp 3")
     cluster = Cluster(device="h100-80gb", devices=24)
     best = plan(LLAMA, cluster, global_batch=96, order=("dp", "mp", "pp"), pp=3)[0]
@@ -86,7 +86,7 @@ def test_a_device_can_be_given_by_its_figures(run):
     )
 
 
-def test_when_nothing_fits(run):
+def test_the_command_says_when_no_plan_fits(run):
     line = "config.json --seq-len 128 --device a100-40gb -n 2 --global-batch 2"
     code, output, errors = run(line)
     assert (code, "8.03 billion parameters" in output) == (1, True)

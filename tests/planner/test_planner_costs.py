@@ -14,7 +14,7 @@ from orthostrat import Cluster, Constants, Model, StrategyError, estimate
 
 GIB = 2**30
 SMALL = Model(layers=24, hidden=1536, heads=24, seq_len=1536, vocab=49152)
-# Nothing but arithmetic and bytes on wires takes time.
+# Nothing but arithmetic and communicated bytes takes time.
 FRICTIONLESS = Constants(
     **{f"{name}_efficiency": 1 for name in ("matmul", "attention", "link", "network", "overlap")},
     **{

@@ -274,7 +274,7 @@ def test_auto_parallel_says_what_it_lacks():
     assert hybrid.build_strategy(model=2).layout.names == ("pp", "dp", "model", "mp")
 
 
-def test_a_saved_strategy_outlasts_a_change_of_plan(tmp_path):
+def test_a_saved_strategy_is_kept_when_the_plan_changes(tmp_path):
     orthostrat.init("dry", rank=7, world_size=24)
     path, ranks = tmp_path / "strategy.json", range(23, -1, -1)
     first = automatic(strategy_ckpt_save_file=path).build_strategy(**PROBLEM, ranks=ranks, pp=3)

@@ -10,6 +10,7 @@ import sys
 
 import numpy as np
 import pytest
+from support.frameworks import needs_torch
 from support.paths import EXAMPLES
 from support.processes import clean_environ, run_together
 
@@ -21,7 +22,6 @@ DEADLINE = 240
 with contextlib.suppress(ModuleNotFoundError):
     importlib.import_module("torch._dynamo")
 
-needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 both_examples = pytest.mark.parametrize(
     "name", ["train_numpy", pytest.param("train_torch", marks=needs_torch)]
 )

@@ -6,7 +6,7 @@ Loading, once in each rank and never in a process that must find no driver:
     load(version=None, devices=8)   loads them; a version is "2.14.3" or 21403, by default nccl.h's.
                                 Returns .cuda and .nccl, ctypes libraries with prototypes
     environment(version=None, devices=8)   variables with which another program finds them
-    STANDIN_SOCKETS=directory   a variable that lets ranks in different network namespaces meet
+    STANDIN_SOCKETS=directory   a variable that lets ranks in different network namespaces connect
     include_dirs()              where cuda.h, nccl.h and nvrtc.h are
 
 Tensors, from a caching allocator that overwrites a released block on the stream that allocated it:
@@ -25,7 +25,7 @@ Streams. None of this leaves a context current, so the code under test must set 
     with capture(s) as graph: ...       then graph.launch() and graph.destroy()
     with context(device): ...   makes a device's context current, for calls through ctypes
 
-Watching and meddling:
+Inspecting and injecting faults:
     violations(), take_violations()     the broken rules, as lines; the second also clears them
     counters()                  a Counter of calls by symbol, "communicators_made", and the live
                                 "communicators", "streams", "events", "allocations", "graphs",

@@ -28,8 +28,8 @@ _processes.set_forkserver_preload(["numpy", "ml_dtypes", "pytest"])
 class Rank:
     """What a test gets: its place, the libraries, and its device's context current."""
 
-    def __init__(self, rank, size, barrier, board):
-        self.rank, self.size, self._barrier, self._board = rank, size, barrier, board
+    def __init__(self, rank, size, barrier, broadcast):
+        self.rank, self.size, self._barrier, self._broadcast = rank, size, barrier, broadcast
         self.cuda, self.nccl = loaded().cuda, loaded().nccl
 
     def barrier(self):
@@ -39,8 +39,8 @@ class Rank:
         unique = UniqueId()
         if self.rank == 0:
             assert self.nccl.ncclGetUniqueId(byref(unique)) == 0
-            self._board.send_bytes_to_all(bytes(unique))
-        return UniqueId.from_buffer_copy(self._board.receive(self.rank))
+            self._broadcast.send_bytes_to_all(bytes(unique))
+        return UniqueId.from_buffer_copy(self._broadcast.receive(self.rank))
 
     def init(self, unique=None, config=None):
         """Returns the result and the communicator."""
@@ -89,7 +89,7 @@ class Rank:
         return event
 
 
-class _Board:
+class _Broadcast:
     def __init__(self, size):
         self._pipes = [_processes.Pipe(duplex=False) for _ in range(size)]
 
@@ -134,13 +134,15 @@ def reported(text):
     return bool(found) and all(text in line for line in found)
 
 
-def _main(module, name, case, rank, size, barrier, board, version, hosts):
+def _main(module, name, case, rank, size, barrier, broadcast, version, hosts):
     signal.alarm(DEADLINE)
     if hosts:
         os.environ["NCCL_HOSTID"] = f"host-{rank}"
     standin.load(version)
     with standin.context(rank):
-        getattr(importlib.import_module(module), name).body(Rank(rank, size, barrier, board), *case)
+        getattr(importlib.import_module(module), name).body(
+            Rank(rank, size, barrier, broadcast), *case
+        )
     assert standin.violations() == []
 
 
@@ -152,7 +154,7 @@ def ranks(size, *, version=None, hosts=False, cases=((),), exit_code=0):
         @pytest.mark.parametrize("case", cases, ids=lambda case: "-".join(map(str, case)))
         def test(case):
             standin.build(version)
-            shared = size, _processes.Barrier(size), _Board(size), version, hosts
+            shared = size, _processes.Barrier(size), _Broadcast(size), version, hosts
             target = body.__module__, body.__name__, case
             jobs = [
                 _processes.Process(target=_main, args=(*target, rank, *shared))

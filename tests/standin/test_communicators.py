@@ -47,7 +47,7 @@ def test_init_waits_for_all_and_ids_are_single_use(me):
 def test_two_ranks_cannot_share_a_device(me):
     with standin.context(0):
         result, comm = me.init()
-    me.barrier()  # Rank 0's process serves the id until the other has heard too.
+    me.barrier()  # Rank 0's process serves the id until the other has its answer too.
     assert (result, comm.value) == (INVALID_USAGE, None)
     assert b"Duplicate GPU" in me.nccl.ncclGetLastError(None)
     assert standin.counters()["communicators"] == 0

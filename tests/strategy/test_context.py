@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -245,7 +246,15 @@ def test_no_references_leak():
         for _ in range(repeats):
             exercise()
         gc.collect()
-        return sys.getallocatedblocks()
+        # The interpreter caches the names of attributes that C code has looked up.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+        # Other threads of pytest's process allocate too, but never from this file.
+        own = tracemalloc.Filter(True, __file__, all_frames=True)
+        return len(tracemalloc.take_snapshot().filter_traces([own]).traces)
 
-    before = count_blocks(100)
-    assert count_blocks(300) - before < 150
+    tracemalloc.start(4)
+    try:
+        before = count_blocks(100)
+        assert count_blocks(300) - before < 150
+    finally:
+        tracemalloc.stop()

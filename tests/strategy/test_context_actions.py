@@ -89,7 +89,7 @@ def test_without_a_launcher_device_num_and_global_rank_start_the_job(size, rank,
 
 
 @pytest.mark.ranks(2)
-def test_ranks_that_were_started_by_hand_meet_through_their_settings(monkeypatch, tmp_path):
+def test_ranks_started_by_hand_rendezvous_through_their_settings(monkeypatch, tmp_path):
     rank = orthostrat.get_rank()
     orthostrat.shutdown()
     for name in ("RANK", "WORLD_SIZE"):

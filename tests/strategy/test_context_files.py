@@ -13,7 +13,7 @@ from orthostrat import CheckpointError, Layout, ParallelContext, StrategyError
 
 pytestmark = pytest.mark.usefixtures("no_job")
 
-# Never made again: they are what users have stored.
+# Never regenerate them: they stand for what users have stored.
 STRATEGY_1 = STORED / "strategy-1.json"
 GROUPS_1 = STRATEGY_1.with_name("groups-1.json")
 ITS_LAYOUT = Layout({"pp": 1, "dp": 2, "mp": 2}, [1, 0, 3, 2])

@@ -9,9 +9,10 @@ import pytest
 import standin
 from support import on_mpi
 from support.backends import on_backends
-from support.devices import die, full, interrupted, live, on_standin
-from support.jobs import fails
+from support.devices import full, live, on_standin
+from support.jobs import die, fails
 from support.mpis import MPICH, needs
+from support.timing import interrupted
 
 import orthostrat
 from orthostrat import (
@@ -26,15 +27,15 @@ from orthostrat import (
 ALL, SAME_SERVER, NONE = "all_group_parallel", "same_server_group_parallel", "no_group_parallel"
 
 
-def meet():
-    """A barrier of all ranks that takes no turn."""
-    group = new_group(range(orthostrat.get_world_size()), channel="meet")
+def unordered_barrier():
+    """A barrier of all ranks that is not ordered with other groups."""
+    group = new_group(range(orthostrat.get_world_size()), channel="sync")
     ParallelContext()._govern(group)
     group.barrier()
 
 
 def start(backend, group):
-    """An all-reduce, or without a back end a barrier. Returns the task and what awaits it."""
+    """An all-reduce, or without a backend a barrier. Returns the task and what awaits it."""
     if backend is None:
         task = group.barrier(sync_op=False)
         return task, task.synchronize
@@ -57,7 +58,7 @@ def connect(backend, *groups):
 def assert_order(backend, first, second, overtakes):
     """Rank 0 calls both groups, and the other member of the first is late."""
     connect(backend, first, second)
-    meet()
+    unordered_barrier()
     if get_rank() == 0:
         (slow, finish_slow), (quick, finish_quick) = start(backend, first), start(backend, second)
         if overtakes:
@@ -68,7 +69,7 @@ def assert_order(backend, first, second, overtakes):
     if not overtakes and second.is_member():
         time.sleep(0.15)
         assert not quick.is_completed()
-    meet()
+    unordered_barrier()
     if get_rank() == 0:
         finish_quick()
         assert overtakes or slow.is_completed()
@@ -87,26 +88,26 @@ def check_the_order_of_completion(backend):
 
 
 @on_backends(3)
-def test_a_later_call_overtakes_unless_groups_take_turns(backend):
+def test_a_later_call_overtakes_unless_the_groups_are_ordered(backend):
     check_the_order_of_completion(backend)
 
 
 @needs(MPICH)
-def test_the_same_on_mpi(tmp_path):
+def test_a_later_call_overtakes_unless_the_groups_are_ordered_on_mpi(tmp_path):
     on_mpi.assert_passes(MPICH, 3, [check_the_order_of_completion], tmp_path)
 
 
 @on_backends(4, only=["shm", "standin"])
-def test_only_groups_that_span_hosts_take_turns_under_same_server(backend, pose):
-    pose("aabb")
-    carrier = backend if backend.on_device else None
+def test_only_inter_node_groups_are_ordered_under_same_server(backend, simulate_hosts):
+    simulate_hosts("aabb")
+    tensors = backend if backend.on_device else None
     near, far, other = new_group([0, 1]), new_group([0, 2]), new_group([0, 3])
     set_auto_parallel_context(communi_parallel_mode=SAME_SERVER)
-    assert_order(carrier, far, other, overtakes=False)
-    assert_order(carrier, far, near, overtakes=True)
-    assert_order(carrier, near, far, overtakes=True)
+    assert_order(tensors, far, other, overtakes=False)
+    assert_order(tensors, far, near, overtakes=True)
+    assert_order(tensors, near, far, overtakes=True)
     set_auto_parallel_context(communi_parallel_mode=ALL)
-    assert_order(carrier, far, other, overtakes=True)
+    assert_order(tensors, far, other, overtakes=True)
 
 
 @on_backends(4, only=["shm"])
@@ -117,7 +118,7 @@ def test_a_context_governs_the_groups_that_it_makes_and_no_others(backend, tmp_p
         group_ckpt_save_file=tmp_path / "groups.json",
     )
     strategy = context.build_strategy({"fused": ["mp"]}, mp=2)
-    meet()
+    unordered_barrier()
     loaded = context.load_groups()
     for dp, mp in [
         (strategy.strategy_group("dp").group, strategy.fused_strategy_group("fused").group),
@@ -130,7 +131,7 @@ def test_a_context_governs_the_groups_that_it_makes_and_no_others(backend, tmp_p
 
 
 @on_backends(3)
-def test_sends_and_receives_take_no_turn(backend):
+def test_sends_and_receives_are_not_ordered(backend):
     set_auto_parallel_context(communi_parallel_mode=NONE)
     group, pair, tensor = new_group([0, 2]), new_group([0, 1]), full(backend, get_rank())
 
@@ -143,7 +144,7 @@ def test_sends_and_receives_take_no_turn(backend):
     if get_rank() == 0:
         finish = start(backend, group)[1]
     transfer()
-    meet()
+    unordered_barrier()
     if get_rank() == 0:
         finish()
     else:
@@ -154,19 +155,18 @@ def queue_behind_a_late_rank(backend, first_timeout=None, second_timeout=None):
     """Rank 0 has called [0, 2] and then [0, 1], rank 1 only the second, and rank 2 nothing."""
     set_auto_parallel_context(communi_parallel_mode=NONE)
     connect(backend, new_group([0, 2]), new_group([0, 1]))
-    meet()
     first = new_group([0, 2], timeout=first_timeout)
     second = new_group([0, 1], timeout=second_timeout if get_rank() == 0 else None)
-    return [
-        start(backend, group) if get_rank() in callers else (None, None)
-        for group, callers in [(first, [0]), (second, [0, 1])]
-    ]
+    # Rank 1 calls before rank 0 can time out, or its call would find the group failed.
+    calls = [(None, None), start(backend, second) if get_rank() == 1 else (None, None)]
+    unordered_barrier()
+    return [start(backend, first), start(backend, second)] if get_rank() == 0 else calls
 
 
 @on_backends(3, may_die=[2], only=["shm", "standin"])
 def test_a_call_goes_on_when_the_one_before_it_loses_a_member(backend):
     (_, finish_first), (_, finish_second) = queue_behind_a_late_rank(backend)
-    meet()
+    unordered_barrier()
     if get_rank() == 2:
         time.sleep(0.1)
         die()
@@ -182,41 +182,43 @@ def test_a_call_goes_on_when_the_one_before_it_times_out(backend):
         finish_second()
     if get_rank() == 0:
         fails(CollectiveTimeoutError, "for rank 2; .*in the same order", [2], finish_first)
-    meet()
+    unordered_barrier()
 
 
 @on_backends(3, only=["shm", "standin"])
 def test_a_call_goes_on_when_the_group_before_it_is_closed(backend):
     (_, finish_first), (_, finish_second) = queue_behind_a_late_rank(backend)
-    meet()
+    unordered_barrier()
     if get_rank() == 2:
         new_group([0, 2]).close()
     else:
         finish_second()
     if get_rank() == 0:
         fails(PeerLostError, "rank 2 closed the group", [2], finish_first)
-    meet()
+    unordered_barrier()
 
 
 @on_backends(3, only=["shm", "standin"])
 @pytest.mark.parametrize("hosts", ["aaa", "abc"])
-def test_a_call_that_times_out_in_line_blames_whom_the_first_awaits(backend, pose, hosts):
-    pose(hosts)
-    carrier = backend if backend.on_device or hosts == "aaa" else None
-    (_, finish_first), (_, finish_second) = queue_behind_a_late_rank(carrier, second_timeout=0.3)
+def test_a_queued_call_that_times_out_blames_the_rank_that_the_earlier_call_awaits(
+    backend, simulate_hosts, hosts
+):
+    simulate_hosts(hosts)
+    tensors = backend if backend.on_device or hosts == "aaa" else None
+    (_, finish_first), (_, finish_second) = queue_behind_a_late_rank(tensors, second_timeout=0.3)
     if get_rank() < 2:
         text = r"rank 0 waited 0.3 s for its turn behind .* \[0, 2\], which waits for rank 2"
         fails(CollectiveTimeoutError, text, [2], finish_second)
-    meet()
+    unordered_barrier()
     if get_rank() == 0:
         finish_first()
     elif get_rank() == 2:
-        connect(carrier, new_group([0, 2]))
+        connect(tensors, new_group([0, 2]))
 
 
 @on_backends(3, only=["shm"])
 @pytest.mark.parametrize("how", ["wait", "interrupt"])
-def test_giving_up_in_line_leaves_the_first_call_running(backend, how):
+def test_abandoning_a_queued_call_leaves_the_earlier_call_running(backend, how):
     (_, finish_first), (task, finish_second) = queue_behind_a_late_rank(backend)
     if get_rank() < 2 and how == "wait":
         call = (lambda: task.wait(0.1)) if get_rank() == 0 else finish_second
@@ -226,7 +228,7 @@ def test_giving_up_in_line_leaves_the_first_call_running(backend, how):
             new_group([0, 1]).barrier()
     elif get_rank() == 1:
         fails(PeerLostError, "rank 0 was interrupted", [0], finish_second)
-    meet()
+    unordered_barrier()
     if get_rank() == 0:
         finish_first()
     elif get_rank() == 2:
@@ -235,20 +237,20 @@ def test_giving_up_in_line_leaves_the_first_call_running(backend, how):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("hosts", ["aaa", "abc"])
-def test_members_blame_the_rank_that_holds_its_call_back(pose, hosts):
-    rank = pose(hosts)
+def test_members_blame_the_rank_whose_call_is_still_queued(simulate_hosts, hosts):
+    rank = simulate_hosts(hosts)
     set_auto_parallel_context(communi_parallel_mode=NONE)
     first, second = new_group(range(3), channel="1"), new_group(range(3), channel="2")
     connect(None, first, second)
     if rank == 0:
-        held_up = first.barrier(sync_op=False)
+        queued = first.barrier(sync_op=False)
     if rank != 1:
         call = second.barrier(sync_op=False).wait
-    meet()
+    unordered_barrier()
     if rank == 1:
         call = new_group(range(3), channel="2", timeout=0.3).barrier
     fails(CollectiveTimeoutError, "waited 0.3 s for rank 0; ", [0], call)
-    held_up.wait() if rank == 0 else first.barrier()
+    queued.wait() if rank == 0 else first.barrier()
 
 
 @on_backends(2, only=["shm", "standin"])
@@ -269,7 +271,7 @@ def test_many_calls_finish_in_the_order_in_which_they_were_made(backend):
 
 
 @on_standin(2)
-def test_on_a_device_turns_hold_up_streams_but_not_the_host(backend):
+def test_on_a_device_the_ordering_blocks_streams_but_not_the_cpu(backend):
     set_auto_parallel_context(communi_parallel_mode=NONE)
     first, second = new_group([0, 1], channel="1"), new_group([0, 1], channel="2")
     connect(backend, first, second)

@@ -24,15 +24,10 @@ from orthostrat import (
     StrategyGroupBase,
 )
 
+pytestmark = pytest.mark.usefixtures("no_job")
+
 CUBE = [("dp", 2, DPGroup), ("mp", 2, MPGroup), ("pp", 2, PPGroup)]
 GROUP_CLASSES = [StrategyGroupBase, DPGroup, MPGroup, ShardingGroup, PPGroup]
-
-
-@pytest.fixture(autouse=True)
-def no_job_is_running():
-    orthostrat.shutdown()
-    yield
-    orthostrat.shutdown()
 
 
 def play(rank, world_size):
@@ -147,7 +142,7 @@ def test_a_rank_outside_the_strategy():
         pp.send_forward(b"x", wrap=True)
 
 
-def test_rows_that_overlap_or_differ_in_length():
+def test_rows_may_intersect_or_differ_in_length():
     play(1, 4)
     rows = [[1, 0], range(1, 4), np.array([2])]
     base = StrategyGroupBase(rows)

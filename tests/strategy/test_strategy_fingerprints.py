@@ -1,17 +1,13 @@
-"""Ranks that declare different strategies."""
+"""Ranks whose strategy fingerprints differ."""
 
 import time
 
 import numpy as np
 import pytest
-from support.jobs import fails, stay_away_until
+from support.jobs import build_strategy, fails, wait_for_ranks
 
 import orthostrat
-from orthostrat import CollectiveTimeoutError, Layout, MismatchError
-
-
-def build(ranks=None, **degrees):
-    return orthostrat.OrthogonalStrategy.from_layout(Layout(degrees, ranks))
+from orthostrat import CollectiveTimeoutError, MismatchError
 
 
 def both(one, other):
@@ -29,16 +25,18 @@ def both(one, other):
 )
 def test_both_layouts_are_shown_without_a_timeout(odd, shown):
     rank = orthostrat.get_rank()
-    strategy = build(**odd) if rank == 3 else build(dp=2, tp=2)
+    strategy = build_strategy(**odd) if rank == 3 else build_strategy(dp=2, tp=2)
     orthostrat.get_group().barrier()
     if rank >= 2:
         fails(MismatchError, both("dp=2, tp=2", shown), [3], strategy.group("tp").barrier)
 
 
 @pytest.mark.ranks(2)
-def test_groups_that_happen_to_meet_give_no_result():
+def test_equal_groups_of_different_strategies_give_no_result():
     rank, tensor = orthostrat.get_rank(), np.ones(1)
-    group = build(dp=2, tp=1).group("dp") if rank else build(dp=1, tp=2).group("tp")
+    group = (
+        build_strategy(dp=2, tp=1).group("dp") if rank else build_strategy(dp=1, tp=2).group("tp")
+    )
     fails(MismatchError, both("dp=2, tp=1", "dp=1, tp=2"), [0, 1], group.all_reduce, tensor)
     assert tensor[0] == 1
 
@@ -47,51 +45,51 @@ def test_groups_that_happen_to_meet_give_no_result():
 def test_several_strategies_may_be_built_in_any_order_and_at_any_time():
     rank = orthostrat.get_rank()
     if rank == 0:
-        early = build(dp=1, tp=4)
-    first = build(dp=2, tp=2)
+        early = build_strategy(dp=1, tp=4)
+    first = build_strategy(dp=2, tp=2)
     assert len(first.group("tp").all_gather_object(rank)) == 2
     if rank == 3:
         time.sleep(0.5)
-    own = build([rank // 2 * 2, rank // 2 * 2 + 1], ep=2)
+    own = build_strategy([rank // 2 * 2, rank // 2 * 2 + 1], ep=2)
     assert len(own.group("ep").all_gather_object(rank)) == 2
-    second = early if rank == 0 else build(dp=1, tp=4)
+    second = early if rank == 0 else build_strategy(dp=1, tp=4)
     assert second.group("tp").all_gather_object(rank) == [0, 1, 2, 3]
 
 
 @pytest.mark.ranks(4)
-def test_across_hosts_the_timeout_shows_them(pose, tmp_path):
-    rank = pose("aabb")
+def test_across_hosts_the_timeout_shows_both_layouts(simulate_hosts, tmp_path):
+    rank = simulate_hosts("aabb")
     orthostrat.init(timeout=0.5)
-    strategy = build(dp=2, tp=2) if rank < 2 else build(dp=1, tp=4)
+    strategy = build_strategy(dp=2, tp=2) if rank < 2 else build_strategy(dp=1, tp=4)
     orthostrat.new_group(range(4), timeout=60).barrier()
     if rank == 0:
         group = strategy.group("dp")
         fails(CollectiveTimeoutError, both("dp=2, tp=2", "dp=1, tp=4"), [2], group.barrier)
         (tmp_path / "done0").touch()
-    stay_away_until(tmp_path, [0])
+    wait_for_ranks(tmp_path, [0])
 
 
 @pytest.mark.ranks(3)
-def test_strategies_over_other_ranks_are_not_at_odds():
+def test_strategies_over_different_ranks_do_not_conflict():
     rank = orthostrat.get_rank()
-    groups = [build([0, 2], dp=2).group("dp")] if rank != 1 else []
+    groups = [build_strategy([0, 2], dp=2).group("dp")] if rank != 1 else []
     orthostrat.get_group().barrier()
     if rank == 2:
         time.sleep(0.3)
-    groups += [build([1, 2], dp=2).group("dp")] if rank != 0 else []
+    groups += [build_strategy([1, 2], dp=2).group("dp")] if rank != 0 else []
     for group in groups:
         group.barrier()
 
 
 @pytest.mark.ranks(4)
-def test_across_hosts_a_strategy_of_one_stage_is_not_at_odds(pose, tmp_path):
-    rank = pose("aabb")
+def test_across_hosts_a_strategy_of_one_stage_does_not_conflict(simulate_hosts, tmp_path):
+    rank = simulate_hosts("aabb")
     orthostrat.init(timeout=0.5)
-    strategy = build(pp=2, tp=2)
-    build(strategy.group("tp").ranks, ep=2)
+    strategy = build_strategy(pp=2, tp=2)
+    build_strategy(strategy.group("tp").ranks, ep=2)
     orthostrat.new_group(range(4), timeout=60).barrier()
     if rank == 0:
         error = fails(CollectiveTimeoutError, "rank 2", [2], strategy.group("pp").barrier)
         (tmp_path / "done0").touch()
         assert "different strategies" not in str(error)
-    stay_away_until(tmp_path, [0])
+    wait_for_ranks(tmp_path, [0])

@@ -174,7 +174,7 @@ def test_one_stage_wraps_round_to_itself():
 
 
 @pytest.mark.ranks(2)
-def test_an_exchange_refuses_a_receive_that_overlaps_another_tensor():
+def test_an_exchange_refuses_a_receive_that_aliases_another_tensor():
     pp, room = PPGroup([[0, 1]]), np.arange(4) + 10 * orthostrat.get_rank()
     for other in ("send_forward", "send_backward", "recv_backward"):
         with pytest.raises(ValueError, match="received into may not overlap"):

@@ -1,4 +1,4 @@
-"""Runs one test on every back end.
+"""Runs one test on every backend.
 
     @on_backends(2, 4)
     def test_sum(backend):
@@ -6,7 +6,7 @@
         orthostrat.get_group().all_reduce(tensor)
         assert backend.numpy(tensor)[0] == orthostrat.get_world_size()
 
-"shm" is NumPy on shared memory. "standin" is our NCCL back end on the stand-in libraries, and any
+"shm" is NumPy on shared memory. "standin" is our NCCL backend on the stand-in libraries, and any
 rule that they see broken fails the test. "nccl" is torch on real GPUs.
 """
 
@@ -26,12 +26,12 @@ TIMEOUT = 60
 
 
 class Host:
-    name = carrier = "shm"
-    """`carrier` is what `Group.backend_for` calls it."""
+    name = reported_name = "shm"
+    """`reported_name` is what `Group.backend_for` calls it."""
     on_device = False
 
     def tensor(self, array):
-        """A copy of a NumPy array in this back end's memory. It has slices and `reshape`."""
+        """A copy of a NumPy array in this backend's memory. It has slices and `reshape`."""
         return np.array(array, order="C")
 
     def numpy(self, tensor):
@@ -43,7 +43,7 @@ class Host:
 
 
 class StandIn:
-    name, carrier = "standin", "nccl"
+    name, reported_name = "standin", "nccl"
     on_device = True
     flavours = standin.FLAVOURS
 
@@ -65,7 +65,7 @@ class StandIn:
 
 
 class Gpu:
-    name = carrier = "nccl"
+    name = reported_name = "nccl"
     on_device = True
     flavours = tuple(filter(importlib.util.find_spec, ("torch", "cupy")))
 
@@ -104,7 +104,7 @@ class Gpu:
 
 
 def on_backends(*sizes, only=BACKENDS, versions=(None,), slow=(), **options):
-    """Parametrises the `backend` fixture, with a job of each size on each back end.
+    """Parametrises the `backend` fixture, with a job of each size on each backend.
 
     `versions` are the NCCL releases that the stand-in plays, such as "2.14.3"; None is that of
     nccl.h. A dict gives each release sizes of its own. `slow` lists the ids of the cases that get

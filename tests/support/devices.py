@@ -1,11 +1,7 @@
-"""Helpers for tests of the NCCL back end, on the stand-in libraries and on real GPUs."""
+"""Helpers for tests of the NCCL backend, on the stand-in libraries and on real GPUs."""
 
-import contextlib
 import itertools
 import os
-import signal
-import threading
-import time
 
 import numpy as np
 import pytest
@@ -68,36 +64,6 @@ def sum_of_ones(backend, group):
     return only_value(tensor)
 
 
-def meet():
-    """A barrier that no failure of the group under test can affect."""
-    orthostrat.new_group(range(orthostrat.get_world_size()), channel="meet").barrier()
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-@contextlib.contextmanager
-def interrupted():
-    """Presses Ctrl-C during the block, which must then end within a second."""
-    pressed = []
-
-    def press():
-        pressed.append(time.monotonic())
-        os.kill(os.getpid(), signal.SIGINT)
-
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(0.3, press)
-    timer.start()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            yield
-    finally:
-        timer.cancel()
-        signal.signal(signal.SIGINT, previous)
-    assert time.monotonic() - pressed[0] < 1
-
-
 @pytest.fixture
 def join(backend, tmp_path, monkeypatch):
     """Joins all ranks with a new id, which travels in a file. They are numbered backwards."""
@@ -116,3 +82,16 @@ def join(backend, tmp_path, monkeypatch):
         return nccl.join(nccl.parse_unique_id(path.read_text()), rank, size, **options)
 
     return join
+
+
+@pytest.fixture(name="world")
+def connected_world(backend):
+    """Replaces `world` in a file that imports it."""
+    group = orthostrat.get_group()
+    assert sum_of_ones(backend, group) == group.nranks
+    return group
+
+
+@pytest.fixture(params=["1", "0"], ids=["blocking", "non_blocking"])
+def either_blocking_mode(request, monkeypatch):
+    monkeypatch.setenv("NCCL_COMM_BLOCKING", request.param)

@@ -65,7 +65,7 @@ def torch_spawn(size):
 
 
 def _use_torch_as_child(rank, size):
-    """Two jobs in turn, the second with its ranks reversed. Only torch knows where they meet."""
+    """Two jobs in turn, the second with its ranks reversed. Only torch knows their store."""
     import torch
     import torch.distributed as dist
 

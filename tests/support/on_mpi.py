@@ -17,7 +17,7 @@ from support.paths import TESTS
 
 
 class OnMpi(Host):
-    name = carrier = "mpi"
+    name = reported_name = "mpi"
 
 
 def assert_passes(mpi, ranks, tests, tmp_path, timeout=120, **env):

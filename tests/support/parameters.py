@@ -1,4 +1,4 @@
-"""Parameters of no framework, on any back end."""
+"""Parameters of no framework, on any backend."""
 
 import numpy as np
 import standin

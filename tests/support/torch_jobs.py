@@ -1,4 +1,4 @@
-"""Helpers for tests of the `torch.distributed` back end."""
+"""Helpers for tests of the `torch.distributed` backend."""
 
 import importlib
 import os

@@ -1,4 +1,4 @@
-"""Tensors that share memory, in `torch.distributed`'s calls on our back end."""
+"""Tensors that share memory, in `torch.distributed`'s calls on our backend."""
 
 import random
 from collections import Counter
@@ -41,7 +41,7 @@ GATHERED = [
 ]
 
 
-def run_overlapping_calls(group, asynchronous, device):
+def run_aliasing_calls(group, asynchronous, device):
     results = []
     for views in REDUCED:
         results += [fresh(4, 4).to(device), fresh(4, 4).to(device)]
@@ -61,16 +61,16 @@ def run_overlapping_calls(group, asynchronous, device):
 
 
 @on_devices(2)
-def test_coalesced_calls_that_overlap_give_gloos_results(device, monkeypatch):
+def test_coalesced_calls_that_share_memory_give_gloos_results(device, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    expected = run_overlapping_calls(dist.new_group(backend="gloo", timeout=TIMEOUT), False, "cpu")
+    expected = run_aliasing_calls(dist.new_group(backend="gloo", timeout=TIMEOUT), False, "cpu")
     assert_equal(expected[0], 2 * torch.arange(16.0, device="cpu").view(4, 4) + 100)
     for asynchronous in (False, True):
-        assert_equal(run_overlapping_calls(None, asynchronous, device), expected)
+        assert_equal(run_aliasing_calls(None, asynchronous, device), expected)
 
 
 @on_devices(2)
-def test_outputs_that_overlap_are_refused_before_anything_is_sent(device):
+def test_aliased_outputs_are_refused_before_anything_is_sent(device):
     rank, x, part = dist.get_rank(), fresh(4, 4), fresh(4)
     gather, peer = dist.all_gather_into_tensor, 1 - rank
 
@@ -130,7 +130,7 @@ def random_view(generator, flat):
     return view.permute(generator.sample(range(view.ndim), view.ndim))
 
 
-def test_overlaps_are_those_that_counting_the_elements_finds():
+def test_aliasing_detection_agrees_with_brute_force():
     generator, flat, outcomes = random.Random(0), torch.arange(120, dtype=torch.int16), Counter()
     for _ in range(2000):
         views = [random_view(generator, flat) for _ in range(generator.randint(2, 4))]

@@ -1,4 +1,4 @@
-"""The differentiable collectives, on host memory and on GPUs."""
+"""The differentiable collectives, on CPU memory and on GPUs."""
 
 import functools
 import importlib
@@ -118,13 +118,13 @@ def gradient(case, group, x):
 
 
 def gradient_error(case, group, device, step=1e-6):
-    """Moves every element of every member's input in turn, and watches the job's loss."""
+    """Perturbs every element of every member's input in turn, and watches the job's loss."""
     xs = inputs(case, device)
     x = xs[group.rank]
     owners = [None] if case.shared_input else range(group.nranks)
-    moves = [(owner, index) for owner in owners for index in range(xs[owner or 0].numel())]
-    slopes = x.new_zeros(len(moves))
-    for row, (owner, index) in enumerate(moves):
+    elements = [(owner, index) for owner in owners for index in range(xs[owner or 0].numel())]
+    slopes = x.new_zeros(len(elements))
+    for row, (owner, index) in enumerate(elements):
         change = torch.zeros_like(x)
         if owner in (None, group.rank):
             change.view(-1)[index] = step
@@ -132,7 +132,7 @@ def gradient_error(case, group, device, step=1e-6):
         slopes[row] = (above - below) / (2 * step)
     if not case.shared_output:
         group.all_reduce(slopes)
-    own = slopes[[row for row, (owner, _) in enumerate(moves) if owner in (None, group.rank)]]
+    own = slopes[[row for row, (owner, _) in enumerate(elements) if owner in (None, group.rank)]]
     errors = (gradient(case, group, x).flatten() - own).abs().tolist()
     return max(itertools.chain(*group.all_gather_object(errors)), default=0)
 

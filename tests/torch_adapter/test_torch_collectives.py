@@ -1,4 +1,4 @@
-"""The functions of `torch.distributed`, on our back end."""
+"""The functions of `torch.distributed`, on our backend."""
 
 import itertools
 import os
@@ -168,7 +168,7 @@ def test_objects_and_coalesced_calls(device):
 
 @on_devices(2)
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_what_gloo_lets_pass(device):
+def test_calls_that_gloo_accepts_are_accepted(device):
     from torch.distributed import _functional_collectives as functional
 
     rank, world = dist.get_rank(), dist.group.WORLD
@@ -313,7 +313,7 @@ def test_a_work_of_a_batch_can_be_polled_for_its_end_and_its_error(device):
     def poll(tensor):
         function = dist.irecv if dist.get_rank() else dist.isend
         (work,) = dist.batch_isend_irecv([dist.P2POp(function, tensor, 1 - dist.get_rank())])
-        deadline = time.monotonic() + 10
+        deadline = time.monotonic() + 60
         while not work.is_completed():
             assert time.monotonic() < deadline
         return work

@@ -122,6 +122,8 @@ def test_sharded_adam(device):
             sharded.part(shard, 6)
 
 
+# One rank's gradient has another memory format than its weight on purpose.
+@pytest.mark.filterwarnings("ignore:grad and param do not obey the gradient layout contract")
 @on_devices(2)
 def test_layouts_buffers_and_mistakes(device):
     def new_model():
@@ -146,7 +148,7 @@ def test_layouts_buffers_and_mistakes(device):
     sync.close()
     model(images[0]).sum().backward()
 
-    # Autograd gives all three the same memory. That of the last leaves while the others need it.
+    # Autograd gives all three the same memory. The last one's is reduced while the others need it.
     three, made = nn.ParameterList(torch.zeros(2) for _ in range(3)), []
     three[0].register_hook(lambda gradient: made.append(gradient.data_ptr()))
     sync = sync_gradients(three, world, op="sum")

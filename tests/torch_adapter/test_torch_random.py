@@ -223,7 +223,7 @@ def test_a_gradient_hook_draws_new_numbers(recompute):
 
 
 @pytest.mark.parametrize("recompute", [reentrant, non_reentrant])
-def test_what_was_recorded_goes_with_the_graph(recompute, monkeypatch):
+def test_the_replay_log_is_freed_with_the_autograd_graph(recompute, monkeypatch):
     tracker, blocks = new_tracker(), weakref.WeakSet()
 
     class Counted(orthostrat._rng.Block):

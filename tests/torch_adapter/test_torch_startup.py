@@ -1,4 +1,4 @@
-"""How torch finds the back end, and how the back end finds the job."""
+"""How torch finds the backend, and how the backend finds the job."""
 
 import importlib.metadata
 import importlib.util
@@ -8,10 +8,9 @@ import sys
 
 import pytest
 from support import launched
+from support.frameworks import needs_torch
 from support.launched import reports
 from support.processes import DEADLINE, clean_environ, run_together
-
-needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
 
 def python(program, *flags, cwd=None):
@@ -22,7 +21,7 @@ def python(program, *flags, cwd=None):
 
 
 @needs_torch
-def test_torch_finds_it_without_an_import_and_is_otherwise_unchanged():
+def test_torch_finds_the_backend_without_an_import_and_is_otherwise_unchanged():
     if "orthostrat" not in importlib.metadata.entry_points(group="torch.backends").names:
         pytest.skip("needs orthostrat to be installed")
     result = python("""if True:

@@ -1,4 +1,4 @@
-"""Real torch tensors in host memory."""
+"""Real torch tensors in CPU memory."""
 
 import gc
 import subprocess
@@ -13,12 +13,6 @@ from support.paths import CSRC
 import orthostrat
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
-
-
-@pytest.fixture
-def world():
-    orthostrat.init(timeout=60)
-    return orthostrat.get_group()
 
 
 @pytest.mark.ranks(2)

@@ -1,4 +1,4 @@
-"""torch's own ways of training in parallel reach the same losses on our back end as on Gloo."""
+"""torch's own ways of training in parallel reach the same losses on our backend as on Gloo."""
 
 import os
 from unittest import mock
@@ -112,7 +112,7 @@ def pipeline(mesh):
 
 
 def reference_mesh(kind):
-    """On Gloo, or for GPUs on torch's own NCCL back end."""
+    """On Gloo, or for GPUs on torch's own NCCL backend."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     group = dist.new_group(backend="gloo" if kind == "cpu" else "nccl", timeout=TIMEOUT)
     return DeviceMesh.from_group(group, kind)

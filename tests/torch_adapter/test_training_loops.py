@@ -1,4 +1,4 @@
-"""Slips in a training loop give one process's result or an error, and right loops give no error."""
+"""Mistakes in a training loop give one process's result or an error. Right loops give none."""
 
 import copy
 import os
@@ -192,7 +192,7 @@ def check_differences(world):
 
 
 @pytest.mark.ranks(2)
-def test_slips_in_a_loop():
+def test_mistakes_in_a_loop_give_the_right_result_or_an_error():
     world = orthostrat.get_group()
     check_force(world)
     check_sums_that_are_not_cleared(world)

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from support.backends import on_backends
-from support.devices import each_flavour, interrupted, on_standin_and_gpus
+from support.devices import each_flavour, on_standin_and_gpus
 from support.parameters import Parameter
 from support.processes import wait_until
+from support.timing import interrupted
 
 import orthostrat
 from orthostrat import GradientSync, ParallelContext
@@ -83,7 +84,7 @@ def test_sums_and_means_in_any_order_of_readiness(backend):
 
 
 @pytest.mark.ranks(2)
-def test_buckets_leave_in_order_and_while_the_caller_computes(tmp_path, monkeypatch, caplog):
+def test_buckets_start_in_order_and_while_the_caller_computes(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("ORTHOSTRAT_LOG", "debug")
     caplog.set_level(logging.DEBUG, "orthostrat")
     world, grads = orthostrat.get_group(), [np.ones(size) for size in (1, 2, 4, 8, 100_000)]

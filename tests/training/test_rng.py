@@ -1,6 +1,5 @@
 """RNGStatesTracker, with each framework that it drives."""
 
-import importlib.util
 import io
 import pickle
 import random
@@ -9,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from support.frameworks import needs_paddle
 
 from orthostrat import RNGStatesTracker, StrategyError, _rng
 from orthostrat._rng import generators
@@ -220,7 +220,7 @@ assert x.grad.tolist() == y.tolist()
 """
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="paddle is not installed")
+@needs_paddle
 def test_paddle_recomputes_a_stream_that_was_added_before_it_was_imported():
     result = subprocess.run([sys.executable, "-c", LATE_PADDLE], capture_output=True, timeout=120)
     assert result.returncode == 0, result.stderr.decode()

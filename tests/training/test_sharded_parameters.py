@@ -31,7 +31,7 @@ def flat(tensors, length=0):
 
 
 def check_a_step(backend, param_types, grad_types, shapes=SHAPES, **settings):
-    """Returns the object, after one step of plain descent."""
+    """Returns the ShardedParameters, after one step of plain descent."""
     world = orthostrat.get_group()
     start = arrays(99, param_types, shapes)
     params = list(map(backend.tensor, start))
@@ -168,7 +168,7 @@ def test_steps_follow_the_current_stream(backend):
 
 
 @pytest.mark.ranks(1)
-def test_a_shard_is_lent_only_as_what_it_is():
+def test_a_shard_is_exported_only_as_its_own_type_and_device():
     world, context = orthostrat.get_group(), ParallelContext(gradient_fp32_sync=False)
     shard = ShardedParameters([np.ones(2, bfloat16)], [None], world, context, op="sum").param_shard
     assert np.frombuffer(shard, bfloat16).tolist() == [1, 1]

@@ -61,7 +61,9 @@ def test_a_gradient_stays_none_only_if_no_member_has_one(backend, monkeypatch):
 
 
 @on_standin(2)
-def test_so_it_does_in_a_joined_group(backend, join, monkeypatch):
+def test_a_gradient_stays_none_only_if_no_member_of_a_joined_group_has_one(
+    backend, join, monkeypatch
+):
     check_random_usage(backend, group := join(), monkeypatch)
     grads = [backend.tensor(np.ones((2, 3) if group.rank else (3, 2)))]
     with pytest.raises(MismatchError, match="on ranks 0, 1 the tensors"):

@@ -73,7 +73,7 @@ static bool blocks_are_apart(const char *name, const touch *sorted, size_t count
     return true;
 }
 
-/* Neighbours become one range, as the check for races takes time for each pair of them. */
+/* Adjacent ranges become one, as the check for races takes time for each pair of them. */
 static bool hold_ranges(const char *name, const touch *sorted, size_t count, bool write,
                         standin_work *work)
 {
@@ -98,7 +98,7 @@ static bool hold_ranges(const char *name, const touch *sorted, size_t count, boo
     return true;
 }
 
-static bool survey(const char *name, host_launch *launch)
+static bool dry_run(const char *name, host_launch *launch)
 {
     touch *touches = standin_alloc((size_t)launch->count * 2 * HOST_REACHES * sizeof *touches);
     size_t count = 0;
@@ -133,7 +133,7 @@ CUresult host_kernel_launch(const char *name, const void *found, unsigned blocks
     host_launch *launch = standin_alloc(sizeof *launch + blocks * sizeof *launch->blocks);
     *launch = (host_launch){.work.run = run, .kernel = kernel, .count = blocks, .threads = threads};
     memcpy(launch->parameter, parameter, kernel->parameter_bytes);
-    if (survey(name, launch))
+    if (dry_run(name, launch))
         return stream_submit(name, queue, &launch->work, NULL);
     work_release(&launch->work);
     return CUDA_ERROR_ILLEGAL_ADDRESS;

@@ -96,7 +96,7 @@ CUresult cuLaunchKernel(CUfunction f, unsigned int gridDimX, unsigned int gridDi
     launch->initial[BLOCK_COUNT] = gridDimX;
     for (int i = 0; i < function->kernel->parameters; i++)
         memcpy(&launch->initial[FIRST_PARAMETER + i], kernelParams[i], sizeof(uint64_t));
-    if (ptx_survey(launch))
+    if (ptx_dry_run(launch))
         return stream_submit(__func__, queue, &launch->work, NULL);
     work_release(&launch->work);
     return CUDA_ERROR_ILLEGAL_ADDRESS;

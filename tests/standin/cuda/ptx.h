@@ -65,7 +65,7 @@ typedef struct {
 
 /* Runs the kernel without its data, to fill in `reach` and the work's ranges, which a launch must
  * know when it is queued. So addresses and branches may not depend on data. */
-bool ptx_survey(ptx_launch *launch);
+bool ptx_dry_run(ptx_launch *launch);
 void ptx_run(standin_work *launch);
 
 #endif

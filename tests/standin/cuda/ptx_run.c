@@ -3,7 +3,7 @@
 
 enum { MAX_STEPS = 1 << 24 };
 
-/* What a survey knows of a slot. A result is the worst of its sources. */
+/* What a dry run knows of a slot. A result is the worst of its sources. */
 typedef enum { KNOWN, FROM_MEMORY, UNSET } knowledge;
 
 static uint64_t compute(const ptx_instruction *instruction, const uint64_t *slots)
@@ -67,7 +67,7 @@ static knowledge worse(knowledge one, knowledge other)
 }
 
 /* These two return what is wrong, or NULL. */
-static const char *survey_access(ptx_launch *launch, uint64_t at, const uint64_t *slots)
+static const char *dry_run_access(ptx_launch *launch, uint64_t at, const uint64_t *slots)
 {
     const ptx_instruction *instruction = &launch->kernel->code[at];
     const uint64_t begin = address_of(instruction, slots), end = begin + instruction->bytes;
@@ -80,7 +80,7 @@ static const char *survey_access(ptx_launch *launch, uint64_t at, const uint64_t
     return NULL;
 }
 
-static const char *survey_thread(ptx_launch *launch, uint64_t thread)
+static const char *dry_run_thread(ptx_launch *launch, uint64_t thread)
 {
     const ptx_kernel *kernel = launch->kernel;
     uint64_t slots[MAX_SLOTS];
@@ -113,7 +113,7 @@ static const char *survey_thread(ptx_launch *launch, uint64_t thread)
             slots[instruction->result] = compute(instruction, slots);
             known[instruction->result] = all;
         } else {
-            const char *fault = survey_access(launch, at, slots);
+            const char *fault = dry_run_access(launch, at, slots);
             if (fault)
                 return fault;
             if (action == LOAD)
@@ -123,11 +123,11 @@ static const char *survey_thread(ptx_launch *launch, uint64_t thread)
     return NULL;
 }
 
-bool ptx_survey(ptx_launch *launch)
+bool ptx_dry_run(ptx_launch *launch)
 {
     const ptx_kernel *kernel = launch->kernel;
     for (uint64_t thread = 0; thread < count_threads(launch); thread++) {
-        const char *fault = survey_thread(launch, thread);
+        const char *fault = dry_run_thread(launch, thread);
         if (fault)
             return standin_refuse(false, "%s: %s", kernel->name, fault);
     }

@@ -1,4 +1,4 @@
-/* Unique ids, and the meeting of a communicator's ranks.
+/* Unique ids, and the rendezvous of a communicator's ranks.
  *
  * As in NCCL, the process that made an id listens until every rank has checked in, and then tells
  * each about the others. Socket names are abstract, so they leave no file. Those do not cross
@@ -52,7 +52,7 @@ static void *serve_root(void *argument)
     const int listener = (int)(intptr_t)argument;
     member members[MAX_RANKS];
     int sockets[MAX_RANKS], count = 0;
-    /* A disagreement about the size ends the meeting early; the ranks then find it in the table. */
+    /* A disagreement about the size ends the rendezvous; the ranks then find it in the table. */
     while (!count || (count < members[0].size && members[count - 1].size == members[0].size)) {
         if ((sockets[count] = accept4(listener, NULL, NULL, SOCK_CLOEXEC)) < 0)
             break;

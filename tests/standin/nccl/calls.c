@@ -79,7 +79,7 @@ static ncclResult_t add_transfer(const operation *op, op_kind kind, int peer)
     return group_add(&transfer);
 }
 
-/* Up to 2.30 these calls are sends and receives, and can meet plain ones. Later versions do not
+/* Up to 2.30 these calls are sends and receives, and can match plain ones. Later versions do not
  * always treat the two alike, so there they are collectives like the rest. */
 static ncclResult_t add_as_transfers(const operation *op)
 {

@@ -216,24 +216,24 @@ static void await_own_work(const communicator *comm)
 ncclResult_t ncclCommFinalize(ncclComm_t comm)
 {
     STANDIN_LOCKED;
-    communicator *ending;
+    communicator *finalizing;
     STANDIN_TRY(library_enter(__func__));
     if (!comm)
         return ncclSuccess;
-    STANDIN_TRY(comm_find(__func__, comm, &ending));
-    STANDIN_TRY(comm_check_ready(__func__, ending));
-    if (ending->finalized || ending->grouped_by)
+    STANDIN_TRY(comm_find(__func__, comm, &finalizing));
+    STANDIN_TRY(comm_check_ready(__func__, finalizing));
+    if (finalizing->finalized || finalizing->grouped_by)
         return refuse(ncclInvalidArgument, "%s: the communicator is %s", __func__,
-                      ending->finalized ? "already finalized" : "in an open group");
-    ending->finalized = true;
-    if (!ending->blocking) {
-        ending->in_progress = true;
+                      finalizing->finalized ? "already finalized" : "in an open group");
+    finalizing->finalized = true;
+    if (!finalizing->blocking) {
+        finalizing->in_progress = true;
         return ncclInProgress;
     }
-    ending->users++;
-    await_own_work(ending);
-    stop_using(ending);
-    return ending->error;
+    finalizing->users++;
+    await_own_work(finalizing);
+    stop_using(finalizing);
+    return finalizing->error;
 }
 
 static bool neighbours_have_left(const communicator *comm)

@@ -37,7 +37,7 @@ static const field fields[] = {
 /* One line for each communicator, of tab-separated "name=value". */
 static char received[65536];
 
-static void note(const char *name, const char *value)
+static void record_field(const char *name, const char *value)
 {
     const size_t used = strlen(received);
     snprintf(received + used, sizeof received - used, "%s=%s\t", name, value);
@@ -63,7 +63,7 @@ static ncclResult_t read_field(const field *entry, const ncclConfig_t *given, nc
     char number[16];
     if (entry->size == sizeof(int))
         snprintf(number, sizeof number, "%d", *(const int *)source);
-    note(entry->name, entry->size == sizeof(int) ? number : *(const char *const *)source);
+    record_field(entry->name, entry->size == sizeof(int) ? number : *(const char *const *)source);
     return ncclSuccess;
 }
 

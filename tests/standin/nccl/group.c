@@ -1,4 +1,4 @@
-/* Groups: every call is in one, and the outermost end shakes hands and launches. */
+/* Groups: every call is in one, and the outermost end does the handshakes and launches. */
 #include "library.h"
 
 static _Thread_local struct {

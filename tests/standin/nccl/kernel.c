@@ -44,12 +44,12 @@ static void begin(operation *op, bool captured)
     if (op->stuck)
         return;
     if (op->call.kind == RECV) {
-        op->ticket = comm->links[op->peer].transfers.claimed++;
+        op->sequence = comm->links[op->peer].transfers.claimed++;
     } else if (op->call.kind == SEND) {
-        op->ticket = comm->links[op->peer].sent++;
+        op->sequence = comm->links[op->peer].sent++;
         post(op, op->peer, TRANSFER, captured);
     } else {
-        op->ticket = comm->links[comm->rank].collectives.claimed++;
+        op->sequence = comm->links[comm->rank].collectives.claimed++;
         for (int peer = 0; peer < comm->size; peer++)
             post(op, peer, COLLECTIVE, captured);
     }
@@ -83,15 +83,15 @@ static bool has_arrived(const operation *op, int peer, const inbox *box)
 {
     if (!box->first && op->comm->links[peer].closed)
         link_lost(op->comm, peer);
-    return box->first && box->taken == op->ticket;
+    return box->first && box->taken == op->sequence;
 }
 
 static bool try_send(const operation *op)
 {
     const peer_link *link = &op->comm->links[op->peer];
-    if (link->receipts <= op->ticket && link->closed)
+    if (link->receipts <= op->sequence && link->closed)
         link_lost(op->comm, op->peer);
-    return link->receipts > op->ticket;
+    return link->receipts > op->sequence;
 }
 
 static bool try_receive(operation *op, bool captured)
@@ -156,7 +156,7 @@ static bool try_collective(operation *op, bool captured)
     return true;
 }
 
-/* Keeps the lock unless it succeeds, so that a caller who then waits misses no news. */
+/* Keeps the lock unless it succeeds, so that a caller who then waits misses no wake-up. */
 static bool try_finish(operation *op, bool captured)
 {
     if (op->comm->aborted) {

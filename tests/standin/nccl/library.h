@@ -35,7 +35,7 @@ typedef enum {
     SCATTER,
 } op_kind;
 
-/* What all parties to an operation must agree on. */
+/* What all ranks of an operation must agree on. */
 typedef struct {
     op_kind kind;
     ncclDataType_t type;
@@ -101,7 +101,7 @@ typedef struct {
     int peer;
     CUstream stream;
     standin_range input, output;
-    uint64_t ticket;
+    uint64_t sequence;
     bool has_begun, done, stuck, is_spoilt;
 } operation;
 

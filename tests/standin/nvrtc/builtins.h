@@ -22,8 +22,8 @@ static thread_local struct {
 namespace standin
 {
 static thread_local host_block *block;
-static thread_local bool survey;
-static thread_local unsigned char surveyed_loads;
+static thread_local bool dry_run;
+static thread_local unsigned char dry_loads;
 static thread_local uintptr_t stack_top;
 
 static bool is_local(const void *pointer)
@@ -37,7 +37,7 @@ static bool is_local(const void *pointer)
     abort();
 }
 
-static void note(host_reach (&reaches)[HOST_REACHES], uintptr_t begin, uintptr_t end)
+static void record_reach(host_reach (&reaches)[HOST_REACHES], uintptr_t begin, uintptr_t end)
 {
     const uintptr_t allocation = block->allocation_of(begin);
     for (host_reach &reach : reaches) {
@@ -52,15 +52,15 @@ static void note(host_reach (&reaches)[HOST_REACHES], uintptr_t begin, uintptr_t
     refuse("a block reaches into too many allocations");
 }
 
-/* The host memory behind an access; in a survey, null for device memory. */
+/* The host memory behind an access; in a dry run, null for device memory. */
 static inline void *resolve(const void *pointer, size_t size, bool write)
 {
     if (is_local(pointer))
         return (void *)pointer;
     const uintptr_t begin = (uintptr_t)pointer, end = begin + size;
-    if (survey) {
+    if (dry_run) {
         block->misaligned |= begin % size != 0;
-        note(block->reach[write], begin, end);
+        record_reach(block->reach[write], begin, end);
         return nullptr;
     }
     for (const host_reach &reach : block->reach[write])
@@ -84,7 +84,7 @@ template <size_t Size> struct vector {
         if (to && from)
             memcpy(to, from, Size);
         else if (to)
-            memset(to, ++surveyed_loads, Size);
+            memset(to, ++dry_loads, Size);
     }
 };
 
@@ -100,11 +100,11 @@ template <class Parameter> Parameter parameter_of(void (*)(Parameter));
 
 template <auto Kernel>
 static void run(const void *parameter, unsigned index, unsigned threads, host_block *its_block,
-                bool is_survey)
+                bool is_dry_run)
 {
     stack_top = (uintptr_t)__builtin_frame_address(0);
     block = its_block;
-    survey = is_survey;
+    dry_run = is_dry_run;
     blockIdx.x = index;
     for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++)
         Kernel(*(const decltype(parameter_of(Kernel)) *)parameter);

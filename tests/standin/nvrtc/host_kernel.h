@@ -31,11 +31,11 @@ typedef struct {
 typedef struct {
     size_t parameter_bytes; /* it has one parameter */
     unsigned most_threads;
-    /* Runs a block's threads, one after another. A survey fills in `block` but for `bytes`. Its
+    /* Runs a block's threads, one after another. A dry run fills in `block` but for `bytes`. Its
      * stores are dropped, and each load gives other bits than the one before, so that it sees what
      * a kernel does only where two inputs differ. */
     void (*run)(const void *parameter, unsigned index, unsigned threads, host_block *block,
-                bool survey);
+                bool dry_run);
 } host_kernel;
 
 #endif
