@@ -31,7 +31,7 @@ def test_random_programs_give_the_oracles_results(backend):
     run_programs(backend)
 
 
-@on_mpis(slow=[OPENMPI])
+@on_mpis(slow=[MPICH, OPENMPI])
 def test_random_programs_on_mpi(mpi, tmp_path):
     assert_passes(mpi, 4, [run_programs], tmp_path)
 
@@ -63,7 +63,7 @@ def test_each_fault_is_blamed_on_the_planted_rank():
     "name",
     [
         pytest.param("standin", marks=[needs_standin, pytest.mark.slow]),
-        pytest.param("standin-on-two-hosts", marks=needs_standin),
+        pytest.param("standin-on-two-hosts", marks=[needs_standin, pytest.mark.slow]),
         pytest.param("mpich", marks=needs(MPICH)),
         pytest.param("openmpi", marks=[needs(OPENMPI), pytest.mark.slow]),
     ],

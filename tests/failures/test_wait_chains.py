@@ -52,7 +52,11 @@ def run_the_chain(folder, timeouts, call=Group.barrier):
 
 
 @on_backends(4)
-@pytest.mark.parametrize("timeouts", [{0: 2, 2: 2}, {0: 1}, {0: 1.5, 2: 0.3}], ids=str)
+@pytest.mark.parametrize(
+    "timeouts",
+    [pytest.param({0: 2, 2: 2}, marks=pytest.mark.slow), {0: 1}, {0: 1.5, 2: 0.3}],
+    ids=str,
+)
 def test_a_timeout_names_the_sleeping_rank_as_the_root_cause(backend, tmp_path, timeouts):
     def call(group):
         group.all_reduce(backend.tensor(np.ones(2)), sync_op=False).synchronize()
@@ -62,7 +66,12 @@ def test_a_timeout_names_the_sleeping_rank_as_the_root_cause(backend, tmp_path, 
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(
-    "hosts", ["aabb", pytest.param("abab", marks=splits_the_tensor_axis), "abcd"]
+    "hosts",
+    [
+        "aabb",
+        pytest.param("abab", marks=splits_the_tensor_axis),
+        pytest.param("abcd", marks=pytest.mark.slow),
+    ],
 )
 def test_the_wait_chain_crosses_hosts(simulate_hosts, tmp_path, hosts):
     simulate_hosts(hosts)

@@ -64,10 +64,11 @@ def test_the_example_trains_under_mpiexec(hosts, mpi, trained):
     assert reports(hosts.directory, hosts.mpiexec(mpi, 2, *TRAIN)) == trained
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mpi", "interface"),
     [
-        pytest.param(MPICH, "pmi2", id="mpich", marks=[needs(MPICH), pytest.mark.slow]),
+        pytest.param(MPICH, "pmi2", id="mpich", marks=needs(MPICH)),
         pytest.param(OPENMPI, "pmix", id="openmpi", marks=needs(OPENMPI)),
     ],
 )

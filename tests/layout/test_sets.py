@@ -6,7 +6,8 @@ import pytest
 import orthostrat
 from orthostrat import DPGroup, Layout, MPGroup, ParallelContext, PPGroup, StrategyGroupBase
 
-pytestmark = [pytest.mark.parametrize("kind", [set, frozenset]), pytest.mark.usefixtures("no_job")]
+pytestmark = pytest.mark.usefixtures("no_job")
+each_kind = pytest.mark.parametrize("kind", [set, frozenset])
 
 AXES = [("dp", 2), ("mp", 2)]
 GRID = Layout(AXES)
@@ -35,6 +36,7 @@ def check_strategy_classes(module, kind):
     assert module.DPGroup([kind([1, 0])]).group.ranks == [0, 1]
 
 
+@each_kind
 def test_layouts(kind):
     refused(
         lambda: Layout(kind(AXES)),
@@ -53,6 +55,7 @@ def test_layouts(kind):
     assert Layout(dict(AXES).items(), dict.fromkeys(range(4)).keys()) == GRID
 
 
+@each_kind
 def test_strategies(kind):
     orthostrat.init("dry", rank=1, world_size=2)
     check_strategy_classes(orthostrat, kind)
@@ -70,6 +73,7 @@ def test_strategies(kind):
         assert rows(kind([(0,), (1,)])).group.ranks == [1]
 
 
+@each_kind
 def test_tensors_and_placements(kind, tmp_path):
     class Hashable(np.ndarray):
         __hash__ = object.__hash__
@@ -84,6 +88,7 @@ def test_tensors_and_placements(kind, tmp_path):
         world.all_gather(tensors, np.zeros(2))
 
 
+@each_kind
 def test_torchs_counts(kind):
     torch = pytest.importorskip("torch", reason="torch is not installed")
     from orthostrat.torch import all_to_all, exchange_counts
@@ -98,6 +103,7 @@ def test_torchs_counts(kind):
     )
 
 
+@pytest.mark.parametrize("kind", [set, pytest.param(frozenset, marks=pytest.mark.slow)])
 @pytest.mark.ranks(2)
 def test_paddles_classes(kind):
     pytest.importorskip("paddle", reason="paddlepaddle is not installed")

@@ -133,7 +133,7 @@ def an_average_ignores_one_ranks_rounding_mode(world):
     assert np.array_equal(tensor, sum_host_by_host(world.ranks, 1001) / np.float32(world.nranks))
 
 
-@on_mpis_with("hosts", ["abbab", "cbabcab", "baaca"], quick={"abbab": OPENMPI, "baaca": MPICH})
+@on_mpis_with("hosts", ["abbab", "cbabcab", "baaca"], quick={"baaca": MPICH})
 def test_sums_are_right_for_members_in_any_order_and_number(mpi, hosts, tmp_path):
     tests = [sums_go_host_by_host_in_the_members_order, memory_is_taken_once_and_given_back]
     passes(mpi, hosts, tests, tmp_path)

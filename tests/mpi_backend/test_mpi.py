@@ -143,7 +143,7 @@ def test_groups_may_connect_in_any_order_and_again_after_a_close(mpi):
     passes(mpi, 4, code, ORTHOSTRAT_BACKEND="mpi")
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_failures_that_leave_nothing_in_flight_let_the_job_end_well(mpi):
     code = """
     rank, world = get_rank(), get_group()
@@ -189,7 +189,7 @@ def test_an_unfinished_collective_names_its_culprit_keeps_its_tensor_and_aborts_
     assert result.returncode
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 @pytest.mark.parametrize(
     ("leaving", "message"),
     [
@@ -211,7 +211,7 @@ def test_a_rank_that_leaves_early_hangs_nobody(mpi, leaving, message):
     assert result.returncode
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_sizes_that_differ_are_noticed_without_checking(mpi):
     code = """
     init("mpi", check=False)
@@ -224,7 +224,7 @@ def test_sizes_that_differ_are_noticed_without_checking(mpi):
     passes(mpi, 2, code)
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 @pytest.mark.parametrize(
     ("code", "message"),
     [
@@ -240,7 +240,7 @@ def test_an_mpi_that_does_not_fit_is_named(mpi, code, message):
     passes(mpi, 2, f"{code}\nwith pytest.raises(BackendError, match={message!r}): init('mpi')")
 
 
-@each_mpi
+@on_mpis(slow=[OPENMPI])
 def test_a_forked_child_exits_without_ending_mpi(mpi):
     code = """
     init("mpi")

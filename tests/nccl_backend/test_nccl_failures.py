@@ -40,7 +40,7 @@ def prepare(backend, group, stage):
         sum_of_ones(backend, group)
 
 
-@on_standin(3, versions=OLDEST_AND_NEWEST)
+@on_standin(3, versions=OLDEST_AND_NEWEST, slow=["standin2.14.3-3"])
 @pytest.mark.usefixtures("either_blocking_mode")
 def test_a_timeout_names_the_missing_rank_and_the_others_carry_on(backend):
     rank = orthostrat.get_rank()

@@ -296,7 +296,7 @@ def test_what_cannot_be_an_objects_length_is_an_error(backend, join):
     sync_ranks()
 
 
-@on_standin(1, versions=OLDEST_AND_NEWEST)
+@on_standin(1, versions=OLDEST_AND_NEWEST, slow=["standin2.14.3-1"])
 @pytest.mark.parametrize("blocking", [0, 1])
 def test_a_join_that_nobody_comes_to_can_be_given_up(backend, blocking):
     ids, options = [nccl.get_unique_id() for _ in range(3)], {"nccl_config": {"blocking": blocking}}

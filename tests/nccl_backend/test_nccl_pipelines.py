@@ -24,7 +24,7 @@ def pipeline():
     return OrthogonalStrategy([("pp", orthostrat.get_world_size(), PPGroup)]).strategy_group("pp")
 
 
-@on_standin_and_gpus(2, 4, versions=OLDEST_AND_NEWEST)
+@on_standin_and_gpus(2, 4, versions=OLDEST_AND_NEWEST, slow=["standin2.14.3-4"])
 def test_one_forward_one_backward(backend):
     pp, batches = pipeline(), 6
     stage, stages = pp.stage, pp.world_size
@@ -66,7 +66,9 @@ def test_one_forward_one_backward(backend):
         assert [only_value(x) for x in grads] == [1000 * warmup - 10 * i for i in range(batches)]
 
 
-@on_standin_and_gpus(1, 2, 3, versions=OLDEST_AND_NEWEST)
+@on_standin_and_gpus(
+    1, 2, 3, versions=OLDEST_AND_NEWEST, slow=["standin2.14.3-1", "standin2.14.3-3"]
+)
 def test_wrap_around_keeps_directions_apart_in_any_order_and_at_any_size(backend):
     pp = pipeline()
     stage, stages = pp.stage, pp.world_size

@@ -359,6 +359,7 @@ with pytest.raises(orthostrat.MismatchError, match="backward pass of copy_to_gro
 """
 
 
+@pytest.mark.slow
 @needs(MPICH)
 def test_a_skipped_backward_pass_is_named_on_mpi():
     paths = os.pathsep.join([MPICH.environ()["PYTHONPATH"], sysconfig.get_path("purelib")])

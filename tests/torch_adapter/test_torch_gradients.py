@@ -82,7 +82,7 @@ def context(**settings):
     )
 
 
-@on_devices(2, 3)
+@on_devices(2, 3, slow=[3])
 def test_gradient_sync(device):
     world = orthostrat.get_group()
     for dtype in (torch.float32, torch.bfloat16):
