@@ -29,7 +29,10 @@ IMPLEMENTATIONS = {
 
 
 def build(library: str) -> None:
-    headers = "".join(path.read_text() for path in CSRC.glob("backends/nccl/*_api.h"))
+    headers = "".join(
+        path.read_text()
+        for path in [*CSRC.glob("device/*_api.h"), *CSRC.glob("backends/nccl/*_api.h")]
+    )
     aliases = dict.fromkeys(re.findall(r"X\([^,]+, (\w+),", headers), "succeed")
     for name in ("ncclGetVersion", "cuMemAllocHost_v2", "ncclAllReduce"):
         del aliases[name]

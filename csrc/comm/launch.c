@@ -187,7 +187,7 @@ static void leave_order_queue(ost_request *request)
 {
     ost_comm_lock(request->comm);
     if (request->is_ordered)
-        ost_ordering_dequeue(request);
+        ost_ordering_dequeue(request, false);
     ost_comm_unlock(request->comm);
 }
 

@@ -37,20 +37,23 @@ void ost_ordering_publish_waiting(const ost_request *request, bool is_waiting)
     request->lane->link->counters.awaiting_order = is_waiting ? request->number : 0;
 }
 
-void ost_ordering_dequeue(ost_request *request)
+void ost_ordering_dequeue(ost_request *request, bool has_ended)
 {
     ost_order_queue *queue = queue_of(request);
+    ost_bell *bell = request->comm->job->bell;
+    request->is_ordered = request->awaits_order = false;
+    if (has_ended || request->lane->head == request)
+        ost_ordering_publish_waiting(request, false);
     pthread_mutex_lock(&queue->lock);
     const bool is_awaited = request->later != NULL;
     *(request->earlier ? &request->earlier->later : &queue->first) = request->later;
     *(request->later ? &request->later->earlier : &queue->last) = request->earlier;
     request->earlier = request->later = NULL;
+    if (has_ended)
+        ost_request_release(request, OST_HELD_BY_QUEUE);
     pthread_mutex_unlock(&queue->lock);
-    request->is_ordered = request->awaits_order = false;
-    if (request->lane->head == request)
-        ost_ordering_publish_waiting(request, false);
     if (is_awaited)
-        ost_bell_ring(request->comm->job->bell);
+        ost_bell_ring(bell);
 }
 
 ost_lane *ost_ordering_find_front(const ost_request *request)

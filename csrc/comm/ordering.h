@@ -12,8 +12,9 @@
 
 /* For a request that has just entered its lane. It joins the queue if its `ordering` says so. */
 void ost_ordering_enqueue(ost_request *request);
-/* For a request that `is_ordered`. */
-void ost_ordering_dequeue(ost_request *request);
+/* For a request that `is_ordered`. If it `has_ended`, this also drops its lane's hold, in the same
+ * step: a later request must not finish while this one still reads as pending. */
+void ost_ordering_dequeue(ost_request *request, bool has_ended);
 
 /* The lane of the request at the front, with a reference to its communicator; NULL if `request`
  * need not wait. */

@@ -35,15 +35,16 @@ static inline void ost_lane_pop(ost_lane *lane)
 {
     ost_comm *comm = lane->link->comm;
     ost_request *request = lane->head;
-    if (request->is_ordered)
-        ost_ordering_dequeue(request);
     if (lane->stall)
         ost_stall_clear(lane);
     if (OST_CHECKS_ENABLED && request->number)
         ost_record_call_ended(lane->link, request);
     lane->head = request->next;
     atomic_store_explicit(&comm->pending, comm->pending - 1, memory_order_relaxed);
-    ost_request_release(request, OST_HELD_BY_QUEUE);
+    if (request->is_ordered)
+        ost_ordering_dequeue(request, true);
+    else
+        ost_request_release(request, OST_HELD_BY_QUEUE);
     if (lane->waiters > 0)
         ost_bell_ring(comm->job->bell);
 }

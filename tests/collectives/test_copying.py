@@ -40,8 +40,11 @@ def test_outputs_written_with_non_temporal_stores_are_right_at_any_alignment():
 @pytest.mark.ranks(3)
 def test_uneven_parts_are_right_on_both_sides_of_the_inline_limit():
     world, rng = orthostrat.get_group(), np.random.default_rng(0)
+    part, inline = orthostrat._core._shm_part_bytes(3)
+    sizes = [0, 1, inline - 1, inline, inline + 1, 2 * inline + 1]
+    sizes += [part, part + inline, part + inline + 1]
     for seed in range(200):
-        counts = rng.choice([0, 1, 15, 16, 17, 33, 87_296, 87_296 + 16, 87_296 + 17], (3, 3))
+        counts = rng.choice(sizes, (3, 3))
         sent = [[noise([seed, a, b], counts[a, b] + 1)[1:] for b in range(3)] for a in range(3)]
         received = [np.zeros(count, "uint8") for count in counts[:, world.rank]]
         world.all_to_all(received, sent[world.rank])

@@ -83,7 +83,7 @@ def test_a_machine_with_nothing_is_healthy_and_is_told_what_it_lacks(environ, tm
     assert set(statuses(found, "driver", "nccl", "nvrtc", "mpi4py", *FRAMEWORKS)) == {"missing"}
     assert statuses(found, "orthostrat", "gpus", "mpi") == ["ok", "skipped", "skipped"]
     assert statuses(tried) == ["ok", "skipped", "skipped"]
-    manual = (DOCS / "doctor.md").read_text()
+    manual = (DOCS / "troubleshooting.md").read_text()
     assert [name for name in [*found, *tried, *FIELDS] if f"`{name}`" not in manual] == []
 
     code, text = run(environ)

@@ -330,7 +330,7 @@ def test_a_notebook_falls_back_to_text_past_the_limit():
 
 
 def test_the_manual_is_current(show):
-    page = (DOCS / "show.md").read_text("utf-8")
+    page = (DOCS / "layouts.md").read_text("utf-8")
     examples = re.findall(r"^```console\n\$ orthostrat show (.*?)\n(.*?)^```$", page, re.M | re.S)
     assert examples
     for line, output in examples:

@@ -65,6 +65,24 @@ def test_an_error_is_on_file_before_it_is_raised(folder):
     error = fails(MismatchError, "size", [0, 1], world.all_reduce, np.ones(1 + world.rank))
     (failure,) = of_kind(read(folder, world.rank)[1], "failure")
     assert (failure["message"], failure["culprits"]) == (str(error), [0, 1])
+    call = f"all_reduce({1 + world.rank} x float64, sum)"
+    assert (failure["mismatch"], failure["call"], failure["number"]) == (True, call, 1)
+
+
+@pytest.mark.ranks(2)
+def test_calls_that_agree_have_one_signature(folder):
+    world = orthostrat.get_group()
+    for count in (2, 3):
+        world.all_reduce(np.ones(count))
+        world.recv(np.ones(count)) if world.rank else world.send(np.ones(count))
+    counts = [2, 1] if world.rank else [1, 2]
+    world.all_to_all(np.ones(3), np.ones(3), counts=counts, out_counts=counts)
+    orthostrat.write_record()
+    calls = of_kind(read(folder, world.rank)[1], "call")
+    assert ["uneven" in call for call in calls] == [True, False, False, False, False]
+    own, *others = world.all_gather_object([call["signature"] for call in calls])
+    assert others == [own]
+    assert len(set(own)) == 5
 
 
 @pytest.mark.ranks(3, may_die=[2])

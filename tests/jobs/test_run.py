@@ -201,6 +201,19 @@ def test_the_root_cause_is_named_though_its_peer_exits_first(run):
     ]
 
 
+def test_a_rank_that_leaves_early_with_code_0_is_named(run):
+    source = """
+        import orthostrat
+        orthostrat.get_group().barrier()
+        if RANK == 0:
+            orthostrat.get_group().barrier()
+    """
+    assert run("-n 2", source).stderr.decode().splitlines()[-2:] == [
+        "orthostrat: rank 0 failed first: it exited with code 1 after losing a peer",
+        "orthostrat: rank 1 exited with code 0, perhaps too early",
+    ]
+
+
 def test_survivors_keep_going_and_learn_of_a_rank_that_never_joined(run):
     source = """
         if RANK == 2:

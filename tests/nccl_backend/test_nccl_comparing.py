@@ -4,6 +4,7 @@ The stand-in lets calls that differ finish over garbage here, or hang, as NCCL's
 """
 
 import contextlib
+import ctypes
 import os
 import threading
 
@@ -61,6 +62,22 @@ def test_a_mismatch_is_raised_by_the_next_comparison(backend, rank):
 
         text = f"ranks 0, 2 passed op=sum; rank 1 passed op=max; that was in call {bad}, which"
         mismatch(text, [1], go_on)
+
+
+@pytest.mark.parametrize("hosts", ["abb"])
+@on_standin(3)
+def test_a_mismatch_is_named_though_a_member_is_slow_to_reply(backend, rank):
+    group = new_group(range(3))
+    sums(backend, group, 3)
+
+    def call():
+        task = group.all_reduce(full(backend, 1), "max" if rank == 1 else "sum", sync_op=False)
+        if rank == 2:
+            # With the GIL held, its OOB thread is silent for longer than a status probe waits.
+            ctypes.PyDLL(None).usleep(1_600_000)
+        task.synchronize()
+
+    mismatch("ranks 0, 2 passed op=sum; rank 1 passed op=max; that was in call 4", [1], call)
 
 
 @anywhere

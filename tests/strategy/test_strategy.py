@@ -174,7 +174,9 @@ REFUSED = {
     "'d p' cannot name an axis": lambda: OrthogonalStrategy([("d p", 8, DPGroup)]),
     "rank 0 is repeated": lambda: OrthogonalStrategy(CUBE[:1], None, [0, 0]),
     "rank 8 is outside the job": lambda: OrthogonalStrategy([("a", 2, list)], None, [8, 0]),
-    "rank 9 is outside the job": lambda: DPGroup(Layout({"a": 5, "b": 2}).groups("b")),
+    r"0 to 7: the degrees \(a=5, b=2\) multiply to 10": lambda: DPGroup(
+        Layout({"a": 5, "b": 2}).groups("b")
+    ),
     "there is no axis 'tp'": lambda: OrthogonalStrategy(CUBE, {"f": ["tp"]}),
     "axis 'mp' is repeated": lambda: OrthogonalStrategy(CUBE, {"f": ["mp", "mp"]}),
     "not the string 'mp'": lambda: OrthogonalStrategy(CUBE, {"f": "mp"}),

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "backends/shm/algorithms.h"
+#include "backends/shm/shm.h"
 
 static const size_t KIB = 1 << 10, MIB = 1 << 20;
 
@@ -13,7 +14,7 @@ static size_t align_down(size_t bytes)
 
 /* A slot should stay in cache, yet each member's share of it should be large enough to be worth a
  * round. */
-static size_t part_bytes_for(int32_t size)
+size_t ost_shm_part_bytes(int32_t size)
 {
     const size_t members = (size_t)size;
     const size_t slot = size <= 8 ? 256 * KIB : size <= 32 ? 512 * KIB : 16 * MIB / members;
@@ -21,11 +22,16 @@ static size_t part_bytes_for(int32_t size)
     return part ? part : OST_SHM_ALIGNMENT;
 }
 
+size_t ost_shm_inline_part_bytes(int32_t size)
+{
+    return OST_SHM_INLINE_BYTES / (size > 1 ? (size_t)size - 1 : 1);
+}
+
 static size_t slot_stride_for(int32_t size)
 {
     const size_t peer_counts =
         align_down((size_t)size * sizeof(ost_peer_counts) + OST_SHM_ALIGNMENT - 1);
-    return sizeof(ost_shm_slot) + (size_t)size * part_bytes_for(size) + peer_counts;
+    return sizeof(ost_shm_slot) + (size_t)size * ost_shm_part_bytes(size) + peer_counts;
 }
 
 static size_t all_slots_bytes(int32_t size)
@@ -35,19 +41,18 @@ static size_t all_slots_bytes(int32_t size)
 
 size_t ost_shm_rounds_bytes(int32_t size)
 {
-    return all_slots_bytes(size) + (size_t)size * (size_t)(size - 1) * part_bytes_for(size);
+    return all_slots_bytes(size) + (size_t)size * (size_t)(size - 1) * ost_shm_part_bytes(size);
 }
 
 ost_status ost_shm_rounds_init(ost_shm_rounds *rounds, const ost_transport_params *params,
                                ost_error *error)
 {
-    const size_t members = (size_t)params->size, part_bytes = part_bytes_for(params->size);
+    const size_t members = (size_t)params->size, part_bytes = ost_shm_part_bytes(params->size);
     *rounds = (ost_shm_rounds){.params = *params,
                                .slot_bytes = members * part_bytes,
                                .part_bytes = part_bytes,
                                .slot_stride = slot_stride_for(params->size),
-                               .inline_part_bytes =
-                                   OST_SHM_INLINE_BYTES / (members > 1 ? members - 1 : 1),
+                               .inline_part_bytes = ost_shm_inline_part_bytes(params->size),
                                .pair_buffers = (char *)params->area + all_slots_bytes(params->size),
                                .inputs = calloc(members, sizeof *rounds->inputs),
                                .calls = calloc(members, sizeof *rounds->calls)};

@@ -12,4 +12,9 @@
 
 extern const ost_backend ost_shm_backend;
 
+/* What one round carries to each of `size` members: in a slot, and in the cache line of the flag.
+ */
+size_t ost_shm_part_bytes(int32_t size);
+size_t ost_shm_inline_part_bytes(int32_t size);
+
 #endif

@@ -55,7 +55,20 @@ static PyObject *has_unfinished_work(PyObject *Py_UNUSED(module), PyObject *Py_U
     return PyBool_FromLong(ost_mpi_has_unfinished_work());
 }
 
+/* For tests of the sizes at which the copies change. */
+static PyObject *shm_part_bytes(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int size;
+    if (!PyArg_ParseTuple(args, "i", &size))
+        return NULL;
+    if (size < 1)
+        return PyErr_Format(PyExc_ValueError, "a group cannot have %d members", size);
+    return Py_BuildValue("nn", (Py_ssize_t)ost_shm_part_bytes(size),
+                         (Py_ssize_t)ost_shm_inline_part_bytes(size));
+}
+
 static PyMethodDef functions[] = {
+    {"_shm_part_bytes", shm_part_bytes, METH_VARARGS, NULL},
     {"_bind_mpi", OST_PY_METHOD(bind_mpi), METH_VARARGS | METH_KEYWORDS, NULL},
     {"_finalise_mpi_at_exit", finalise_at_exit, METH_VARARGS, NULL},
     {"_mpi_has_unfinished_work", has_unfinished_work, METH_NOARGS, NULL},
