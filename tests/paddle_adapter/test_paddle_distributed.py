@@ -298,7 +298,7 @@ def test_outputs_that_overlap_are_refused():
             lambda pair: post((dist.irecv, pair[0]), (dist.irecv, pair[1])),
             lambda pair: post((dist.isend, pair[0]), (dist.irecv, pair[1])),
         ]:
-            with pytest.raises(ValueError, match=r"overlap|contiguous"):
+            with pytest.raises(ValueError, match=r"share memory|overlap|contiguous"):
                 call(pair)
     assert not x.numpy().any()
     protocol.all_gather([x[0], x[2]], part + group.rank, True)
