@@ -36,6 +36,16 @@ def rank_count(text: str) -> int:
     return int(text)
 
 
+def _size_option(text: str) -> int:
+    if text == "p":  # argparse reads mpiexec's -np as -n with this value.
+        raise argparse.ArgumentTypeError("write -n N, not -np N")
+    return rank_count(text)
+
+
+def _refuse_size_option(text: str) -> NoReturn:
+    raise argparse.ArgumentTypeError(f"write -n {text} to give the number of ranks")
+
+
 def _seconds(text: str) -> float:
     try:
         if 0 <= float(text) < math.inf:
@@ -55,7 +65,9 @@ def add_parser(commands: Any) -> None:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("-n", dest="size", metavar="N", type=rank_count, required=True, help="number of ranks")
+    add("-n", dest="size", metavar="N", type=_size_option, required=True, help="number of ranks")
+    for name in ("--nproc-per-node", "--nproc_per_node", "--np", "--ntasks"):  # Other launchers'.
+        add(name, type=_refuse_size_option, help=argparse.SUPPRESS)
     add("--keep-going", action="store_true", help="leave the other ranks running when one fails")
     add("--share-gpu", action="store_true", help="let ranks share a GPU under NCCL, for testing")
     add(

@@ -17,6 +17,9 @@ MAX_RANKS = 1024
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
+# Schedulers announce pre-emption with these. They would kill a data loader's workers, and the rank
+# would then fail before it could save.
+_RANK_ONLY_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _ORPHANED = signal.SIGRTMIN + 4
 
 # One Ctrl-C can arrive twice, from the terminal and from a wrapper that passes it on.
@@ -106,6 +109,10 @@ class Supervisor:
         self.wake_at = math.inf
         """When a subclass next needs `poll` called."""
         self._grace = grace
+        self._signal_for_children = 0
+        """The signal from outside that a rank's children get once that rank has ended."""
+        self._ending_groups: list[int] = []
+        """The process groups of those children. They may use the rest of the grace period."""
         self._stop_at = self._kill_at = self._interrupted_at = math.inf
 
     def run_rank(self, rank: Rank) -> NoReturn:
@@ -138,10 +145,9 @@ class Supervisor:
             self._stop_at = min(self._stop_at, time.monotonic() + delay)
 
     def send(self, number: int) -> None:
-        """Signal the running ranks and their children."""
+        """Signal the running ranks, and their children unless the signal is for ranks only."""
         for rank in self.running:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(rank.pid, number)
+            _try_signal(rank.pid if number in _RANK_ONLY_SIGNALS else -rank.pid, number)
 
     def stop(self, number: int) -> None:
         """Signal the ranks, and kill those that are still running after the grace period."""
@@ -161,7 +167,7 @@ class Supervisor:
             for number, environ in enumerate(environments):
                 self._start(Rank(number, environ, self.forwarder), signals)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, self._handlers)
-            while self.running:
+            while self.running or self._ending_groups:
                 stop_at = math.inf if self.stopping else self._stop_at
                 self.forwarder.pump(
                     min(stop_at, self._kill_at, self.wake_at), [signals, *self.wake_on]
@@ -174,6 +180,10 @@ class Supervisor:
                     self.on_exit(rank)
                     if self.running:
                         _announce_end(rank, cleanup)
+                    if self._signal_for_children:
+                        _try_signal(-rank.pid, self._signal_for_children)
+                        self._ending_groups.append(rank.pid)
+                self._ending_groups = [pid for pid in self._ending_groups if _try_signal(-pid, 0)]
                 if not self.stopping and self._stop_at <= time.monotonic():
                     self.stop(self.stop_signal)
                 if self._kill_at <= time.monotonic():
@@ -222,6 +232,7 @@ class Supervisor:
         self.ranks.append(rank)
 
     def _kill(self) -> None:
+        self._signal_for_children, self._ending_groups = 0, []
         self.stop(signal.SIGKILL)
         for rank in self.running:  # It may have moved to another process group.
             os.kill(rank.pid, signal.SIGKILL)
@@ -236,6 +247,9 @@ class Supervisor:
         elif number in _ENDING_SIGNALS and self._interrupted_at == math.inf:
             self._interrupted_at = now
             self.interrupted = 0 if self.failures else number
+            # A job that is stopping after a failure does not wait for the ranks' children.
+            if number in _RANK_ONLY_SIGNALS and not self.stopping:
+                self._signal_for_children = number
             self.stop(number)
         elif number in _OTHER_SIGNALS:
             self.send(number)
@@ -252,6 +266,15 @@ class Supervisor:
                     rank.stderr.drain()
                     ended.append(rank)
         return ended
+
+
+def _try_signal(target: int, number: int) -> bool:
+    """Signal a process, or the process group `-target`. Returns whether any process got it."""
+    try:
+        os.kill(target, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
 
 
 def _announce_end(rank: Rank, cleanup: ExitStack) -> None:

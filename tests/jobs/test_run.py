@@ -10,6 +10,7 @@ import sys
 import textwrap
 
 import pytest
+from support.frameworks import needs_torch
 from support.processes import DEADLINE, all_ended, clean_environ, state, wait_until
 
 PRELUDE = """\
@@ -124,6 +125,9 @@ def test_arguments_after_the_script_are_its_own(run, target, arguments):
         ("script.py", "required: -n"),
         ("-n 0 script.py", "from 1 to 1024, not '0'"),
         ("-n 100000 script.py", "from 1 to 1024, not '100000'"),
+        ("-np 2 script.py", "write -n N, not -np N"),
+        ("--nproc-per-node 2 script.py", "--nproc-per-node: write -n 2 to give"),
+        ("--nproc_per_node=2 script.py", "--nproc_per_node: write -n 2 to give"),
         ("-n 2 --grace nan script.py", "seconds, not 'nan'"),
         ("-n 2", "give a script"),
         ("-n 2 -m", "give a script"),
@@ -242,6 +246,86 @@ def test_a_signal_reaches_each_rank_once(start, number):
     os.killpg(process.pid, number)  # As a terminal does.
     assert process.communicate(timeout=DEADLINE)[0] == b"once\nonce\n"
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize("cause", ["SIGTERM", "SIGHUP", "SIGUSR1", "a failure"])
+def test_a_signalled_rank_can_still_use_its_workers(start, tmp_path, cause):
+    number = getattr(signal, cause, signal.SIGTERM)
+    source = f"""
+        if RANK == 1 and {cause == "a failure"}:
+            wait_for("fail")
+            sys.exit(3)
+        worker = subprocess.Popen("cat", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [{number:d}])
+        print(RANK)
+        signal.sigwait([{number:d}])
+        print(worker.communicate(b"saved")[0].decode(), worker.returncode)
+    """
+    process = start("-n 2 --grace 100", source)
+    survivors = 1 if cause == "a failure" else 2
+    read_numbers(process, survivors)
+    if cause == "a failure":
+        (tmp_path / "fail").touch()
+    else:
+        process.send_signal(number)
+    assert process.communicate(timeout=DEADLINE)[0] == b"saved 0\n" * survivors
+
+
+@pytest.mark.slow
+@needs_torch
+def test_a_preempted_rank_finishes_its_epoch_with_a_data_loader(start):
+    source = """
+        import orthostrat, torch
+        batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1))
+        total = next(batches)
+        signal.signal(signal.SIGTERM, lambda *_: reach(f"signalled-{RANK}"))
+        print(RANK)
+        wait_for(f"signalled-{RANK}")
+        total += sum(batches)
+        orthostrat.get_group().all_reduce(total)
+        print(total.item())
+    """
+    process = start("-n 2 --grace 100", source)
+    read_numbers(process, 2)
+    process.terminate()
+    assert process.communicate(timeout=DEADLINE)[0].split() == [b"9900"] * 2
+    assert process.returncode == 0
+
+
+def test_the_child_of_a_rank_that_has_ended_is_signalled_and_may_finish(start):
+    source = """
+        if os.fork() == 0:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            rank = os.getppid()
+            print(RANK)
+            signal.sigwait([signal.SIGTERM])
+            was_orphaned = os.getppid() != rank
+            time.sleep(0.1)
+            print("saved", was_orphaned)
+        else:
+            time.sleep(100)
+    """
+    process = start("-n 2 --grace 100", source)
+    read_numbers(process, 2)
+    process.terminate()
+    assert process.communicate(timeout=DEADLINE)[0] == b"saved True\n" * 2
+
+
+@pytest.mark.parametrize("rank_ends", [True, False])
+def test_a_child_that_will_not_stop_is_killed_after_the_grace_period(start, rank_ends):
+    source = f"""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        child = subprocess.Popen(["sleep", "100"])
+        if {rank_ends}:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        print(os.getpid(), child.pid)
+        time.sleep(100)
+    """
+    process = start("-n 1 --grace 0.1", source)
+    pids = read_numbers(process, 1)
+    process.terminate()
+    assert process.wait(DEADLINE) in (137, 143)
+    assert all_ended(pids)
 
 
 def test_a_second_ctrl_c_kills(start):
