@@ -25,6 +25,7 @@ from orthostrat._checkpoint.index import (
 from orthostrat._checkpoint.reader import is_being_read, open_index
 from orthostrat._documents import commit_file, naming_path
 from orthostrat._errors import CheckpointError
+from orthostrat._nfs import refresh
 from orthostrat._paths import user_path
 from orthostrat._permissions import Permissions, create, read_permissions
 from orthostrat._text import counted
@@ -73,6 +74,12 @@ def read_path(path: str | os.PathLike[str]) -> str:
     return folder if os.path.isabs(folder) else os.path.join(os.getcwd(), folder)
 
 
+def resolve(folder: str) -> str:
+    """The path without links, once this host has forgotten which names it found missing."""
+    refresh(folder)
+    return os.path.realpath(folder)
+
+
 class Destination(CallIdentity):
     """A save's folder. Ranks that spell it differently match on a file that the first creates."""
 
@@ -84,13 +91,14 @@ class Destination(CallIdentity):
         super().__init__(self.folder)
 
     def add_keys(self, first_rank_keys: Collection[str] | None) -> None:
+        folder = resolve(self.folder)
         if first_rank_keys is None:
             with contextlib.suppress(OSError):  # `claimed` reports the error.
-                _make(os.path.realpath(self.folder))
-                open(os.path.join(self.folder, self._marker), "ab").close()
+                _make(folder)
+                open(os.path.join(folder, self._marker), "ab").close()
                 self.keys.add(self._marker)
         for name in filter(_TEMPORARY_INDEX.fullmatch, first_rank_keys or ()):
-            if os.path.exists(os.path.join(self.folder, name)):
+            if os.path.exists(os.path.join(folder, name)):
                 self.keys.add(name)
 
     def close(self) -> None:

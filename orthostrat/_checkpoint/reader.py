@@ -25,6 +25,7 @@ from orthostrat._checkpoint.safetensors import LENGTH_BYTES, MAX_HEADER_BYTES, M
 from orthostrat._checkpoint.writer import CHECKSUMS
 from orthostrat._documents import checked, field, naming_path, numbers
 from orthostrat._errors import CheckpointError
+from orthostrat._nfs import refresh
 
 MOST_ATTEMPTS = 200
 """How often to try reading a checkpoint that saves keep replacing."""
@@ -75,6 +76,7 @@ def _open_index_file(folder: str, path: str) -> int:
 
 
 def open_index(folder: str) -> Index:
+    refresh(folder)
     path = os.path.join(folder, index_format.NAME)
     with open(_open_index_file(folder, path), "rb") as file:
         try:

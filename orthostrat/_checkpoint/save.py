@@ -106,14 +106,13 @@ class _Save:
 
     def claim(self, stack: contextlib.ExitStack) -> None:
         def start() -> folders.Claim:
-            self._folder = os.path.realpath(self._folder)  # A link may change in mid-save.
+            self._folder = folders.resolve(self._folder)  # A link may change in mid-save.
             return stack.enter_context(
                 folders.claimed(self._folder, self._global_tensors, self._replace)
             )
 
         self._claim = claim = self._participants.run_on_first_rank(start)
-        # The others look only once the folder exists: NFS remembers that a name was missing.
-        self._folder = os.path.realpath(self._folder)
+        self._folder = folders.resolve(self._folder)
         self._writer = Writer(
             self._folder, claim.save_id, self._participants.rank, claim.permissions
         )
