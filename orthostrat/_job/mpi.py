@@ -74,6 +74,17 @@ def start() -> Any:
     return mpi
 
 
+def why_unusable() -> str:
+    """Starts MPI, and says why the job cannot communicate through it. Empty if it can."""
+    mpi = start()
+    if mpi.Query_thread() >= mpi.THREAD_MULTIPLE:
+        return ""
+    return (
+        "MPI is running without MPI_THREAD_MULTIPLE, which orthostrat needs; use an MPI that "
+        "supports it, and leave mpi4py.rc.thread_level as it is"
+    )
+
+
 def check_comm(comm: Any) -> tuple[int, int]:
     """This process's rank in the user's communicator, and its size."""
     mpi = sys.modules.get("mpi4py.MPI")
@@ -151,12 +162,9 @@ class JobCommunicator:
 
     def __init__(self, comm: Any, host: int, timeout: float, stop: Callable[[], None]) -> None:
         """All ranks call it. `stop` is called if the user finalises MPI before `close`."""
-        self._mpi = mpi = start()
-        if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
-            raise BackendError(
-                "MPI was started without MPI_THREAD_MULTIPLE, which orthostrat needs; "
-                "leave mpi4py.rc.thread_level as it is"
-            )
+        if why := why_unusable():
+            raise BackendError(why)
+        self._mpi = mpi = import_mpi()
         # Never freed: unread messages would arrive on the next communicator with its context id.
         self.comm, request = comm.Idup()
         self._await(request, timeout)
