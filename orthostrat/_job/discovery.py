@@ -8,6 +8,7 @@ import sys
 from orthostrat._errors import BackendError
 from orthostrat._job.launchers import (
     LAUNCHERS,
+    LIGHTNING,
     Launcher,
     find_launcher,
     is_slurm_shell,
@@ -18,7 +19,7 @@ from orthostrat._paths import user_path
 from orthostrat._typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Iterable, Mapping
 
 HOST_ID = "ORTHOSTRAT_HOST_ID"
 
@@ -108,20 +109,49 @@ def _peer_process(descriptor: int) -> int:
     return int(struct.unpack("3i", credentials)[0])
 
 
-def _spans_hosts(environ: Mapping[str, str], size: int, own: Launcher | None = None) -> bool:
-    """The answer of the first launcher that started this many ranks and knows their hosts.
+def _launchers_of(environ: Mapping[str, str], size: int, own: Launcher | None) -> list[Launcher]:
+    """The launchers that started this many ranks.
 
-    That launcher need not be the one that gave the rank: a wrapper may have set RANK from srun's.
+    They include more than the one that gave the rank: a wrapper may have set RANK from srun's.
     """
-    for launcher in LAUNCHERS:
-        if launcher is own or environ.get(launcher.size, "").strip() == str(size):
-            if launcher.local_size in environ:
-                return read_number(environ, launcher.local_size) < size
-            if launcher.hosts in environ:
-                return read_number(environ, launcher.hosts) > 1
+
+    def has_size(launcher: Launcher) -> bool:
+        if launcher.size in environ:
+            return environ[launcher.size].strip() == str(size)
+        is_pals = launcher.rank == "PALS_RANKID" and launcher.rank in environ
+        return is_pals and stated_size(environ, launcher) == size
+
+    return [launcher for launcher in LAUNCHERS if launcher is own or has_size(launcher)]
+
+
+def _count_hosts(environ: Mapping[str, str], launcher: Launcher) -> int | None:
+    # An elastic job of Kubeflow's has a range here, such as "1:4".
+    is_stated = launcher.hosts in environ and ":" not in environ[launcher.hosts]
+    return read_number(environ, launcher.hosts) if is_stated else None
+
+
+def _spans_hosts(environ: Mapping[str, str], size: int, own: Launcher | None = None) -> bool | None:
+    """The answer of the first launcher that knows the ranks' hosts, or None if none does."""
+    for launcher in _launchers_of(environ, size, own):
+        if launcher.local_size in environ:
+            return read_number(environ, launcher.local_size) < size
+        if (hosts := _count_hosts(environ, launcher)) is not None:
+            return hosts > 1
     # srun also sets MPICH's rank and size, under --mpi=pmi2.
     by_srun = str(size) in map(environ.get, ("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "PMI_SIZE"))
-    return by_srun and environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
+    nodes = environ.get("SLURM_STEP_NUM_NODES")
+    return nodes != "1" if by_srun and nodes else None
+
+
+def only_torch_knows_hosts(environ: Mapping[str, str], place: Place) -> bool:
+    """Whether the job is torch.distributed's, and may span hosts though no launcher says so."""
+    if not place.identity or place_in_torch() != place[:2]:
+        return False
+    master = environ.get("MASTER_ADDR", "localhost")
+    is_loopback = master in ("localhost", "::1") or master.startswith("127.")
+    # Lightning's node 0 may name itself by its loopback address.
+    may_be_remote = not is_loopback or ("NODE_RANK" in environ and "RANK" not in environ)
+    return may_be_remote and _spans_hosts(environ, place.world_size) is None
 
 
 def gives(environ: Mapping[str, str], rank: int, size: int) -> bool:
@@ -184,6 +214,46 @@ def _find_size(environ: Mapping[str, str], launcher: Launcher, rank: int) -> int
         ) from None
 
 
+def _find_lightning_rank(environ: Mapping[str, str], size: int) -> int:
+    """Lightning does not say how many ranks a node has, so later nodes must ask torch."""
+    node = read_number(environ, "NODE_RANK")
+    if (place := place_in_torch()) and place[1] == size:
+        return place[0]
+    if node != 0:
+        raise BackendError(
+            f"NODE_RANK is {node} and RANK is not set, as under Lightning's launcher, so the rank "
+            "is not known until torch.distributed is initialised; use orthostrat from the setup() "
+            "hook on or after fabric.launch(), or set RANK"
+        )
+    return read_number(environ, "LOCAL_RANK")
+
+
+def _find_local_rank(
+    environ: Mapping[str, str], names: Iterable[str], rank: int, size: int, own: Launcher | None
+) -> int:
+    """The first of these variables that is set; else 0 if each host has one rank; else the rank."""
+    if name := next((name for name in names if name in environ), None):
+        local = read_number(environ, name)
+        if local < 0:  # It may exceed the size: ranks started by hand use it to pick a GPU.
+            raise BackendError(f"{name} is {local}, but a local rank is at least 0")
+        return local
+    hosts = (_count_hosts(environ, launcher) for launcher in _launchers_of(environ, size, own))
+    return 0 if size in hosts else rank
+
+
+def _local_rank_names(environ: Mapping[str, str], rank: int, size: int) -> list[str]:
+    """The variables that may hold the local rank of a process that was given its rank and size."""
+    agreeing = [
+        launcher
+        for launcher in _launchers_of(environ, size, None)
+        if environ.get(launcher.rank) == str(rank)
+    ]
+    # The children of a launcher's rank that form a job of their own all inherit its LOCAL_RANK.
+    is_inherited = _spawner() and "RANK" in environ and LAUNCHERS[0] not in agreeing
+    names = [] if is_inherited else ["LOCAL_RANK"]
+    return names + [name for launcher in agreeing for name in launcher.local_rank]
+
+
 def discover(
     environ: Mapping[str, str],
     store: str | None = None,
@@ -193,24 +263,24 @@ def discover(
     if given:
         identity = _identity(environ, LAUNCHERS[0], store)
         name = _name(environ, LAUNCHERS[0], given[1])
-        return Place(*given, given[0], _spans_hosts(environ, given[1]), identity, name)
+        local = _find_local_rank(environ, _local_rank_names(environ, *given), *given, None)
+        return Place(*given, local, bool(_spans_hosts(environ, given[1])), identity, name)
     launcher = find_launcher(environ)
     if launcher is None:
         return Place(rank=0, world_size=1, local_rank=0)
     rank = read_number(environ, launcher.rank)
     size = _find_size(environ, launcher, rank)
+    if launcher is LIGHTNING:
+        rank = _find_lightning_rank(environ, size)
     if not 0 <= rank < size:
         source = launcher.size if launcher.size in environ else "the job's size"
         raise BackendError(
             f"{launcher.rank} is {rank} and {source} is {size}, "
             "but a rank is at least 0 and below the size"
         )
-    local_name = next((name for name in launcher.local_rank if name in environ), launcher.rank)
-    local = read_number(environ, local_name)
-    if local < 0:  # It may exceed the size: ranks started by hand use it to pick a GPU.
-        raise BackendError(f"{local_name} is {local}, but a local rank is at least 0")
+    local = _find_local_rank(environ, launcher.local_rank, rank, size, launcher)
     identity, name = _identity(environ, launcher, store), _name(environ, launcher, size)
-    return Place(rank, size, local, _spans_hosts(environ, size, launcher), identity, name)
+    return Place(rank, size, local, bool(_spans_hosts(environ, size, launcher)), identity, name)
 
 
 def digest(text: str) -> str:

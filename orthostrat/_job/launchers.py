@@ -70,9 +70,14 @@ WELL_KNOWN = (
     ),
 )
 
+# Lightning sets no RANK. Its LOCAL_RANK is the rank on node 0 only.
+LIGHTNING = WELL_KNOWN[0]._replace(rank="LOCAL_RANK")
+
 # A launcher comes before those that may have started it, whose variables its ranks inherit.
 LAUNCHERS = (
     *WELL_KNOWN,
+    # DeepSpeed's launcher and Kubeflow's training operator. This row adds only their hosts.
+    Launcher("RANK", "WORLD_SIZE", (), "LOCAL_SIZE", hosts="PET_NNODES", starts_mpi=False),
     # horovodrun over Gloo, and MindSpore's msrun.
     Launcher(
         "HOROVOD_RANK",
@@ -126,17 +131,19 @@ LAUNCHERS = (
     Launcher(
         "PALS_RANKID",
         "PMI_SIZE",
-        ("PALS_LOCAL_RANKID",),
+        ("PALS_LOCAL_RANKID", "PMI_LOCAL_RANK"),
         "PALS_LOCAL_SIZE",
         ("PALS_APID",),
         omits_size=True,
     ),
+    # Cray's PMI, under PALS or srun. This row adds only its hosts.
+    Launcher("PMI_RANK", "PMI_SIZE", (), "PMI_LOCAL_SIZE"),
     Launcher("ALPS_APP_PE", "", identity=("ALPS_APP_ID",), omits_size=True),
     Launcher("PMIX_RANK", "", identity=("PMIX_NAMESPACE",), omits_size=True),
-    # `srun --preserve-env` may leave only the step's own count.
+    # Under `srun --preserve-env`, SLURM_NTASKS counts the allocation's tasks and not the step's.
     *(
         Launcher("SLURM_PROCID", size, ("SLURM_LOCALID",), "", ("SLURM_JOB_ID", "SLURM_STEP_ID"))
-        for size in ("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS")
+        for size in ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     ),
 )
 
@@ -155,8 +162,23 @@ def size_of_running_mpi() -> int | None:
     return None
 
 
+def _is_pty_shell(environ: Mapping[str, str]) -> bool:
+    """Whether this is under `srun --pty bash`, whose other tasks read no input and exit at once.
+
+    The variables are those of `srun --pty python train.py`, where every task is a rank.
+    """
+    task = environ.get("SLURM_TASK_PID", "")
+    if "SLURM_PTY_PORT" not in environ or environ.get("SLURM_PROCID") != "0" or not task.isdigit():
+        return False
+    from orthostrat._job import shells
+
+    return shells.is_under_interactive_shell(read_number(environ, "SLURM_TASK_PID"))
+
+
 def is_slurm_shell(environ: Mapping[str, str]) -> bool:
-    """A batch script or salloc's shell: one process, though it is given a task's variables."""
+    """A batch script or an interactive shell: one process, though it has a task's variables."""
+    if _is_pty_shell(environ):
+        return True
     if "SLURM_STEP_ID" in environ:
         return not 0 <= read_number(environ, "SLURM_STEP_ID") < _SLURM_RESERVED_STEPS
     return "SLURM_JOB_NODELIST" in environ
@@ -168,6 +190,11 @@ def _has_started(environ: Mapping[str, str], launcher: Launcher) -> bool:
         return False
     if launcher.rank == "SLURM_PROCID":
         return not is_slurm_shell(environ)
+    if launcher.rank == "PMI_RANK":
+        # srun gives these to a shell too. A launcher that is started there adds its own.
+        is_sruns = not any(name in environ for name in ("MPI_LOCALNRANKS", "FLUX_TASK_RANK"))
+        is_sruns = is_sruns and environ["PMI_SIZE"] == environ.get("SLURM_STEP_NUM_TASKS")
+        return not (is_sruns and _is_pty_shell(environ))
     if launcher.rank == "PMI_ID":
         return "PMI_PORT" in environ
     if launcher.rank == "MS_NODE_ID":
@@ -189,8 +216,12 @@ def find_launcher(environ: Mapping[str, str]) -> Launcher | None:
     for launcher in LAUNCHERS:
         if _has_started(environ, launcher):
             return launcher
-        if launcher in WELL_KNOWN and (launcher.rank in environ or launcher.size in environ):
+        if launcher in WELL_KNOWN and (launcher.rank in environ) != (launcher.size in environ):
             given, missing = launcher[:2] if launcher.rank in environ else launcher[1::-1]
+            if missing == "RANK" and "LOCAL_RANK" in environ and "NODE_RANK" in environ:
+                return LIGHTNING
+            if missing == "PMI_SIZE" and environ.get("PALS_RANKID") == environ[given]:
+                continue  # PALS has the size in its file.
             raise BackendError(f"{given} is set but {missing} is not; set both, or neither")
     if "MS_ROLE" in environ and environ.get("MS_WORKER_NUM", "1") != "1":
         raise BackendError(

@@ -49,6 +49,7 @@ class Rendezvous:
         may_span = place.spans_hosts or bool(os.environ.get(discovery.HOST_ID, "").strip())
         store = self._find_store(may_span)
         self._start_mpi(host, may_span, has_store=store is not None)
+        may_span = may_span or discovery.only_torch_knows_hosts(os.environ, place)
         if store is None and may_span and not self.mpi:
             from orthostrat._job import stores
 
@@ -64,7 +65,8 @@ class Rendezvous:
         if self._settings.place.spans_hosts:
             return (
                 "this job spans several hosts, and its ranks have no way to find each other; "
-                f"{_NO_STORE}, or {self._why_no_mpi}"
+                f"{_NO_STORE}, call torch.distributed.init_process_group before any call of "
+                f"orthostrat's, or {self._why_no_mpi}"
             )
         if not self._settings.place.identity:
             return (

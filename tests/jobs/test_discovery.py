@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from orthostrat import BackendError
+from orthostrat._job import discovery
 from orthostrat._job.discovery import (
     Place,
     discover,
@@ -16,6 +17,7 @@ from orthostrat._job.discovery import (
     socket_prefix,
 )
 from orthostrat._job.launchers import mpi_launch_size
+from orthostrat._job.shells import is_interactive_shell
 
 
 def environ(text):
@@ -34,6 +36,8 @@ MVAPICH = "MV2_COMM_WORLD_RANK=3 MV2_COMM_WORLD_SIZE=4 MV2_COMM_WORLD_LOCAL_RANK
 PALS = "PALS_RANKID=4 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=3 PMIX_RANK=4"
 SRUNS_PMIX = "PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.6.0"
 ONE_TASK = "SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_STEP_ID=0"
+KUBEFLOW = f"{BY_HAND} PET_NNODES=4 PET_NODE_RANK=3 PET_NPROC_PER_NODE=auto"
+LIGHTNING = "WORLD_SIZE=4 LOCAL_RANK=1 MASTER_PORT=1"
 
 
 @pytest.mark.parametrize(
@@ -60,6 +64,11 @@ ONE_TASK = "SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_STEP_ID=0"
         (f"{FLUX} {ONE_TASK} PALS_RANKID=0", (3, 4, 1)),
         (f"{FLUX} PMI_RANK=3 PMI_SIZE=4", (3, 4, 1)),
         (JSRUN, (3, 4, 1)),
+        (KUBEFLOW, (3, 4, 0)),
+        (f"{LIGHTNING} NODE_RANK=0", (1, 4, 1)),
+        (f"{LIGHTNING} NODE_RANK=0 {ONE_TASK}", (1, 4, 1)),
+        (f"{MPICH} PMI_LOCAL_RANK=1 PMI_LOCAL_SIZE=3", (4, 6, 1)),
+        pytest.param(f"{SRUN} SLURM_STEP_NUM_TASKS=6", (5, 6, 5), id="srun -E"),
         (f"{MVAPICH} {SLURM_SHELL}", (3, 4, 1)),
         ("PMI_ID=3 PMI_PORT=unused MPIRUN_NPROCS=4", (3, 4, 3)),
         ("MPIRUN_RANK=3 MPIRUN_NPROCS=4", (3, 4, 3)),
@@ -87,6 +96,8 @@ def test_rank_size_and_local_rank_come_from_one_launcher(variables, expected):
         ("RANK=0", "RANK is set but WORLD_SIZE is not"),
         (f"WORLD_SIZE=2 {OPEN_MPI}", "WORLD_SIZE is set but RANK is not"),
         (f"PMI_RANK=0 {SRUN}", "PMI_RANK is set but PMI_SIZE is not"),
+        (LIGHTNING, "WORLD_SIZE is set but RANK is not"),
+        (f"{LIGHTNING} NODE_RANK=1", "NODE_RANK is 1 and RANK is not set.* setup"),
         ("RANK=one WORLD_SIZE=2", "RANK must be a whole number, not 'one'"),
         ("RANK=0 WORLD_SIZE=", "WORLD_SIZE must be a whole number, not ''"),
         ("RANK=2 WORLD_SIZE=2", "RANK is 2 and WORLD_SIZE is 2"),
@@ -112,6 +123,16 @@ def test_bad_variables_are_named(variables, message):
         (f"{FLUX} PMI_RANK=3 PMI_SIZE=4 FLUX_JOB_NNODES=2", True),
         (f"{JSRUN} JSM_NAMESPACE_LOCAL_SIZE=2", True),
         (f"{MPICH} {PALS}", True),
+        (f"{MPICH} PMI_LOCAL_SIZE=3", True),
+        (f"{MPICH} PMI_LOCAL_SIZE=6", False),
+        (f"{FLUX} PMI_RANK=3 PMI_SIZE=4 FLUX_JOB_NNODES=1 PMI_LOCAL_SIZE=1", False),
+        (f"{BY_HAND} LOCAL_SIZE=2", True),
+        (f"{BY_HAND} LOCAL_SIZE=4", False),
+        (f"{BY_HAND} LOCAL_SIZE=2 LOCAL_WORLD_SIZE=4", False),
+        (KUBEFLOW, True),
+        (f"{KUBEFLOW} LOCAL_WORLD_SIZE=4", False),
+        (f"{BY_HAND} PET_NNODES=1", False),
+        (f"{BY_HAND} PET_NNODES=1:4", False),
         (f"{SRUN} SLURM_STEP_NUM_NODES=1", False),
         (f"{SRUN} SLURM_STEP_NUM_NODES=2", True),
         (f"{MPICH} {SRUN} SLURM_STEP_NUM_NODES=2", True),
@@ -171,6 +192,36 @@ def test_a_given_rank_and_size_override_even_bad_variables():
     assert discover(environ("RANK=x"), given=(5, 9)) == Place(5, 9, 5)
 
 
+@pytest.mark.parametrize(
+    ("variables", "is_child", "expected"),
+    [
+        ("LOCAL_RANK=1", False, 1),
+        ("LOCAL_RANK=1", True, 1),
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1", True, 1),
+        ("RANK=2 WORLD_SIZE=8 LOCAL_RANK=2", False, 2),
+        pytest.param("RANK=0 WORLD_SIZE=1 LOCAL_RANK=0", True, 5, id="the parent's"),
+        (f"{SRUN} SLURM_LOCALID=1", False, 1),
+        (f"{ONE_TASK} SLURM_LOCALID=0", True, 5),
+    ],
+)
+def test_a_given_rank_keeps_a_local_rank_that_is_its_own(
+    variables, is_child, expected, monkeypatch
+):
+    monkeypatch.setattr(discovery, "_spawner", lambda: "children of 1" * is_child)
+    assert discover(environ(variables), given=(5, 8))[:3] == (5, 8, expected)
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        *((each, True) for each in ("bash", "-zsh", "/bin/bash -il --norc", "bash --rcfile rc")),
+        *((each, False) for each in ("", "python", "sh job.sh", "bash -lc python", "bash -e job")),
+    ],
+)
+def test_an_interactive_shell_is_known_by_its_command_line(command, expected):
+    assert is_interactive_shell(command.encode().split()) is expected
+
+
 def test_ended_address_is_short_and_particular_to_the_rank():
     base = {"WORLD_SIZE": "2", "ORTHOSTRAT_STORE": "/\udcff" + "long" * 100}
     first, second = (ended_address(base | {"RANK": rank}) for rank in "01")
@@ -223,6 +274,8 @@ def test_pals_gives_the_size_in_a_file(tmp_path, no_mpi4py):
         return (*discover(given)[:4], mpi_launch_size(given))
 
     assert place(PALS, 6) == place(PALS, 6, version=1) == (4, 6, 1, True, 6)
+    assert place(f"{PALS} PMI_RANK=4", 6) == (4, 6, 1, True, 6)
+    assert place(f"{PALS} RANK=4 WORLD_SIZE=6 LOCAL_RANK=1", 6) == (4, 6, 1, True, 6)
     assert place("PALS_RANKID=0 PALS_LOCAL_SIZE=1", 2) == (0, 2, 0, True, 2)
     assert place("PALS_RANKID=0 PALS_LOCAL_SIZE=1", 1) == (0, 1, 0, False, 1)
     for ranks, version in [(6, 6), (0, 5), (70, 5)]:

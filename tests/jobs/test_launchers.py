@@ -1,6 +1,10 @@
 """The example gives the same losses under every launcher, on one host."""
 
 import os
+import pty
+import select
+import shlex
+import subprocess
 import sys
 
 import pytest
@@ -9,7 +13,7 @@ from support.frameworks import needs_paddle, needs_torch
 from support.hosts import two_hosts
 from support.launched import reports
 from support.mpis import MPICH, each_mpi, needs
-from support.processes import clean_environ, loopback_only, run_together
+from support.processes import DEADLINE, clean_environ, loopback_only, run_together
 from support.slurm import cluster
 
 RANKS = 2
@@ -147,3 +151,50 @@ def test_srun(slurm, interface, expected):
     srun = ["srun", "--nodes=1", f"--ntasks={RANKS}", f"--mpi={interface}"]
     result = slurm.run(*srun, sys.executable, SCRIPT, "train", env=ENVIRON)
     assert reports(slurm.hosts.directory, result) == expected
+
+
+COUNT_RANKS = shlex.join([sys.executable, SCRIPT, "count_ranks"])
+
+
+def assert_job_has(size, slurm, result):
+    assert reports(slurm.hosts.directory, result) == {
+        "place": [[rank, size, rank] for rank in range(size)],
+        "ranks": [list(range(size))] * size,
+    }
+
+
+def test_srun_that_preserves_the_allocations_variables(slurm):
+    command = f"salloc --nodes=2 --ntasks=4 srun -E --nodes=1 --ntasks=2 {COUNT_RANKS}"
+    assert_job_has(2, slurm, slurm.run(*shlex.split(command), env=ENVIRON))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "typed", "size"),
+    [
+        pytest.param("bash --norc", COUNT_RANKS, 1, id="a shell"),
+        pytest.param("--mpi=pmi2 bash --norc", COUNT_RANKS, 1, id="a shell with PMI"),
+        pytest.param("sh -c 'true && sh && true'", COUNT_RANKS, 1, id="a wrapped shell"),
+        pytest.param("bash --norc", f"srun --overlap {COUNT_RANKS}", 2, id="srun in a shell"),
+        pytest.param(COUNT_RANKS, "", 2, id="a program"),
+        pytest.param(f"sh -c {shlex.quote(f'{COUNT_RANKS} && true')}", "", 2, id="a script"),
+    ],
+)
+def test_srun_with_a_terminal(slurm, task, typed, size):
+    command = slurm.hosts.alpha.command(*shlex.split(f"srun --nodes=1 --ntasks=2 --pty {task}"))
+    keyboard, terminal = pty.openpty()
+    with open(keyboard, "r+b", buffering=0) as user, open(terminal):
+        srun = subprocess.Popen(
+            command, env=ENVIRON | slurm.settings, stdin=terminal, stdout=terminal, stderr=terminal
+        )
+        try:
+            if typed:
+                # srun discards what was typed before it set the terminal up.
+                assert select.select([user], [], [], DEADLINE)[0]
+                user.write(f"{typed}; exit\n".encode())
+            code = srun.wait(DEADLINE)
+        finally:
+            srun.kill()
+        os.set_blocking(keyboard, False)
+        shown = (user.read(1 << 16) or b"").decode()
+    assert_job_has(size, slurm, subprocess.CompletedProcess(command, code, shown, ""))

@@ -176,3 +176,42 @@ def test_paddles_store_is_used(hosts, environ):
         return [*launch, "--nproc_per_node=2", SCRIPT, "use_gpus"]
 
     assert_used_gpus(hosts, hosts.run(command_on, environ))
+
+
+# Launchers that provide no store of their own. Each host has one rank.
+
+DEEPSPEED = "RANK={0} LOCAL_RANK=0 LOCAL_SIZE=1 CROSS_RANK={0} CROSS_SIZE=2"
+KUBEFLOW = "RANK={0} PET_NODE_RANK={0} PET_NNODES=2 PET_NPROC_PER_NODE=auto"
+LIGHTNING = "NODE_RANK={0} LOCAL_RANK=0"
+
+
+def run_with_variables(hosts, variables, *arguments):
+    def command_on(host):
+        return ["env", *variables.format(host).split(), sys.executable, SCRIPT, *arguments]
+
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "alpha", "MASTER_PORT": "29500"}
+    return hosts.run(command_on, clean_environ() | job | {"GLOO_SOCKET_IFNAME": INTERFACE})
+
+
+@pytest.mark.slow
+@needs_torch
+@pytest.mark.parametrize(
+    ("variables", "arguments"),
+    [
+        pytest.param(DEEPSPEED, ["gloo"], id="DeepSpeed"),
+        pytest.param(KUBEFLOW, ["gloo"], id="Kubeflow"),
+        pytest.param("RANK={0} LOCAL_RANK=0", ["gloo"], id="no word of hosts"),
+        pytest.param(LIGHTNING, ["gloo", 1], id="Lightning"),
+        pytest.param(LIGHTNING, ["orthostrat", 1], id="Lightning on our backend"),
+    ],
+)
+def test_torchs_store_is_used_where_the_launcher_has_none(hosts, variables, arguments):
+    results = run_with_variables(hosts, variables, "count_ranks_beside_torch", *arguments)
+    facts = reports(hosts.directory, *results)
+    assert facts == {"place": [[0, 2, 0], [1, 2, 0]], "ranks": [[0, 1]] * 2}
+
+
+@pytest.mark.parametrize("variables", [DEEPSPEED, KUBEFLOW], ids=["DeepSpeed", "Kubeflow"])
+def test_a_job_with_no_store_at_all_is_refused_at_once(hosts, variables):
+    for result in run_with_variables(hosts, variables, "count_ranks"):
+        assert re.search("spans several hosts.*ORTHOSTRAT_STORE.*init_process_group", result.stderr)

@@ -120,6 +120,26 @@ def torch_backend_across_hosts():
     use_gpus()
 
 
+def count_ranks():
+    report(ranks=orthostrat.get_group().all_gather_object(orthostrat.get_rank()))
+
+
+def count_ranks_beside_torch(backend, *node_size):
+    """With `node_size`, it works out its rank and starts torch.distributed as Lightning does."""
+    import torch.distributed as dist
+
+    import orthostrat.torch  # noqa: F401
+
+    place = {}
+    if node_size:
+        first = int(os.environ["NODE_RANK"]) * int(node_size[0])
+        place["rank"] = first + int(os.environ["LOCAL_RANK"])
+        place["world_size"] = int(os.environ["WORLD_SIZE"])
+    dist.init_process_group(backend, **place)
+    count_ranks()
+    dist.barrier()
+
+
 def paddle_spawn(size):
     import paddle.distributed
 
