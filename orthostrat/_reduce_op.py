@@ -4,7 +4,7 @@ from enum import IntEnum
 
 
 class ReduceOp(IntEnum):
-    """A reduction, numbered as Paddle numbers them. Its lower-case name serves as well."""
+    """A reduction. Its lower-case name serves as well. Those that Paddle has keep its numbers."""
 
     __module__ = "orthostrat"
 
@@ -13,3 +13,6 @@ class ReduceOp(IntEnum):
     MIN = 2
     PROD = 3
     AVG = 4
+    BAND = 5
+    BOR = 6
+    BXOR = 7

@@ -67,8 +67,8 @@ void ost_op_describe(const ost_op *op, char *text, size_t capacity);
 /* For one that came through a store: whether it can be compared and described. */
 static inline bool ost_call_is_valid(const ost_call *call)
 {
-    return call->method < OST_KIND_COUNT && call->redop < OST_REDOP_COUNT &&
-           call->type < OST_TYPE_COUNT;
+    _Static_assert(OST_REDOP_COUNT == 8, "unless every value is a reduction, check `redop` too");
+    return call->method < OST_KIND_COUNT && call->type < OST_TYPE_COUNT;
 }
 
 static inline bool ost_call_equal(const ost_call *a, const ost_call *b)

@@ -6,7 +6,8 @@
 #include "base/hash.h"
 
 #define ONLY(a, b) (1U << (a) | 1U << (b))
-#define EVERY ((1U << OST_REDOP_COUNT) - 1)
+#define ARITHMETIC ((1U << OST_BAND) - 1)
+#define BITWISE (1U << OST_BAND | 1U << OST_BOR | 1U << OST_BXOR)
 
 static const struct {
     const char *name;
@@ -15,19 +16,19 @@ static const struct {
     ost_type scalar; /* if not the type itself */
 } TYPES[OST_TYPE_COUNT] = {
     [OST_OPAQUE] = {"", 0, 0, 0},
-    [OST_BOOL] = {"bool", 1, ONLY(OST_MAX, OST_MIN), OST_UINT8},
-    [OST_INT8] = {"int8", 1, EVERY, 0},
-    [OST_UINT8] = {"uint8", 1, EVERY, 0},
-    [OST_INT16] = {"int16", 2, 0, 0},
-    [OST_UINT16] = {"uint16", 2, 0, 0},
-    [OST_INT32] = {"int32", 4, EVERY, 0},
-    [OST_UINT32] = {"uint32", 4, EVERY, 0},
-    [OST_INT64] = {"int64", 8, EVERY, 0},
-    [OST_UINT64] = {"uint64", 8, EVERY, 0},
-    [OST_FLOAT16] = {"float16", 2, EVERY, 0},
-    [OST_BFLOAT16] = {"bfloat16", 2, EVERY, 0},
-    [OST_FLOAT32] = {"float32", 4, EVERY, 0},
-    [OST_FLOAT64] = {"float64", 8, EVERY, 0},
+    [OST_BOOL] = {"bool", 1, ONLY(OST_MAX, OST_MIN) | BITWISE, OST_UINT8},
+    [OST_INT8] = {"int8", 1, ARITHMETIC | BITWISE, 0},
+    [OST_UINT8] = {"uint8", 1, ARITHMETIC | BITWISE, 0},
+    [OST_INT16] = {"int16", 2, BITWISE, 0},
+    [OST_UINT16] = {"uint16", 2, BITWISE, 0},
+    [OST_INT32] = {"int32", 4, ARITHMETIC | BITWISE, 0},
+    [OST_UINT32] = {"uint32", 4, ARITHMETIC | BITWISE, 0},
+    [OST_INT64] = {"int64", 8, ARITHMETIC | BITWISE, 0},
+    [OST_UINT64] = {"uint64", 8, ARITHMETIC | BITWISE, 0},
+    [OST_FLOAT16] = {"float16", 2, ARITHMETIC, 0},
+    [OST_BFLOAT16] = {"bfloat16", 2, ARITHMETIC, 0},
+    [OST_FLOAT32] = {"float32", 4, ARITHMETIC, 0},
+    [OST_FLOAT64] = {"float64", 8, ARITHMETIC, 0},
     [OST_COMPLEX32] = {"complex32", 4, ONLY(OST_SUM, OST_AVG), OST_FLOAT16},
     [OST_COMPLEX64] = {"complex64", 8, ONLY(OST_SUM, OST_AVG), OST_FLOAT32},
     [OST_COMPLEX128] = {"complex128", 16, ONLY(OST_SUM, OST_AVG), OST_FLOAT64},
@@ -42,7 +43,8 @@ static const struct {
 };
 
 static const char *const REDOP_NAMES[OST_REDOP_COUNT] = {
-    [OST_SUM] = "sum", [OST_MAX] = "max", [OST_MIN] = "min", [OST_PROD] = "prod", [OST_AVG] = "avg",
+    [OST_SUM] = "sum", [OST_MAX] = "max",   [OST_MIN] = "min", [OST_PROD] = "prod",
+    [OST_AVG] = "avg", [OST_BAND] = "band", [OST_BOR] = "bor", [OST_BXOR] = "bxor",
 };
 
 /* For messages only: the names of the first opaque types that this process has met. */
@@ -119,7 +121,8 @@ ost_status ost_dtype_check_reduction(ost_dtype dtype, ost_redop redop, ost_error
     for (ost_redop other = 0; other < OST_REDOP_COUNT; other++) {
         if (reductions & 1U << other) {
             ost_error_append(error, "%s%s", separator, ost_redop_name(other));
-            separator = " and ";
+            const unsigned rest = reductions >> (other + 1U);
+            separator = rest & (rest - 1) ? ", " : " and ";
         }
     }
     if (!reductions)

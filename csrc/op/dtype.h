@@ -41,8 +41,23 @@ typedef struct {
     uint32_t tag;  /* tells opaque types apart; 0 for the others */
 } ost_dtype;
 
-/* Numbered as Paddle numbers them. */
-typedef enum { OST_SUM, OST_MAX, OST_MIN, OST_PROD, OST_AVG, OST_REDOP_COUNT } ost_redop;
+/* Numbered as Paddle numbers them, up to the bitwise ones, which Paddle lacks. */
+typedef enum {
+    OST_SUM,
+    OST_MAX,
+    OST_MIN,
+    OST_PROD,
+    OST_AVG,
+    OST_BAND,
+    OST_BOR,
+    OST_BXOR,
+    OST_REDOP_COUNT,
+} ost_redop;
+
+static inline bool ost_redop_is_bitwise(ost_redop redop)
+{
+    return redop >= OST_BAND;
+}
 
 ost_dtype ost_dtype_of(ost_type type);
 /* The type that NumPy or ml_dtypes calls `name`. For any other name, an opaque type of `size`. One
@@ -65,7 +80,7 @@ const char *ost_redop_name(ost_redop redop);
 /* The scalars that a reduction works on: uint8 for bool, the parts of a complex number. */
 ost_dtype ost_dtype_scalar(ost_dtype dtype);
 
-/* OST_ERR_VALUE unless every backend has this reduction. */
+/* OST_ERR_VALUE unless every backend for CPU memory has this reduction. */
 OST_CHECKED ost_status ost_dtype_check_reduction(ost_dtype dtype, ost_redop redop,
                                                  ost_error *error);
 

@@ -94,6 +94,8 @@ INLINE void store(ost_type type, ost_redop redop, char *to, lanes values)
 
 INLINE lanes combine(ost_type type, ost_redop redop, lanes a, lanes b)
 {
+    if (ost_redop_is_bitwise(redop))
+        return redop == OST_BAND ? a & b : redop == OST_BOR ? a | b : a ^ b;
     if (type >= OST_FLOAT16 && selects(redop))
         return type == OST_FLOAT64 ? SELECT(f64s) : SELECT(f32s);
     switch (type) {
@@ -227,8 +229,23 @@ INLINE void reduce_type(ost_type type, const ost_reduction *reduction)
         reduce_type(type, reduction); \
         break
 
+/* The width of the elements does not matter, so one loop serves every type. */
+INLINE void reduce_bits(const ost_reduction *reduction)
+{
+    if (reduction->redop == OST_BAND)
+        reduce_as(OST_UINT8, OST_BAND, reduction);
+    else if (reduction->redop == OST_BOR)
+        reduce_as(OST_UINT8, OST_BOR, reduction);
+    else
+        reduce_as(OST_UINT8, OST_BXOR, reduction);
+}
+
 INLINE void reduce_any(const ost_reduction *reduction)
 {
+    if (ost_redop_is_bitwise(reduction->redop)) {
+        reduce_bits(reduction);
+        return;
+    }
     switch (reduction->scalar) {
         REDUCE_CASE(OST_INT8);
         REDUCE_CASE(OST_UINT8);

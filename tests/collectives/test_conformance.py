@@ -5,6 +5,7 @@ import math
 
 import ml_dtypes
 import numpy as np
+import pytest
 from support.backends import on_backends
 
 import orthostrat
@@ -26,6 +27,7 @@ REDUCTIONS = {
     "complex128": ("sum", "avg"),
 }
 TYPES = (*REDUCTIONS, "int16", "uint16", "float8_e4m3fn", "float8_e5m2")
+BITWISE = {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
 # Buffers and thresholds are powers of two, or such a power shared among the members.
 POWERS = (5, 6, 7, 12, 14, 15, 16, 17, 18, 19, 20)
 GUARD_BYTES, GUARD = 64, 0xA5
@@ -59,7 +61,7 @@ class Trial:
         start = 1009 * self.number + 65537 * member + 4099 * part
         noise = NOISE[start : start + length * self.dtype.itemsize]
         if self.dtype.kind == "b":
-            return noise < {"max": 32, "min": 224}.get(self.op, 128)
+            return noise < {"max": 32, "bor": 32, "min": 224, "band": 224}.get(self.op, 128)
         if self.op is None or self.dtype.kind in "iu":
             return noise.view(self.dtype)
         if self.op == "prod":
@@ -71,6 +73,8 @@ class Trial:
 
     def reduced(self, length=None, part=0):
         stack = np.stack([self.values(member, length, part) for member in self.members])
+        if self.op in BITWISE:
+            return BITWISE[self.op].reduce(stack)
         if self.op == "avg" and self.dtype.kind in "iu":
             return exact_average(stack)
         if stack.dtype.name in ("float16", "bfloat16"):
@@ -251,6 +255,27 @@ def test_integer_averages_of_extremes(backend):
             _reduce_scatter(t, [t.length] * t.size)
             _reduce_scatter(t, t.uneven(), counts=t.uneven())
         t.verify()
+
+
+def test_bitwise_reductions(backend):
+    kinds = itertools.product(("bool", "int16", "uint16", *INTEGERS), BITWISE)
+    # In bytes: a tail alone, whole vectors and a tail, and more than one round's buffer.
+    sizes = itertools.cycle((8, 328, 1, 40_008, 168, 0, 600_008))
+    for number, (dtype, op) in enumerate(kinds):
+        t = Trial(backend, number, dtype, -(-next(sizes) // np.dtype(dtype).itemsize), op)
+        own, total = t.values(t.rank), t.reduced()
+        if backend.on_device and (dtype != "bool" or op == "bxor"):
+            with pytest.raises(ValueError, match=f"CUDA tensor of {dtype} .* {op}, which NCCL"):
+                t.call("all_reduce", t.tensor(own), op)
+        else:
+            t.call("all_reduce", t.tensor(own, total), op)
+            t.call("reduce", t.tensor(own, total if t.rank == t.root else None), t.root, op)
+            _reduce_scatter(t, [t.length] * t.size)
+            _reduce_scatter(t, t.uneven(), counts=t.uneven())
+        t.verify()
+    for dtype, op in zip(("bfloat16", "float32", "complex64"), BITWISE, strict=True):
+        with pytest.raises(ValueError, match=f"{dtype} cannot be reduced with {op}; it has only"):
+            t.group.all_reduce(backend.tensor(np.ones(2, dtype)), orthostrat.ReduceOp[op.upper()])
 
 
 def _all_to_all(t, table, even):

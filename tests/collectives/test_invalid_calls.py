@@ -61,8 +61,8 @@ def refusals(group, backend):
         "not 4; frameworks number": lambda: g.all_reduce(two, 4),
         "not None": lambda: g.all_reduce(two, None),
         "int16 cannot be reduced with max": lambda: g.all_reduce(t(2, dtype="h"), "max"),
-        "bool cannot be reduced with sum; it has only max and min": lambda: g.reduce(
-            t(2, dtype="?"), 0
+        "bool cannot be reduced with sum; it has only max, min, band, bor and bxor": lambda: (
+            g.reduce(t(2, dtype="?"), 0)
         ),
         "complex64 cannot be reduced with prod": lambda: g.all_reduce(t(2, dtype="F"), "prod"),
         "is read-only": lambda: g.recv(b"ab", 0),

@@ -82,7 +82,11 @@ def test_join_refuses_bad_arguments(change, error, message):
 
 def test_reductions_are_matched_by_name_and_unknown_codes_are_user_defined():
     foreign = enum.IntEnum("Foreign", {"MAX": 4, "PRODUCT": 2})
-    for op in ReduceOp:
+    bitwise = (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR)
+    for op in bitwise:
+        with pytest.raises(ValueError, match=f"NCCL lacks the reduction {op.name.lower()}"):
+            nccl.to_nccl_op(op)
+    for op in set(ReduceOp) - set(bitwise):
         assert nccl.op_name(nccl.to_nccl_op(op)) == nccl.op_name(op) == op.name
         assert nccl.to_nccl_op(op.name.lower()) == nccl.to_nccl_op(op)
     assert [nccl.to_nccl_op(op) for op in foreign] == [2, 1]

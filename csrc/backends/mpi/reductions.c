@@ -216,6 +216,7 @@ ost_mpi_algorithm ost_mpi_choose_reduction(const ost_op *op)
     /* MPI's max and min drop a NaN, and not on all members alike. */
     const bool differs =
         is_float ? op->redop == OST_MAX || op->redop == OST_MIN : op->redop == OST_AVG;
-    const bool is_native = op->kind == OST_ALL_REDUCE && ost_mpi_constant.types[scalar] && !differs;
+    const bool is_native = op->kind == OST_ALL_REDUCE && ost_mpi_constant.types[scalar] &&
+                           ost_mpi_constant.redops[op->redop] && !differs;
     return is_native ? all_reduce_natively : ost_mpi_reduce_in_slices;
 }

@@ -13,9 +13,11 @@ static const ncclDataType_t TYPES[OST_TYPE_COUNT] = {
     [OST_FLOAT32] = OST_NCCL_FLOAT32, [OST_FLOAT64] = OST_NCCL_FLOAT64,
 };
 
+/* The only bitwise reductions that pass validation are band and bor on bools. */
 static const ncclRedOp_t REDOPS[OST_REDOP_COUNT] = {
     [OST_SUM] = OST_NCCL_SUM,   [OST_MAX] = OST_NCCL_MAX, [OST_MIN] = OST_NCCL_MIN,
-    [OST_PROD] = OST_NCCL_PROD, [OST_AVG] = OST_NCCL_AVG,
+    [OST_PROD] = OST_NCCL_PROD, [OST_AVG] = OST_NCCL_AVG, [OST_BAND] = OST_NCCL_MIN,
+    [OST_BOR] = OST_NCCL_MAX,
 };
 
 static ost_status copy_own_part(const ost_op *op, CUstream stream, ost_error *error)

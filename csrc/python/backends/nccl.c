@@ -38,8 +38,22 @@ static int check_options(const ost_comm *comm)
                         &error);
 }
 
+/* NCCL has no bitwise reductions, but on bools its min and max give the same as two of them. */
+static int check_reduction(const ost_op *op)
+{
+    if (!ost_redop_is_bitwise(op->redop) || (op->dtype.type == OST_BOOL && op->redop != OST_BXOR))
+        return 0;
+    PyErr_Format(PyExc_ValueError,
+                 "a CUDA tensor of %s cannot be reduced with %s, which NCCL lacks; reduce a copy "
+                 "in CPU memory",
+                 ost_dtype_name(op->dtype).text, ost_redop_name(op->redop));
+    return -1;
+}
+
 int ost_py_device_prepare(const ost_comm *comm, ost_op *op)
 {
+    if (check_reduction(op) < 0)
+        return -1;
     ost_error error;
     if (ost_py_check(ost_job_check(comm->job, &error), &error) < 0)
         return -1;

@@ -46,15 +46,22 @@ int ost_py_read_redop(PyObject *op, ost_redop *redop)
         return 0;
     PyErr_Clear();
     PyErr_Format(PyExc_ValueError,
-                 "op must be 'sum', 'max', 'min', 'prod', 'avg' or a ReduceOp, not %R%s", op,
+                 "op must be 'sum', 'max', 'min', 'prod', 'avg', 'band', 'bor', 'bxor' or a "
+                 "ReduceOp, not %R%s",
+                 op,
                  PyLong_CheckExact(op) ? "; frameworks number their reductions differently" : "");
     return -1;
 }
 
+/* For translating to NCCL's reductions. */
 static PyObject *reduction_name(PyObject *Py_UNUSED(module), PyObject *op)
 {
     ost_redop redop;
-    return ost_py_read_redop(op, &redop) < 0 ? NULL : Py_NewRef(names[redop]);
+    if (ost_py_read_redop(op, &redop) < 0)
+        return NULL;
+    if (ost_redop_is_bitwise(redop))
+        return PyErr_Format(PyExc_ValueError, "NCCL lacks the reduction %U", names[redop]);
+    return Py_NewRef(names[redop]);
 }
 
 static PyMethodDef functions[] = {{"_reduction_name", reduction_name, METH_O, NULL}, {0}};
