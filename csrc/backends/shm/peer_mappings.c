@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 typedef struct ost_shm_mapping {
     uint64_t block_start;
@@ -46,7 +47,8 @@ static bool make_room(ost_shm_peer_mappings *mappings)
 static const mapping *find_or_map(ost_shm_peer_mappings *mappings, const ost_arena_address *address)
 {
     for (size_t i = 0; i < mappings->count; i++)
-        if (mappings->items[i].block_start == address->block_start)
+        if (mappings->items[i].block_start == address->block_start &&
+            mappings->items[i].segment.bytes == address->block_pages * (size_t)getpagesize())
             return &mappings->items[i];
     ost_segment segment;
     if (!make_room(mappings) || !ost_arena_map(address, &segment))
