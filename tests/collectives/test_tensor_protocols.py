@@ -16,6 +16,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from support.frameworks import needs_torch
 from support.paths import CSRC
 from support.processes import wait_until
 
@@ -291,3 +292,24 @@ def test_an_array_is_what_numpy_holds_whatever_a_class_claims():
     assert out.tobytes() == b"abc"
     with pytest.raises(ValueError, match="read-only"):
         world.all_reduce(np.broadcast_arrays(np.ones(3), np.ones((1, 3)))[0])
+
+
+@needs_torch
+@pytest.mark.slow
+def test_a_dtensor_is_refused_with_the_remedy(tmp_path):
+    import torch
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    world, dist = orthostrat.get_group(), torch.distributed
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    tensor = DTensor.from_local(torch.ones(4), init_device_mesh("cpu", (1,)), [Shard(0)])
+    remedy = r"it is a DTensor, .* pass its to_local\(\)"
+    with pytest.raises(ValueError, match=remedy):
+        world.all_reduce(tensor)
+    with pytest.raises(ValueError, match=remedy):
+        orthostrat.save_sharded(
+            tmp_path / "saved", {"w": (tensor, (None,))}, orthostrat.Layout({"dp": 2})
+        )
+    world.all_reduce(tensor.to_local())
+    assert tensor.to_local().tolist() == [2, 2, 2, 2]
+    dist.destroy_process_group()

@@ -301,7 +301,7 @@ static int require_dense(PyObject *object)
     return dense ? 0 : -1;
 }
 
-int ost_py_view_borrow(PyObject *object, PyObject *stream, ost_tensor *tensor, ost_py_hold *hold)
+static int borrow(PyObject *object, PyObject *stream, ost_tensor *tensor, ost_py_hold *hold)
 {
     const tensor_kind kind = kind_of(object);
     if (kind.is_paddle && require_dense(object) < 0)
@@ -328,6 +328,19 @@ int ost_py_view_borrow(PyObject *object, PyObject *stream, ost_tensor *tensor, o
     if (result < 0)
         ost_py_view_release(hold);
     return result;
+}
+
+int ost_py_view_borrow(PyObject *object, PyObject *stream, ost_tensor *tensor, ost_py_hold *hold)
+{
+    if (borrow(object, stream, tensor, hold) < 0)
+        return -1;
+    if (tensor->data || tensor->count == 0 || !PyObject_HasAttrString(object, "to_local"))
+        return 0;
+    ost_py_view_release(hold);
+    PyErr_SetString(PyExc_ValueError,
+                    "it is a DTensor, which only wraps this rank's shard and has no memory of its "
+                    "own; pass its to_local() for that shard, or its full_tensor() for the whole");
+    return -1;
 }
 
 int ost_py_view_pin(ost_py_hold *hold)
@@ -358,7 +371,7 @@ void ost_py_view_release(ost_py_hold *hold)
 int ost_py_view_peek(PyObject *object, ost_tensor *tensor)
 {
     ost_py_hold hold;
-    if (ost_py_view_borrow(object, NULL, tensor, &hold) < 0)
+    if (borrow(object, NULL, tensor, &hold) < 0)
         return -1;
     ost_py_view_release(&hold);
     return 0;
