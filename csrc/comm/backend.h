@@ -63,6 +63,9 @@ struct ost_backend {
     /* Whether a blocked request is waiting for that member. It is not called if the members share
      * no memory, and is optional if the backend `needs_oob`. */
     bool (*awaits)(const ost_transport *transport, const ost_request *request, int32_t member);
+    /* For a pair with no receive pending: whether the peer has begun a send, so that a receive
+     * would match at once. Only for backends that carry CPU tensors. */
+    bool (*has_message)(ost_transport *transport);
     /* After it, the backend touches no request unless it has set OST_HELD_BY_BACKEND. */
     void (*close)(ost_transport *transport, bool abort);
 

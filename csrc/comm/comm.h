@@ -16,7 +16,8 @@ typedef enum { OST_LOCALITY_UNKNOWN, OST_NODE_LOCAL, OST_INTER_NODE } ost_locali
 /* The links for CPU memory, or those for device memory. */
 typedef struct {
     ost_link *whole;
-    ost_link **pairs; /* by position; allocated at the first send or receive */
+    ost_link **pairs;     /* by position; allocated at the first send or receive */
+    ost_link *any_source; /* made at the first receive from any source */
 } ost_routes;
 
 /* Of the calls that have finished. Times are in ticks. */

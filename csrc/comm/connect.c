@@ -1,7 +1,9 @@
 #include "comm/connect.h"
 
+#include <stdlib.h>
 #include <string.h>
 
+#include "base/hash.h"
 #include "comm/device_comparison.h"
 #include "comm/route.h"
 
@@ -93,6 +95,34 @@ static ost_status rendezvous_without_shm(ost_link *link, bool *complete, ost_err
     return OST_OK;
 }
 
+/* In a store rendezvous the first member waits in silence. A receive from any source would never
+ * learn of its send, so it announces that in a message of its own. */
+
+static uint64_t announcement_tag(const ost_link *link)
+{
+    return ost_hash_add(link->tag, OST_SEND);
+}
+
+static void announce_send(ost_link *link, const ost_op *op)
+{
+    if (link->kind != OST_LINK_OOB || link->position != 0 || op->kind != OST_SEND ||
+        link->backend->on_device || link->has_announced_send)
+        return;
+    ost_oob_send(link->store_rendezvous.oob, link->members[1].rank,
+                 (ost_oob_header){.tag = announcement_tag(link)}, NULL, 0);
+    link->has_announced_send = true;
+}
+
+static bool take_announcement(const ost_link *link)
+{
+    if (link->kind != OST_LINK_OOB || !link->pairwise || link->position == 0)
+        return false;
+    ost_oob_message *message = ost_oob_take(link->store_rendezvous.oob, announcement_tag(link));
+    const bool found = message != NULL;
+    free(message);
+    return found;
+}
+
 ost_status ost_connect_advance(ost_link *link, const ost_op *op, ost_error *error)
 {
     if (link->kind == OST_LINK_UNDECIDED)
@@ -103,11 +133,35 @@ ost_status ost_connect_advance(ost_link *link, const ost_op *op, ost_error *erro
     bool complete;
     OST_TRY(link->kind == OST_LINK_SHM ? rendezvous_in_shm(link, &complete, error)
                                        : rendezvous_without_shm(link, &complete, error));
-    if (!complete)
+    if (!complete) {
+        announce_send(link, op);
         return OST_OK;
+    }
     attach_histories(link);
     const ost_transport_params params = params_of(link);
     return link->backend->open(&params, &link->transport, error);
+}
+
+/* Whether the next step of a pair's rendezvous costs little, or the peer is known to want it. In
+ * shared memory, the costly step is making the segment. In a store rendezvous it is the second
+ * member's arrival, after which the first would block in the library until both are there. */
+static bool is_in_demand(const ost_link *link)
+{
+    if (link->kind == OST_LINK_OOB)
+        return link->position == 0 || link->store_rendezvous.written || take_announcement(link);
+    const ost_shm_rendezvous *rendezvous = &link->shm_rendezvous;
+    if (link->kind == OST_LINK_UNDECIDED || link->size == 1)
+        return false;
+    return link->position == 1 || rendezvous->area || rendezvous->next_refused ||
+           ost_peers_peek(rendezvous->peers, link->members[1].rank,
+                          &(ost_control_message){.tag = rendezvous->tag});
+}
+
+ost_status ost_connect_on_demand(ost_link *link, const ost_op *op, ost_error *error)
+{
+    if (link->kind == OST_LINK_UNDECIDED)
+        OST_TRY(choose_transport_kind(link, op, error));
+    return is_in_demand(link) ? ost_connect_advance(link, op, error) : OST_OK;
 }
 
 void ost_disconnect(ost_link *link, const ost_error *cause)
@@ -115,6 +169,7 @@ void ost_disconnect(ost_link *link, const ost_error *cause)
     ost_shm_rendezvous_leave(&link->shm_rendezvous, cause);
     if (!link->store_rendezvous.oob)
         return;
+    take_announcement(link);
     ost_oob_unregister_counters(link->store_rendezvous.oob, &link->counters);
     const uint64_t calls[] = {link->counters.calls[0], link->counters.calls[1]};
     if (!cause && link->transport)

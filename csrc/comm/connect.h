@@ -10,6 +10,10 @@
 /* Does what can be done now for the link's first operation, and sets its transport at the end. */
 OST_CHECKED ost_status ost_connect_advance(ost_link *link, const ost_op *op, ost_error *error);
 
+/* The same for a pair whose peer may never come. It holds back whatever would cost memory, or
+ * would commit the peer, until the peer has begun to connect. */
+OST_CHECKED ost_status ost_connect_on_demand(ost_link *link, const ost_op *op, ost_error *error);
+
 /* Tells the members that this rank has left. `cause` is NULL if that is in good order. */
 void ost_disconnect(ost_link *link, const ost_error *cause);
 

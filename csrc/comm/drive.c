@@ -1,6 +1,7 @@
 #include "comm/drive.h"
 
 #include "base/clock.h"
+#include "comm/any_source.h"
 #include "comm/connect.h"
 #include "comm/device_comparison.h"
 #include "comm/failure.h"
@@ -97,6 +98,8 @@ static ost_step advance(ost_link *link, ost_request *request, ost_error *error)
                    ? ost_comparison_resolve(request, error)
                    : step;
     }
+    if (link->kind == OST_LINK_ANY_SOURCE)
+        return ost_any_source_advance(link, error);
     if (ost_connect_advance(link, &request->op, error) != OST_OK)
         return OST_STEP_FAILED;
     if (!link->transport)

@@ -26,13 +26,25 @@ static void choose_rendezvous(ost_link *link)
     ost_oob_register_counters(job->oob, &link->counters);
 }
 
-static ost_status make_link(const ost_request *request, bool pairwise, ost_link **made,
-                            ost_error *error)
+static ost_link *add_link(ost_link *link)
+{
+    ost_comm *comm = link->comm;
+    link->lanes[0].link = link->lanes[1].link = link;
+    link->next = comm->links;
+    if (!comm->connected)
+        ost_comm_retain(comm);
+    comm->connected = true;
+    return comm->links = link;
+}
+
+/* `peer` counts only if the link is `pairwise`. */
+static ost_status make_link(const ost_request *request, bool pairwise, int32_t peer,
+                            ost_link **made, ost_error *error)
 {
     ost_comm *comm = request->comm;
     const ost_op *op = &request->op;
-    const int32_t low = op->root < op->position ? op->root : op->position;
-    const int32_t high = op->root + op->position - low;
+    const int32_t low = peer < op->position ? peer : op->position;
+    const int32_t high = peer + op->position - low;
     const int32_t size = !pairwise ? op->size : low == high ? 1 : 2;
     if (size > 1 && !comm->job->settings.unique_id && !comm->job->peers)
         return ost_fail(error, OST_ERR_BACKEND, "%s", comm->job->unsupported_message);
@@ -63,12 +75,29 @@ static ost_status make_link(const ost_request *request, bool pairwise, ost_link 
     ost_record_link_opened(link, request);
     ost_unhandled_note_connection(comm->id, link->backend->on_device);
     choose_rendezvous(link);
-    link->lanes[0].link = link->lanes[1].link = link;
-    link->next = comm->links;
-    *made = comm->links = link;
-    if (!comm->connected)
-        ost_comm_retain(comm);
-    comm->connected = true;
+    *made = add_link(link);
+    return OST_OK;
+}
+
+static ost_status make_any_source_link(const ost_request *request, ost_link **made,
+                                       ost_error *error)
+{
+    ost_comm *comm = request->comm;
+    const int32_t size = comm->members.size;
+    ost_link *link = calloc(1, sizeof *link + (size_t)size * (sizeof *link->members + 1));
+    if (!link)
+        return ost_fail_memory(error);
+    for (int32_t i = 0; i < size; i++)
+        link->members[i].rank = ost_ranks_at(&comm->members, i);
+    link->has_left = (bool *)(link->members + size);
+    link->size = size;
+    link->position = comm->position;
+    link->comm = comm;
+    link->record = comm->job->record;
+    link->backend = request->backend;
+    link->pairwise = true;
+    link->kind = OST_LINK_ANY_SOURCE;
+    *made = add_link(link);
     return OST_OK;
 }
 
@@ -82,20 +111,45 @@ static bool belongs_to_a_pair(const ost_request *request)
            (!request->comm->job->settings.unique_id || op->root == op->position);
 }
 
-ost_status ost_link_find(const ost_request *request, ost_link **found, ost_error *error)
+static ost_routes *routes_of(const ost_request *request)
 {
     ost_comm *comm = request->comm;
-    ost_routes *routes = request->backend->on_device ? &comm->device_routes : &comm->cpu_routes;
-    ost_link **place = &routes->whole;
-    const bool pairwise = belongs_to_a_pair(request);
-    if (pairwise) {
-        if (!routes->pairs && !(routes->pairs = calloc((size_t)request->op.size, sizeof(void *))))
-            return ost_fail_memory(error);
-        place = &routes->pairs[request->op.root];
+    return request->backend->on_device ? &comm->device_routes : &comm->cpu_routes;
+}
+
+ost_status ost_link_find_pair(const ost_request *request, int32_t peer, ost_link **found,
+                              ost_error *error)
+{
+    ost_routes *routes = routes_of(request);
+    if (!routes->pairs && !(routes->pairs = calloc((size_t)request->op.size, sizeof(void *))))
+        return ost_fail_memory(error);
+    if (!routes->pairs[peer])
+        OST_TRY(make_link(request, true, peer, &routes->pairs[peer], error));
+    *found = routes->pairs[peer];
+    return OST_OK;
+}
+
+static bool waits_for_any_source(const ost_request *request, const ost_routes *routes)
+{
+    return request->op.kind == OST_RECV &&
+           (request->op.root == OST_ANY_SOURCE ||
+            (routes->any_source && routes->any_source->lanes[1].head));
+}
+
+ost_status ost_link_find(const ost_request *request, ost_link **found, ost_error *error)
+{
+    ost_routes *routes = routes_of(request);
+    if (!belongs_to_a_pair(request)) {
+        if (!routes->whole)
+            OST_TRY(make_link(request, false, 0, &routes->whole, error));
+        *found = routes->whole;
+        return OST_OK;
     }
-    if (!*place)
-        OST_TRY(make_link(request, pairwise, place, error));
-    *found = *place;
+    if (!waits_for_any_source(request, routes))
+        return ost_link_find_pair(request, request->op.root, found, error);
+    if (!routes->any_source)
+        OST_TRY(make_any_source_link(request, &routes->any_source, error));
+    *found = routes->any_source;
     return OST_OK;
 }
 
@@ -103,6 +157,8 @@ bool ost_link_awaits(const ost_link *link, const ost_request *request, int32_t m
 {
     if (link->kind == OST_LINK_NO_RENDEZVOUS || member == link->position)
         return false;
+    if (link->kind == OST_LINK_ANY_SOURCE)
+        return !link->has_left[member];
     if (ost_link_uses_oob(link)) {
         const uint8_t *replies = request->lane->probe.replies;
         return replies ? replies[member] != OST_REPLY_POSTED : link->size == 2;

@@ -30,6 +30,7 @@ typedef enum {
     /* None: the members have only the job's unique id. Nothing tells whether one of them has
      * arrived, failed or left, and none is ever blamed. */
     OST_LINK_NO_RENDEZVOUS,
+    OST_LINK_ANY_SOURCE, /* it never connects, and lists all members; see any_source.h */
 } ost_link_kind;
 
 /* It lives as long as its communicator, though its transport ends at a close or a failure. */
@@ -56,6 +57,10 @@ struct ost_link {
     pthread_t caller; /* with histories: the thread that made the last call */
     ost_transport *transport; /* NULL until all members have come, and once it is closed */
     ost_lane lanes[2];        /* collectives or sends; receives */
+    bool has_announced_send;  /* see connect.c */
+    /* For OST_LINK_ANY_SOURCE. */
+    int32_t next_source; /* the member to look at first */
+    bool *has_left;      /* by member: it is known that it can send no more */
     ost_member members[];
 };
 
@@ -67,6 +72,10 @@ static inline bool ost_link_uses_oob(const ost_link *link)
 /* The link that `request` belongs on, which is made, though not connected, if there is none. */
 OST_CHECKED ost_status ost_link_find(const ost_request *request, ost_link **found,
                                      ost_error *error);
+
+/* The same for the link between this rank and the communicator's member `peer`. */
+OST_CHECKED ost_status ost_link_find_pair(const ost_request *request, int32_t peer,
+                                          ost_link **found, ost_error *error);
 
 /* Whether the blocked `request` is known to be waiting for the link's member `member`. */
 bool ost_link_awaits(const ost_link *link, const ost_request *request, int32_t member);

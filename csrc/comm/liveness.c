@@ -9,6 +9,7 @@
  * data would have arrived. */
 static const int64_t DEATH_GRACE = 200 * OST_MILLISECOND;
 static const int64_t SLOWEST_STORE = 3 * OST_SECOND;
+static const char CLOSED[] = "closed the group, or shut down,";
 
 static ost_peer_state state_of(const ost_link *link, int32_t member)
 {
@@ -24,11 +25,9 @@ static ost_peer_state state_of(const ost_link *link, int32_t member)
 
 /* These two say how an awaited member was lost, or give NULL if it may still come. */
 
-static const char *describe_node_local_loss(const ost_link *link, const ost_request *request,
-                                            int32_t member)
+static const char *describe_node_local_loss(const ost_link *link, int32_t member, bool awaited)
 {
     /* A death fails a group's rendezvous, even if the dead member had arrived. */
-    const bool awaited = ost_link_awaits(link, request, member);
     if (!awaited && link->shm_rendezvous.control && (link->transport || link->pairwise))
         return NULL;
     const ost_peer_state state = state_of(link, member);
@@ -42,7 +41,7 @@ static const char *describe_node_local_loss(const ost_link *link, const ost_requ
     if (!awaited || !link->transport ||
         !ost_shm_rendezvous_was_left_by(&link->shm_rendezvous, member))
         return NULL;
-    return "closed the group, or shut down,";
+    return CLOSED;
 }
 
 static const char *describe_inter_node_loss(ost_link *link, int32_t member, int64_t waited)
@@ -55,7 +54,8 @@ static const char *describe_inter_node_loss(ost_link *link, int32_t member, int6
     ost_store_rendezvous *store_rendezvous = &link->store_rendezvous;
     const int32_t rank = link->members[member].rank;
     /* A rank sends its disconnect message only to ranks that it has heard from. */
-    if (store_rendezvous->position == 0 && state == OST_PEER_UNSEEN && waited >= DEATH_GRACE)
+    const bool is_silent = link->position == 0 || (link->pairwise && !store_rendezvous->written);
+    if (is_silent && state == OST_PEER_UNSEEN && waited >= DEATH_GRACE)
         ost_oob_find_host(store_rendezvous->oob, rank, &(uint64_t){0});
     const bool has_disconnected = ost_oob_peer_has_left(store_rendezvous->oob, rank);
     if (!has_disconnected && state != OST_PEER_SHUT_DOWN)
@@ -72,17 +72,75 @@ static const char *describe_inter_node_loss(ost_link *link, int32_t member, int6
     return is_lost ? "exited or shut down" : NULL;
 }
 
+/* The same for a member that a receive from any source awaits. */
+static const char *describe_lost_source(const ost_link *link, int32_t source, int64_t waited)
+{
+    ost_link *pair = link->comm->cpu_routes.pairs[source];
+    const int32_t member = 1 - pair->position;
+    if (pair->kind == OST_LINK_SHM)
+        return describe_node_local_loss(pair, member, true);
+    const uint64_t next = pair->counters.calls[1] + 1;
+    return ost_store_rendezvous_find_departed(&pair->store_rendezvous, false, next) == member
+               ? CLOSED
+               : describe_inter_node_loss(pair, member, waited);
+}
+
+static bool is_named_behind(const ost_request *request, int32_t source)
+{
+    while (request && request->op.root != source)
+        request = request->next;
+    return request != NULL;
+}
+
+/* A receive from any source fails once every other member is lost, or one that a receive behind it
+ * names. */
+static ost_status find_lost_sources(ost_link *link, const ost_request *request, int64_t waited,
+                                    ost_error *cause)
+{
+    const int32_t own = link->comm->job->settings.rank;
+    bool can_receive = false;
+    for (int32_t source = 0; source < link->size; source++) {
+        if (source == link->position)
+            continue;
+        const char *loss = describe_lost_source(link, source, waited);
+        link->has_left[source] = loss != NULL;
+        can_receive |= !loss;
+        if (loss && is_named_behind(request, source)) {
+            const int32_t rank = link->members[source].rank;
+            ost_error_set(cause, OST_ERR_PEER_LOST,
+                          "rank %d %s while rank %d was waiting for it in a later receive", rank,
+                          loss, own);
+            ost_error_blame(cause, rank);
+            ost_wait_chain_explain_loss(link->comm, cause);
+            return OST_ERR_PEER_LOST;
+        }
+    }
+    if (can_receive)
+        return OST_OK;
+    ost_error_set(cause, OST_ERR_PEER_LOST, "no member is left that could send to rank %d: ", own);
+    for (int32_t source = 0; source < link->size; source++)
+        if (source != link->position)
+            ost_error_blame(cause, link->members[source].rank);
+    ost_error_append_culprits(cause);
+    ost_error_append(cause, " closed the group, exited or died");
+    ost_wait_chain_explain_loss(link->comm, cause);
+    return OST_ERR_PEER_LOST;
+}
+
 static ost_status find_lost_members(ost_link *link, const ost_request *request, int64_t waited,
                                     ost_error *cause)
 {
+    if (link->kind == OST_LINK_ANY_SOURCE)
+        return find_lost_sources(link, request, waited, cause);
     const int32_t departed = ost_store_rendezvous_find_departed(
         &link->store_rendezvous, ost_request_peer_lane(request), request->number);
     ost_status status = OST_OK;
     for (int32_t member = 0; member < link->size; member++) {
-        const char *loss = member == departed ? "closed the group, or shut down,"
-                           : link->kind == OST_LINK_SHM
-                               ? describe_node_local_loss(link, request, member)
-                               : describe_inter_node_loss(link, member, waited);
+        const char *loss =
+            member == departed ? CLOSED
+            : link->kind == OST_LINK_SHM
+                ? describe_node_local_loss(link, member, ost_link_awaits(link, request, member))
+                : describe_inter_node_loss(link, member, waited);
         if (!loss)
             continue;
         const int32_t rank = link->members[member].rank;
@@ -128,6 +186,8 @@ void ost_liveness_describe_timeout(const ost_link *link, const ost_request *requ
     ost_error_set(cause, OST_ERR_TIMEOUT, "timed out: rank %d waited %g s for ",
                   link->comm->job->settings.rank, (double)waited / (double)OST_SECOND);
     ost_link_blame_awaited(link, request, cause);
+    if (link->kind == OST_LINK_ANY_SOURCE && cause->culprit_count > 1)
+        ost_error_append(cause, "any of ");
     if (cause->culprit_count > 0)
         ost_error_append_culprits(cause);
     else if (link->kind == OST_LINK_SHM || request->lane->probe.replies)

@@ -23,7 +23,8 @@ static void drive_lane(ost_lane *lane, sweep *pass)
         return;
     if (!lane->link->backend->on_device) {
         pass->advanced |= ost_lane_drive(lane, pass->armed_at);
-        pass->has_cpu_work |= lane->head != NULL;
+        /* A receive from any source may have moved to a lane that this sweep has passed. */
+        pass->has_cpu_work |= lane->head || lane->link->kind == OST_LINK_ANY_SOURCE;
         pass->needs_polling |= lane->link->backend->needs_polling;
     } else if (pass->device_poll_at) {
         while (ost_lane_drive(lane, pass->device_poll_at))

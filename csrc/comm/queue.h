@@ -7,27 +7,34 @@
 #include "comm/record_hooks.h"
 #include "comm/stalls.h"
 
-/* Numbers the request and puts it at the end of its lane. Inline, like ost_lane_pop, for the fast
- * path. */
-static inline void ost_link_enqueue(ost_link *link, ost_request *request)
+/* Numbers the request and puts it at the end of its lane on that link. */
+static inline void ost_link_push(ost_link *link, ost_request *request)
 {
     ost_lane *lane = &link->lanes[request->op.kind == OST_RECV];
     request->lane = lane;
     request->next = NULL;
-    if (OST_CHECKS_ENABLED)
-        request->call = ost_call_of(&request->op);
     _Atomic uint64_t *calls = &link->counters.calls[request->op.kind == OST_RECV];
-    request->number = request->op.kind == OST_CONNECT ? 0 : *calls + 1;
-    if (request->number)
+    const bool is_counted = request->op.kind != OST_CONNECT && link->kind != OST_LINK_ANY_SOURCE;
+    request->number = is_counted ? *calls + 1 : 0;
+    if (is_counted)
         atomic_store_explicit(calls, request->number, memory_order_relaxed);
     request->begun = false;
     request->stalled_since = 0;
+    *(lane->head ? &lane->tail->next : &lane->head) = request;
+    lane->tail = request;
+}
+
+/* ost_link_push for a new request. Inline, like ost_lane_pop, for the fast path. */
+static inline void ost_link_enqueue(ost_link *link, ost_request *request)
+{
+    if (OST_CHECKS_ENABLED)
+        request->call = ost_call_of(&request->op);
     /* Nobody else can see the request yet, and the lock guards writes to the count. */
     atomic_store_explicit(&request->state, request->state | OST_HELD_BY_QUEUE,
                           memory_order_relaxed);
     atomic_store_explicit(&link->comm->pending, link->comm->pending + 1, memory_order_relaxed);
-    *(lane->head ? &lane->tail->next : &lane->head) = request;
-    lane->tail = request;
+    ost_link_push(link, request);
+    request->first_lane = request->lane;
 }
 
 /* Releases the lane's oldest request, which has finished or failed. */
@@ -35,6 +42,7 @@ static inline void ost_lane_pop(ost_lane *lane)
 {
     ost_comm *comm = lane->link->comm;
     ost_request *request = lane->head;
+    const ost_lane *first_lane = request->first_lane;
     if (lane->stall)
         ost_stall_clear(lane);
     if (OST_CHECKS_ENABLED && request->number)
@@ -45,7 +53,7 @@ static inline void ost_lane_pop(ost_lane *lane)
         ost_ordering_dequeue(request, true);
     else
         ost_request_release(request, OST_HELD_BY_QUEUE);
-    if (lane->waiters > 0)
+    if (lane->waiters > 0 || first_lane->waiters > 0)
         ost_bell_ring(comm->job->bell);
 }
 

@@ -41,7 +41,7 @@ bool ost_remote_query_publish_stall(const ost_request *request, int64_t due_at, 
 {
     ost_lane *lane = request->lane;
     const ost_job *job = request->comm->job;
-    if (!ost_link_uses_oob(lane->link))
+    if (!ost_link_uses_oob(lane->link) && !(lane->link->kind == OST_LINK_ANY_SOURCE && job->oob))
         return ost_stall_publish(lane, NULL, now);
     if (now - job->record->asked_at > QUERY_LIFETIME + 4 * ost_oob_latency(job->oob)) {
         /* The replies would be stale by the time this call is overdue itself. */

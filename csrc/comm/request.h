@@ -37,6 +37,9 @@ typedef struct ost_request {
     _Atomic unsigned state;
     struct ost_request *next;
     ost_lane *lane;
+    /* The lane that it was posted to. It differs from `lane` only as any_source.h says, and can be
+     * read without the lock. */
+    ost_lane *first_lane;
     ost_call call;     /* of `op`, as it was posted */
     uint64_t number;   /* counts the calls in its lane, from 1 */
     uint64_t ordinal;  /* counts the calls of its rank, from 1 */
@@ -69,7 +72,7 @@ static inline void ost_request_init(ost_request *request)
     request->compares_on_cpu = false;
     request->mismatch_suspected_at = 0;
     request->earlier = NULL;
-    request->lane = NULL;
+    request->lane = request->first_lane = NULL;
     atomic_init(&request->state, OST_HELD_BY_CALLER);
 }
 

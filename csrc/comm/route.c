@@ -33,7 +33,8 @@ static ost_locality locate_members(ost_comm *comm, int32_t *last_asked)
 
 ost_locality ost_route_locality(ost_comm *comm, const ost_op *op)
 {
-    if (comm->job->oob && comm->locality != OST_NODE_LOCAL && ost_rules[op->method].pairwise)
+    if (comm->job->oob && comm->locality != OST_NODE_LOCAL && ost_rules[op->method].pairwise &&
+        op->root != OST_ANY_SOURCE)
         return locate(comm->job, ost_ranks_at(&comm->members, op->root));
     return locate_members(comm, &(int32_t){0});
 }

@@ -47,6 +47,29 @@ static void list_absent_members(const ost_link *link, const ost_request *request
             add_absent(stall, link->members[member].rank);
 }
 
+/* A send that is posted, though its pair may still be connecting, will finish the receive. */
+static void list_possible_senders(const ost_link *link, ost_stall *stall)
+{
+    const ost_comm *comm = link->comm;
+    stall->from_any = true;
+    stall->needs_everyone = false;
+    stall->present = 1;
+    stall->latest = link->record->posted;
+    for (int32_t member = 0; member < link->size; member++) {
+        if (member == link->position || link->has_left[member])
+            continue;
+        const int32_t rank = link->members[member].rank;
+        const ost_record *record = ost_peers_record(comm->peers, rank);
+        const ost_link *pair = comm->cpu_routes.pairs[member];
+        if (!record && pair->kind != OST_LINK_SHM)
+            stall->spans_hosts = true;
+        else
+            add_absent(stall, rank);
+        stall->all_posted |=
+            record && ost_record_has_posted(record, pair->tag, false, pair->counters.calls[1] + 1);
+    }
+}
+
 bool ost_stall_publish(ost_lane *lane, const ost_root_cause *root_cause, int64_t now)
 {
     const ost_link *link = lane->link;
@@ -71,7 +94,10 @@ bool ost_stall_publish(ost_lane *lane, const ost_root_cause *root_cause, int64_t
                            .needs_everyone = !link->transport || (link->kind == OST_LINK_SHM &&
                                                                   !link->backend->on_device),
                            .size = link->size};
-        list_absent_members(link, request, &stall);
+        if (link->kind == OST_LINK_ANY_SOURCE)
+            list_possible_senders(link, &stall);
+        else
+            list_absent_members(link, request, &stall);
         ost_name_group(link->comm, request, stall.group);
         ost_op_describe(&request->op, stall.call, sizeof stall.call);
         if (root_cause)

@@ -155,12 +155,27 @@ static void time_out(const ost_lane *lane, int64_t waited)
     ost_failure_declare(lane->link->comm, lane->head, &cause);
 }
 
+/* The progress thread leaves a lane to its waiters, so they drive it even once their own receive
+ * has moved on. A receive that moves out of it may be one that only the progress thread drives. */
+static bool drive_any_source(wait_state *wait, ost_lane *lane, int64_t armed_at)
+{
+    ost_comm *comm = lane->link->comm;
+    const bool advanced = ost_lane_drive(lane, armed_at);
+    if (advanced && comm->is_registered)
+        ost_progress_register(&comm->job->progress, comm, true);
+    wait->needs_polling |= lane->link->backend->needs_polling;
+    return advanced;
+}
+
 /* Also once the request has finished: nobody else drives what was posted behind it meanwhile. */
 static void drive(wait_state *wait, ost_request *request, int64_t armed_at)
 {
     ost_comm_lock(request->comm);
+    bool advanced = request->first_lane->link->kind == OST_LINK_ANY_SOURCE &&
+                    drive_any_source(wait, request->first_lane, armed_at);
     ost_lane *lane = request->lane;
-    const bool advanced = ost_lane_drive(lane, armed_at);
+    if (lane->link->kind != OST_LINK_ANY_SOURCE)
+        advanced |= ost_lane_drive(lane, armed_at);
     wait->advanced |= advanced;
     wait->needs_polling |= lane->link->backend->needs_polling;
     if (wait->expired && !advanced && ost_request_is_queued(request))
@@ -220,12 +235,12 @@ static ost_status wait_loop(wait_state *wait, ost_waiter *waiter, ost_error *err
 /* Requests that were posted behind the awaited one go back to the progress thread. */
 static void stop_driving(ost_request *request)
 {
-    request->lane->waiters--;
+    request->first_lane->waiters--;
     ost_comm *comm = request->comm;
     if (comm->pending == 0)
         return;
     ost_comm_lock(comm);
-    if (comm->is_registered && request->lane->head)
+    if (comm->is_registered && (request->lane->head || request->first_lane->head))
         ost_progress_register(&comm->job->progress, comm, !request->backend->on_device);
     ost_comm_unlock(comm);
 }
@@ -245,7 +260,7 @@ ost_status ost_wait(ost_request *const *requests, size_t count, int64_t limit, o
     if (!any_queued)
         return OST_OK;
     for (size_t i = 0; i < count; i++)
-        requests[i]->lane->waiters++;
+        requests[i]->first_lane->waiters++;
     wait_state wait = {.requests = requests, .count = count, .limit = limit};
     const ost_status status = wait_loop(&wait, waiter, error);
     waiter->thread_count = NULL;

@@ -40,7 +40,7 @@ static bool follow(ost_wait_graph *graph, ost_peers *peers, ost_graph_wait *wait
     wait->is_complete = stall->absent_count < OST_LISTED_RANKS;
     for (int32_t i = 0; i < stall->absent_count; i++) {
         const ost_record *record = ost_peers_record(peers, stall->absent[i]);
-        if (record && !stall->all_posted &&
+        if (record && !stall->all_posted && !stall->from_any &&
             ost_record_has_posted(record, stall->tag, stall->peer_lane, stall->number))
             continue;
         const int32_t awaited = find_or_add(graph, peers, stall->absent[i], graph->wait_count);

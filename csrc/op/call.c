@@ -42,7 +42,9 @@ void ost_call_describe(const ost_call *call, char *text, size_t capacity)
     }
     if (rule->reduces)
         ost_text_append(text, capacity, ", %s", ost_redop_name(call->redop));
-    if (rule->rooted || rule->pairwise)
+    if (rule->pairwise && call->root == OST_ANY_SOURCE)
+        ost_text_append(text, capacity, "%speer=any", separator);
+    else if (rule->rooted || rule->pairwise)
         ost_text_append(text, capacity, "%s%s=%d", separator, rule->rooted ? "root" : "peer",
                         call->root);
     ost_text_append(text, capacity, ")");

@@ -68,6 +68,9 @@ typedef struct {
 /* Where memory lives: a CUDA device's index, or one of these. */
 enum { OST_CPU = -1, OST_ANY_DEVICE = -2 /* an empty CUDA tensor that names no device */ };
 
+/* The peer of a receive whose sender is not known yet. */
+enum { OST_ANY_SOURCE = -1 };
+
 /* Validated: sizes fit, and buffers overlap only in place, as the whole or as this rank's part. */
 typedef struct {
     ost_kind kind;   /* what a backend does */

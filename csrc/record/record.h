@@ -84,6 +84,7 @@ typedef struct {
     bool peer_lane; /* where the members post their side of it */
     bool pairwise, on_device, overlaps, is_ordered;
     bool needs_everyone; /* it cannot finish before every member has posted */
+    bool from_any;       /* a receive that any one of `absent` could finish; it has no tag */
     bool spans_hosts;
     bool all_posted; /* so `absent` lists the members that the backend waits for */
     int32_t size;

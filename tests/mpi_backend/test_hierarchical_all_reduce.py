@@ -165,6 +165,8 @@ def test_the_flat_all_reduce_is_used_where_a_hierarchy_cannot_help(mpi, hosts, t
 def test_every_type_and_reduction_and_tasks(mpi, tmp_path):
     tests = [
         "collectives/test_conformance.py::test_all_reduce",
+        "collectives/test_conformance.py::test_bitwise_reductions",
+        "collectives/test_any_source.py::test_messages_arrive_with_their_senders",
         "collectives/test_conformance.py::test_many_tasks_in_flight",
         "collectives/test_reductions.py::test_16_bit_floats_are_rounded_once",
         "collectives/test_reductions.py::test_integers_wrap_but_their_average_is_exact",

@@ -58,6 +58,8 @@ ALSO = {
     3: [
         "collectives/test_groups.py::test_uneven_all_gather_after_sharing_lengths",
         messages_of_several_chunks,
+        "collectives/test_any_source.py::test_messages_arrive_with_their_senders",
+        "collectives/test_any_source.py::test_failures_name_their_ranks",
         "collectives/test_reductions.py::test_16_bit_floats_are_rounded_once",
         "collectives/test_reductions.py::test_integers_wrap_but_their_average_is_exact",
         "collectives/test_tasks.py::test_a_random_mix_of_blocking_and_posted_calls_keeps_its_order",

@@ -95,10 +95,13 @@ static int cancel(ost_mpi_handle request)
     return api.MPI_Cancel(&(MPI_Request){(HANDLE)request});
 }
 
-static int progress(ost_mpi_handle comm, int unused_tag)
+static int probe(ost_mpi_handle comm, int peer, int tag, bool *found)
 {
     MPI_Status status;
-    return api.MPI_Iprobe(0, unused_tag, (HANDLE)comm, &(int){0}, &status);
+    int flag = 0;
+    const int code = api.MPI_Iprobe(peer, tag, (HANDLE)comm, &flag, &status);
+    *found = flag;
+    return code;
 }
 
 static int describe(int code, char text[OST_MESSAGE_BYTES])
@@ -111,4 +114,4 @@ static int describe(int code, char text[OST_MESSAGE_BYTES])
 }
 
 const ost_mpi_binding BINDING = {resolve, create, all_reduce_min, start,
-                                 test,    cancel, progress,       describe};
+                                 test,    cancel, probe,          describe};

@@ -319,7 +319,7 @@ ost_step ost_mpi_hierarchy_advance(ost_mpi_hierarchy *hierarchy, ost_mpi_infligh
         hierarchy->idle_polls = 0;
     else if (hierarchy->idle_polls < SHORT_WAIT_POLLS)
         hierarchy->idle_polls++;
-    else if (ost_mpi_check(ost_mpi->progress(inflight->comm, OST_MPI_TAG_UNUSED),
+    else if (ost_mpi_check(ost_mpi->probe(inflight->comm, 0, OST_MPI_TAG_UNUSED, &(bool){0}),
                            "during the operation", error) != OST_OK)
         return OST_STEP_FAILED;
     return step;

@@ -50,9 +50,9 @@ typedef struct {
     /* `received`, which may be NULL, gets the bytes of a finished receive. */
     int (*test)(ost_mpi_handle request, bool *finished, int *received);
     int (*cancel)(ost_mpi_handle request);
-    /* Lets MPI make progress on all of the process's requests, by probing for a tag that none
-     * uses. */
-    int (*progress)(ost_mpi_handle comm, int unused_tag);
+    /* Whether such a message has arrived. It also lets MPI make progress on all of the process's
+     * requests. */
+    int (*probe)(ost_mpi_handle comm, int peer, int tag, bool *found);
     /* Returns the code's class. */
     int (*describe)(int code, char text[OST_MESSAGE_BYTES]);
 } ost_mpi_binding;

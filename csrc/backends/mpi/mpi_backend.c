@@ -161,11 +161,23 @@ static void close_transport(ost_transport *transport, bool abort)
         free(transport);
 }
 
+/* A send begins with its call. After an error of MPI's, the receive goes ahead and reports it. */
+static bool has_message(ost_transport *transport)
+{
+    if (transport->references > 1)
+        return false;
+    bool found = false;
+    const int partner = 1 - transport->params.position;
+    return transport->code != 0 ||
+           ost_mpi->probe(transport->comm, partner, OST_MPI_TAG_SEND, &found) != 0 || found;
+}
+
 const ost_backend ost_mpi_backend = {
     .name = "mpi",
     .needs_oob = true,
     .needs_polling = true,
     .open = open_transport,
     .advance = advance,
+    .has_message = has_message,
     .close = close_transport,
 };

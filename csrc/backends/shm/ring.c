@@ -59,11 +59,17 @@ ost_step ost_shm_ring_send(ost_shm_ring_end *end, const ost_request *request)
     return OST_STEP_ADVANCED;
 }
 
+bool ost_shm_ring_is_readable(const ost_shm_ring_end *end)
+{
+    const ring *shared = end->ring;
+    return shared->slots[end->next % SLOTS].header.sequence == end->next + 1;
+}
+
 ost_step ost_shm_ring_receive(ost_shm_ring_end *end, const ost_request *request, ost_error *error)
 {
     ring *shared = end->ring;
     ost_shm_slot *slot = &shared->slots[end->next % SLOTS].header;
-    if (slot->sequence != end->next + 1)
+    if (!ost_shm_ring_is_readable(end))
         return OST_STEP_BLOCKED;
     const ost_call call = ost_call_of(&request->op);
     if (end->next == end->first &&

@@ -21,6 +21,8 @@ typedef struct {
 
 size_t ost_shm_ring_bytes(void);
 ost_step ost_shm_ring_send(ost_shm_ring_end *end, const ost_request *request);
+/* Whether the sender has written the slot that this end reads next. */
+bool ost_shm_ring_is_readable(const ost_shm_ring_end *end);
 ost_step ost_shm_ring_receive(ost_shm_ring_end *end, const ost_request *request, ost_error *error);
 
 #endif

@@ -73,6 +73,11 @@ static bool awaits(const ost_transport *transport, const ost_request *request, i
                                    : ost_shm_rounds_awaits(&transport->rounds, member);
 }
 
+static bool has_message(ost_transport *transport)
+{
+    return ost_shm_ring_is_readable(&transport->incoming);
+}
+
 const ost_backend ost_shm_backend = {
     .name = "shm",
     .has_fast_path = true,
@@ -80,5 +85,6 @@ const ost_backend ost_shm_backend = {
     .open = open_transport,
     .advance = advance,
     .awaits = awaits,
+    .has_message = has_message,
     .close = close_transport,
 };

@@ -65,7 +65,7 @@ static ost_status run_together(ost_request *const *requests, size_t count, size_
         status = ost_wait(requests, on_host, OST_FOREVER, waiter, error);
     /* After a failure on one group, the requests of other groups run to their end. */
     for (size_t i = 0; i < on_host; i++) {
-        if (status == OST_ERR_INTERRUPTED && requests[i]->lane)
+        if (status == OST_ERR_INTERRUPTED && requests[i]->first_lane)
             ost_cancel(requests[i], "was interrupted");
         ost_hand_to_progress(requests[i]);
     }

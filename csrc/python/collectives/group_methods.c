@@ -16,6 +16,7 @@
 #include "python/collectives/objects.h"
 #include "python/errors.h"
 #include "python/group/locality.h"
+#include "python/job/job.h"
 
 #define PARAMETERS PyObject *self, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames
 
@@ -99,6 +100,14 @@ static PyObject *recv(PARAMETERS)
     return RUN(OST_RECV, 2, .tensor = given[0], .root = given[1]);
 }
 
+/* Returns a task, whose _source method names the sender. */
+static PyObject *recv_any(PyObject *self, PyObject *tensor)
+{
+    return ost_py_run(
+        self, &(ost_py_call){
+                  .method = OST_RECV, .tensor = tensor, .from_any = true, .sync_op = Py_False});
+}
+
 static PyObject *send_partial(PARAMETERS)
 {
     PARSE(1, 4, "tensor", "peer", "num", "id", "sync_op", "stream");
@@ -157,6 +166,24 @@ static PyObject *abort_group(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
     ost_abort(((ost_py_group *)self)->comm);
     Py_RETURN_NONE;
+}
+
+/* Calls that are pending keep the timeout that they were posted with. */
+static PyObject *set_timeout(PyObject *self, PyObject *seconds)
+{
+    int64_t timeout;
+    if (ost_py_read_timeout(seconds, &timeout) < 0)
+        return NULL;
+    ((ost_py_group *)self)->timeout = timeout;
+    Py_RETURN_NONE;
+}
+
+/* Only before the handle's first call, as pending requests point to its label. */
+static PyObject *set_name(PyObject *self, PyObject *name)
+{
+    if (!PyUnicode_Check(name))
+        return PyErr_Format(PyExc_TypeError, "name must be a str, not %s", Py_TYPE(name)->tp_name);
+    return ost_py_group_set_name((ost_py_group *)self, name) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *backend_for(PARAMETERS)
@@ -266,6 +293,9 @@ static PyMethodDef methods[] = {
      "and\n"
      "how long it waited for each member on its host. Nothing is sent."},
     {"_abort", abort_group, METH_NOARGS, NULL},
+    {"_recv_any", recv_any, METH_O, NULL},
+    {"_set_timeout", set_timeout, METH_O, NULL},
+    {"_set_name", set_name, METH_O, NULL},
     {"__enter__", itself, METH_NOARGS, NULL},
     {"__exit__", close_group, METH_VARARGS, NULL},
     {"__copy__", itself, METH_NOARGS, NULL},

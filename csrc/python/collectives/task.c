@@ -68,7 +68,7 @@ static void dealloc(PyObject *object)
 static bool is_posted(const task *self)
 {
     for (size_t i = 0; i < length_of(self); i++)
-        if (!self->requests[i]->lane)
+        if (!self->requests[i]->first_lane)
             return false;
     return true;
 }
@@ -191,7 +191,19 @@ static PyObject *await_end(PyObject *object, PyObject *timeout)
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+/* The position of the member that a receive has received from, or None until it has succeeded. */
+static PyObject *source(PyObject *object, PyObject *Py_UNUSED(none))
+{
+    const task *self = (task *)object;
+    if (length_of(self) != 1 || self->requests[0]->op.kind != OST_RECV)
+        return PyErr_Format(PyExc_ValueError, "only the task of one receive has a source");
+    if (!has_ended(self) || find_failed(self))
+        Py_RETURN_NONE;
+    return PyLong_FromLong(self->requests[0]->op.root);
+}
+
 static PyMethodDef methods[] = {
+    {"_source", source, METH_NOARGS, NULL},
     {"_poll", poll_outcome, METH_NOARGS, NULL},
     {"_await_end", await_end, METH_O, NULL},
     {"wait", OST_PY_METHOD(wait), METH_FASTCALL | METH_KEYWORDS,

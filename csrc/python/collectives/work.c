@@ -86,6 +86,8 @@ static int read_scalars(const ost_py_call *call, ost_args *args)
     const ost_rule *rule = &ost_rules[call->method];
     if (call->op && ost_py_read_redop(call->op, &args->redop) < 0)
         return -1;
+    if (call->from_any)
+        return 0;
     if (rule->pairwise && !ost_py_given(call->root)) {
         if (args->size != 2) {
             PyErr_Format(PyExc_ValueError, "peer may be left out only in a group of 2, not of %d",
@@ -277,6 +279,20 @@ int ost_py_work_current_stream(const ost_py_work *work, void **stream)
     return 0;
 }
 
+static int open_to_any_source(ost_op *op)
+{
+    if (op->device == OST_CPU && op->size > 1) {
+        op->root = OST_ANY_SOURCE;
+        return 0;
+    }
+    PyErr_SetString(PyExc_ValueError,
+                    op->device != OST_CPU
+                        ? "a CUDA tensor cannot be received from any source, as NCCL must know the "
+                          "sender; name the peer"
+                        : "a receive from any source needs a group with another member");
+    return -1;
+}
+
 /* `stream` is the one that the caller named, as an int, or NULL. */
 static int route(ost_py_work *work, PyObject *stream)
 {
@@ -311,8 +327,11 @@ ost_py_work *ost_py_work_new(ost_py_group *group, const ost_py_call *call)
     ost_comm *comm = ost_py_group_comm(group, call->method);
     ost_py_work *work = comm ? allocate(group, comm) : NULL;
     int result = work ? borrow_and_validate(work, call, stream) : -1;
-    if (result == 0 && (result = route(work, stream)) < 0)
+    if (result == 0 && ((call->from_any && open_to_any_source(&work->request.op) < 0) ||
+                        route(work, stream) < 0)) {
         ost_py_group_explain(group, call->method, NULL);
+        result = -1;
+    }
     Py_XDECREF(stream);
     if (result == 0)
         return work;

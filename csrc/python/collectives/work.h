@@ -15,6 +15,7 @@ typedef struct {
     PyObject *tensor, *out;
     PyObject *op;
     PyObject *root; /* or peer */
+    bool from_any;  /* for a receive: its peer is whichever member sends first */
     PyObject *counts, *out_counts;
     PyObject *num, *id;
     PyObject *sync_op, *stream;

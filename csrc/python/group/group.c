@@ -27,21 +27,22 @@ void ost_py_group_set_context(ost_py_group *group, ost_py_context *context)
     Py_SETREF(group->context, (ost_py_context *)Py_NewRef(context));
 }
 
-static int set_label(ost_py_group *group, PyObject *name, const char *channel)
+int ost_py_group_set_name(ost_py_group *group, PyObject *name)
 {
     const char *text = name ? PyUnicode_AsUTF8(name) : "";
     if (!text)
         return -1;
+    *group->label = '\0';
     if (*text)
         snprintf(group->label, sizeof group->label, "'%.32s'", text);
-    if (*channel)
-        ost_text_append(group->label, sizeof group->label, "%s(channel '%.32s')", *text ? " " : "",
-                        channel);
+    if (*group->channel)
+        ost_text_append(group->label, sizeof group->label, "%s(channel '%s')", *text ? " " : "",
+                        group->channel);
     /* A message is one line, and must not steer a terminal. */
     for (char *at = group->label; *at; at++)
         if ((unsigned char)*at < ' ' || *at == '\x7f')
             *at = '?';
-    group->name = Py_XNewRef(name);
+    Py_XSETREF(group->name, Py_XNewRef(name));
     return 0;
 }
 
@@ -81,7 +82,9 @@ PyObject *ost_py_group_new(const ost_ranks *members, PyObject *channel, PyObject
     if (!(job = ost_py_job_bootstrapped()))
         return NULL;
     ost_py_group *group = ost_py_group_in(job, members, channel_text, (size_t)channel_length);
-    if (group && set_label(group, name, channel_text) < 0)
+    if (group)
+        snprintf(group->channel, sizeof group->channel, "%.32s", channel_text);
+    if (group && ost_py_group_set_name(group, name) < 0)
         Py_CLEAR(group);
     return (PyObject *)group;
 }

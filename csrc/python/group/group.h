@@ -13,6 +13,7 @@ typedef struct ost_py_group {
     bool closed;
     PyObject *name;                 /* a str, or NULL */
     char label[80];                 /* how messages name the group; may be empty */
+    char channel[33];               /* as much of it as the label shows */
     char *options;                  /* OST_OPTIONS_BYTES for the device backend, or NULL */
     struct ost_py_context *context; /* whose communi_parallel_mode its collectives follow */
     uint64_t strategy;              /* its strategy's fingerprint (record/fingerprint.h), or 0 */
@@ -42,6 +43,9 @@ ost_py_group *ost_py_group_in(ost_job *job, const ost_ranks *members, const char
 /* Gives a new handle the caller's `timeout` and `nccl_config`, each of which may be NULL or None.
  */
 int ost_py_group_configure(ost_py_group *group, PyObject *timeout, PyObject *nccl_config);
+
+/* Replaces the name that messages use. `name` is a str, or NULL for none. */
+int ost_py_group_set_name(ost_py_group *group, PyObject *name);
 
 /* Each later collective of the handle reads communi_parallel_mode from `context`. */
 void ost_py_group_set_context(ost_py_group *group, struct ost_py_context *context);
