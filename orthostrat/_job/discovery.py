@@ -248,9 +248,10 @@ def _local_rank_names(environ: Mapping[str, str], rank: int, size: int) -> list[
         for launcher in _launchers_of(environ, size, None)
         if environ.get(launcher.rank) == str(rank)
     ]
-    # The children of a launcher's rank that form a job of their own all inherit its LOCAL_RANK.
-    is_inherited = _spawner() and "RANK" in environ and LAUNCHERS[0] not in agreeing
-    names = [] if is_inherited else ["LOCAL_RANK"]
+    # LOCAL_RANK may count the ranks of another job, or be the parent's, which all children inherit.
+    is_other_job = environ.get("WORLD_SIZE", str(size)).strip() != str(size)
+    is_parents = _spawner() and environ.get("RANK", str(rank)) != str(rank)
+    names = [] if is_other_job or is_parents else ["LOCAL_RANK"]
     return names + [name for launcher in agreeing for name in launcher.local_rank]
 
 
