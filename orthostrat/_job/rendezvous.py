@@ -109,6 +109,9 @@ class Rendezvous:
             return
         comm = settings.comm
         comm = mpi.world(place.rank, place.world_size) if comm is None else comm
+        if not settings.uses_mpi and (why := mpi.why_unusable()):
+            self._why_no_mpi = f"note that {why}"
+            return
         self.mpi = mpi.JobCommunicator(comm, host, settings.timeout, self._stop)
 
     def _make_transport(self, store: Any, job: str, generation: int) -> store_transport.Transport:

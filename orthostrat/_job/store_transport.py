@@ -13,6 +13,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, Protocol
 
+from orthostrat._nfs import refresh
+
 _GENERATIONS = 1 << 12
 
 
@@ -101,13 +103,14 @@ class DirectoryTransport:
             # The OOB thread checks its own address every few seconds, which marks the job alive.
             if rank == self._rank:
                 os.utime(self._root)
-            # Opening a folder makes NFS forget which names it did not find there.
-            os.close(os.open(self._root, os.O_RDONLY))
+        refresh(self._root)
         names = filter(str.isdecimal, _listed(self._root / str(rank)))
         return _if_same_generation(max(map(int, names), default=0), self.address)
 
     def post(self, rank: int, address: int, message: bytes) -> None:
         path = self._root / f"{rank}/{address}/{self.address}-{self._sent[address]}"
+        if not self._sent[address]:
+            refresh(path.parent)
         self._sent[address] += 1
         with contextlib.suppress(FileNotFoundError):
             temporary = path.with_suffix(".tmp")
