@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stddef.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -37,6 +38,17 @@ static int require_same_user(int socket)
     if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) < 0)
         return close_and_fail(socket, errno);
     return peer.uid == geteuid() ? socket : close_and_fail(socket, EPERM);
+}
+
+void ost_socket_make_room(size_t count)
+{
+    struct rlimit limit;
+    /* A small job leaves the limit alone: select() cannot take descriptors from 1024 up. */
+    if (getrlimit(RLIMIT_NOFILE, &limit) < 0 || count <= limit.rlim_cur / 4)
+        return;
+    const rlim_t wanted = limit.rlim_cur + count;
+    limit.rlim_cur = wanted < limit.rlim_max ? wanted : limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 int ost_socket_listen(const char *name)

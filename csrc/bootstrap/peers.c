@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -14,8 +15,15 @@
 #include "base/thread.h"
 
 /* Changes with the messages here, the layout of any shared memory, or the algorithms on it. */
-enum { PROTOCOL = 4 };
+enum { PROTOCOL = 5 };
 enum { CONNECT_TRIES = 5000 };
+
+/* The kernel refuses to send a descriptor while a user has more of them in flight than the sender
+ * may open, which happens whenever many ranks join at once. Such a send is retried. */
+#define FIRST_RETRY_DELAY OST_MILLISECOND
+#define LONGEST_RETRY_DELAY (256 * OST_MILLISECOND)
+#define RETRY_LIMIT (60 * OST_SECOND)
+#define RETRY_LIMIT_AT_CLOSE (2 * OST_SECOND)
 
 /* What a rank shares with all others. */
 typedef struct {
@@ -23,7 +31,8 @@ typedef struct {
     ost_record record;
 } shared_page;
 
-typedef enum { HELLO, CONTROL, FAILURE, DISCONNECT } message_type;
+/* HELLO_DELAYED only names its sender, so that a death before the HELLO is noticed. */
+typedef enum { HELLO, CONTROL, FAILURE, DISCONNECT, HELLO_DELAYED } message_type;
 
 typedef struct {
     uint32_t protocol, type;
@@ -48,7 +57,8 @@ typedef struct inbox_entry {
 typedef struct connection {
     struct connection *next;
     int socket;   /* -1 once closed */
-    int32_t rank; /* -1 until it has said hello */
+    int32_t rank; /* -1 until it has named itself */
+    bool owes_hello;
 } connection;
 
 typedef struct {
@@ -65,7 +75,9 @@ struct ost_peers {
     uint64_t host;
     bool among_hosts;
     char prefix[OST_SOCKET_PREFIX_BYTES];
-    int listener, poller, stop_signal, bell_descriptor;
+    int listener, poller, stop_signal, retry_timer, bell_descriptor;
+    bool is_retry_scheduled;
+    int64_t first_refusal, last_refusal; /* of those since a descriptor was last sent, or 0 */
     pthread_t thread;
     bool has_thread;
     connection *connections;
@@ -91,6 +103,7 @@ static void close_descriptors(ost_peers *peers)
     close_descriptor(&peers->listener);
     close_descriptor(&peers->poller);
     close_descriptor(&peers->stop_signal);
+    close_descriptor(&peers->retry_timer);
     close_descriptor(&peers->bell_descriptor);
     for (connection *each = peers->connections; each; each = each->next)
         close_descriptor(&each->socket);
@@ -125,15 +138,75 @@ static void register_fork_handler(void)
 
 static void record_system_fault(ost_peers *peers, const char *action)
 {
+    const char *remedy =
+        errno == EMFILE ? "; a rank needs up to two for each peer on its host, so raise `ulimit -n`"
+        : errno == ETOOMANYREFS
+            ? "; this user's processes keep more descriptors in flight than `ulimit -n` allows"
+            : "";
     if (peers->fault.status == OST_OK)
-        ost_error_set(&peers->fault, OST_ERR_BACKEND, "cannot %s: %s", action, strerror(errno));
+        ost_error_set(&peers->fault, OST_ERR_BACKEND, "cannot %s: %s%s", action, strerror(errno),
+                      remedy);
 }
 
-static int send_message(const ost_peers *peers, const connection *to, message_type type,
+/* The timer has the thread send the hellos that are owed, and ring the bell for other senders. */
+static void schedule_retry(ost_peers *peers)
+{
+    const int64_t now = ost_now();
+    /* After a long pause, the earlier send was given up or this process was suspended. */
+    if (!peers->last_refusal || now - peers->last_refusal > RETRY_LIMIT / 4)
+        peers->first_refusal = now;
+    peers->last_refusal = now;
+    const int64_t waited = now - peers->first_refusal;
+    if (waited > RETRY_LIMIT)
+        record_system_fault(peers, "pass shared memory to a peer");
+    if (peers->is_retry_scheduled)
+        return;
+    const int64_t delay = waited < LONGEST_RETRY_DELAY ? waited : LONGEST_RETRY_DELAY;
+    const struct itimerspec once = {.it_value = ost_timespec(FIRST_RETRY_DELAY + delay)};
+    peers->is_retry_scheduled = timerfd_settime(peers->retry_timer, 0, &once, NULL) == 0;
+}
+
+/* Returns 0, or the error's number. */
+static int send_message(ost_peers *peers, const connection *to, message_type type,
                         ost_control_message control, int descriptor)
 {
     const message content = {PROTOCOL, type, peers->rank, peers->size, peers->host, control};
-    return ost_socket_send(to->socket, &content, sizeof content, descriptor);
+    const int code = ost_socket_send(to->socket, &content, sizeof content, descriptor) ? errno : 0;
+    if (code == ETOOMANYREFS)
+        schedule_retry(peers);
+    else if (descriptor >= 0)
+        peers->last_refusal = 0;
+    return code;
+}
+
+static void send_hello(ost_peers *peers, connection *to)
+{
+    errno = send_message(peers, to, HELLO, (ost_control_message){0}, peers->bell_descriptor);
+    to->owes_hello = errno == ETOOMANYREFS;
+    if (errno && !to->owes_hello && errno != EPIPE && errno != ECONNRESET)
+        record_system_fault(peers, "greet a peer");
+}
+
+/* Returns whether all have been sent. */
+static bool send_owed_hellos(ost_peers *peers)
+{
+    for (connection *each = peers->connections; each; each = each->next) {
+        if (!each->owes_hello || each->socket < 0)
+            continue;
+        send_hello(peers, each);
+        if (each->owes_hello)
+            return false;
+    }
+    return true;
+}
+
+static void retry_sends(ost_peers *peers)
+{
+    uint64_t expirations;
+    if (read(peers->retry_timer, &expirations, sizeof expirations) < 0)
+        return;
+    peers->is_retry_scheduled = false;
+    send_owed_hellos(peers);
 }
 
 static int poll_for_input(const ost_peers *peers, int descriptor, void *source)
@@ -153,9 +226,9 @@ static void add_connection(ost_peers *peers, int socket, int32_t rank)
     }
     *added = (connection){.next = peers->connections, .socket = socket, .rank = rank};
     peers->connections = added;
-    if (send_message(peers, added, HELLO, (ost_control_message){0}, peers->bell_descriptor) < 0 &&
-        errno != EPIPE && errno != ECONNRESET)
-        record_system_fault(peers, "greet a peer");
+    send_hello(peers, added);
+    if (added->owes_hello)
+        send_message(peers, added, HELLO_DELAYED, (ost_control_message){0}, -1);
 }
 
 static void accept_connections(ost_peers *peers)
@@ -248,6 +321,8 @@ static void receive(ost_peers *peers, connection *from, const long_message *whol
         refuse_other_host(peers, from, content->rank);
     else if (content->type == HELLO)
         receive_hello(peers, from, content->rank, *descriptor);
+    else if (content->type == HELLO_DELAYED)
+        from->rank = content->rank;
     else if (content->type == CONTROL)
         receive_control(peers, &peers->of[content->rank], content->control, descriptor);
     else if (content->type == FAILURE)
@@ -312,6 +387,8 @@ static bool receive_all(ost_peers *peers)
             stopping = true;
         else if (source == &peers->listener)
             accept_connections(peers);
+        else if (source == &peers->retry_timer)
+            retry_sends(peers);
         else
             serve(peers, source);
     }
@@ -364,6 +441,8 @@ static ost_status start_listening(ost_peers *peers, int32_t generation, ost_erro
                         peers->rank);
     if (peers->listener < 0 || (peers->poller = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
         (peers->stop_signal = eventfd(0, EFD_CLOEXEC)) < 0 ||
+        (peers->retry_timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)) < 0 ||
+        poll_for_input(peers, peers->retry_timer, &peers->retry_timer) < 0 ||
         poll_for_input(peers, peers->listener, &peers->listener) < 0 ||
         poll_for_input(peers, peers->stop_signal, &peers->stop_signal) < 0)
         return ost_fail(error, OST_ERR_BACKEND, "cannot listen for peers: %s", strerror(errno));
@@ -411,6 +490,8 @@ ost_status ost_peers_open(ost_peers **opened, const ost_peers_settings *settings
     peers->host = settings->host;
     peers->among_hosts = settings->among_hosts;
     peers->listener = peers->poller = peers->stop_signal = peers->bell_descriptor = -1;
+    peers->retry_timer = -1;
+    ost_socket_make_room(2 * (size_t)(size < OST_MAX_HOST_RANKS ? size : OST_MAX_HOST_RANKS));
     snprintf(peers->prefix, sizeof peers->prefix, "%s", settings->prefix);
     take_lock();
     open_peers = peers;
@@ -427,9 +508,23 @@ ost_status ost_peers_open(ost_peers **opened, const ost_peers_settings *settings
     return OST_OK;
 }
 
+/* A peer cannot take what this rank has sent to it in a group until it has this rank's hello. */
+static void finish_hellos(ost_peers *peers)
+{
+    const int64_t deadline = ost_now() + RETRY_LIMIT_AT_CLOSE;
+    take_lock();
+    while (!send_owed_hellos(peers) && ost_now() < deadline) {
+        drop_lock();
+        ost_sleep(10 * OST_MILLISECOND);
+        take_lock();
+    }
+    drop_lock();
+}
+
 void ost_peers_close(ost_peers *peers)
 {
     if (peers->has_thread) {
+        finish_hellos(peers);
         eventfd_write(peers->stop_signal, 1);
         pthread_join(peers->thread, NULL);
     }

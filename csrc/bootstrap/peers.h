@@ -4,7 +4,7 @@
  * Each rank listens on an abstract Unix socket, and connects at its start to every rank that is
  * already running. This is where a dead peer is noticed: the kernel closes its socket, and no
  * disconnect message came first. A thread, "ost-peers", reads the sockets and rings this rank's
- * bell. Every call is thread-safe, and none waits for a peer. */
+ * bell. Every call is thread-safe, and none but ost_peers_close waits for a peer. */
 #ifndef OST_BOOTSTRAP_PEERS_H
 #define OST_BOOTSTRAP_PEERS_H
 
@@ -43,11 +43,11 @@ typedef struct {
     bool among_hosts; /* such ranks are expected, and the job may be larger than a host can hold */
 } ost_peers_settings;
 
-/* Only one may be open in a process. */
+/* Only one may be open in a process. A large job raises the soft limit of open files. */
 OST_CHECKED ost_status ost_peers_open(ost_peers **opened, const ost_peers_settings *settings,
                                       ost_error *error);
-/* Sends the disconnect messages and closes the sockets. Bells and records stay mapped until
- * ost_peers_free. */
+/* Sends the disconnect messages and closes the sockets, after up to 2 s for hellos that the kernel
+ * has refused. Bells and records stay mapped until ost_peers_free. */
 void ost_peers_close(ost_peers *peers);
 void ost_peers_free(ost_peers *peers);
 
@@ -61,7 +61,8 @@ ost_peer_state ost_peers_state(ost_peers *peers, int32_t rank);
 /* OST_ERR_BACKEND if connecting has failed for good, as when ranks differ on the job's size. */
 OST_CHECKED ost_status ost_peers_check(ost_peers *peers, ost_error *error);
 
-/* False if the message could not be sent yet. `descriptor`, or -1, stays the caller's. */
+/* False if the message could not be sent yet. If the kernel refused the descriptor, this rank's
+ * bell rings when it is time to try again. `descriptor`, or -1, stays the caller's. */
 bool ost_peers_send(ost_peers *peers, int32_t rank, ost_control_message control, int descriptor);
 
 /* Copies the waiting message from `rank` that has `control->tag`, if there is one, and leaves it in

@@ -95,6 +95,7 @@ class Source:
     def drain(self) -> None:
         """Take in all that the pipe holds. A grandchild may keep it open, so expect no end."""
         self.read(_BACKLOG_BYTES)
+        self.read()  # If the end has come, this frees the descriptor.
         self.show()
 
     def show(self) -> None:

@@ -2,10 +2,13 @@
 
 import ctypes
 import os
+import resource
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+
+from orthostrat._launch.cpu_quota import limit_cores
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -67,13 +70,30 @@ def adopting_orphans() -> Iterator[None]:
                 os.waitpid(child, 0)
 
 
+@contextmanager
+def room_for_files(count: int) -> Iterator[Callable[[], None]]:
+    """Let this process open `count` more files. Yields what restores the limit in a child."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = count + len(os.listdir("/proc/self/fd"))
+    if needed > hard:
+        raise OSError(
+            f"the launcher needs {needed} open files, but the hard limit is {hard}; start fewer "
+            "ranks, or have the limit that `ulimit -Hn` shows raised"
+        )
+
+    def restore() -> None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    try:
+        yield restore
+    finally:
+        restore()
+
+
 def usable_cores() -> int:
     """How many cores this process may keep busy, given its affinity and container."""
-    cores = len(os.sched_getaffinity(0))
-    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as limit:
-        quota, period = map(int, limit.read().split())
-        cores = min(cores, max(1, quota // period))
-    return cores
+    return limit_cores(len(os.sched_getaffinity(0)))
 
 
 def signal_name(number: int) -> str:

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 
 from orthostrat._job import discovery, launchers
@@ -25,6 +25,8 @@ _ORPHANED = signal.SIGRTMIN + 4
 # One Ctrl-C can arrive twice, from the terminal and from a wrapper that passes it on.
 _REPEATED_SIGNAL_SECONDS = 0.25
 _ROOT_CAUSE_SECONDS = 5.0
+# Beside two pipes for each rank: the signals' pipe, and what starting a rank takes for a moment.
+_SPARE_FILES = 8
 
 # Each rank poses as a host of its own, so NCCL must use loopback and probe for nothing else.
 _SHARED_GPU_DEFAULTS = {
@@ -161,11 +163,13 @@ class Supervisor:
     def run(self, environments: list[dict[str, str]]) -> None:
         """Run the job until every rank has ended, then kill whatever they left behind."""
         with ExitStack() as cleanup:
+            files = 2 * len(environments) + _SPARE_FILES
+            restore_limit = cleanup.enter_context(processes.room_for_files(files))
             signals = cleanup.enter_context(self._catching_signals())
             cleanup.callback(self.forwarder.close_sources)
             cleanup.enter_context(processes.adopting_orphans())
             for number, environ in enumerate(environments):
-                self._start(Rank(number, environ, self.forwarder), signals)
+                self._start(Rank(number, environ, self.forwarder), signals, restore_limit)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, self._handlers)
             while self.running or self._ending_groups:
                 stop_at = math.inf if self.stopping else self._stop_at
@@ -214,7 +218,7 @@ class Supervisor:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, self._handlers)
 
-    def _start(self, rank: Rank, signals: int) -> None:
+    def _start(self, rank: Rank, signals: int, restore_limit: Callable[[], None]) -> None:
         def main() -> NoReturn:
             os.setpgid(0, 0)
             os.dup2(rank.stdout.write_end, 1)
@@ -222,6 +226,7 @@ class Supervisor:
             for source in self.forwarder.sources:
                 os.close(source.descriptor)
             self._release_signals(signals)
+            restore_limit()
             self.run_rank(rank)
 
         rank.pid = processes.fork(main)

@@ -1,0 +1,213 @@
+"""Jobs under an ordinary user's limit of open files.
+
+The kernel also counts, against that limit, all of the user's descriptors that are in flight on Unix
+sockets. It exempts root from this.
+"""
+
+import array
+import contextlib
+import os
+import re
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from support.paths import TESTS
+from support.processes import DEADLINE, clean_environ, run_together, started, wait_until
+from support.users import as_nobody, with_open_files
+
+SUM = """
+import array, orthostrat
+def add_ranks():
+    total = array.array("q", [orthostrat.get_rank()])
+    orthostrat.get_group().all_reduce(total)
+    return total[0]
+"""
+# Forks cost less than interpreters, and the pipe lets all of them join at the same moment.
+FORKED = """
+import os, sys
+import orthostrat._job.rendezvous, orthostrat._job.resolve
+size, (gate, opener) = int(sys.argv[1]), os.pipe()
+os.environ["ORTHOSTRAT_JOB_ID"] = os.urandom(8).hex()
+for rank in range(size):
+    if os.fork() == 0:
+        os.close(opener)
+        os.read(gate, 1)
+        orthostrat.init(rank=rank, world_size=size)
+        os.write(1, b"%d\\n" % add_ranks())
+        orthostrat.shutdown()
+        os._exit(0)
+os.close(opener)
+sys.exit(any([os.wait()[1] for _ in range(size)]))
+"""
+
+
+def assert_sums(result, size):
+    assert result.stdout.split() == [str(size * (size - 1) // 2)] * size, result.stderr[-2000:]
+    assert result.returncode == 0
+
+
+def run(directory, limits, options, source, timeout=DEADLINE):
+    (directory / "script.py").write_text(source)
+    launcher = [sys.executable, "-m", "orthostrat", "run", *options.split()]
+    command = [*with_open_files(*limits), *launcher, "script.py"]
+    return run_together([command], clean_environ(), directory, timeout)[0]
+
+
+@pytest.mark.parametrize(
+    ("size", "soft", "hard"),
+    [
+        (32, 128, 128),
+        pytest.param(32, 24, 128, id="the soft limit is raised"),
+        pytest.param(256, 1024, 1024, marks=pytest.mark.slow),
+    ],
+)
+def test_ranks_that_join_at_once(size, soft, hard):
+    command = [*with_open_files(soft, hard), sys.executable, "-S", "-c", SUM + FORKED, size]
+    assert_sums(run_together([command], clean_environ(), timeout=5 * DEADLINE)[0], size)
+
+
+@pytest.mark.slow
+def test_the_largest_job_runs_where_the_hard_limit_allows(tmp_path):
+    result = run(tmp_path, (1024, 4096), "-n 1024", f"{SUM}print(add_ranks())", 15 * DEADLINE)
+    assert_sums(result, 1024)
+
+
+def test_the_launcher_raises_its_own_limit_and_not_that_of_the_ranks(tmp_path):
+    source = "import resource; print(*resource.getrlimit(resource.RLIMIT_NOFILE))"
+    result = run(tmp_path, (16, 64), "-n 8", source)
+    assert (result.stdout, result.stderr) == ("16 64\n" * 8, "")
+
+
+def test_the_launcher_names_the_hard_limit_that_it_needs_before_it_starts_a_rank(tmp_path):
+    result = run(tmp_path, (32, 32), "-n 16", "print('started')")
+    assert (result.returncode, result.stdout) == (1, "")
+    needed = int(re.search(r"needs (\d+) open files.* is 32.*ulimit -Hn", result.stderr)[1])
+    result = run(tmp_path, (32, needed), "-n 16", "print('started')")
+    assert (result.returncode, result.stdout) == (0, "started\n" * 16)
+
+
+def test_a_rank_with_too_few_files_for_its_peers_names_the_limit():
+    command = [*with_open_files(16, 16), sys.executable, "-S", "-c", SUM + FORKED, 16]
+    (result,) = run_together([command], clean_environ() | {"ORTHOSTRAT_TIMEOUT": "1"})
+    assert re.search("Too many open files.*ulimit -n", result.stderr)
+
+
+@contextlib.contextmanager
+def descriptors_in_flight():
+    """While it lasts, this user's processes with a limit of 128 files can send no descriptor."""
+    sender, receiver = socket.socketpair()
+    with sender, receiver, open(os.devnull) as file:
+        rights = array.array("i", [file.fileno()] * 200)
+        sender.sendmsg([b"x"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)])
+        yield
+
+
+STEPS = """
+import os, time
+def reach(name):
+    open(f"{name}-{os.environ['RANK']}", "w").close()
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.005)
+"""
+
+
+@pytest.fixture
+def start_pair(tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def start(source):
+            python = [*with_open_files(128, 128), sys.executable, "-S"]
+            command = [*python, "-c", SUM + STEPS + source]
+            job = clean_environ() | {"WORLD_SIZE": "2", "ORTHOSTRAT_JOB_ID": str(tmp_path)}
+            return [
+                stack.enter_context(started(command, job | {"RANK": rank}, tmp_path))
+                for rank in "01"
+            ]
+
+        yield start
+
+
+def both_reach(directory, name):
+    wait_until(lambda: len(list(directory.glob(f"{name}-?"))) == 2)
+
+
+def test_joining_waits_for_room_to_send_descriptors(start_pair, tmp_path):
+    with descriptors_in_flight():
+        ranks = start_pair("orthostrat.init(); reach('joined'); print(add_ranks())")
+        both_reach(tmp_path, "joined")
+    assert [finish().stdout for finish in ranks] == ["1\n"] * 2
+
+
+def test_a_new_group_waits_for_room_to_send_descriptors(start_pair, tmp_path):
+    source = """
+add_ranks(); reach("joined"); wait_for("full")
+total = array.array("q", [3])
+task = orthostrat.new_group([0, 1], channel="new").all_reduce(total, sync_op=False)
+time.sleep(0.1); reach("asked")
+task.wait(); print(total[0])
+"""
+    ranks = start_pair(source)
+    both_reach(tmp_path, "joined")
+    with descriptors_in_flight():
+        (tmp_path / "full").touch()
+        both_reach(tmp_path, "asked")
+    assert [finish().stdout for finish in ranks] == ["6\n"] * 2
+
+
+@pytest.mark.parametrize("dying", [0, 1], ids=["the first to join", "the last to join"])
+def test_a_rank_that_dies_while_it_waits_for_room_is_reported_lost(start_pair, dying):
+    # Rank 1 connects and rank 0 accepts. Only the side that connects knows whom it reached.
+    source = f"""
+rank = orthostrat.get_rank()
+if rank == 1:
+    wait_for("joined-0")
+orthostrat.init(); reach("joined"); wait_for("joined-1")
+if rank == {dying}:
+    os._exit(0)
+add_ranks()
+"""
+    with descriptors_in_flight():
+        survivor = start_pair(source)[1 - dying]()
+    assert re.search(f"PeerLostError.*rank {dying}", survivor.stderr)
+
+
+@pytest.mark.slow
+def test_shutdown_waits_for_room_only_for_a_bounded_time(start_pair):
+    source = """
+orthostrat.init(); reach("joined"); wait_for("joined-0"); wait_for("joined-1")
+orthostrat.shutdown(); print("ended")
+"""
+    with descriptors_in_flight():
+        assert [finish(DEADLINE / 2).stdout for finish in start_pair(source)] == ["ended\n"] * 2
+
+
+@pytest.mark.slow
+def test_a_lasting_lack_of_room_is_named(start_pair):
+    with descriptors_in_flight():
+        errors = [finish(2 * DEADLINE).stderr for finish in start_pair("add_ranks()")]
+    assert re.search("BackendError.*descriptors in flight.*ulimit -n", "".join(errors))
+
+
+@pytest.mark.slow
+def test_part_of_the_suite_passes_for_an_unprivileged_user():
+    files = [
+        "jobs/test_job.py",
+        "jobs/test_run.py",
+        "jobs/test_ordinary_user.py",
+        "collectives/test_shared_tensors.py",
+        "failures/test_reconnecting.py",
+        "checkpoint/test_checkpoint_faults.py",
+    ]
+    prefix = as_nobody(sys.executable, "-c", "import pytest, orthostrat, support")
+    options = ["-q", "-p", "no:cacheprovider", "-m", "not slow"]
+    command = [*prefix, sys.executable, "-m", "pytest", *options, *(TESTS / each for each in files)]
+    # Nobody but its owner can enter tmp_path.
+    with tempfile.TemporaryDirectory() as home:
+        Path(home).chmod(0o777)
+        environ = clean_environ() | {"HOME": home, "TMPDIR": home}
+        (result,) = run_together([command], environ, home, 10 * DEADLINE)
+    assert result.returncode == 0, result.stdout[-5000:] + result.stderr
