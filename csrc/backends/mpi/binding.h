@@ -42,10 +42,17 @@ static int create(ost_mpi_handle world, const int *ranks, int size, int tag, ost
     return code ? code : api.MPI_Comm_set_errhandler(made, (HANDLE)constant->errors_return);
 }
 
-static int all_reduce_min(ost_mpi_handle comm, int32_t *value)
+static int destroy(ost_mpi_handle comm)
 {
-    return api.MPI_Allreduce(constant->in_place, value, 1, (HANDLE)constant->types[OST_INT32],
-                             (HANDLE)constant->redops[OST_MIN], (HANDLE)comm);
+    return api.MPI_Comm_free(&(MPI_Comm){(HANDLE)comm});
+}
+
+static int transfer(ost_mpi_handle comm, bool sends, void *data, int bytes, int peer, int tag)
+{
+    MPI_Datatype byte = (HANDLE)constant->byte;
+    MPI_Status status;
+    return sends ? api.MPI_Send(data, bytes, byte, peer, tag, (HANDLE)comm)
+                 : api.MPI_Recv(data, bytes, byte, peer, tag, (HANDLE)comm, &status);
 }
 
 static int start_call(const ost_mpi_call *call, MPI_Comm comm, MPI_Request *request)
@@ -113,5 +120,5 @@ static int describe(int code, char text[OST_MESSAGE_BYTES])
     return class;
 }
 
-const ost_mpi_binding BINDING = {resolve, create, all_reduce_min, start,
-                                 test,    cancel, probe,          describe};
+const ost_mpi_binding BINDING = {resolve, create, destroy, transfer, start,
+                                 test,    cancel, probe,   describe};

@@ -44,8 +44,10 @@ typedef struct {
     const char *(*resolve)(void *library, const ost_mpi_constants *constants);
     /* Blocks until all of `ranks` call it with that tag. */
     int (*create)(ost_mpi_handle world, const int *ranks, int size, int tag, ost_mpi_handle *comm);
-    /* Blocks until all members call it, and replaces `value` with the minimum of theirs. */
-    int (*all_reduce_min)(ost_mpi_handle comm, int32_t *value);
+    /* Every member must call it, sooner or later. */
+    int (*destroy)(ost_mpi_handle comm);
+    /* A blocking send or receive. */
+    int (*transfer)(ost_mpi_handle comm, bool sends, void *data, int bytes, int peer, int tag);
     int (*start)(const ost_mpi_call *call, ost_mpi_handle comm, ost_mpi_handle *request);
     /* `received`, which may be NULL, gets the bytes of a finished receive. */
     int (*test)(ost_mpi_handle request, bool *finished, int *received);

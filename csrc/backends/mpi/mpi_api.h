@@ -9,6 +9,7 @@
     X(int, MPI_Group_incl, (MPI_Group, int, const int *, MPI_Group *))                             \
     X(int, MPI_Group_free, (MPI_Group *))                                                          \
     X(int, MPI_Comm_create_group, (MPI_Comm, MPI_Group, int, MPI_Comm *))                          \
+    X(int, MPI_Comm_free, (MPI_Comm *))                                                            \
     X(int, MPI_Comm_set_errhandler, (MPI_Comm, MPI_Errhandler))                                    \
     X(int, MPI_Isend, (const void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Request *))        \
     X(int, MPI_Irecv, (void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Request *))              \
@@ -18,7 +19,8 @@
       (const void *, int, MPI_Datatype, void *, int, MPI_Datatype, MPI_Comm, MPI_Request *))       \
     X(int, MPI_Iallreduce,                                                                         \
       (const void *, void *, int, MPI_Datatype, MPI_Op, MPI_Comm, MPI_Request *))                  \
-    X(int, MPI_Allreduce, (const void *, void *, int, MPI_Datatype, MPI_Op, MPI_Comm))             \
+    X(int, MPI_Send, (const void *, int, MPI_Datatype, int, int, MPI_Comm))                        \
+    X(int, MPI_Recv, (void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Status *))                \
     X(int, MPI_Iprobe, (int, int, MPI_Comm, int *, MPI_Status *))                                  \
     X(int, MPI_Test, (MPI_Request *, int *, MPI_Status *))                                         \
     X(int, MPI_Get_count, (const MPI_Status *, MPI_Datatype, int *))                               \

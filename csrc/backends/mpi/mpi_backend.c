@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "backends/mpi/communicators.h"
 #include "backends/mpi/hierarchical.h"
 #include "base/thread.h"
 
@@ -25,10 +26,10 @@ struct ost_transport {
 
     /* Making a communicator blocks, so a helper thread does it, which the caller can abandon. */
     _Atomic int references; /* the core, and that thread until it has set its results */
-    ost_mpi_handle world, comm;
-    int32_t wants_hierarchy; /* this member's wish, and then the minimum over all members */
-    int code, size, tag;
-    int ranks[];
+    ost_mpi_comm *comm;
+    /* This member's wish, and then that of all. Only some may have been given backend="mpi". */
+    bool wants_hierarchy;
+    int code;
 };
 
 static _Atomic size_t unfinished;
@@ -38,35 +39,33 @@ bool ost_mpi_has_unfinished_work(void)
     return unfinished > 0;
 }
 
+static void release(ost_transport *transport)
+{
+    if (--transport->references > 0)
+        return;
+    ost_mpi_comm_retire(transport->comm);
+    free(transport);
+}
+
 static void *make_comm(void *argument)
 {
     ost_transport *transport = argument;
-    transport->code = ost_mpi->create(transport->world, transport->ranks, transport->size,
-                                      transport->tag, &transport->comm);
-    /* Only some members may have been given backend="mpi". A group of two is never hierarchical. */
-    if (transport->code == 0 && transport->size > 2)
-        transport->code = ost_mpi->all_reduce_min(transport->comm, &transport->wants_hierarchy);
+    transport->code = ost_mpi_comm_connect(transport->comm, &transport->wants_hierarchy);
     unfinished--;
-    if (--transport->references == 0)
-        free(transport);
+    release(transport);
     return NULL;
 }
 
 static ost_status open_transport(const ost_transport_params *params, ost_transport **opened,
                                  ost_error *error)
 {
-    ost_transport *transport = calloc(1, sizeof *transport + (size_t)params->size * sizeof(int));
-    if (!transport)
+    ost_transport *transport = calloc(1, sizeof *transport);
+    if (!transport || !(transport->comm = ost_mpi_comm_new(params))) {
+        free(transport);
         return ost_fail_memory(error);
+    }
     transport->params = *params;
     transport->references = 2;
-    transport->world = ost_mpi_constant.world;
-    transport->size = params->size;
-    /* Communicators that are made at the same time need different tags. Tag 0 is the OOB
-     * channel's. */
-    transport->tag = 1 + (int)((params->session_id >> 1U) % (uint64_t)ost_mpi_constant.highest_tag);
-    for (int32_t member = 0; member < params->size; member++)
-        transport->ranks[member] = params->members[member].rank;
     unfinished++;
     ost_status status = ost_mpi_hierarchy_init(&transport->hierarchy, params, error);
     transport->wants_hierarchy = transport->hierarchy.is_worthwhile;
@@ -77,6 +76,7 @@ static ost_status open_transport(const ost_transport_params *params, ost_transpo
     } else {
         unfinished--;
         ost_mpi_hierarchy_free(&transport->hierarchy);
+        ost_mpi_comm_retire(transport->comm);
         free(transport);
     }
     return status;
@@ -93,10 +93,11 @@ static phase begin(ost_transport *transport, const ost_request *request)
      * the matching call, nothing is left in flight. */
     if (transport->params.pairwise)
         return COMPARING;
-    if (!transport->params.check)
-        return WORKING;
     transport->digest_op = ost_mpi_digest_op(request, &transport->digest);
-    return SUMMING_DIGESTS;
+    if (transport->params.check)
+        return SUMMING_DIGESTS;
+    transport->comm->digest += transport->digest.calls;
+    return WORKING;
 }
 
 static ost_step advance_phase(ost_transport *transport, lane_state *lane, ost_error *error)
@@ -124,7 +125,7 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
         lane->request = request;
         lane->phase = begin(transport, request);
         lane->inflight.params = &transport->params;
-        lane->inflight.comm = transport->comm;
+        lane->inflight.comm = transport->comm->handle;
     }
     const ost_step step = advance_phase(transport, lane, error);
     if (step != OST_STEP_FINISHED)
@@ -146,19 +147,22 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
 
 static void close_transport(ost_transport *transport, bool abort)
 {
+    (void)abort;
+    bool is_held = false;
     for (size_t i = 0; i < OST_LENGTH(transport->lanes); i++) {
-        if (!ost_mpi_inflight_cancel(&transport->lanes[i].inflight)) {
-            transport->lanes[i].request->state |= OST_HELD_BY_BACKEND;
-            transport->references++; /* never dropped: MPI may still use `digest` */
+        lane_state *lane = &transport->lanes[i];
+        transport->comm->is_busy |= lane->request != NULL;
+        if (!ost_mpi_inflight_cancel(&lane->inflight)) {
+            lane->request->state |= OST_HELD_BY_BACKEND;
+            is_held = true;
             unfinished++;
         }
     }
     ost_mpi_hierarchy_free(&transport->hierarchy);
-    /* The communicator is never freed. A member may have begun a call that this one has not, and
-     * its messages would go to whichever communicator MPI made next. */
-    (void)abort;
-    if (--transport->references == 0)
-        free(transport);
+    if (is_held) /* The transport is never freed: MPI may still use `digest`. */
+        ost_mpi_comm_retire(transport->comm);
+    else
+        release(transport);
 }
 
 /* A send begins with its call. After an error of MPI's, the receive goes ahead and reports it. */
@@ -169,7 +173,7 @@ static bool has_message(ost_transport *transport)
     bool found = false;
     const int partner = 1 - transport->params.position;
     return transport->code != 0 ||
-           ost_mpi->probe(transport->comm, partner, OST_MPI_TAG_SEND, &found) != 0 || found;
+           ost_mpi->probe(transport->comm->handle, partner, OST_MPI_TAG_SEND, &found) != 0 || found;
 }
 
 const ost_backend ost_mpi_backend = {

@@ -1,6 +1,7 @@
 /* The MPI backend, for CPU tensors on any hosts. It uses the MPI that ost_mpi_bind was given.
  *
  * - mpi_backend.c takes each request through its phases: digest, comparison, data.
+ * - communicators.c makes MPI's communicators, and frees them when that is safe.
  * - comparison.c compares the members' calls.
  * - algorithms.c chooses an operation's algorithm, and holds those that reduce nothing. It derives
  *   sends and receives from the collective's row in op/op.c, so a new collective needs code here
