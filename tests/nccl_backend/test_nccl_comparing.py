@@ -176,7 +176,9 @@ def test_regrouping_does_not_hide_calls_that_were_not_compared(backend, rank):
     world = get_group()
     sums(backend, world, 2)
     world.all_reduce(full(backend, 1), "sum" if rank else "max", sync_op=False).synchronize()
-    sync_ranks()
+    # A rank that is past the barrier may regroup before the answer has reached this one.
+    with contextlib.suppress(orthostrat.PeerLostError):
+        sync_ranks()
     orthostrat.regroup()
     mismatch("rank 0 passed op=max", [0], verify)
     verify()
