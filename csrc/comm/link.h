@@ -60,6 +60,7 @@ struct ost_link {
     bool has_announced_send;  /* see connect.c */
     /* For OST_LINK_ANY_SOURCE. */
     int32_t next_source; /* the member to look at first */
+    int64_t queried_at;  /* when the members on other hosts were last asked what they wait for */
     bool *has_left;      /* by member: it is known that it can send no more */
     ost_member members[];
 };

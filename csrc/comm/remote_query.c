@@ -25,9 +25,35 @@ static void follow_chain(const ost_request *request, ost_root_cause *root_cause)
     ost_root_cause_find(&query, &missing, root_cause);
 }
 
+/* A receive from any source cannot use a status probe, whose replies would bring the root causes of
+ * the members on other hosts. So it asks for those, and returns whether they have had time to
+ * arrive. */
+static bool query_possible_senders(ost_link *link, int64_t now)
+{
+    const ost_job *job = link->comm->job;
+    if (!job->oob)
+        return true;
+    const int64_t round_trip = QUERY_LIFETIME / 4 + 2 * ost_oob_latency(job->oob);
+    const bool is_due = !link->queried_at || now - link->queried_at > LONGEST_QUERY + round_trip;
+    bool has_remote = false;
+    for (int32_t member = 0; member < link->size; member++) {
+        const int32_t rank = link->members[member].rank;
+        if (link->has_left[member] || ost_peers_record(job->peers, rank))
+            continue;
+        has_remote = true;
+        if (is_due)
+            ost_oob_query_root_cause(job->oob, rank);
+    }
+    if (is_due)
+        link->queried_at = now;
+    return !has_remote || now - link->queried_at >= round_trip;
+}
+
 bool ost_remote_query_probe(const ost_request *request, int64_t due_at, bool is_urgent, int64_t now)
 {
-    const ost_link *link = request->lane->link;
+    ost_link *link = request->lane->link;
+    if (link->kind == OST_LINK_ANY_SOURCE)
+        return query_possible_senders(link, now);
     const ost_overdue_call call = {.rendezvous = &link->store_rendezvous,
                                    .counters = &link->counters,
                                    .lane = ost_request_peer_lane(request),

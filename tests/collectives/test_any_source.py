@@ -1,7 +1,4 @@
-"""Receives from any source, and the other private methods that the torch backend builds on.
-
-The tests that take only `world` or `tmp_path` also run on MPI.
-"""
+"""Receives from any source, and the other private methods that the torch backend builds on."""
 
 import threading
 import time
@@ -10,6 +7,8 @@ import numpy as np
 import pytest
 from support.backends import on_backends
 from support.jobs import die, fails, sync_ranks, wait_for_ranks
+from support.mpis import on_mpis
+from support.on_mpi import assert_passes
 
 import orthostrat
 from orthostrat import BackendError, CollectiveTimeoutError, MismatchError, PeerLostError
@@ -179,7 +178,7 @@ def test_a_death_fails_only_the_receives_that_nobody_else_can_finish(world):
 
 @pytest.mark.slow
 @pytest.mark.ranks(3, timeout=60)
-def test_waits_are_a_deadlock_only_if_no_member_can_send(world, tmp_path):
+def test_waits_are_a_deadlock_only_if_no_member_can_send(world):
     group, rank = channel("slow sender"), world.rank
     # Ranks 0 and 1 wait for each other, for longer than a deadlock takes to be declared.
     if rank == 0:
@@ -192,20 +191,47 @@ def test_waits_are_a_deadlock_only_if_no_member_can_send(world, tmp_path):
         group.send(np.ones(1), 0)
     sync_ranks()
 
-    # The wait chain leads through the receive to the one member that is free to send.
-    group = channel("chain")
-    if rank == 0:
-        fails(CollectiveTimeoutError, "timed out", [2], receive, group)
-    elif rank == 1:
-        group._set_timeout(2)
-        text = "rank 0, which waits on .* for rank 2"
-        fails(CollectiveTimeoutError, text, [2], group.recv, np.ones(1), 0)
-        (tmp_path / "done1").touch()
-    wait_for_ranks(tmp_path, [1])
-    sync_ranks()
-
     with pytest.raises(CollectiveTimeoutError, match=r"deadlock: .*peer=any"):
         receive(channel("nobody sends"))
+
+
+def the_member_that_is_free_to_send_is_blamed(first_to_time_out, tmp_path):
+    """Rank 1 waits for rank 0, which waits for any member."""
+    rank = orthostrat.get_rank()
+    group = channel("chain", timeout=2 if rank == first_to_time_out else 30)
+    sync_ranks()
+    text = "timed out: .* for rank 2"
+    if rank == 0:
+        fails(CollectiveTimeoutError, text, [2], receive, group)
+    elif rank == 1:
+        fails(CollectiveTimeoutError, text, [2], group.recv, np.ones(1), 0)
+    (tmp_path / f"done{rank}").touch()
+    wait_for_ranks(tmp_path, [0, 1])
+    sync_ranks()
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(3, timeout=60)
+def test_a_wait_chain_starts_at_the_receive(tmp_path):
+    the_member_that_is_free_to_send_is_blamed(0, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(3, timeout=60)
+def test_a_wait_chain_leads_through_the_receive(tmp_path):
+    the_member_that_is_free_to_send_is_blamed(1, tmp_path)
+
+
+@pytest.mark.slow
+@on_mpis()
+@pytest.mark.parametrize("hosts", ["aba", "abb"])
+def test_failures_across_hosts(mpi, hosts, tmp_path):
+    tests = [
+        test_failures_name_their_ranks,
+        test_a_wait_chain_starts_at_the_receive,
+        test_a_wait_chain_leads_through_the_receive,
+    ]
+    assert_passes(mpi, 3, tests, tmp_path, ORTHOSTRAT_BACKEND="", HOSTS=hosts)
 
 
 @on_backends(2, only=("standin", "nccl"))
