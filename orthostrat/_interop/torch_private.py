@@ -173,6 +173,19 @@ def enclosing_checkpoints() -> tuple[list[object], tuple[object, object] | None]
 # Tracers
 
 
+def hide_from_compiler(*owners: Any) -> None:
+    """Keeps `torch.compile` out of these functions, these classes' methods, and all that they call.
+
+    Unlike `torch.compiler.disable`, it adds nothing to a call and does not import the compiler.
+    """
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for owner in owners:
+        for member in vars(owner).values() if isinstance(owner, type) else [owner]:
+            if code := getattr(getattr(member, "fget", member), "__code__", None):
+                frames.set_code_exec_strategy(code, skip)
+
+
 def is_intercepting_operators() -> bool:
     """Whether a `torch.func` transform, `torch.jit.trace` or a dispatch mode is active."""
     core = sys.modules["torch"]._C
@@ -247,20 +260,8 @@ _C10D = "torch.distributed.distributed_c10d"
 # Each tensor subclass and each torch function mode adds three frames between torch and us.
 _MOST_FRAMES = 32
 
-# The private methods that torch calls on a backend's objects, and the method that serves each.
-PROCESS_GROUP_METHODS = {
-    "_start_coalescing": "_open_batch",
-    "_end_coalescing": "_close_batch",
-    "_device_types": "_supported_devices",
-    "_get_backend": "_backend_for_device",
-    # torch renamed these two in 2.13.
-    "_allgather_base": "all_gather_single",
-    "_reduce_scatter_base": "reduce_scatter_single",
-}
-WORK_METHODS = {"_source_rank": "source_rank"}
 
-
-def _find_caller(function: str) -> FrameType | None:
+def find_caller(function: str) -> FrameType | None:
     """The frame of that function of `torch.distributed`, if it is among the nearest callers."""
     frame: FrameType | None = sys._getframe(1)
     for _ in range(_MOST_FRAMES):
@@ -273,7 +274,7 @@ def _find_caller(function: str) -> FrameType | None:
 
 
 # A partial, because every send and receive calls it and a second Python frame would cost time.
-find_batch_call = partial(_find_caller, "batch_isend_irecv")
+find_batch_call = partial(find_caller, "batch_isend_irecv")
 """Returns an object that identifies the running call of `batch_isend_irecv`, or None."""
 
 
@@ -284,7 +285,7 @@ def batch_length(call: FrameType) -> int:
 
 def requested_backend() -> str | None:
     """The `backend` argument of the process group that torch is creating, such as "cpu:gloo"."""
-    call = _find_caller("_new_process_group_helper")
+    call = find_caller("_new_process_group_helper")
     return str(call.f_locals["backend"]) if call else None
 
 

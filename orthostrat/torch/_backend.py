@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch.distributed as dist
 
 import orthostrat
 from orthostrat import BackendError, Group, _job
-from orthostrat._interop import torch_private
+from orthostrat._interop import torch_backend_private, torch_private
 from orthostrat._interop.frameworks import TORCH_BACKEND
+from orthostrat._job import settings
+from orthostrat.torch._group_base import check_options, new_group
 from orthostrat.torch._process_group import ProcessGroup
 
 
@@ -73,15 +76,14 @@ def _join_torch_job() -> None:
     _job.join_for_torch(dist.get_rank(), dist.get_world_size(), _connect_to_store)
 
 
-def _new_group(request: torch_private.GroupRequest, nccl_config: Any) -> Group:
-    ranks = request.global_ranks
-    return orthostrat.new_group(
-        ranks,
-        keep_order=True,
-        channel=f"torch/{_job.count_torch_group(ranks)}",
-        timeout=request.timeout.total_seconds(),
-        nccl_config=nccl_config,
-    )
+def _new_process_group(
+    request: torch_private.GroupRequest, nccl_config: Any, on_shutdown: Callable[[], None]
+) -> ProcessGroup:
+    seconds = request.timeout.total_seconds()
+    if settings.variable("ORTHOSTRAT_TIMEOUT") and not torch_backend_private.is_timeout_given():
+        seconds = settings.choose_timeout(None)
+    group = new_group(request.global_ranks, seconds, nccl_config)
+    return ProcessGroup(group, request.store, nccl_config, on_shutdown)
 
 
 def _create_world(request: torch_private.GroupRequest, nccl_config: Any) -> ProcessGroup:
@@ -89,7 +91,7 @@ def _create_world(request: torch_private.GroupRequest, nccl_config: Any) -> Proc
         request.rank, len(request.global_ranks), lambda: torch_private.own_connection(request.store)
     )
     try:
-        return ProcessGroup(_new_group(request, nccl_config), nccl_config, on_shutdown=leave)
+        return _new_process_group(request, nccl_config, leave)
     except BaseException:
         leave()
         raise
@@ -97,19 +99,16 @@ def _create_world(request: torch_private.GroupRequest, nccl_config: Any) -> Proc
 
 def create(options: Any, pg_options: Any) -> ProcessGroup:
     """The backend's factory. torch calls it on each member of a new process group."""
-    if isinstance(pg_options, Group):
-        return ProcessGroup(pg_options)
-    if not (pg_options is None or isinstance(pg_options, dict)):
-        raise ValueError(
-            f"orthostrat cannot honour pg_options of type {type(pg_options).__qualname__}; "
-            "give None, or a dict as for nccl_config"
-        )
-    _refuse_mixed_backends()
+    torch_backend_private.extend_older_torch(ProcessGroup)
     request = torch_private.read_group_request(options)
+    if isinstance(pg_options, Group):
+        return ProcessGroup(pg_options, request.store)
+    check_options(pg_options)
+    _refuse_mixed_backends()
     if not dist.is_initialized():
         return _create_world(request, pg_options)
     _join_torch_job()
-    return ProcessGroup(_new_group(request, pg_options), pg_options, on_shutdown=lambda: None)
+    return _new_process_group(request, pg_options, lambda: None)
 
 
 def _init_torch() -> None:

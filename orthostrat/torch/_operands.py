@@ -1,44 +1,55 @@
 """Converts the tensors and reductions of `torch.distributed` calls into a Group's operands."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from orthostrat._interop import torch_private
+from orthostrat._interop import torch_backend_private, torch_private
+from orthostrat._interop.torch_storage_private import keep_memory
 from orthostrat.torch import _aliasing
 from orthostrat.torch._aliasing import Region
 
-_REDUCTIONS: dict[Any, str] = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.AVG: "avg",
-    ReduceOp.PRODUCT: "prod",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
+# The keys are the values of torch's enum, as hashing and comparing its members is slow.
+_RedOpType: Any = type(ReduceOp.SUM)
+_REDUCTIONS: dict[int, str] = {
+    _RedOpType.SUM.value: "sum",
+    _RedOpType.AVG.value: "avg",
+    _RedOpType.PRODUCT.value: "prod",
+    _RedOpType.MIN.value: "min",
+    _RedOpType.MAX.value: "max",
+    _RedOpType.BAND.value: "band",
+    _RedOpType.BOR.value: "bor",
+    _RedOpType.BXOR.value: "bxor",
 }
-_OF_BOOLS: dict[Any, str] = _REDUCTIONS | {
-    ReduceOp.SUM: "max",
-    ReduceOp.BOR: "max",
-    ReduceOp.PRODUCT: "min",
-    ReduceOp.BAND: "min",
-}
+_OF_BOOLS = _REDUCTIONS | {_RedOpType.SUM.value: "max", _RedOpType.PRODUCT.value: "min"}
 
 
-def reduction(options: Any, tensor: Tensor) -> str:
-    """The name of the reduction in `options`: a collective's options, a ReduceOp, or None."""
-    if options is None:
-        options = ReduceOp.SUM
+class ScaledSum(NamedTuple):
+    """PREMUL_SUM. A Group refuses it, so the call is staged, and the input's copy is scaled."""
+
+    factor: float | Tensor
+
+
+def reduction(options: Any, tensor: Tensor) -> str | ScaledSum:
+    """The reduction in `options`: a collective's options, a ReduceOp, or None."""
     op = getattr(options, "reduceOp", options)
-    op = getattr(op, "op", op)
-    name = (_OF_BOOLS if tensor.dtype is torch.bool else _REDUCTIONS).get(op)
-    if name is None:
-        raise ValueError(
-            f"orthostrat lacks ReduceOp.{getattr(op, 'name', op)} for {tensor.dtype}; "
-            "it has SUM, AVG, PRODUCT, MIN and MAX"
-        )
-    return name
+    kind = getattr(op, "op", op)
+    names = _OF_BOOLS if tensor.dtype is torch.bool else _REDUCTIONS
+    if type(kind) is _RedOpType and (name := names.get(kind.value)):
+        return name
+    if op is None:
+        return reduction(ReduceOp.SUM, tensor)
+    if getattr(kind, "name", None) != "PREMUL_SUM":
+        raise ValueError(f"orthostrat lacks ReduceOp.{getattr(kind, 'name', kind)}")
+    factor = torch_backend_private.premultiplier(op)
+    if not isinstance(factor, float) and not (isinstance(factor, Tensor) and factor.numel() == 1):
+        raise ValueError(f"ReduceOp.PREMUL_SUM needs one number as its factor, not {factor!r}")
+    if not tensor.is_floating_point():
+        raise ValueError(f"ReduceOp.PREMUL_SUM needs a floating-point tensor, not {tensor.dtype}")
+    return ScaledSum(factor if isinstance(factor, float) else factor.detach().reshape(()))
 
 
 def only(tensors: Any) -> Any:
@@ -59,7 +70,16 @@ def _plain(given: Tensor) -> Tensor:
         raise ValueError(
             f"orthostrat takes plain tensors, not a {type(tensor).__name__}; pass its local data"
         )
+    if not _has_memory(tensor):
+        raise ValueError("the tensor's storage has been freed or shrunk; resize it first")
     return tensor.detach()
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """Whether the storage reaches the tensor's last element. If not, torch's `copy_` crashes."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps)
+    return not tensor.numel() or last * tensor.element_size() < tensor.untyped_storage().nbytes()
 
 
 def _flat_copy(tensor: Tensor) -> Tensor:
@@ -145,32 +165,45 @@ class Staging:
     A Group refuses some strides, shapes and aliasing that Gloo accepts.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, factor: float | Tensor | None = None) -> None:
+        """With a `factor`, the copies hold the tensors' values times that factor."""
+        self._factor = factor
+        self._kept: list[object] = []
         self.copies: list[tuple[Tensor, Tensor]] = []
         """Pairs of an output and its copy, for the outputs that needed a copy."""
 
     def of_input(self, given: Any) -> Any:
         if isinstance(given, list):
             return [self.of_input(each) for each in given]
-        return given if given is None else _flat_copy(_plain(given))
+        return given if given is None else self._scaled_copy(_plain(given))
 
-    def of_output(self, given: Any) -> Any:
+    def _scaled_copy(self, tensor: Tensor) -> Tensor:
+        copy = _flat_copy(tensor)
+        return copy if self._factor is None else copy.mul_(self._factor)
+
+    def of_output(self, given: Any, is_input: bool = False) -> Any:
         if given is None:
             return None
         tensors = [_plain(each) for each in _listed(given)]
         _require_disjoint([_region(tensor, True) for tensor in tensors])
-        flat = [each.view(-1) if _is_flat(each) else self.copy(each) for each in tensors]
+        copies_all = is_input and self._factor is not None
+        flat = [
+            each.view(-1) if _is_flat(each) and not copies_all else self.copy(each)
+            for each in tensors
+        ]
         return flat if isinstance(given, list) else flat[0]
 
     def copy(self, output: Tensor) -> Tensor:
         """A contiguous tensor with the output's values, which `write_back` copies to it."""
         tensor = _plain(output)
-        self.copies.append((tensor, _flat_copy(tensor)))
+        self.copies.append((tensor, self._scaled_copy(tensor)))
+        self._kept.append(keep_memory(tensor))
         return self.copies[-1][1]
 
     def write_back(self) -> None:
         # An inference tensor may change only in this mode. `data` hides the write from autograd.
         with torch.inference_mode():
             for tensor, stand_in in self.copies:
-                tensor.data.copy_(stand_in.view(tensor.shape))
-        self.copies = []
+                if _has_memory(tensor):  # The program may have freed it during the call.
+                    tensor.data.copy_(stand_in.view(tensor.shape))
+        self.copies, self._kept = [], []

@@ -8,76 +8,71 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed
 from torch import Tensor
 
-from orthostrat import Group, Task
+from orthostrat import CollectiveTimeoutError, Task
 from orthostrat._core import _require_order
-from orthostrat._interop import torch_private
-from orthostrat._interop.frameworks import TORCH_BACKEND, alias_methods
-from orthostrat.torch import _transfers
-from orthostrat.torch._devices import takes_cpu_tensors
-from orthostrat.torch._operands import Staging, may_share_elements, only, reduction, separate_calls
-from orthostrat.torch._tags import TagChannels
-from orthostrat.torch._work import CombinedWork, FutureCompleter, Work, await_callbacks, finished
+from orthostrat._interop import torch_backend_private, torch_private
+from orthostrat._interop.frameworks import alias_methods
+from orthostrat._interop.torch_backend_private import IS_PROFILING, PROFILER_STATE
+from orthostrat.torch import _profiler, _sparse, _transfers
+from orthostrat.torch._group_base import GroupBase
+from orthostrat.torch._operands import (
+    ScaledSum,
+    Staging,
+    may_share_elements,
+    only,
+    reduction,
+    separate_calls,
+)
+from orthostrat.torch._work import FINISHED, CombinedWork, Work, await_callbacks, finished
 
-_FINISHED = finished()
 _UNSET = timedelta(0)
+_MILLISECOND = timedelta(milliseconds=1)
 # Passed to `_run` as the input of a call with one tensor, which the call writes or only reads.
 _IN_PLACE: Any = object()
 _ONLY_READ: Any = object()
-# torch's stubs lack the constructor for subclasses, and have overloads that we serve in one method.
-_Base: Any = torch.distributed.ProcessGroup
 
 
-class ProcessGroup(_Base):  # type: ignore[misc]
+class ProcessGroup(GroupBase):
     """The methods' names and arguments are torch's. Roots and peers are positions in the group."""
 
-    # torch reads these from a device's backend, which here is the process group itself.
-    supports_splitting = supports_shrinking = supports_tensor_alloc = False
-    supports_time_estimate = False
-
-    @property
-    def supports_coalescing(self) -> bool:
-        """False inside `batch_isend_irecv`, so that it returns one work for each transfer.
-
-        From torch 2.14 on, it would return one work for the whole batch.
-        """
-        return torch_private.find_batch_call() is None
-
-    def __init__(
-        self, group: Group, nccl_config: Any = None, on_shutdown: Callable[[], None] | None = None
-    ) -> None:
-        """Without `on_shutdown`, the caller owns the group, and it is never closed here."""
-        super().__init__(group.rank, group.nranks)
-        self._group, self._on_shutdown = group, on_shutdown
-        self._tags = TagChannels(group, nccl_config)
-        self._completer = FutureCompleter()
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
         self._latest_on_gpu: Task | None = None
-        self._name = self._description = ""
         self._coalesced: list[Work] | None = None
         self._coalesced_transfers: list[_transfers.Transfer] = []
 
-    def _run(
-        self, options: Any, method: Any, out: Any, tensor: Any, *rest: Any, **named: Any
-    ) -> Work:
-        """Calls a Group method that takes its output first, with stand-ins if it needs them."""
-        timeout = options if type(options) is timedelta else getattr(options, "timeout", _UNSET)
-        sync = not getattr(options, "asyncOp", True)
-        named["sync_op"] = plain = sync and timeout <= _UNSET
+    def _run(self, options: Any, method: Any, out: Any, tensor: Any, *rest: Any) -> Work:
+        """Calls a Group method that takes its output first, with stand-ins if it needs them.
+
+        The method's name is also that of the profiler's event.
+        """
         operands = (out,) if tensor is _IN_PLACE or tensor is _ONLY_READ else (out, tensor)
+        if PROFILER_STATE[IS_PROFILING] and not _profiler.this_thread.is_recording:
+            call = partial(self._run, options, method, out, tensor, *rest)
+            return _profiler.record(method.__name__.lstrip("_"), operands[-1], call)
+        timeout = options if type(options) is timedelta else getattr(options, "timeout", _UNSET)
+        plain = sync = not getattr(options, "asyncOp", True)
+        if timeout > _UNSET:
+            plain, method = False, partial(self._post_with_timeout, timeout, method)
         staging = None
         try:
-            task = method(*operands, *rest, **named)
+            task = method(*operands, *rest, sync_op=plain)
         except ValueError:
             staging = Staging()
         if staging:
-            first = staging.of_input(out) if tensor is _ONLY_READ else staging.of_output(out)
-            task = method(first, *map(staging.of_input, operands[1:]), *rest, **named)
+            if rest and isinstance(rest[-1], ScaledSum):
+                staging, rest = Staging(rest[-1].factor), (*rest[:-1], "sum")
+            if tensor is _ONLY_READ:
+                first = staging.of_input(out)
+            else:
+                first = staging.of_output(out, is_input=tensor is _IN_PLACE)
+            task = method(first, *map(staging.of_input, operands[1:]), *rest, sync_op=plain)
         if plain:
             if staging:
                 staging.write_back()
-            return _FINISHED
+            return FINISHED
         result = tensor if out is None else out
         work = self._work(result if isinstance(result, list) else [result], timeout)
         work.posted([task], staging)
@@ -87,16 +82,45 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             work.wait()
         return work
 
+    def _post_with_timeout(
+        self, timeout: timedelta, method: Any, *arguments: Any, sync_op: bool
+    ) -> Any:
+        """A call's own timeout replaces the group's, even if it is longer."""
+        usual = self._group.timeout
+        self._group._set_timeout(timeout.total_seconds())
+        try:
+            return method(*arguments, sync_op=sync_op)
+        finally:
+            self._group._set_timeout(usual)
+
     def _work(self, outputs: list[Tensor], timeout: timedelta) -> Work:
         work = Work(outputs, self._completer)
-        work.seconds_allowed = timeout.total_seconds() if timeout > _UNSET else None
+        if timeout > _UNSET:
+            work.seconds_allowed = timeout.total_seconds()
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         tensor = only(tensors)
-        return self._run(opts, self._group.all_reduce, tensor, _IN_PLACE, reduction(opts, tensor))
+        op = reduction(opts, tensor)
+        if not tensor.is_sparse:
+            return self._run(opts, self._group.all_reduce, tensor, _IN_PLACE, op)
+        if op != "sum":
+            raise ValueError(f"a sparse all_reduce can only SUM numbers, but got {op!r}")
+        return self._as_one_event("sparse_all_reduce", tensor, self._sum_sparse, tensor, opts)
+
+    def _sum_sparse(self, tensor: Tensor, opts: Any) -> Work:
+        if (timeout := getattr(opts, "timeout", _UNSET)) > _UNSET:
+            self.barrier(timeout).wait()
+        _sparse.all_reduce(self._group, tensor)
+        return finished([tensor])
+
+    def _as_one_event(self, name: str, inputs: Any, call: Any, *arguments: Any) -> Work:
+        if PROFILER_STATE[IS_PROFILING] and not _profiler.this_thread.is_recording:
+            return _profiler.record(name, inputs, partial(call, *arguments))
+        work: Work = call(*arguments)
+        return work
 
     def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
         use = _ONLY_READ if _root(opts) == self._group.rank else _IN_PLACE
@@ -124,6 +148,10 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         parts = _parts(outputs) if _root(opts) == self._group.rank else None
         return self._run(opts, self._group.gather, parts, only(inputs), _root(opts))
 
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = 0) -> Work:
+        whole = output if _root(opts) == self._group.rank else None
+        return self._run(opts, self._group.gather, whole, input, _root(opts))
+
     def scatter(self, outputs: Any, inputs: Any, opts: Any = 0) -> Work:
         parts = _parts(inputs) if _root(opts) == self._group.rank else None
         return self._run(opts, self._group.scatter, only(outputs), parts, _root(opts))
@@ -141,9 +169,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     ) -> Work:
         outputs = _split(output, output_split_sizes, self._group.nranks, "output")
         inputs = _split(input, input_split_sizes, self._group.nranks, "input")
-        return self._run(opts, self._exchange, output, input, outputs, inputs)
+        return self._run(opts, self._all_to_all, output, input, outputs, inputs)
 
-    def _exchange(
+    def _all_to_all(
         self, out: Tensor, tensor: Tensor, out_sizes: list[int], sizes: list[int], sync_op: bool
     ) -> Any:
         counts, out_counts = _in_rows(sizes, tensor), _in_rows(out_sizes, out)
@@ -159,18 +187,49 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             devices = getattr(opts, "device_ids", None) or [None]
             torch.cuda.current_stream(devices[0]).synchronize()
         earlier = self._completer.unfinished()
-        work = self._run(opts, lambda _, **mode: self._group.barrier(**mode), [], _IN_PLACE)
+        work = self._run(opts, self._barrier, [], _IN_PLACE)
         if getattr(opts, "asyncOp", True):
-            work.callbacks += earlier
+            work.callbacks += tuple(earlier)
         else:
             await_callbacks(earlier)
         return work
+
+    def _barrier(self, no_tensors: object, sync_op: bool) -> Any:
+        try:
+            return self._group.barrier(sync_op=sync_op)
+        except CollectiveTimeoutError as error:
+            # Programs park ranks in a barrier during long work, and then need a longer limit.
+            error.args = (f"{error} (a longer timeout can be given to the process group)",)
+            raise
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """A barrier whose timeout reads as Gloo's does. It always names every rank at fault."""
+        if timeout is None or torch_backend_private.is_default_timeout(timeout):
+            seconds, limit = self._group.timeout, None
+        else:
+            seconds, limit = timeout.total_seconds(), max(timeout, _MILLISECOND)
+        try:
+            self.barrier(limit).wait()
+        except CollectiveTimeoutError as error:
+            own = self._group.get_global_rank(self._group.rank)
+            late = [str(each) for each in error.culprits if each in {*self._group.ranks} - {own}]
+            who = f"Rank{'s' * (len(late) > 1)} {', '.join(late)}" if late else "A rank"
+            error.args = (
+                f"Rank {own} timed out in monitoredBarrier. {who} failed to pass monitoredBarrier "
+                f"in {seconds * 1000:.0f} ms: {error}",
+            )
+            raise
 
     def _each(self, method: Callable[..., Work], opts: Any, *lists: Sequence[Any]) -> Work:
         works = [method(*operands, opts) for operands in zip(*lists, strict=True)]
         return CombinedWork(works, self._completer)
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Work:
+        return self._as_one_event("all_reduce", tensors, self._reduce_each, tensors, opts)
+
+    def _reduce_each(self, tensors: Any, opts: Any) -> Work:
         if len(tensors) < 2 or not may_share_elements(tensors):
             return self._each(self.allreduce, opts, tensors)
         # As on Gloo, all are read before any is written, so a shared element is reduced once.
@@ -180,29 +239,32 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         work.posted(combined.tasks or (), staging)
         return work
 
-    def _each_pair(self, method: Callable[..., Work], opts: Any, outputs: Any, inputs: Any) -> Work:
+    def _each_pair(
+        self, name: str, method: Callable[..., Work], opts: Any, outputs: Any, inputs: Any
+    ) -> Work:
         if len(outputs) != len(inputs):
             raise ValueError(f"there are {len(outputs)} outputs for {len(inputs)} inputs")
         if len(inputs) > 1:
             inputs = separate_calls(outputs, inputs)
-        return self._each(method, opts, outputs, inputs)
+        return self._as_one_event(name, inputs, self._each, method, opts, outputs, inputs)
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        return self._each_pair(self.all_gather_single, opts, outputs, inputs)
+        return self._each_pair("all_gather", self.all_gather_single, opts, outputs, inputs)
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        return self._each_pair(self.reduce_scatter_single, opts, outputs, inputs)
+        return self._each_pair("reduce_scatter", self.reduce_scatter_single, opts, outputs, inputs)
 
     def allgather_coalesced(self, output_lists: Any, inputs: Any, opts: Any = None) -> Work:
         by_input = [list(parts) for parts in zip(*output_lists, strict=True)]
-        return self._each_pair(self.all_gather_single, opts, by_input, inputs)
+        return self._each_pair("all_gather", self.all_gather_single, opts, by_input, inputs)
 
-    # torch renamed these methods in 2.13.
+    # Other releases of torch use these names.
+    gather_into_tensor = gather_single
     alltoall_base = all_to_all_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
-    def _transfer(self, tensors: Any, peer: int, tag: int, sends: bool) -> Work:
+    def _transfer(self, tensors: Any, peer: int | None, tag: int, sends: bool) -> Work:
         make = partial(self._tags.transfer, only(tensors), peer, tag, sends)
         if self._coalesced is None:
             return _transfers.submit(make)
@@ -218,7 +280,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         return self._transfer(tensors, srcRank, tag, False)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
-        raise ValueError("orthostrat cannot receive from any source; give src")
+        return self._transfer(tensors, None, tag, False)
 
     def _open_batch(self, device: torch.device) -> None:
         _transfers.withdraw(self._coalesced_transfers)  # They are left from a block that raised.
@@ -230,57 +292,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         _transfers.post(transfers)
         return CombinedWork(works)
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        raise ValueError("orthostrat cannot set_timeout; give the timeout when making the group")
 
-    def abort(self) -> None:
-        for group in self._tags.groups():
-            group._abort()
-        self.shutdown()
-
-    def shutdown(self) -> None:
-        # Closing a busy group would wait for a peer that may never come. Such a group is left to
-        # the job's shutdown, which has a time limit.
-        for group in self._tags.idle_groups():
-            if group is not self._group:
-                group.close()
-            elif self._on_shutdown:
-                group.close()
-                await_callbacks(self._completer.unfinished())
-        if self._on_shutdown:
-            self._on_shutdown()
-
-    @property
-    def _supported_devices(self) -> list[torch.device]:
-        """Lists the CPU only if the group takes CPU tensors: torch would send objects there."""
-        cpu, cuda = torch.device("cpu"), torch.device("cuda")
-        if not torch.cuda.is_available():
-            return [cpu]
-        return [cpu, cuda] if takes_cpu_tensors(self._group) else [cuda]
-
-    def _backend_for_device(self, device: torch.device) -> Any:
-        return self
-
-    def getBackendName(self) -> str:
-        return TORCH_BACKEND
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-
-    def __repr__(self) -> str:
-        return f"<ProcessGroup of {self._group!r}>"
-
-
-alias_methods(ProcessGroup, torch_private.PROCESS_GROUP_METHODS)
+alias_methods(ProcessGroup, torch_backend_private.PROCESS_GROUP_METHODS)
+torch_private.hide_from_compiler(ProcessGroup)
 
 
 def _root(options: Any) -> int:

@@ -31,11 +31,13 @@ class TagChannels:
         self._uses: Counter[tuple[int, int, bool]] = Counter()
         self._unfinished: dict[Work, Group] = {}
         self._next_sweep = 0
+        self._name = ""
         self._lock = threading.RLock()
 
-    def transfer(self, tensor: Tensor, peer: int, tag: int, sends: bool) -> Transfer:
+    def transfer(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Transfer:
+        """A receive whose `peer` is None takes a message from any member."""
         work = Work([tensor])
-        work.source, work.on_finish = None if sends else peer, self._forget
+        work.source, work.on_finish = None if sends else lambda: peer, self._forget
         with self._lock:
             if len(self._unfinished) >= self._next_sweep:
                 self._sweep()
@@ -44,10 +46,21 @@ class TagChannels:
                     tag, self._untagged.ranks, f"tag {tag}"
                 )
                 transfer = Transfer(work, group, tensor, peer, sends, lambda: self._forget(work))
+            elif peer is None:
+                raise ValueError(
+                    f"tag is {tag}, but to receive from any source it must be 0 to "
+                    f"{_PERSISTENT_TAGS - 1}"
+                )
             else:
                 transfer = self._for_one_pair(work, tensor, peer, tag, sends)
             self._unfinished[work] = transfer.group
         return transfer
+
+    def set_name(self, name: str) -> None:
+        """Names all of the groups in errors."""
+        self._name = name
+        for group in self.groups():
+            group._set_name(name)
 
     def groups(self) -> list[Group]:
         with self._lock:
@@ -74,13 +87,15 @@ class TagChannels:
                 group.close()
 
     def _group(self, ranks: list[int], purpose: str) -> Group:
-        return orthostrat.new_group(
+        group = orthostrat.new_group(
             ranks,
             keep_order=True,
             channel=f"torch/{purpose}/{self._untagged.id:x}",
             timeout=self._untagged.timeout,
             nccl_config=self._nccl_config,
         )
+        group._set_name(self._name)
+        return group
 
     def _keep(self, key: object, ranks: list[int], purpose: str) -> Group:
         return self._persistent.setdefault(key, self._group(ranks, purpose))

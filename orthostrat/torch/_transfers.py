@@ -13,6 +13,8 @@ from torch import Tensor
 import orthostrat
 from orthostrat import Group, Task
 from orthostrat._interop import torch_private
+from orthostrat._interop.torch_backend_private import IS_PROFILING, PROFILER_STATE
+from orthostrat.torch import _profiler
 from orthostrat.torch._operands import Staging, require_disjoint_transfers
 from orthostrat.torch._work import Work
 
@@ -21,20 +23,30 @@ class Transfer(NamedTuple):
     work: Work
     group: Group
     tensor: Tensor
-    peer: int
+    peer: int | None
+    """None for a receive from any member."""
     sends: bool
     withdraw: Callable[[], None]
     """Releases the transfer's place in the order of messages, if it is never posted."""
 
     def start(self) -> tuple[Task, Staging | None]:
-        method = self.group.send if self.sends else self.group.recv
         try:
-            return method(self.tensor, self.peer, sync_op=False), None
+            return self._start_on(self.tensor), None
         except ValueError:
             pass
         staging = Staging()
         stand_in = (staging.of_input if self.sends else staging.of_output)(self.tensor)
-        return method(stand_in, self.peer, sync_op=False), staging
+        return self._start_on(stand_in), staging
+
+    def _start_on(self, tensor: Tensor) -> Task:
+        if self.peer is None:
+            return self.group._recv_any(tensor)
+        method = self.group.send if self.sends else self.group.recv
+        return method(tensor, self.peer, sync_op=False)
+
+    def start_event(self) -> object:
+        name = "send" if self.sends else "recvAnySource" if self.peer is None else "recv"
+        return _profiler.start(name, self.tensor)
 
 
 def _start_together(transfers: Sequence[Transfer]) -> list[tuple[Task, Staging | None]]:
@@ -60,6 +72,7 @@ def withdraw(transfers: Sequence[Transfer]) -> None:
 
 def post(transfers: Sequence[Transfer]) -> None:
     """Posts all of the transfers, or none if one is refused."""
+    events = [each.start_event() for each in transfers] if PROFILER_STATE[IS_PROFILING] else None
     try:
         started = _start_together(transfers)
     except (TypeError, ValueError):
@@ -70,6 +83,11 @@ def post(transfers: Sequence[Transfer]) -> None:
     on_gpus = [task for transfer, (task, _) in pairs if transfer.tensor.is_cuda]
     for transfer, (task, staging) in pairs:
         transfer.work.posted(on_gpus if transfer.tensor.is_cuda else [task], staging)
+        if transfer.peer is None:
+            transfer.work.source = task._source
+    if events:
+        for event, transfer in zip(events, transfers, strict=True):
+            _profiler.end_with(event, transfer.work)
 
 
 class _BatchedWork(Work):
@@ -80,7 +98,7 @@ class _BatchedWork(Work):
 
     def __init__(self, work: Work, dropped: list[Work]) -> None:
         super().__init__(work._outputs)
-        self.source, self.on_finish = work.source, lambda _: work._finish()
+        self.source, self.on_finish = work.source and work.source_rank, lambda _: work._finish()
         self._work, self._dropped = work, dropped
         self._drop = weakref.finalize(self, dropped.append, work)
         self._drop.atexit = False
@@ -128,3 +146,4 @@ class _Batch(threading.local):
 
 
 submit = _Batch().submit
+torch_private.hide_from_compiler(_BatchedWork)

@@ -17,11 +17,15 @@ from torch.futures import Future
 
 import orthostrat
 from orthostrat import BackendError, Task
-from orthostrat._interop import torch_private
+from orthostrat._interop import torch_backend_private, torch_private
 from orthostrat._interop.frameworks import alias_methods
 from orthostrat.torch._operands import Staging
 
 _EXIT_GRACE_SECONDS = 5.0
+# Under `join()`, DDP gives the work of a scalar's all-reduce to C++ and drops it. C++ does not keep
+# the Python half of a work alive, and would hang without it. So the latest such works are kept.
+_dropped_scalars: deque[Work] = deque(maxlen=64)
+_SCALAR_BYTES = 8
 
 
 class FutureCompleter:
@@ -95,28 +99,42 @@ def _join_completers() -> None:
 class Work(torch.distributed.Work):
     """Some tasks, and the outputs that they fill."""
 
+    # The defaults are the class's, so that making a work costs little.
+    tasks: Sequence[Task] | None = None
+    """None until the work is posted."""
+    seconds_allowed: float | None = None
+    """Not called `timeout`, which is a read-only property from torch 2.14 on."""
+    source: Callable[[], int | None] | None = None
+    """For a receive, returns the sender's position once that is known."""
+    callbacks: tuple[threading.Event, ...] = ()
+    """As on Gloo, the work is not complete until these callbacks have run."""
+    on_finish: Callable[[Work], None] | None = None
+    event_ended: threading.Event | None = None
+    """Is set once the profiler's event for this work has ended."""
+    _is_awaited = False
+    _staging: Staging | None = None
+    _copied_back: torch.Event | None = None
+    _future: Future[list[Tensor]] | None = None
+
     def __init__(self, outputs: list[Tensor], completer: FutureCompleter | None = None) -> None:
         """Without a `completer`, the work's future does not queue behind other futures."""
         super().__init__()
-        self.tasks: Sequence[Task] | None = None
-        """None until the work is posted."""
-        self.seconds_allowed: float | None = None
-        """Not called `timeout`, which is a read-only property from torch 2.14 on."""
-        self.source: int | None = None
-        self.callbacks: list[threading.Event] = []
-        """As on Gloo, the work is not complete until these callbacks have run."""
-        self.on_finish: Callable[[Work], None] | None = None
         self._outputs, self._completer = outputs, completer
-        self._staging: Staging | None = None
-        self._copied_back: torch.Event | None = None
-        self._lock = threading.Lock()
-        self._future: Future[list[Tensor]] | None = None
+
+    def __del__(self, keep: Callable[[Work], None] = _dropped_scalars.append) -> None:
+        # `keep` is bound here because the module's globals may be gone when Python exits.
+        if self._is_awaited or not self._completer or len(self._outputs) != 1:
+            return
+        (output,) = self._outputs
+        if type(output) is Tensor and output.untyped_storage().nbytes() <= _SCALAR_BYTES:
+            keep(self)
 
     def posted(self, tasks: Sequence[Task], staging: Staging | None) -> None:
         self.tasks = tasks
         if not (staging and staging.copies):
             return
         # The caller may never wait, so the results are copied back as soon as they arrive.
+        self._lock = threading.Lock()
         self._staging = staging
         if device := self.device():
             self.wait()
@@ -130,10 +148,13 @@ class Work(torch.distributed.Work):
         if self.is_completed():
             trigger.set_result(None)
         else:
-            self.callbacks.append((self._completer or FutureCompleter()).submit(self, trigger))
+            self.callbacks += ((self._completer or FutureCompleter()).submit(self, trigger),)
 
     def device(self) -> torch.device | None:
-        return next((tensor.device for tensor in self._outputs if tensor.is_cuda), None)
+        for tensor in self._outputs:
+            if tensor.is_cuda:
+                return tensor.device
+        return None
 
     def _posted_tasks(self) -> Sequence[Task]:
         if self.tasks is None:
@@ -141,6 +162,8 @@ class Work(torch.distributed.Work):
         return self.tasks
 
     def _finish(self) -> None:
+        if self.event_ended:
+            self.event_ended.wait()
         if self._staging:
             with self._lock:
                 self._staging.write_back()
@@ -151,10 +174,12 @@ class Work(torch.distributed.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         limit = (timeout and timeout.total_seconds()) or self.seconds_allowed
-        for task in self._posted_tasks():
+        self._is_awaited = True
+        for task in self.tasks or self._posted_tasks():
             task.wait(limit)
         self._finish()
-        await_callbacks(self.callbacks)
+        if self.callbacks:
+            await_callbacks(self.callbacks)
         return True
 
     def synchronize(self) -> None:
@@ -193,7 +218,9 @@ class Work(torch.distributed.Work):
     def source_rank(self) -> int:
         if self.source is None:
             raise ValueError("only a receive has a source rank")
-        return self.source
+        if (source := self.source()) is None:
+            raise ValueError("the source rank is unknown until the receive has finished")
+        return source
 
     def get_future(self) -> Future[Any]:
         if self._future is None:
@@ -207,10 +234,13 @@ class Work(torch.distributed.Work):
                 trigger.set_result(None)
             else:
                 self._call_back_at_end(trigger)
+                # A future's error loses its class and culprits, so raise ours before DDP waits.
+                if torch_backend_private.is_called_by_ddp():
+                    torch_backend_private.call_after_backward(self.wait)
         return self._future
 
 
-alias_methods(Work, torch_private.WORK_METHODS)
+alias_methods(Work, torch_backend_private.WORK_METHODS)
 
 
 class CombinedWork(Work):
@@ -225,9 +255,15 @@ class CombinedWork(Work):
     def _finish(self) -> None:
         for work in self._works:
             work._finish()
+        super()._finish()
 
 
-def finished() -> Work:
-    work = Work([])
+def finished(outputs: list[Tensor]) -> Work:
+    work = Work(outputs)
     work.posted((), None)
     return work
+
+
+FINISHED = finished([])
+"""What every blocking call returns."""
+torch_private.hide_from_compiler(Work, CombinedWork)

@@ -19,12 +19,20 @@ CHECKPOINT = "torch.utils.checkpoint"
 # By module. A name followed by () is called, to reach the attributes of an instance.
 ATTRIBUTES = {
     "torch": """_foreach_norm Tensor.__torch_dispatch__ Tensor._version Tensor._base
-        Tensor._use_count UntypedStorage._cdata ops.aten.dropout.default._schema.arguments
+        Tensor._use_count UntypedStorage._cdata UntypedStorage._swap_data_ptr_
+        autograd.profiler._is_profiler_enabled autograd.Variable._execution_engine.queue_callback
+        ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction
+        ops._c10d_functional.all_gather_into_tensor_out ops.aten.dropout.default._schema.arguments
         nn.Module()._parameters nn.Module()._buffers nn.Module()._non_persistent_buffers_set
         autograd.function.BackwardCFunction autograd.function.BackwardCFunction._sequence_nr""",
     "torch._C": """_has_storage _storage_Use_Count _current_graph_task_id _current_autograd_node
         _are_functorch_transforms_active _get_tracing_state _len_torch_dispatch_stack
-        Argument.name Argument.default_value""",
+        Argument.name Argument.default_value _construct_storage_from_data_pointer
+        _autograd._record_function_with_args_enter _autograd._record_function_with_args_exit
+        _dynamo.eval_frame.set_code_exec_strategy _dynamo.eval_frame._FrameExecStrategy
+        _dynamo.eval_frame._FrameAction.SKIP _distributed_c10d._resolve_process_group
+        _distributed_c10d._register_work _distributed_c10d.ProcessGroupGloo._set_default_timeout
+        _distributed_c10d.Backend._set_sequence_number_for_group""",
     "torch.utils.weak": "WeakIdRef WeakIdKeyDictionary",
     "torch.fx.experimental.proxy_tensor": "get_proxy_mode",
     "torch.multiprocessing.spawn": "_wrap",
@@ -36,7 +44,11 @@ ATTRIBUTES = {
         _DistributedBackendOptions.timeout ReduceOptions.reduceOp ReduceOptions.rootRank
         ReduceOptions.timeout BroadcastOptions.asyncOp BarrierOptions.device_ids ReduceOp.op
         ProcessGroup._start_coalescing ProcessGroup._end_coalescing ProcessGroup._device_types
-        ProcessGroup._get_backend ProcessGroup._allgather_base ProcessGroup._reduce_scatter_base""",
+        ProcessGroup._get_backend ProcessGroup._allgather_base ProcessGroup._reduce_scatter_base
+        ProcessGroup._has_hooks ProcessGroup._get_sequence_number_for_group
+        ProcessGroup._register_on_completion_hook ProcessGroup._wait_for_pending_works
+        ReduceOp.__getstate__ default_pg_timeout _set_pg_timeout""",
+    "torch.distributed.algorithms.ddp_comm_hooks.default_hooks": "allreduce_hook",
     "paddle": "Tensor._is_initialized",
     "paddle.base": """core.TCPStore core.create_or_get_global_tcp_store core.default_cpu_generator
         core.default_cuda_generator core.GeneratorState.__getstate__
@@ -52,6 +64,7 @@ ATTRIBUTES = {
 FRAMES = [
     (C10D, "batch_isend_irecv", "p2p_op_list"),
     (C10D, "_new_process_group_helper", "backend timeout group_desc"),
+    (C10D, "split_group", ""),
     (CHECKPOINT, "CheckpointFunction.forward", "ctx"),
     (CHECKPOINT, "CheckpointFunction.backward", "ctx"),
     (CHECKPOINT, "checkpoint|_checkpoint_impl", "gen"),

@@ -6,6 +6,8 @@ from datetime import timedelta
 
 import pytest
 
+from support.jobs import wait_for_ranks
+
 torch = pytest.importorskip("torch", reason="torch is not installed")
 dist = torch.distributed
 # Ranks are forked with these loaded, which would otherwise take each of them seconds.
@@ -43,6 +45,13 @@ def device_fixture(request):
     yield kind
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def wait_for_rank_0(folder):
+    """Waits outside any call, where a timeout on rank 0 blames this rank and finds no deadlock."""
+    folder.mkdir(exist_ok=True)
+    (folder / f"done{dist.get_rank()}").touch()
+    wait_for_ranks(folder, [0])
 
 
 def assert_equal(actual, expected):

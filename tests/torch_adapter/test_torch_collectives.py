@@ -219,21 +219,24 @@ def test_what_cannot_be_honoured_is_named_and_harms_nothing(device):
     from torch.distributed.tensor import DTensor, init_device_mesh
 
     ones, peer = torch.ones(4), 1 - dist.get_rank()
+    doubled = dist._make_nccl_premul_sum(2.0)
     sharded = DTensor.from_local(ones, init_device_mesh("cpu", (2,)))
     for match, call in {
-        "not sparse_coo": lambda: dist.all_reduce(ones.to_sparse()),
+        "not sparse_coo": lambda: dist.broadcast(ones.to_sparse(), 0),
+        "sparse all_reduce can only SUM": lambda: dist.all_reduce(ones.to_sparse(), Op.MAX),
         "sparse_coo": lambda: dist.send(ones.to_sparse(), peer, tag=100),
         "not a DTensor": lambda: dist.all_reduce(sharded),
-        "any source": lambda: dist.recv(ones),
-        "ReduceOp.BXOR": lambda: dist.all_reduce(ones.int(), Op.BXOR),
-        "ReduceOp.BAND for torch.int32": lambda: dist.all_reduce(ones.int(), Op.BAND),
-        "ReduceOp.PREMUL_SUM": lambda: dist.all_reduce(ones, dist._make_nccl_premul_sum(2.0)),
+        "any source it must be 0 to 63": lambda: dist.recv(ones, tag=64),
+        "bxor.*float32|float32.*bxor": lambda: dist.all_reduce(ones, Op.BXOR),
+        "PREMUL_SUM needs a floating": lambda: dist.all_reduce(ones.int(), doubled),
+        "PREMUL_SUM needs one number": lambda: dist.group.WORLD.allreduce(ones, Op.PREMUL_SUM),
         "expanded": lambda: dist.all_reduce(ones[:1].expand(3)),
         "one tensor for each rank, not 2": lambda: dist.group.WORLD.allreduce([ones, ones]),
         "3 rows do not divide": lambda: dist.all_to_all_single(ones[:3], ones[:3]),
         r"input_split_sizes is \[1, 1\]": lambda: dist.all_to_all_single(ones, ones, None, [1, 1]),
         "out has 4 elements, but needs 8": lambda: dist.group.WORLD._allgather_base(ones, ones),
-        "cannot set_timeout": lambda: dist.group.WORLD.set_timeout(timedelta(seconds=1)),
+        "timeout must be": lambda: dist.group.WORLD.set_timeout(timedelta(seconds=-1)),
+        "distinct ranks from 0 to 1": lambda: dist.group.WORLD.split_group([0, 2]),
         "pg_options of type str": lambda: dist.new_group(pg_options="fast"),
         "cannot share": lambda: dist.new_group(backend="cpu:orthostrat,cuda:gloo"),
     }.items():
@@ -279,7 +282,7 @@ def test_a_batch_is_posted_whole_or_not_at_all(device):
             with pytest.raises(ValueError, match="sparse"):
                 exchange(1.0, got.to_sparse(), peer, tag)
             with pytest.raises(ValueError, match="any source"):
-                exchange(1.0, got, None, tag)
+                exchange(1.0, got, None, 100)
         assert all(work.wait() for work in exchange(tag + 2.0, got, peer, tag))
         assert got.item() == tag + 2
 
@@ -460,8 +463,11 @@ def test_failures_keep_their_causes(device):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_cuda_paths_on_the_stand_in(backend, monkeypatch):
     """Its tensors are not torch's, so it reaches neither stand-ins for strides nor futures."""
+    # A build of torch for CUDA has loaded the real NCCL, which would be preferred.
+    monkeypatch.setenv("ORTHOSTRAT_NCCL_LIBRARY", str(standin.libraries.loaded().paths.nccl))
     monkeypatch.setattr(dist.distributed_c10d, "_check_single_tensor", lambda *_: None)
     monkeypatch.setattr(standin.Tensor, "is_complex", lambda _: False, raising=False)
+    monkeypatch.setattr(standin.Tensor, "is_sparse", False, raising=False)
     monkeypatch.setattr(standin.Tensor, "is_cuda", True, raising=False)
     dist.init_process_group("orthostrat", timeout=timedelta(seconds=30))
     rank, size = dist.get_rank(), dist.get_world_size()

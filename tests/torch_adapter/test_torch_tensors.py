@@ -54,7 +54,7 @@ def test_reductions_are_matched_by_name(world):
         tensor = torch.tensor([2.0, 6.0][world.rank])
         world.all_reduce(tensor, op)
         assert tensor.item() == expected
-    with pytest.raises(ValueError, match="BAND"):
+    with pytest.raises(ValueError, match="float32 cannot be reduced with band"):
         world.all_reduce(tensor, ops.BAND)
 
 

@@ -215,7 +215,7 @@ def test_ddp_raises_when_a_peer_has_gone(device):
     if dist.get_rank():
         orthostrat.shutdown()
     else:
-        with pytest.raises(RuntimeError, match=r"PeerLostError.*rank 1"):
+        with pytest.raises(orthostrat.PeerLostError, match="rank 1"):
             train(model, 0)
 
 

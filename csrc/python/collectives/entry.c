@@ -10,9 +10,13 @@
 static int pin_lasting_work(ost_py_work *const *works, size_t count, bool outlasts_call)
 {
     for (size_t i = 0; i < count; i++)
-        for (size_t k = 0; (outlasts_call || works[i]->on_named_stream) && k < works[i]->held; k++)
-            if (ost_py_view_pin(&works[i]->holds[k]) < 0)
+        for (size_t k = 0; (outlasts_call || works[i]->on_named_stream) && k < works[i]->held;
+             k++) {
+            ost_py_hold *hold = &works[i]->holds[k];
+            if ((ost_py_work_blocks_host(works[i]) ? ost_py_view_pin_memory(hold)
+                                                   : ost_py_view_pin(hold)) < 0)
                 return -1;
+        }
     return 0;
 }
 

@@ -353,6 +353,18 @@ int ost_py_view_pin(ost_py_hold *hold)
     return hold->keeper ? 0 : -1;
 }
 
+int ost_py_view_pin_memory(ost_py_hold *hold)
+{
+    static PyObject *keep_memory;
+    if (!hold->managed || !kind_of(hold->object).is_torch)
+        return 0;
+    if (!keep_memory &&
+        !(keep_memory = ost_py_import("orthostrat._interop.torch_storage_private", "keep_memory")))
+        return -1;
+    hold->keeper = PyObject_CallOneArg(keep_memory, hold->object);
+    return hold->keeper ? 0 : -1;
+}
+
 void ost_py_view_release(ost_py_hold *hold)
 {
     if (hold->buffer.obj)

@@ -1,0 +1,190 @@
+"""What a process group does besides communicating: its names, timeout, splitting and shutdown."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed
+
+import orthostrat
+from orthostrat import Group, _job
+from orthostrat._interop import torch_backend_private, torch_private
+from orthostrat._interop.frameworks import TORCH_BACKEND, alias_methods
+from orthostrat.torch._devices import takes_cpu_tensors
+from orthostrat.torch._tags import TagChannels
+from orthostrat.torch._work import FutureCompleter, await_callbacks
+
+# torch's stubs lack the constructor for subclasses, and have overloads that we serve in one method.
+_Base: Any = torch.distributed.ProcessGroup
+# torch's description of a group that the program did not describe.
+_UNDESCRIBED = "undefined"
+
+
+def new_group(ranks: tuple[int, ...], seconds: float, nccl_config: Any) -> Group:
+    """The Group for a new process group of these global ranks."""
+    channel = f"torch/{_job.count_torch_group(ranks)}"
+    return orthostrat.new_group(
+        ranks, keep_order=True, channel=channel, timeout=seconds, nccl_config=nccl_config
+    )
+
+
+def check_options(pg_options: Any) -> None:
+    if not (pg_options is None or isinstance(pg_options, dict)):
+        raise ValueError(
+            f"orthostrat cannot honour pg_options of type {type(pg_options).__qualname__}; "
+            "give None, or a dict as for nccl_config"
+        )
+
+
+class GroupBase(_Base):  # type: ignore[misc]
+    """The methods' names and arguments are torch's."""
+
+    # torch reads these from a device's backend, which here is the process group itself.
+    supports_shrinking = supports_tensor_alloc = supports_time_estimate = False
+    supports_reconfigure = supports_window = use_pg_for_symm_mem_rendezvous = False
+    options = None
+
+    @property
+    def supports_coalescing(self) -> bool:
+        """False inside `batch_isend_irecv`, so that it returns one work for each transfer.
+
+        From torch 2.14 on, it would return one work for the whole batch.
+        """
+        return torch_private.find_batch_call() is None
+
+    @property
+    def supports_splitting(self) -> bool:
+        """True only inside `split_group`, or `new_group` would give us to NCCL as a parent."""
+        return torch_backend_private.is_splitting()
+
+    def __init__(
+        self,
+        group: Group,
+        store: Any = None,
+        nccl_config: Any = None,
+        on_shutdown: Callable[[], None] | None = None,
+    ) -> None:
+        """Without `on_shutdown`, the caller owns the group, and it is never closed here."""
+        super().__init__(group.rank, group.nranks)
+        self._group, self._store, self._on_shutdown = group, store, on_shutdown
+        self._nccl_config = nccl_config
+        self._tags = TagChannels(group, nccl_config)
+        self._completer = FutureCompleter()
+        self._name = self._description = ""
+        self._splits = 0
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Any = None,
+    ) -> GroupBase | None:
+        """A group of the members at these positions, or None on the others. It sends nothing."""
+        positions, members = list(map(operator.index, ranks)), self._group.ranks
+        if not positions or len(set(positions) & set(range(len(members)))) != len(positions):
+            raise ValueError(
+                f"split_group needs distinct ranks from 0 to {len(members) - 1}, not {positions}"
+            )
+        check_options(opts)
+        number, self._splits = self._splits, self._splits + 1
+        if self._group.rank not in positions:
+            return None
+        inherits = timeout is None or torch_backend_private.is_default_timeout(timeout)
+        seconds = self._group.timeout if inherits else _seconds(timeout)
+        config = self._nccl_config if opts is None else opts
+        group = new_group(tuple(members[each] for each in positions), seconds, config)
+        name = group_name or f"{self._name}:split:{number}:{positions}"
+        store = torch.distributed.PrefixStore(f"{name}/", self._store)  # type: ignore[attr-defined]
+        child = type(self)(group, store, config, on_shutdown=lambda: None)
+        child.setGroupName(name)
+        child.setGroupDesc(group_desc or f"{self._description}:split:{number}")
+        return child
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        seconds = _seconds(timeout)
+        for group in self._tags.groups():
+            group._set_timeout(seconds)
+
+    def abort(self) -> None:
+        for group in self._tags.groups():
+            group._abort()
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        # Closing a busy group would wait for a peer that may never come. Such a group is left to
+        # the job's shutdown, which has a time limit.
+        for group in self._tags.idle_groups():
+            if group is not self._group:
+                group.close()
+            elif self._on_shutdown:
+                group.close()
+                await_callbacks(self._completer.unfinished())
+        if self._on_shutdown:
+            self._on_shutdown()
+
+    @property
+    def _supported_devices(self) -> list[torch.device]:
+        """Lists the CPU only if the group takes CPU tensors: torch would send objects there."""
+        cpu, cuda = torch.device("cpu"), torch.device("cuda")
+        if not torch.cuda.is_available():
+            return [cpu]
+        return [cpu, cuda] if takes_cpu_tensors(self._group) else [cuda]
+
+    def get_backend(self, device: torch.device) -> Any:
+        return self
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    def _do_nothing(self) -> None:
+        """Serves torch's request to start numbering the calls, which a Group always does."""
+
+    def _has_completion_hooks(self) -> bool:
+        return False
+
+    def getBackendName(self) -> str:
+        return TORCH_BACKEND
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        """Also names the Group in errors, unless it is the caller's. torch sets the name first."""
+        self._description = description
+        if self._on_shutdown:
+            self._tags.set_name(f"pg {self._name}" if description == _UNDESCRIBED else description)
+
+    def __repr__(self) -> str:
+        return f"<ProcessGroup of {self._group!r}>"
+
+
+def _seconds(timeout: object) -> float:
+    if not isinstance(timeout, timedelta):
+        raise TypeError(f"timeout must be a datetime.timedelta, not {type(timeout).__name__}")
+    return timeout.total_seconds()
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    def refuse(self: GroupBase, *arguments: object, **named: object) -> NoReturn:
+        raise NotImplementedError(f"orthostrat's process groups do not support {name}")
+
+    return refuse
+
+
+for _name in torch_backend_private.UNSUPPORTED_METHODS:
+    setattr(GroupBase, _name, _refusal(_name))
+alias_methods(GroupBase, torch_backend_private.GROUP_BASE_METHODS)
+torch_private.hide_from_compiler(GroupBase)
