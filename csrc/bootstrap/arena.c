@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -18,6 +19,8 @@ typedef struct block {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static block *blocks;
+/* Freed ranges that still hold memory, by descending start. No two of them touch. */
+static block *spares;
 static _Atomic bool is_in_use; /* spares most programs the lock */
 static int file = -1;
 static struct stat file_identity;
@@ -49,6 +52,13 @@ static void replace_mapping(char *data, size_t bytes, int protection)
     abort();
 }
 
+static void drop(block **place)
+{
+    block *dropped = *place;
+    *place = dropped->next;
+    free(dropped);
+}
+
 static void unmap_in_child(void)
 {
     for (block *each = blocks; each; each = each->next) {
@@ -56,6 +66,8 @@ static void unmap_in_child(void)
         each->is_shared = false;
         each->is_inherited = true;
     }
+    while (spares)
+        drop(&spares);
     if (file >= 0)
         close(file);
     file = -1;
@@ -67,12 +79,46 @@ static void register_fork_handler(void)
     pthread_atfork(take_lock, drop_lock, unmap_in_child);
 }
 
-static void punch_hole(size_t start, size_t bytes)
+static bool punch_hole(size_t start, size_t bytes)
 {
-    fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)start, (off_t)bytes);
+    const int mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+    return fallocate(file, mode, (off_t)start, (off_t)bytes) == 0;
 }
 
-static ost_status claim(block *made, ost_error *error)
+static void add_spare(block *freed)
+{
+    block **place = &spares;
+    while (*place && (*place)->start > freed->start)
+        place = &(*place)->next;
+    freed->next = *place;
+    *place = freed;
+    for (place = &spares; (*place)->next;) {
+        block *lower = (*place)->next;
+        if (lower->start + lower->bytes == (*place)->start) {
+            lower->bytes += (*place)->bytes;
+            drop(place);
+        } else {
+            place = &(*place)->next;
+        }
+    }
+    /* Shortening the file is the one way left to give memory back. */
+    if (spares->start + spares->bytes == file_end && ftruncate(file, (off_t)spares->start) == 0) {
+        file_end = spares->start;
+        drop(&spares);
+    }
+}
+
+/* The smallest that is large enough, or NULL. */
+static block **find_spare(size_t bytes)
+{
+    block **best = NULL;
+    for (block **place = &spares; *place; place = &(*place)->next)
+        if ((*place)->bytes >= bytes && (!best || (*place)->bytes <= (*best)->bytes))
+            best = place;
+    return best;
+}
+
+static ost_status claim(block *made, bool *is_reused, ost_error *error)
 {
     if (file < 0) {
         if ((file = memfd_create("orthostrat tensors", MFD_CLOEXEC)) < 0)
@@ -80,12 +126,21 @@ static ost_status claim(block *made, ost_error *error)
         fstat(file, &file_identity);
         own_pid = getpid();
     }
-    made->start = file_end;
+    block **spare = find_spare(made->bytes);
+    *is_reused = spare != NULL;
+    made->start = spare ? (*spare)->start : file_end;
     made->data =
         mmap(NULL, made->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, (off_t)made->start);
     if (made->data == MAP_FAILED)
         return ost_segment_fail(made->bytes, "mmap", error);
-    file_end += made->bytes;
+    if (!spare) {
+        file_end += made->bytes;
+    } else if ((*spare)->bytes == made->bytes) {
+        drop(spare);
+    } else {
+        (*spare)->start += made->bytes;
+        (*spare)->bytes -= made->bytes;
+    }
     return OST_OK;
 }
 
@@ -102,8 +157,9 @@ ost_status ost_arena_allocate(size_t bytes, char **data, ost_error *error)
     if (!made)
         return ost_fail_memory(error);
     *made = (block){.bytes = pages * page, .is_shared = true};
+    bool is_reused = false;
     take_lock();
-    ost_status status = claim(made, error);
+    ost_status status = claim(made, &is_reused, error);
     if (status == OST_OK) {
         made->next = blocks;
         blocks = made;
@@ -117,6 +173,8 @@ ost_status ost_arena_allocate(size_t bytes, char **data, ost_error *error)
     *data = made->data;
     if ((status = ost_segment_reserve(file, made->start, made->bytes, error)) != OST_OK)
         ost_arena_free(made->data);
+    else if (is_reused)
+        memset(made->data, 0, made->bytes);
     return status;
 }
 
@@ -143,9 +201,13 @@ void ost_arena_free(char *data)
     drop_lock();
     munmap(found->data, found->bytes);
     /* Peers may keep it mapped for long. */
-    if (!found->is_inherited)
-        punch_hole(found->start, found->bytes);
-    free(found);
+    if (found->is_inherited || punch_hole(found->start, found->bytes) || !found->is_shared) {
+        free(found);
+        return;
+    }
+    take_lock();
+    add_spare(found);
+    drop_lock();
 }
 
 bool ost_arena_locate(const char *data, size_t bytes, ost_arena_address *address)

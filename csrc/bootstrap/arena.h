@@ -1,9 +1,12 @@
 /* The arena: memory for tensors that node-local peers can map, and so read without a copy.
  *
- * A process has one anonymous file. Each block is a range of that file which is never used twice,
- * so a peer that maps or writes late cannot harm a later block. A forked child has none of the
- * blocks: touching one there is a segmentation fault, where sharing it would be a silent race. Any
- * thread may call. */
+ * A process has one anonymous file, and each block is a range of it. Freeing a block punches a hole
+ * there, and the range is not used again. Where the kernel cannot punch holes, later blocks reuse
+ * the range, so a peer may see one start with several lengths. The range of a block that was
+ * withdrawn from is never reused, so a peer that writes late cannot harm a later block.
+ *
+ * A forked child has none of the blocks: touching one there is a segmentation fault, where sharing
+ * it would be a silent race. Any thread may call. */
 #ifndef OST_BOOTSTRAP_ARENA_H
 #define OST_BOOTSTRAP_ARENA_H
 
@@ -18,6 +21,7 @@ typedef struct {
 
 /* Zeroed, page-aligned and reserved now. */
 OST_CHECKED ost_status ost_arena_allocate(size_t bytes, char **data, ost_error *error);
+/* Bytes that a peer may still write to must have been withdrawn. */
 void ost_arena_free(char *data);
 
 /* False unless all of those bytes lie in one block that is still shared. */
