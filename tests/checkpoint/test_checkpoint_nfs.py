@@ -1,4 +1,4 @@
-"""Checkpoints in a folder that hosts share. The NFS client is simulated: see support/nfs.py."""
+"""Checkpoints and the directory store on NFS, whose client is simulated: see support/nfs.py."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +12,7 @@ from support.nfs import remembering_misses
 import orthostrat
 from orthostrat import Layout, load_sharded, save_sharded
 from orthostrat._checkpoint.merge import merge
+from orthostrat._job.store_transport import DirectoryTransport
 from orthostrat._nfs import refresh
 
 PAIR = Layout({"mp": 2})
@@ -76,6 +77,19 @@ def test_loads_and_merges_find_a_checkpoint_that_another_host_has_since_saved(tm
                     save_sharded(folder, {"w": (np.arange(4), (None,))}, ALONE)
                 world.barrier()
                 assert read(folder) == [0, 1, 2, 3]
+
+
+def test_the_store_delivers_to_a_rank_that_was_missing_when_it_was_looked_up(tmp_path):
+    early, late = (DirectoryTransport(str(tmp_path), "job", rank, 0) for rank in range(2))
+    make = os.mkdir
+    with remembering_misses(tmp_path):
+        early.claim()
+        assert early.find(1) == 0
+        # Another host claims the rank, and the address comes with that rank's first message.
+        make(tmp_path / "orthostrat-job/1")
+        make(tmp_path / f"orthostrat-job/1/{late.address}")
+        early.post(1, late.address, b"reply")
+    assert late.collect() == [b"reply"]
 
 
 def test_a_loop_of_links_or_a_pipe_does_not_stop_a_load(tmp_path):

@@ -1,6 +1,12 @@
 """The CPU quotas of cgroups, which set the ranks' default number of threads."""
 
+import os
+import sys
+import uuid
+from pathlib import Path
+
 import pytest
+from support.processes import clean_environ, started
 
 from orthostrat._launch.cpu_quota import limit_cores
 
@@ -54,3 +60,30 @@ def test_the_tightest_quota_in_simulated_files_counts(tmp_path, member, root, fi
 
 def test_a_system_without_cgroups_has_no_quota(tmp_path):
     assert limit_cores(64, str(tmp_path)) == 64
+
+
+@pytest.mark.slow
+def test_a_real_quota_of_version_1_sets_the_threads_of_a_rank(tmp_path):
+    def threads_within(quota):
+        (cgroup / "cpu.cfs_quota_us").write_text(str(quota))
+        enter = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', cgroup]
+        run = [sys.executable, "-m", "orthostrat", "run", "-n", 1, script]
+        with started([*enter, *run], clean_environ()) as finish:
+            return int(finish().stdout.split()[-1])
+
+    (script := tmp_path / "threads.py").write_text(
+        "import os; print(os.environ['OMP_NUM_THREADS'])"
+    )
+    rows = [row.split(":", 2) for row in Path("/proc/self/cgroup").read_text().splitlines()]
+    own = [path for _, controllers, path in rows if "cpu" in controllers.split(",")]
+    if not own or limit_cores(len(os.sched_getaffinity(0))) < 2:
+        pytest.skip("it needs two cores, and the CPU controller of cgroup v1")
+    cgroup = Path(f"/sys/fs/cgroup/cpu{own[0]}/orthostrat-test-{uuid.uuid4().hex}")
+    try:
+        cgroup.mkdir()
+    except OSError as error:
+        pytest.skip(f"it cannot make a cgroup below its own: {error}")
+    try:
+        assert [threads_within(quota) for quota in (100_000, 200_000)] == [1, 2]
+    finally:
+        cgroup.rmdir()

@@ -30,7 +30,8 @@ def test_closed_groups_and_pairs_give_their_communicators_back(check):
         group.close()
 
     groups = [new_group(range(3), channel=f"held {number}") for number in range(7)]
-    with pytest.raises(BackendError, match="Too many communicators"):
+    # A member may hear of a peer's failure before it sees its own.
+    with pytest.raises((BackendError, PeerLostError), match="Too many communicators"):
         for group in groups:
             total(group)
     for group in groups:
