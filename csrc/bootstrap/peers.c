@@ -67,6 +67,7 @@ typedef struct {
     ost_segment page;
     connection *outgoing;
     inbox_entry *inbox;
+    _Atomic bool is_hello_delayed;
     bool has_disconnected;
 } peer;
 
@@ -264,6 +265,12 @@ static void receive_hello(ost_peers *peers, connection *from, int32_t rank, int 
     sender->state = OST_PEER_ALIVE;
 }
 
+static void receive_delay(ost_peers *peers, connection *from, int32_t rank)
+{
+    from->rank = rank;
+    peers->of[rank].is_hello_delayed = true;
+}
+
 static inbox_entry **find_inbox_entry(peer *sender, uint64_t tag)
 {
     inbox_entry **place = &sender->inbox;
@@ -322,7 +329,7 @@ static void receive(ost_peers *peers, connection *from, const long_message *whol
     else if (content->type == HELLO)
         receive_hello(peers, from, content->rank, *descriptor);
     else if (content->type == HELLO_DELAYED)
-        from->rank = content->rank;
+        receive_delay(peers, from, content->rank);
     else if (content->type == CONTROL)
         receive_control(peers, &peers->of[content->rank], content->control, descriptor);
     else if (content->type == FAILURE)
@@ -572,7 +579,8 @@ ost_record *ost_peers_record(const ost_peers *peers, int32_t rank)
 
 ost_peer_state ost_peers_state(ost_peers *peers, int32_t rank)
 {
-    if (peers->of[rank].state != OST_PEER_UNSEEN)
+    /* A connected rank's socket shows its end, so the launcher need not be asked. */
+    if (peers->of[rank].state != OST_PEER_UNSEEN || peers->of[rank].is_hello_delayed)
         return peers->of[rank].state;
     socket_name ended;
     snprintf(ended.text, sizeof ended.text, "%s/ended/%d", peers->prefix, rank);
