@@ -19,10 +19,10 @@ enum { PROTOCOL = 5 };
 enum { CONNECT_TRIES = 5000 };
 
 /* The kernel refuses to send a descriptor while a user has more of them in flight than the sender
- * may open, which happens whenever many ranks join at once. Such a send is retried. */
+ * may open, which happens whenever many ranks join at once. Such a send is retried for as long as
+ * it takes: any slow process of the user's can be the cause. */
 #define FIRST_RETRY_DELAY OST_MILLISECOND
 #define LONGEST_RETRY_DELAY (256 * OST_MILLISECOND)
-#define RETRY_LIMIT (60 * OST_SECOND)
 #define RETRY_LIMIT_AT_CLOSE (2 * OST_SECOND)
 
 /* What a rank shares with all others. */
@@ -79,6 +79,7 @@ struct ost_peers {
     int listener, poller, stop_signal, retry_timer, bell_descriptor;
     bool is_retry_scheduled;
     int64_t first_refusal, last_refusal; /* of those since a descriptor was last sent, or 0 */
+    int64_t none_ended_until;            /* how long the launcher's last answer is trusted */
     pthread_t thread;
     bool has_thread;
     connection *connections;
@@ -141,25 +142,25 @@ static void record_system_fault(ost_peers *peers, const char *action)
 {
     const char *remedy =
         errno == EMFILE ? "; a rank needs up to two for each peer on its host, so raise `ulimit -n`"
-        : errno == ETOOMANYREFS
-            ? "; this user's processes keep more descriptors in flight than `ulimit -n` allows"
-            : "";
+                        : "";
     if (peers->fault.status == OST_OK)
         ost_error_set(&peers->fault, OST_ERR_BACKEND, "cannot %s: %s%s", action, strerror(errno),
                       remedy);
+}
+
+static bool is_being_refused(const ost_peers *peers, int64_t now)
+{
+    return peers->last_refusal && now - peers->last_refusal < 16 * LONGEST_RETRY_DELAY;
 }
 
 /* The timer has the thread send the hellos that are owed, and ring the bell for other senders. */
 static void schedule_retry(ost_peers *peers)
 {
     const int64_t now = ost_now();
-    /* After a long pause, the earlier send was given up or this process was suspended. */
-    if (!peers->last_refusal || now - peers->last_refusal > RETRY_LIMIT / 4)
+    if (!is_being_refused(peers, now))
         peers->first_refusal = now;
     peers->last_refusal = now;
     const int64_t waited = now - peers->first_refusal;
-    if (waited > RETRY_LIMIT)
-        record_system_fault(peers, "pass shared memory to a peer");
     if (peers->is_retry_scheduled)
         return;
     const int64_t delay = waited < LONGEST_RETRY_DELAY ? waited : LONGEST_RETRY_DELAY;
@@ -203,9 +204,8 @@ static bool send_owed_hellos(ost_peers *peers)
 
 static void retry_sends(ost_peers *peers)
 {
-    uint64_t expirations;
-    if (read(peers->retry_timer, &expirations, sizeof expirations) < 0)
-        return;
+    /* Disarming the timer also makes it unreadable. */
+    timerfd_settime(peers->retry_timer, 0, &(struct itimerspec){0}, NULL);
     peers->is_retry_scheduled = false;
     send_owed_hellos(peers);
 }
@@ -300,6 +300,7 @@ static void record_report(ost_peers *peers, ost_control_message entry, int32_t r
     const ost_report report = {.reporter = reporter, .cause = *cause};
     if (!ost_epochs_record(&peers->epochs, entry.tag, entry.value, true, &report))
         record_system_fault(peers, "keep a peer's report");
+    peers->none_ended_until = 0; /* The reporter may know of an end that came since. */
     peers->reports++;
 }
 
@@ -577,19 +578,42 @@ ost_record *ost_peers_record(const ost_peers *peers, int32_t rank)
     return page ? &page->record : NULL;
 }
 
+static bool launcher_says_ended(const ost_peers *peers, const char *who)
+{
+    socket_name ended;
+    snprintf(ended.text, sizeof ended.text, "%s/ended/%s", peers->prefix, who);
+    int socket = ost_socket_connect(ended.text);
+    /* The launcher never accepts, so a full backlog is an answer too. */
+    const bool is_listening = socket >= 0 || errno == EAGAIN;
+    close_descriptor(&socket);
+    return is_listening;
+}
+
+/* One answer serves a whole pass over the ranks. If each waiting rank asked about each late one,
+ * the ranks of a large job would leave no CPU time for the late ones to start. */
+static bool has_any_rank_ended(ost_peers *peers)
+{
+    if (ost_now() < peers->none_ended_until)
+        return false;
+    if (launcher_says_ended(peers, "any"))
+        return true;
+    const int32_t local = peers->size < OST_MAX_HOST_RANKS ? peers->size : OST_MAX_HOST_RANKS;
+    peers->none_ended_until = ost_now() + 10 * OST_MICROSECOND * local;
+    return false;
+}
+
 ost_peer_state ost_peers_state(ost_peers *peers, int32_t rank)
 {
     /* A connected rank's socket shows its end, so the launcher need not be asked. */
     if (peers->of[rank].state != OST_PEER_UNSEEN || peers->of[rank].is_hello_delayed)
         return peers->of[rank].state;
-    socket_name ended;
-    snprintf(ended.text, sizeof ended.text, "%s/ended/%d", peers->prefix, rank);
     take_lock();
-    int socket = ost_socket_connect(ended.text);
-    /* The launcher never accepts, so a full backlog is an answer too. */
-    if (socket >= 0 || errno == EAGAIN)
-        mark_gone(peers, rank);
-    close_descriptor(&socket);
+    if (has_any_rank_ended(peers)) {
+        char number[16];
+        snprintf(number, sizeof number, "%d", rank);
+        if (launcher_says_ended(peers, number))
+            mark_gone(peers, rank);
+    }
     drop_lock();
     return peers->of[rank].state;
 }
@@ -602,6 +626,19 @@ ost_status ost_peers_check(ost_peers *peers, ost_error *error)
         *error = peers->fault;
     drop_lock();
     return status;
+}
+
+bool ost_peers_explain_delay(ost_peers *peers, ost_error *cause)
+{
+    take_lock();
+    bool is_delayed = is_being_refused(peers, ost_now());
+    drop_lock();
+    for (int32_t rank = 0; rank < peers->size; rank++)
+        is_delayed |= peers->of[rank].is_hello_delayed && peers->of[rank].state == OST_PEER_UNSEEN;
+    if (is_delayed)
+        ost_error_append(cause, "; ranks cannot share memory while this user's processes keep more "
+                                "descriptors in flight than `ulimit -n` allows");
+    return is_delayed;
 }
 
 bool ost_peers_send(ost_peers *peers, int32_t rank, ost_control_message control, int descriptor)

@@ -61,6 +61,10 @@ ost_peer_state ost_peers_state(ost_peers *peers, int32_t rank);
 /* OST_ERR_BACKEND if connecting has failed for good, as when ranks differ on the job's size. */
 OST_CHECKED ost_status ost_peers_check(ost_peers *peers, ost_error *error);
 
+/* If the kernel keeps refusing descriptors of this rank's or a peer's, appends that to the `cause`
+ * of a timeout and returns true. */
+bool ost_peers_explain_delay(ost_peers *peers, ost_error *cause);
+
 /* False if the message could not be sent yet. If the kernel refused the descriptor, this rank's
  * bell rings when it is time to try again. `descriptor`, or -1, stays the caller's. */
 bool ost_peers_send(ost_peers *peers, int32_t rank, ost_control_message control, int descriptor);

@@ -302,16 +302,20 @@ def host_number(environ: Mapping[str, str]) -> int:
     """Equal on processes that can reach each other's sockets, and so share memory."""
     name = environ.get(HOST_ID, "").strip()
     if not name:
-        with open("/proc/sys/kernel/random/boot_id") as boot:
-            name = boot.read() + os.readlink("/proc/self/ns/net")
+        try:
+            with open("/proc/sys/kernel/random/boot_id") as boot:
+                kernel = boot.read()
+        except FileNotFoundError:  # As under older releases of gVisor.
+            kernel = os.uname().nodename
+        name = kernel + os.readlink("/proc/self/ns/net")
     return int(digest(name)[:16], 16)
 
 
-def ended_address(environ: Mapping[str, str]) -> str:
+def ended_address(environ: Mapping[str, str], *, any_rank: bool = False) -> str:
     """Where a launcher listens once the rank with this environment has exited.
 
     Peers that look for the rank find this SOCK_SEQPACKET socket and report the rank lost, where
-    they would otherwise wait for it to start.
+    they would otherwise wait for it to start. They look only once there is a socket for `any_rank`.
     """
     place = discover(environ, environ.get("ORTHOSTRAT_STORE"))
-    return f"\0{socket_prefix(place.identity)}/ended/{place.rank}"
+    return f"\0{socket_prefix(place.identity)}/ended/{'any' if any_rank else place.rank}"

@@ -111,6 +111,7 @@ class Supervisor:
         self.wake_at = math.inf
         """When a subclass next needs `poll` called."""
         self._grace = grace
+        self._has_announced_an_end = False
         self._signal_for_children = 0
         """The signal from outside that a rank's children get once that rank has ended."""
         self._ending_groups: list[int] = []
@@ -183,7 +184,7 @@ class Supervisor:
                 for rank in self._reap():
                     self.on_exit(rank)
                     if self.running:
-                        _announce_end(rank, cleanup)
+                        self._announce_end(rank, cleanup)
                     if self._signal_for_children:
                         _try_signal(-rank.pid, self._signal_for_children)
                         self._ending_groups.append(rank.pid)
@@ -236,6 +237,17 @@ class Supervisor:
         os.close(rank.stderr.write_end)
         self.ranks.append(rank)
 
+    def _announce_end(self, rank: Rank, cleanup: ExitStack) -> None:
+        """Let peers that have not connected to this rank yet know that it will never come."""
+        addresses = [discovery.ended_address(rank.environ)]
+        if not self._has_announced_an_end:
+            addresses.append(discovery.ended_address(rank.environ, any_rank=True))
+        self._has_announced_an_end = True
+        for address in addresses:
+            marker = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            marker.bind(address)
+            marker.listen(socket.SOMAXCONN)
+
     def _kill(self) -> None:
         self._signal_for_children, self._ending_groups = 0, []
         self.stop(signal.SIGKILL)
@@ -280,10 +292,3 @@ def _try_signal(target: int, number: int) -> bool:
     except (ProcessLookupError, PermissionError):
         return False
     return True
-
-
-def _announce_end(rank: Rank, cleanup: ExitStack) -> None:
-    """Let peers that have not connected to this rank yet know that it will never come."""
-    marker = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-    marker.bind(discovery.ended_address(rank.environ))
-    marker.listen(socket.SOMAXCONN)

@@ -223,6 +223,18 @@ def test_an_interactive_shell_is_known_by_its_command_line(command, expected):
     assert is_interactive_shell(command.encode().split()) is expected
 
 
+def test_hosts_are_told_apart_by_name_where_the_kernel_has_no_boot_id(monkeypatch):
+    def missing(path):
+        raise FileNotFoundError(path)
+
+    def number(name):
+        monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", name, "", "", "")))
+        return discovery.host_number({})
+
+    monkeypatch.setattr(discovery, "open", missing, raising=False)
+    assert number("alpha") == number("alpha") != number("beta")
+
+
 def test_ended_address_is_short_and_particular_to_the_rank():
     base = {"WORLD_SIZE": "2", "ORTHOSTRAT_STORE": "/\udcff" + "long" * 100}
     first, second = (ended_address(base | {"RANK": rank}) for rank in "01")

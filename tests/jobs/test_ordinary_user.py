@@ -186,13 +186,6 @@ orthostrat.shutdown(); print("ended")
 
 
 @pytest.mark.slow
-def test_a_lasting_lack_of_room_is_named(start_pair):
-    with descriptors_in_flight():
-        errors = [finish(2 * DEADLINE).stderr for finish in start_pair("add_ranks()")]
-    assert re.search("BackendError.*descriptors in flight.*ulimit -n", "".join(errors))
-
-
-@pytest.mark.slow
 def test_part_of_the_suite_passes_for_an_unprivileged_user():
     files = [
         "jobs/test_job.py",
