@@ -160,6 +160,9 @@ static ost_status find_lost_members(ost_link *link, const ost_request *request, 
 
 static void explain_no_reply(const ost_link *link, const ost_request *request, ost_error *cause)
 {
+    if (link->kind == OST_LINK_SHM && link->comm->peers &&
+        ost_peers_explain_delay(link->comm->peers, cause))
+        return;
     const uint8_t *replies = request->lane->probe.replies;
     for (int32_t member = 0; member < link->size; member++) {
         const int32_t rank = link->members[member].rank;

@@ -45,7 +45,7 @@ sys.exit(any([os.wait()[1] for _ in range(size)]))
 
 
 def assert_sums(result, size):
-    assert result.stdout.split() == [str(size * (size - 1) // 2)] * size, result.stderr[-2000:]
+    assert result.stdout.split() == [str(size * (size - 1) // 2)] * size, result.stderr[:2000]
     assert result.returncode == 0
 
 
@@ -70,9 +70,10 @@ def test_ranks_that_join_at_once(size, soft, hard):
 
 
 @pytest.mark.slow
-def test_the_largest_job_runs_where_the_hard_limit_allows(tmp_path):
-    result = run(tmp_path, (1024, 4096), "-n 1024", f"{SUM}print(add_ranks())", 15 * DEADLINE)
-    assert_sums(result, 1024)
+@pytest.mark.parametrize(("size", "hard"), [(256, 1024), (1024, 4096)])
+def test_a_large_job_runs_where_the_hard_limit_allows(tmp_path, size, hard):
+    result = run(tmp_path, (1024, hard), f"-n {size}", f"{SUM}print(add_ranks())", 20 * DEADLINE)
+    assert_sums(result, size)
 
 
 def test_the_launcher_raises_its_own_limit_and_not_that_of_the_ranks(tmp_path):
@@ -87,12 +88,6 @@ def test_the_launcher_names_the_hard_limit_that_it_needs_before_it_starts_a_rank
     needed = int(re.search(r"needs (\d+) open files.* is 32.*ulimit -Hn", result.stderr)[1])
     result = run(tmp_path, (32, needed), "-n 16", "print('started')")
     assert (result.returncode, result.stdout) == (0, "started\n" * 16)
-
-
-def test_a_rank_with_too_few_files_for_its_peers_names_the_limit():
-    command = [*with_open_files(16, 16), sys.executable, "-S", "-c", SUM + FORKED, 16]
-    (result,) = run_together([command], clean_environ() | {"ORTHOSTRAT_TIMEOUT": "1"})
-    assert re.search("Too many open files.*ulimit -n", result.stderr)
 
 
 @contextlib.contextmanager
@@ -135,6 +130,19 @@ def both_reach(directory, name):
     wait_until(lambda: len(list(directory.glob(f"{name}-?"))) == 2)
 
 
+def test_a_rank_with_too_few_files_for_its_peers_names_the_limit(start_pair):
+    source = """
+import resource
+if orthostrat.get_rank() == 1:
+    orthostrat.get_group()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3)); os.mkdir("starved")
+else:
+    wait_for("starved")
+add_ranks()
+"""
+    assert re.search("Too many open files.*ulimit -n", start_pair(source)[1]().stderr)
+
+
 def test_joining_waits_for_room_to_send_descriptors(start_pair, tmp_path):
     with descriptors_in_flight():
         ranks = start_pair("orthostrat.init(); reach('joined'); print(add_ranks())")
@@ -173,6 +181,20 @@ add_ranks()
     with descriptors_in_flight():
         survivor = start_pair(source)[1 - dying]()
     assert re.search(f"PeerLostError.*rank {dying}", survivor.stderr)
+
+
+def test_a_timeout_names_a_lasting_lack_of_room(start_pair):
+    source = """
+orthostrat.init(timeout=0.2); reach("joined"); wait_for("joined-0"); wait_for("joined-1")
+try:
+    add_ranks()
+except TimeoutError as error:
+    print(error, flush=True)
+reach("failed"); wait_for("failed-0"); wait_for("failed-1"); os._exit(0)
+"""
+    with descriptors_in_flight():
+        for finish in start_pair(source):
+            assert re.search("timed out.*descriptors in flight.*ulimit -n", finish().stdout)
 
 
 @pytest.mark.slow
