@@ -19,12 +19,12 @@ class _MemoryOwner:
     Meanwhile torch refuses to resize the storage, so this object also serves as its `resize_`.
     """
 
-    __slots__ = ("__weakref__", "_memory", "_served")
+    __slots__ = ("__weakref__", "_memory", "_proxy", "_served")
 
     def __init__(self, storage: Any, pointer_only: Any) -> None:
         self._served, self._memory = storage, pointer_only
         storage._swap_data_ptr_(pointer_only)
-        storage.resize_ = weakref.proxy(self)
+        storage.resize_ = self._proxy = weakref.proxy(self)
 
     def itself(self) -> _MemoryOwner:
         """Turns the weak proxy into a strong reference."""
@@ -46,8 +46,8 @@ class _MemoryOwner:
         # If two threads made owners at once, only one has the memory, and that one is resizable.
         if storage.data_ptr() == memory.data_ptr() and memory.resizable():
             storage._swap_data_ptr_(memory)
-        if storage.resizable():
-            storage.__dict__.pop("resize_", None)
+        if storage.__dict__.get("resize_") is self._proxy:
+            del storage.resize_
 
 
 def keep_memory(tensor: Any) -> object:

@@ -156,6 +156,18 @@ def test_other_reductions_and_receives(device):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
+def test_fsdp2_divides_gradients_by_a_chosen_factor(device):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+
+    model = fully_shard(torch.nn.Linear(4, 4), mesh=init_device_mesh("cpu", (2,)))
+    model.set_gradient_divide_factor(8.0)
+    model(torch.full((1, 4), dist.get_rank() + 1.0)).sum().backward()
+    assert_equal(model.weight.grad.full_tensor(), torch.full((4, 4), 3 / 8))
+
+
+@pytest.mark.ranks(2)
 def test_calls_for_which_torch_looks_for_a_backend(device):
     rank, world, functional = dist.get_rank(), dist.group.WORLD, torch.ops._c10d_functional
     own, out = torch.full((2,), rank + 1.0), torch.zeros(4)
@@ -191,3 +203,9 @@ def test_the_profiler_sees_the_events_that_it_sees_of_gloo(gloo):
     ours = profiled_events(None)
     assert len(ours) == 10
     assert ours == profiled_events(gloo)
+
+    model = DDP(torch.nn.Linear(4, 4))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model(torch.ones(4)).sum().backward()
+    (event,) = (each for each in profile.events() if each.name == "orthostrat:all_reduce")
+    assert (event.input_shapes, event.is_async) == ([[20]], True)

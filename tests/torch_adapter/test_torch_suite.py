@@ -1,6 +1,7 @@
 """Every test of torch's own backend suite that Gloo passes on 3 CPU ranks passes on our backend."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -24,7 +25,11 @@ def run_suite(backend, names, folder):
     results = folder / f"{backend}.json"
     command = [sys.executable, RUNNER, backend, names, "--profiler", "--json", results]
     command += ["--plugin", "orthostrat.torch"]
-    (ended,) = run_together([command], clean_environ(), folder, timeout=900)
+    # The runner must find whatever this process finds, expecttest included.
+    environ = clean_environ()
+    paths = environ.get("PYTHONPATH"), os.environ.get("PYTHONPATH")
+    environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    (ended,) = run_together([command], environ, folder, timeout=900)
     assert ended.stdout.rstrip().endswith(" skipped"), ended.stderr
     return json.loads(results.read_text())
 
