@@ -6,6 +6,7 @@ sockets. It exempts root from this.
 
 import array
 import contextlib
+import functools
 import os
 import re
 import socket
@@ -88,6 +89,22 @@ def test_the_launcher_names_the_hard_limit_that_it_needs_before_it_starts_a_rank
     assert (result.returncode, result.stdout) == (0, "started\n" * 16)
 
 
+@functools.cache
+def is_sending_refused():
+    source = """
+import errno, socket
+sender, receiver = socket.socketpair()
+try:
+    socket.send_fds(sender, [b"x"], [0])
+except OSError as error:
+    print(errno.errorcode[error.errno])
+"""
+    command = [*with_open_files(128, 128), sys.executable, "-S", "-c", source]
+    (result,) = run_together([command], clean_environ())
+    assert result.returncode == 0, result.stderr
+    return result.stdout == "ETOOMANYREFS\n"
+
+
 @contextlib.contextmanager
 def descriptors_in_flight():
     """While it lasts, this user's processes with a limit of 128 files can send no descriptor."""
@@ -95,6 +112,8 @@ def descriptors_in_flight():
     with sender, receiver, open(os.devnull) as file:
         rights = array.array("i", [file.fileno()] * 200)
         sender.sendmsg([b"x"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)])
+        if not is_sending_refused():
+            pytest.skip("this kernel does not limit the descriptors that a user has in flight")
         yield
 
 
@@ -182,13 +201,21 @@ add_ranks()
 
 
 def test_a_timeout_names_a_lasting_lack_of_room(start_pair):
+    # A rank learns of the refusal as it adds a connection, so it waits for a second socket.
     source = """
+def count_sockets():
+    paths = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
+    return sum("socket:" in os.path.realpath(path) for path in paths)
 orthostrat.init(timeout=0.2); reach("joined"); wait_for("joined-0"); wait_for("joined-1")
+while count_sockets() < 2:
+    time.sleep(0.005)
 try:
     add_ranks()
 except TimeoutError as error:
     print(error, flush=True)
-reach("failed"); wait_for("failed-0"); wait_for("failed-1"); os._exit(0)
+finally:
+    reach("failed")
+wait_for("failed-0"); wait_for("failed-1"); os._exit(0)
 """
     with descriptors_in_flight():
         for finish in start_pair(source):
