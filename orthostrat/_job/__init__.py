@@ -13,6 +13,7 @@ import sys
 
 from orthostrat import _core
 from orthostrat._errors import BackendError
+from orthostrat._job.inherited import remember_at_fork
 from orthostrat._job.settings import (
     DEFAULT_TIMEOUT,
     check_place,
@@ -43,6 +44,7 @@ class _State:
 
 _state = _State()
 os.register_at_fork(after_in_child=_state.__init__)  # type: ignore[misc]
+os.register_at_fork(after_in_child=remember_at_fork)
 
 
 def _start(settings: Settings) -> None:

@@ -6,6 +6,7 @@ import os
 import sys
 
 from orthostrat._errors import BackendError
+from orthostrat._job.inherited import inherited_environ
 from orthostrat._job.launchers import (
     LAUNCHERS,
     LIGHTNING,
@@ -241,6 +242,17 @@ def _find_local_rank(
     return 0 if size in hosts else rank
 
 
+def _has_parents_local_rank(environ: Mapping[str, str], rank: int) -> bool:
+    """Whether LOCAL_RANK may be the value that all children of one parent inherit."""
+    if not _spawner():
+        return False
+    inherited = inherited_environ()
+    if inherited is None:
+        return environ.get("RANK") != str(rank)
+    is_unchanged = inherited.get("LOCAL_RANK") == environ.get("LOCAL_RANK")
+    return is_unchanged and not inherited.get("RANK") == environ.get("RANK") == str(rank)
+
+
 def _local_rank_names(environ: Mapping[str, str], rank: int, size: int) -> list[str]:
     """The variables that may hold the local rank of a process that was given its rank and size."""
     agreeing = [
@@ -248,11 +260,12 @@ def _local_rank_names(environ: Mapping[str, str], rank: int, size: int) -> list[
         for launcher in _launchers_of(environ, size, None)
         if environ.get(launcher.rank) == str(rank)
     ]
-    # LOCAL_RANK may count the ranks of another job, or be the parent's, which all children inherit.
+    names = ["LOCAL_RANK", *(name for launcher in agreeing for name in launcher.local_rank)]
     is_other_job = environ.get("WORLD_SIZE", str(size)).strip() != str(size)
-    is_parents = _spawner() and environ.get("RANK", str(rank)) != str(rank)
-    names = [] if is_other_job or is_parents else ["LOCAL_RANK"]
-    return names + [name for launcher in agreeing for name in launcher.local_rank]
+    if is_other_job or _has_parents_local_rank(environ, rank):
+        names = [name for name in names if name != "LOCAL_RANK"]
+    # Hugging Face's libraries write -1 for a process that is not distributed.
+    return [name for name in names if environ.get(name, "").strip().isdecimal()]
 
 
 def discover(

@@ -6,6 +6,7 @@ import struct
 import sys
 
 import pytest
+from support.processes import clean_environ, run_together
 
 from orthostrat import BackendError
 from orthostrat._job import discovery
@@ -193,23 +194,63 @@ def test_a_given_rank_and_size_override_even_bad_variables():
 
 
 @pytest.mark.parametrize(
-    ("variables", "is_child", "expected"),
+    ("variables", "parents", "expected"),
     [
-        ("LOCAL_RANK=1", False, 1),
-        ("LOCAL_RANK=1", True, 1),
-        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1", True, 1),
-        ("RANK=2 WORLD_SIZE=8 LOCAL_RANK=2", False, 2),
-        pytest.param("RANK=0 WORLD_SIZE=8 LOCAL_RANK=0", True, 5, id="the parent's"),
-        pytest.param("RANK=0 WORLD_SIZE=1 LOCAL_RANK=0", False, 5, id="another job's"),
-        (f"{SRUN} SLURM_LOCALID=1", False, 1),
-        (f"{ONE_TASK} SLURM_LOCALID=0", True, 5),
+        ("LOCAL_RANK=1", None, 1),
+        ("LOCAL_RANK=1", "", 1),
+        ("LOCAL_RANK=1", "LOCAL_RANK=0", 1),
+        ("LOCAL_RANK=0", "LOCAL_RANK=0", 5),
+        ("RANK=5 LOCAL_RANK=0", "LOCAL_RANK=0", 5),
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=0", "LOCAL_RANK=0", 5),
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1", "", 1),
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1", "RANK=5 LOCAL_RANK=1", 1),
+        ("RANK=0 WORLD_SIZE=8 LOCAL_RANK=1", "RANK=0 LOCAL_RANK=0", 1),
+        ("RANK=2 WORLD_SIZE=8 LOCAL_RANK=2", None, 2),
+        ("RANK=0 WORLD_SIZE=8 LOCAL_RANK=0", "RANK=0 LOCAL_RANK=0", 5),
+        pytest.param("RANK=0 WORLD_SIZE=1 LOCAL_RANK=0", None, 5, id="another job's"),
+        ("LOCAL_RANK=-1", None, 5),
+        ("LOCAL_RANK=", None, 5),
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=-1", None, 5),
+        (f"{SRUN} SLURM_LOCALID=1 LOCAL_RANK=-1", None, 1),
+        (f"{SRUN} SLURM_LOCALID=1", None, 1),
+        (f"{ONE_TASK} SLURM_LOCALID=0", "", 5),
     ],
 )
-def test_a_given_rank_keeps_a_local_rank_that_is_its_own(
-    variables, is_child, expected, monkeypatch
-):
-    monkeypatch.setattr(discovery, "_spawner", lambda: "children of 1" * is_child)
+def test_a_given_rank_keeps_a_local_rank_that_is_its_own(variables, parents, expected, monkeypatch):
+    if parents is not None:
+        monkeypatch.setattr(discovery, "_spawner", lambda: "children of 1")
+        monkeypatch.setattr(discovery, "inherited_environ", lambda: environ(parents))
     assert discover(environ(variables), given=(5, 8))[:3] == (5, 8, expected)
+
+
+CHILDREN = """
+import multiprocessing, os
+
+def child(own):
+    os.environ.update(own)
+    import orthostrat
+    orthostrat.init("dry", rank=3, world_size=4)
+    print(orthostrat.get_local_rank(), flush=True)
+
+def run(method, **own):
+    process = multiprocessing.get_context(method).Process(target=child, args=[own])
+    process.start()
+    process.join()
+
+if __name__ == "__main__":
+    os.environ["LOCAL_RANK"] = "0"
+    run("fork")
+    import orthostrat
+    for method in ("fork", "spawn", "forkserver"):
+        run(method)
+        run(method, LOCAL_RANK="1")
+"""
+
+
+def test_children_tell_their_own_local_rank_from_their_parents(tmp_path):
+    (tmp_path / "script.py").write_text(CHILDREN)
+    (result,) = run_together([[sys.executable, "-S", "script.py"]], clean_environ(), tmp_path)
+    assert result.stdout.split() == ["3", *["3", "1"] * 3], result.stderr
 
 
 @pytest.mark.parametrize(
