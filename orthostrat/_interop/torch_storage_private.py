@@ -1,69 +1,78 @@
 """Keeps the memory of a CPU torch tensor allocated while an asynchronous call uses it.
 
-A reference to a storage is not enough, as `storage.resize_(0)` frees its memory. Importing this
-module does not import torch.
+A reference to a storage is not enough, as `storage.resize_(0)` frees its memory. So that method is
+overridden during the call. Resizes from C++ bypass the override. Stopping those would need the
+storage marked as not resizable, which breaks programs that never wait for a finished call, and
+cannot be told from the permanent mark that `numpy()` sets.
+
+Importing this module does not import torch.
 """
 
 from __future__ import annotations
 
 import sys
-import weakref
 
 from orthostrat._interop.torch_private import hide_from_compiler
 from orthostrat._typing import Any
 
 
-class _MemoryOwner:
-    """Owns a storage's memory until it is dropped. The storage still points at that memory.
+class _ResizeOverride:
+    """Serves as a storage's `resize_` until the last hold on it is dropped, or the first resize."""
 
-    Meanwhile torch refuses to resize the storage, so this object also serves as its `resize_`.
-    """
+    __slots__ = ("_old_memory", "holds", "storage")
 
-    __slots__ = ("__weakref__", "_memory", "_proxy", "_served")
-
-    def __init__(self, storage: Any, pointer_only: Any) -> None:
-        self._served, self._memory = storage, pointer_only
-        storage._swap_data_ptr_(pointer_only)
-        storage.resize_ = self._proxy = weakref.proxy(self)
-
-    def itself(self) -> _MemoryOwner:
-        """Turns the weak proxy into a strong reference."""
-        return self
+    def __init__(self, storage: Any) -> None:
+        self.storage, self.holds = storage, 0
 
     def __call__(self, size: int) -> Any:
         """Gives the storage new memory, as torch does, but leaves the old memory allocated."""
-        storage = self._served
+        storage, make = self.storage, type(self.storage)
+        if storage.__dict__.get("resize_") is not self:
+            return storage.resize_(size)
+        # torch knows shared and pinned memory by its owner, so that must remain the storage.
+        if not storage.resizable() or storage.is_shared() or storage.is_pinned():
+            return make.resize_(storage, size)
         if size != storage.nbytes():
-            resized = type(storage)(device="cpu") if size == 0 else storage.clone().resize_(size)
+            resized = make(device="cpu") if size == 0 else storage.clone().resize_(size)
             # torch swaps only storages of equal size, unless one is empty.
-            storage._swap_data_ptr_(type(storage)(device="cpu"))
+            self._old_memory = make(device="cpu")
+            storage._swap_data_ptr_(self._old_memory)
             storage._swap_data_ptr_(resized)
-            del storage.resize_
+            storage.__dict__.pop("resize_", None)
         return storage
 
+
+class _Hold:
+    """One call's share in the override.
+
+    No function is called between reading the storage's attributes and changing them, so Python does
+    not switch threads there. A lock could deadlock in `__del__`.
+    """
+
+    __slots__ = ("_override",)
+
+    def __init__(self, storage: Any) -> None:
+        attributes, override = storage.__dict__, _ResizeOverride(storage)
+        if "resize_" not in attributes:
+            attributes["resize_"] = override
+        elif attributes["resize_"].__class__ is _ResizeOverride:
+            override = attributes["resize_"]
+        override.holds += 1
+        self._override = override
+
     def __del__(self) -> None:
-        storage, memory = self._served, self._memory
-        # If two threads made owners at once, only one has the memory, and that one is resizable.
-        if storage.data_ptr() == memory.data_ptr() and memory.resizable():
-            storage._swap_data_ptr_(memory)
-        if storage.__dict__.get("resize_") is self._proxy:
-            del storage.resize_
+        override = self._override
+        attributes = override.storage.__dict__
+        override.holds -= 1
+        if not override.holds and "resize_" in attributes and attributes["resize_"] is override:
+            del attributes["resize_"]
 
 
 def keep_memory(tensor: Any) -> object:
     """Returns an object that keeps the tensor's memory allocated, as far as torch allows."""
     storage = tensor.untyped_storage()
-    if not storage.resizable():
-        owner = storage.__dict__.get("resize_")
-        return storage if owner is None else owner.itself()
-    # torch knows shared and pinned memory by its owner, so that must remain the storage.
-    if not tensor.is_cpu or storage.is_shared() or tensor.is_pinned():
-        return storage
-    if not hasattr(storage, "_swap_data_ptr_"):
-        return storage
-    point_at = sys.modules["torch"]._C._construct_storage_from_data_pointer
-    return _MemoryOwner(storage, point_at(storage.data_ptr(), storage.device, storage.nbytes()))
+    return _Hold(storage) if tensor.is_cpu and hasattr(storage, "_swap_data_ptr_") else storage
 
 
 if sys.modules.get("torch"):
-    hide_from_compiler(_MemoryOwner, keep_memory)
+    hide_from_compiler(_ResizeOverride, _Hold, keep_memory)

@@ -27,7 +27,7 @@ ATTRIBUTES = {
         autograd.function.BackwardCFunction autograd.function.BackwardCFunction._sequence_nr""",
     "torch._C": """_has_storage _storage_Use_Count _current_graph_task_id _current_autograd_node
         _are_functorch_transforms_active _get_tracing_state _len_torch_dispatch_stack
-        Argument.name Argument.default_value _construct_storage_from_data_pointer
+        Argument.name Argument.default_value
         _autograd._record_function_with_args_enter _autograd._record_function_with_args_exit
         _dynamo.eval_frame.set_code_exec_strategy _dynamo.eval_frame._FrameExecStrategy
         _dynamo.eval_frame._FrameAction.SKIP _distributed_c10d._resolve_process_group

@@ -27,7 +27,7 @@ int ost_py_view_peek(PyObject *object, ost_tensor *tensor);
 /* Call once on a hold that outlives the call, so that the program cannot swap the memory away. */
 int ost_py_view_pin(ost_py_hold *hold);
 
-/* As ost_py_view_pin, for a CPU tensor. The memory also survives a resize of torch's storage. */
+/* As ost_py_view_pin, for a CPU tensor. The memory also survives torch's `storage.resize_`. */
 int ost_py_view_pin_memory(ost_py_hold *hold);
 
 /* Finds the current stream of the tensor's framework. Returns 1 if it names one, and else 0. */
