@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orthostrat import CollectiveTimeoutError, Task
+from orthostrat import CollectiveTimeoutError, Group, Task
 from orthostrat._core import _require_order
 from orthostrat._interop import torch_backend_private, torch_private
 from orthostrat._interop.frameworks import alias_methods
@@ -54,11 +54,13 @@ class ProcessGroup(GroupBase):
             return _profiler.record(method.__name__.lstrip("_"), operands[-1], call)
         timeout = options if type(options) is timedelta else getattr(options, "timeout", _UNSET)
         plain = sync = not getattr(options, "asyncOp", True)
+        group = self._group
         if timeout > _UNSET:
-            plain, method = False, partial(self._post_with_timeout, timeout, method)
+            # A call's own timeout replaces the group's, even if it is longer.
+            plain, group = False, group._with_timeout(timeout.total_seconds())
         staging = None
         try:
-            task = method(*operands, *rest, sync_op=plain)
+            task = method(group, *operands, *rest, sync_op=plain)
         except ValueError:
             staging = Staging()
         if staging:
@@ -68,7 +70,7 @@ class ProcessGroup(GroupBase):
                 first = staging.of_input(out)
             else:
                 first = staging.of_output(out, is_input=tensor is _IN_PLACE)
-            task = method(first, *map(staging.of_input, operands[1:]), *rest, sync_op=plain)
+            task = method(group, first, *map(staging.of_input, operands[1:]), *rest, sync_op=plain)
         if plain:
             if staging:
                 staging.write_back()
@@ -82,17 +84,6 @@ class ProcessGroup(GroupBase):
             work.wait()
         return work
 
-    def _post_with_timeout(
-        self, timeout: timedelta, method: Any, *arguments: Any, sync_op: bool
-    ) -> Any:
-        """A call's own timeout replaces the group's, even if it is longer."""
-        usual = self._group.timeout
-        self._group._set_timeout(timeout.total_seconds())
-        try:
-            return method(*arguments, sync_op=sync_op)
-        finally:
-            self._group._set_timeout(usual)
-
     def _work(self, outputs: list[Tensor], timeout: timedelta) -> Work:
         work = Work(outputs, self._completer)
         if timeout > _UNSET:
@@ -105,7 +96,7 @@ class ProcessGroup(GroupBase):
         tensor = only(tensors)
         op = reduction(opts, tensor)
         if not tensor.is_sparse:
-            return self._run(opts, self._group.all_reduce, tensor, _IN_PLACE, op)
+            return self._run(opts, Group.all_reduce, tensor, _IN_PLACE, op)
         if op != "sum":
             raise ValueError(f"a sparse all_reduce can only SUM numbers, but got {op!r}")
         return self._as_one_event("sparse_all_reduce", tensor, self._sum_sparse, tensor, opts)
@@ -124,40 +115,40 @@ class ProcessGroup(GroupBase):
 
     def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
         use = _ONLY_READ if _root(opts) == self._group.rank else _IN_PLACE
-        return self._run(opts, self._group.broadcast, only(tensors), use, _root(opts))
+        return self._run(opts, Group.broadcast, only(tensors), use, _root(opts))
 
     def reduce(self, tensors: Any, opts: Any = 0) -> Work:
         tensor = only(tensors)
         op = reduction(None if isinstance(opts, int) else opts, tensor)
         use = _IN_PLACE if _root(opts) == self._group.rank else _ONLY_READ
-        return self._run(opts, self._group.reduce, tensor, use, _root(opts), op)
+        return self._run(opts, Group.reduce, tensor, use, _root(opts), op)
 
     def all_gather_single(self, output: Any, input: Tensor, opts: Any = None) -> Work:
-        return self._run(opts, self._group.all_gather, output, input)
+        return self._run(opts, Group.all_gather, output, input)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self.all_gather_single(_parts(outputs), only(inputs), opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Any, opts: Any = None) -> Work:
-        return self._run(opts, self._group.reduce_scatter, output, input, reduction(opts, output))
+        return self._run(opts, Group.reduce_scatter, output, input, reduction(opts, output))
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self.reduce_scatter_single(only(outputs), _parts(inputs), opts)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = 0) -> Work:
         parts = _parts(outputs) if _root(opts) == self._group.rank else None
-        return self._run(opts, self._group.gather, parts, only(inputs), _root(opts))
+        return self._run(opts, Group.gather, parts, only(inputs), _root(opts))
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = 0) -> Work:
         whole = output if _root(opts) == self._group.rank else None
-        return self._run(opts, self._group.gather, whole, input, _root(opts))
+        return self._run(opts, Group.gather, whole, input, _root(opts))
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = 0) -> Work:
         parts = _parts(inputs) if _root(opts) == self._group.rank else None
-        return self._run(opts, self._group.scatter, only(outputs), parts, _root(opts))
+        return self._run(opts, Group.scatter, only(outputs), parts, _root(opts))
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        return self._run(opts, self._group.all_to_all, list(outputs), list(inputs))
+        return self._run(opts, Group.all_to_all, list(outputs), list(inputs))
 
     def all_to_all_single(
         self,
@@ -169,15 +160,7 @@ class ProcessGroup(GroupBase):
     ) -> Work:
         outputs = _split(output, output_split_sizes, self._group.nranks, "output")
         inputs = _split(input, input_split_sizes, self._group.nranks, "input")
-        return self._run(opts, self._all_to_all, output, input, outputs, inputs)
-
-    def _all_to_all(
-        self, out: Tensor, tensor: Tensor, out_sizes: list[int], sizes: list[int], sync_op: bool
-    ) -> Any:
-        counts, out_counts = _in_rows(sizes, tensor), _in_rows(out_sizes, out)
-        return self._group.all_to_all(
-            out, tensor, counts=counts, out_counts=out_counts, sync_op=sync_op
-        )
+        return self._run(opts, _all_to_all, output, input, outputs, inputs)
 
     def barrier(self, opts: Any = None) -> Work:
         # As on torch's NCCL, a barrier also waits for the group's and the stream's earlier work.
@@ -187,20 +170,12 @@ class ProcessGroup(GroupBase):
             devices = getattr(opts, "device_ids", None) or [None]
             torch.cuda.current_stream(devices[0]).synchronize()
         earlier = self._completer.unfinished()
-        work = self._run(opts, self._barrier, [], _IN_PLACE)
+        work = self._run(opts, _barrier, [], _IN_PLACE)
         if getattr(opts, "asyncOp", True):
             work.callbacks += tuple(earlier)
         else:
             await_callbacks(earlier)
         return work
-
-    def _barrier(self, no_tensors: object, sync_op: bool) -> Any:
-        try:
-            return self._group.barrier(sync_op=sync_op)
-        except CollectiveTimeoutError as error:
-            # Programs park ranks in a barrier during long work, and then need a longer limit.
-            error.args = (f"{error} (a longer timeout can be given to the process group)",)
-            raise
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -234,9 +209,11 @@ class ProcessGroup(GroupBase):
             return self._each(self.allreduce, opts, tensors)
         # As on Gloo, all are read before any is written, so a shared element is reduced once.
         staging = Staging()
-        combined = self._each(self.allreduce, opts, [staging.copy(tensor) for tensor in tensors])
-        work = self._work(list(tensors), timedelta(seconds=combined.seconds_allowed or 0))
-        work.posted(combined.tasks or (), staging)
+        copies = [staging.copy(tensor) for tensor in tensors]
+        work = CombinedWork([self.allreduce(copy, opts) for copy in copies], self._completer)
+        work.copy_back_to(list(tensors), staging)
+        if self._coalesced is not None:
+            self._coalesced.append(work)
         return work
 
     def _each_pair(
@@ -295,6 +272,22 @@ class ProcessGroup(GroupBase):
 
 alias_methods(ProcessGroup, torch_backend_private.PROCESS_GROUP_METHODS)
 torch_private.hide_from_compiler(ProcessGroup)
+
+
+def _all_to_all(
+    group: Group, out: Tensor, tensor: Tensor, out_sizes: list[int], sizes: list[int], sync_op: bool
+) -> Any:
+    counts, out_counts = _in_rows(sizes, tensor), _in_rows(out_sizes, out)
+    return group.all_to_all(out, tensor, counts=counts, out_counts=out_counts, sync_op=sync_op)
+
+
+def _barrier(group: Group, no_tensors: object, sync_op: bool) -> Any:
+    try:
+        return group.barrier(sync_op=sync_op)
+    except CollectiveTimeoutError as error:
+        # Programs park ranks in a barrier during long work, and then need a longer limit.
+        error.args = (f"{error} (a longer timeout can be given to the process group)",)
+        raise
 
 
 def _root(options: Any) -> int:

@@ -252,6 +252,11 @@ class CombinedWork(Work):
         self.seconds_allowed = works[0].seconds_allowed if works else None
         self._works = works
 
+    def copy_back_to(self, outputs: list[Tensor], staging: Staging) -> None:
+        """For works that fill the copies in `staging`. Each work writes back its own first."""
+        self._outputs = outputs
+        self.posted(self._posted_tasks(), staging)
+
     def _finish(self) -> None:
         for work in self._works:
             work._finish()

@@ -60,6 +60,45 @@ def run_aliasing_calls(group, asynchronous, device):
     return [each.cpu() for each in (*results, x)]
 
 
+def check_premultiplied_aliases(device):
+    """PREMUL_SUM stages each call, inside the staging of the aliased tensors."""
+    op, gate = dist._make_nccl_premul_sum(3.0), dist.new_group()
+    total = 3 * (2 * fresh(4, 4) + 100 - 200 * dist.get_rank())
+
+    def coalesced(views):
+        return dist.all_reduce_coalesced(views, op, async_op=True).wait
+
+    def managed(views, function=dist.all_reduce):
+        with dist._coalescing_manager(async_ops=True) as manager:
+            for view in views:
+                function(view, op)
+        return manager.wait
+
+    def scattered(views):
+        return managed(views, lambda x, op: dist.reduce_scatter_tensor(x[:, 0], x[2:], op))
+
+    def posted_first_on_rank_0(post, views):
+        is_gated = device == "cpu"
+        if is_gated and dist.get_rank():
+            dist.barrier(gate)
+        wait = post(views)
+        if is_gated and not dist.get_rank():
+            dist.barrier(gate)
+        wait()
+
+    def worked(views):
+        options = dist.AllreduceCoalescedOptions()
+        options.reduceOp = op
+        return dist.group.WORLD.allreduce_coalesced(views, options).wait
+
+    for post in (coalesced, managed, worked):
+        for views in REDUCED[:3]:
+            posted_first_on_rank_0(post, views(x := fresh(4, 4)))
+            assert_equal(x, total)
+    posted_first_on_rank_0(scattered, [x := fresh(4, 4)] * 2)
+    assert_equal(x[:, 0], total[2 + dist.get_rank()])
+
+
 @on_devices(2)
 def test_coalesced_calls_that_share_memory_give_gloos_results(device, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -67,6 +106,7 @@ def test_coalesced_calls_that_share_memory_give_gloos_results(device, monkeypatc
     assert_equal(expected[0], 2 * torch.arange(16.0, device="cpu").view(4, 4) + 100)
     for asynchronous in (False, True):
         assert_equal(run_aliasing_calls(None, asynchronous, device), expected)
+    check_premultiplied_aliases(device)
 
 
 @on_devices(2)

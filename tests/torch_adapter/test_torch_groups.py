@@ -1,5 +1,6 @@
 """A process group's timeout, name, splitting and monitored barrier."""
 
+import sys
 import time
 from datetime import timedelta
 from unittest import mock
@@ -53,8 +54,14 @@ def test_set_timeout_reaches_every_tag_and_a_calls_own_timeout_wins(device, tmp_
         fails(CollectiveTimeoutError, "'b0'", [1], dist.recv, one, 1, tagged, tag=3)
     wait_for_rank_0(tmp_path)
     time.sleep(0.3 * rank)
-    dist.monitored_barrier(patient, timedelta(seconds=60))
-    assert patient._group.timeout == 0.1
+    # Other threads share the group, so its timeout must not change at any point in the call.
+    seen = set()
+    sys.setprofile(lambda *_: seen.add(patient._group.timeout))
+    try:
+        dist.monitored_barrier(patient, timedelta(seconds=60))
+    finally:
+        sys.setprofile(None)
+    assert seen == {patient._group.timeout} == {0.1}
 
 
 @pytest.mark.ranks(3)

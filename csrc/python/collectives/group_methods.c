@@ -178,6 +178,18 @@ static PyObject *set_timeout(PyObject *self, PyObject *seconds)
     Py_RETURN_NONE;
 }
 
+/* For one call with a timeout of its own, which other threads' calls must not get. */
+static PyObject *with_timeout(PyObject *self, PyObject *seconds)
+{
+    int64_t timeout;
+    if (ost_py_read_timeout(seconds, &timeout) < 0)
+        return NULL;
+    ost_py_group *copy = ost_py_group_copy((ost_py_group *)self);
+    if (copy)
+        copy->timeout = timeout;
+    return (PyObject *)copy;
+}
+
 /* Only before the handle's first call, as pending requests point to its label. */
 static PyObject *set_name(PyObject *self, PyObject *name)
 {
@@ -295,6 +307,7 @@ static PyMethodDef methods[] = {
     {"_abort", abort_group, METH_NOARGS, NULL},
     {"_recv_any", recv_any, METH_O, NULL},
     {"_set_timeout", set_timeout, METH_O, NULL},
+    {"_with_timeout", with_timeout, METH_O, NULL},
     {"_set_name", set_name, METH_O, NULL},
     {"__enter__", itself, METH_NOARGS, NULL},
     {"__exit__", close_group, METH_VARARGS, NULL},

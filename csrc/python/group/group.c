@@ -46,6 +46,29 @@ int ost_py_group_set_name(ost_py_group *group, PyObject *name)
     return 0;
 }
 
+static ost_py_group *add_handle(ost_py_group *group)
+{
+    if ((group->older = newest))
+        newest->newer = group;
+    return newest = group;
+}
+
+ost_py_group *ost_py_group_copy(const ost_py_group *group)
+{
+    ost_py_group *copy = (ost_py_group *)group_type->tp_alloc(group_type, 0);
+    if (!copy)
+        return NULL;
+    ost_comm_retain(copy->comm = group->comm);
+    copy->timeout = group->timeout;
+    copy->closed = group->closed;
+    copy->name = Py_XNewRef(group->name);
+    memcpy(copy->label, group->label, sizeof copy->label);
+    memcpy(copy->channel, group->channel, sizeof copy->channel);
+    copy->context = (ost_py_context *)Py_NewRef(group->context);
+    copy->strategy = group->strategy;
+    return add_handle(copy);
+}
+
 ost_py_group *ost_py_group_in(ost_job *job, const ost_ranks *members, const char *channel,
                               size_t channel_length)
 {
@@ -63,9 +86,7 @@ ost_py_group *ost_py_group_in(ost_job *job, const ost_ranks *members, const char
     group->timeout = comm->job->settings.timeout;
     group->strategy = ost_py_current_strategy;
     group->context = (ost_py_context *)Py_NewRef(ost_py_process_context);
-    if ((group->older = newest))
-        newest->newer = group;
-    return newest = group;
+    return add_handle(group);
 }
 
 PyObject *ost_py_group_new(const ost_ranks *members, PyObject *channel, PyObject *name)

@@ -44,6 +44,10 @@ ost_py_group *ost_py_group_in(ost_job *job, const ost_ranks *members, const char
  */
 int ost_py_group_configure(ost_py_group *group, PyObject *timeout, PyObject *nccl_config);
 
+/* Another handle on the same communicator, with the same settings. It has no `nccl_config` to give
+ * to a later communicator. */
+ost_py_group *ost_py_group_copy(const ost_py_group *group);
+
 /* Replaces the name that messages use. `name` is a str, or NULL for none. */
 int ost_py_group_set_name(ost_py_group *group, PyObject *name);
 
