@@ -295,6 +295,14 @@ static bool sleep_until(ost_oob *oob, int64_t until)
     return closing;
 }
 
+static bool are_all_node_local(const ost_oob_settings *own)
+{
+    int32_t rank = 0;
+    while (own->peers && rank < own->size && ost_peers_bell(own->peers, rank))
+        rank++;
+    return rank == own->size;
+}
+
 void ost_oob_thread_run(ost_oob *oob, ost_store_transport *transport)
 {
     ost_peers *peers = oob->settings.peers;
@@ -302,6 +310,8 @@ void ost_oob_thread_run(ost_oob *oob, ost_store_transport *transport)
     ost_status status = OST_OK;
     for (int64_t active_at = ost_now(), closing = false; status == OST_OK && !closing;) {
         closing = sleep_until(oob, ost_now() + pause_after(oob, ost_now() - active_at));
+        if (transport->is_fallback && are_all_node_local(&oob->settings))
+            break;
         const uint64_t moved = oob->messages_moved;
         if ((status = ost_oob_progress(oob, transport, ost_now(), &error)) != OST_OK) {
             pthread_mutex_lock(&oob->lock);

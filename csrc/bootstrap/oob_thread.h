@@ -14,6 +14,8 @@ typedef struct ost_store_transport {
                        const void *bytes, size_t length, ost_error *error);
     /* Passes each message that has arrived to ost_oob_receive. */
     ost_status (*collect)(struct ost_store_transport *transport, ost_oob *oob, ost_error *error);
+    /* The job needs the channel only if some rank is on another host. */
+    bool is_fallback;
 } ost_store_transport;
 
 OST_CHECKED ost_status ost_oob_receive(ost_oob *oob, const void *bytes, size_t length,
@@ -23,7 +25,8 @@ OST_CHECKED ost_status ost_oob_receive(ost_oob *oob, const void *bytes, size_t l
 OST_CHECKED ost_status ost_oob_progress(ost_oob *oob, ost_store_transport *transport, int64_t now,
                                         ost_error *error);
 
-/* Calls ost_oob_progress until the channel is closed or has failed. */
+/* Calls ost_oob_progress until the channel is closed or has failed, or with a transport that
+ * `is_fallback`, until every rank has proved to be node-local. */
 void ost_oob_thread_run(ost_oob *oob, ost_store_transport *transport);
 
 #endif

@@ -28,6 +28,7 @@ class Rendezvous:
         self.is_open = False
         self.mpi: mpi.JobCommunicator | None = None
         self._oob_thread: threading.Thread | None = None
+        self._is_store_a_fallback = settings.is_store_a_fallback
         self._why_no_mpi = "start the job with mpiexec or srun, with mpi4py installed"
 
     def open(self) -> None:
@@ -54,6 +55,7 @@ class Rendezvous:
             from orthostrat._job import stores
 
             store = stores.of_torch_distributed()
+            self._is_store_a_fallback = True
         if store is not None or self.mpi:
             self._join_across_hosts(host, store)
         elif why := self._why_unreachable():
@@ -124,9 +126,10 @@ class Rendezvous:
             return store_transport.DirectoryTransport(
                 store, discovery.digest(job), rank, generation
             )
-        return store_transport.KeyValueTransport(
-            store, discovery.digest(job), rank, size, generation
-        )
+        kind = store_transport.KeyValueTransport
+        if self._is_store_a_fallback and not self.mpi:
+            kind = store_transport.FallbackTransport
+        return kind(store, discovery.digest(job), rank, size, generation)
 
     def _join_across_hosts(self, host: int, store: Any) -> None:
         import threading

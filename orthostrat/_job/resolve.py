@@ -28,6 +28,8 @@ class Settings(NamedTuple):
     store: Any
     """A directory's path, a framework's store, or None."""
     comm: Any
+    is_store_a_fallback: bool = False
+    """Whether the store was taken from torch.distributed only in case the job spans hosts."""
 
     @property
     def uses_mpi(self) -> bool:
@@ -37,7 +39,7 @@ class Settings(NamedTuple):
     def is_compatible_with(self, other: Settings) -> bool:
         def comparable(settings: Settings) -> Settings:
             backend = settings.backend if settings.backend in ("dry", "mpi") else None
-            return settings._replace(backend=backend, store=None)
+            return settings._replace(backend=backend, store=None, is_store_a_fallback=False)
 
         return comparable(self) == comparable(other)
 
@@ -83,6 +85,7 @@ def resolve_settings(
     timeout, check = choose_timeout(timeout), choose_check(check)
     if backend == "nccl":
         _core._nccl_version()
+    is_fallback = False
     if comm is None and not given and _is_comm_world(backend):
         from orthostrat._job import mpi
 
@@ -94,7 +97,9 @@ def resolve_settings(
             from orthostrat._interop import torch_private
 
             store = torch_private.own_connection(torch_private.default_store())
-    return Settings(_find_place(given, comm, store), backend, timeout, check, store, comm)
+            is_fallback = backend != "mpi"
+    place = _find_place(given, comm, store)
+    return Settings(place, backend, timeout, check, store, comm, is_fallback)
 
 
 def resolve_for_torch(rank: int, world_size: int, get_store: Callable[[], Any]) -> Settings:

@@ -189,10 +189,12 @@ class KeyValueTransport:
                 chunks.clear()
         return messages
 
+    def _departures_key(self) -> str:
+        return f"{self._prefix}/{self.address if self._rank == 0 else self.find(0)}/left"
+
     def leave(self) -> None:
         """Rank 0 often hosts the store, so it gives the others time to read their last messages."""
-        first = self.address if self._rank == 0 else self.find(0)
-        left, give_up = f"{self._prefix}/{first}/left", time.monotonic() + self.LINGER_SECONDS
+        left, give_up = self._departures_key(), time.monotonic() + self.LINGER_SECONDS
         count = self._store.add(left, 1)
         while self._rank == 0 and count < self._size and time.monotonic() < give_up:
             time.sleep(0.01)
@@ -201,6 +203,19 @@ class KeyValueTransport:
     def explain(self, error: BaseException) -> str:
         reason = str(error).strip().partition("\n")[0]
         return f"the job's {type(self._store).__name__} failed, or its host has exited: {reason}"
+
+
+class FallbackTransport(KeyValueTransport):
+    """For a job that only may span hosts. The OOB thread leaves once all ranks prove node-local.
+
+    Such a job outlives the store's server, and torch prints a stack trace for each failed poll.
+    """
+
+    IS_FALLBACK = True  # The OOB thread looks for this attribute.
+
+    def _departures_key(self) -> str:
+        # A rank may leave before rank 0 has published its address.
+        return f"{self._prefix}/left/{self.address % _GENERATIONS}"
 
 
 def name_job(store: Any) -> str:

@@ -4,6 +4,7 @@ import os
 import pty
 import select
 import shlex
+import socket
 import subprocess
 import sys
 
@@ -198,3 +199,41 @@ def test_srun_with_a_terminal(slurm, task, typed, size):
         os.set_blocking(keyboard, False)
         shown = (user.read(1 << 16) or b"").decode()
     assert_job_has(size, slurm, subprocess.CompletedProcess(command, code, shown, ""))
+
+
+OUTLIVE_RANK_0 = """
+import os, sys, threading
+import orthostrat, torch.distributed as dist
+from support.processes import state, wait_until
+
+if sys.argv[1] == "variables":
+    dist.init_process_group("gloo")
+else:
+    rank, size = int(os.environ.pop("RANK")), int(os.environ.pop("WORLD_SIZE"))
+    dist.init_process_group("gloo", rank=rank, world_size=size)
+world = orthostrat.get_group()
+first = world.all_gather_object(os.getpid())[0]
+wait_until(lambda: all(each.name != "orthostrat-oob" for each in threading.enumerate()))
+print(orthostrat.new_group([0, 1], channel="later").all_gather_object(world.rank))
+dist.barrier()
+dist.destroy_process_group()
+if world.rank:
+    wait_until(lambda: state(first) == "Z")
+"""
+
+
+@needs_torch
+@pytest.mark.parametrize("place", ["variables", pytest.param("arguments", marks=pytest.mark.slow)])
+def test_ranks_that_prove_node_local_stop_using_torchs_store(place):
+    with socket.socket() as unused:
+        # Holding the port keeps it from other tests. torch's server can still bind it.
+        unused.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        unused.bind(("127.0.0.1", 0))
+        # In capitals, the name is not taken for a loopback address.
+        job = {"WORLD_SIZE": "2", "MASTER_ADDR": "LOCALHOST", "GLOO_SOCKET_IFNAME": "lo"}
+        job["MASTER_PORT"] = str(unused.getsockname()[1])
+        both = 'RANK=0 "$@" & RANK=1 "$@" && wait $!'
+        command = [*loopback_only(), "sh", "-c", both, "sh", sys.executable, "-c", OUTLIVE_RANK_0]
+        (result,) = run_together([[*command, place]], ENVIRON | job, timeout=2 * DEADLINE)
+    assert (result.returncode, result.stdout.count("[0, 1]")) == (0, 2), result.stderr
+    assert "remote server" not in result.stderr

@@ -82,6 +82,7 @@ static PyObject *run_oob_thread(PyObject *Py_UNUSED(module), PyObject *args)
     const ost_job *job = PyCapsule_GetPointer(capsule, JOB_CAPSULE);
     if (!job)
         return NULL;
+    transport.base.is_fallback = PyObject_HasAttrString(transport.mailbox, "IS_FALLBACK");
     ost_py_own_threads++;
     transport.saved = PyEval_SaveThread();
     ost_oob_thread_run(job->oob, &transport.base);
