@@ -35,8 +35,8 @@ SANITIZED_TESTS := $(patsubst %,--ignore=tests/%,native project standin) \
 else
 QUICK := -m "not slow"
 SANITIZED_TESTS := tests/failures/test_fuzzing.py::test_array_interfaces \
-    $(patsubst %,tests/*/test_%.py,checkpoint_format conformance context copying failures flight_records \
-        gradient_sync invalid_calls layout nccl_comparing planner_* regrouping shared_tensors show strategy \
+    $(patsubst %,tests/*/test_%.py,any_source checkpoint_format conformance context copying failures \
+        flight_records gradient_sync invalid_calls layout nccl_comparing planner_* regrouping shared_tensors show strategy \
         strategy_fingerprints tasks tensor_protocols) \
     -k "not test_conformance or shm-3 or standin-2"
 endif
