@@ -90,15 +90,15 @@ ost_status ost_excerpts_compare(const ost_excerpt *excerpts, int32_t size, ost_e
 {
     if (size < 2)
         return OST_OK;
+    ost_member_call *calls = calloc((size_t)size, sizeof *calls);
+    if (!calls)
+        return ost_fail_memory(error);
     uint64_t first = 1, last = UINT64_MAX;
     for (int32_t member = 0; member < size; member++) {
         const uint64_t its_first = excerpts[member].last - excerpts[member].count + 1;
         first = its_first > first ? its_first : first;
         last = excerpts[member].last < last ? excerpts[member].last : last;
     }
-    ost_member_call *calls = calloc((size_t)size, sizeof *calls);
-    if (!calls)
-        return ost_fail_memory(error);
     ost_status status = OST_OK;
     for (uint64_t number = first; status == OST_OK && number <= last && number >= first; number++) {
         uint64_t total;
