@@ -27,6 +27,16 @@ def variable(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
 
 
+def flag(name: str) -> bool | None:
+    """The value of a variable that turns something on or off, or None if it is not set."""
+    text = variable(name)
+    if text is None:
+        return None
+    if text.lower() not in _FLAGS:
+        raise ValueError(f"{name} must be one of {', '.join(_FLAGS)}, not {text!r}")
+    return _FLAGS[text.lower()]
+
+
 def choose_backend(given: str | None) -> str | None:
     source = "backend" if given is not None else "ORTHOSTRAT_BACKEND"
     backend = given if given is not None else variable(source)
@@ -48,14 +58,7 @@ def choose_timeout(given: float | None) -> float:
 
 
 def choose_check(given: bool | None) -> bool | None:
-    if given is not None:
-        return bool(given)
-    text = variable("ORTHOSTRAT_CHECK")
-    if text is None:
-        return None
-    if text.lower() not in _FLAGS:
-        raise ValueError(f"ORTHOSTRAT_CHECK must be one of {', '.join(_FLAGS)}, not {text!r}")
-    return _FLAGS[text.lower()]
+    return flag("ORTHOSTRAT_CHECK") if given is None else bool(given)
 
 
 def choose_log() -> Callable[[str], object] | None:

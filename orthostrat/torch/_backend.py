@@ -14,7 +14,7 @@ from orthostrat import BackendError, Group, _job
 from orthostrat._interop import torch_backend_private, torch_private
 from orthostrat._interop.frameworks import TORCH_BACKEND
 from orthostrat._job import settings
-from orthostrat.torch._group_base import check_options, new_group
+from orthostrat.torch._group_base import new_group, read_options
 from orthostrat.torch._process_group import ProcessGroup
 
 
@@ -103,12 +103,12 @@ def create(options: Any, pg_options: Any) -> ProcessGroup:
     request = torch_private.read_group_request(options)
     if isinstance(pg_options, Group):
         return ProcessGroup(pg_options, request.store)
-    check_options(pg_options)
+    nccl_config = read_options(pg_options)
     _refuse_mixed_backends()
     if not dist.is_initialized():
-        return _create_world(request, pg_options)
+        return _create_world(request, nccl_config)
     _join_torch_job()
-    return _new_process_group(request, pg_options, lambda: None)
+    return _new_process_group(request, nccl_config, lambda: None)
 
 
 def _init_torch() -> None:

@@ -22,6 +22,7 @@ from orthostrat.torch._work import FutureCompleter, await_callbacks
 _Base: Any = torch.distributed.ProcessGroup
 # torch's description of a group that the program did not describe.
 _UNDESCRIBED = "undefined"
+_UNSET_IN_NCCL = -(2**31)
 
 
 def new_group(ranks: tuple[int, ...], seconds: float, nccl_config: Any) -> Group:
@@ -32,12 +33,26 @@ def new_group(ranks: tuple[int, ...], seconds: float, nccl_config: Any) -> Group
     )
 
 
-def check_options(pg_options: Any) -> None:
-    if not (pg_options is None or isinstance(pg_options, dict)):
+def read_options(pg_options: Any) -> dict[str, Any] | None:
+    """The `nccl_config` that a group's `pg_options` stand for.
+
+    Of torch's NCCL options only `config` counts, as our streams always have a high priority.
+    """
+    if pg_options is None or isinstance(pg_options, dict):
+        return pg_options
+    if not (hasattr(pg_options, "config") and hasattr(pg_options, "is_high_priority_stream")):
         raise ValueError(
             f"orthostrat cannot honour pg_options of type {type(pg_options).__qualname__}; "
-            "give None, or a dict as for nccl_config"
+            "give None, a ProcessGroupNCCL.Options, or a dict as for nccl_config"
         )
+    # The fields depend on the NCCL that torch was built with.
+    config = pg_options.config
+    fields = {name: getattr(config, name) for name in dir(config) if not name.startswith("_")}
+    return {
+        name: value
+        for name, value in fields.items()
+        if isinstance(value, int | str) and value != _UNSET_IN_NCCL
+    } or None
 
 
 class GroupBase(_Base):  # type: ignore[misc]
@@ -92,13 +107,12 @@ class GroupBase(_Base):  # type: ignore[misc]
             raise ValueError(
                 f"split_group needs distinct ranks from 0 to {len(members) - 1}, not {positions}"
             )
-        check_options(opts)
+        config = self._nccl_config if opts is None else read_options(opts)
         number, self._splits = self._splits, self._splits + 1
         if self._group.rank not in positions:
             return None
         inherits = timeout is None or torch_backend_private.is_default_timeout(timeout)
         seconds = self._group.timeout if inherits else _seconds(timeout)
-        config = self._nccl_config if opts is None else opts
         group = new_group(tuple(members[each] for each in positions), seconds, config)
         name = group_name or f"{self._name}:split:{number}:{positions}"
         store = torch.distributed.PrefixStore(f"{name}/", self._store)  # type: ignore[attr-defined]

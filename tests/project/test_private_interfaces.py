@@ -38,7 +38,8 @@ ATTRIBUTES = {
     "torch.multiprocessing.spawn": "_wrap",
     "torch.distributed": "Backend._plugins PrefixStore.underlying_store Work._source_rank",
     "torch.distributed._functional_collectives": "AsyncCollectiveTensor.trigger_wait",
-    C10D: """_get_default_store _world.pg_names _world.pg_group_ranks
+    C10D: """_get_default_store _world.pg_names _world.pg_group_ranks _world.pg_map
+        _world.pg_backend_config BackendConfig.get_device_backend_map default_pg_nccl_timeout
         _DistributedBackendOptions.group_rank _DistributedBackendOptions.group_size
         _DistributedBackendOptions.global_ranks_in_group _DistributedBackendOptions.store
         _DistributedBackendOptions.timeout ReduceOptions.reduceOp ReduceOptions.rootRank
@@ -85,6 +86,7 @@ MENTIONS = {
         _step_supports_amp_scaling""",
     "torch.fx.experimental.proxy_tensor": "tracer graph",
     "torch._dynamo.eval_frame": "_orig_mod",
+    "torch.distributed.checkpoint._async_process_executor": "Process target init_process_group",
     "paddle.device": paddle_private.INNER_STREAM,
     "paddle.distributed.communication.batch_isend_irecv": "_start_coalescing _end_coalescing",
     "mpi4py.MPI": "_sizeof",
