@@ -1,6 +1,8 @@
 #include "comm/job.h"
 
 #include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "comm/lane_summary.h"
 
@@ -21,6 +23,24 @@ unsigned ost_count_forks(void)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, register_fork_handler);
     return ost_forks;
+}
+
+/* Not a pthread_t, which the next thread to start often gets again. */
+static long this_thread(void)
+{
+    return syscall(SYS_gettid);
+}
+
+void ost_job_note_training_thread(ost_job *job, int32_t device)
+{
+    long none = 0;
+    if (atomic_compare_exchange_strong(&job->training_thread, &none, this_thread()))
+        job->training_device = device;
+}
+
+bool ost_job_is_training_thread(const ost_job *job)
+{
+    return job->training_thread == this_thread();
 }
 
 void ost_job_retain(ost_job *job)

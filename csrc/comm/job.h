@@ -68,6 +68,10 @@ typedef struct ost_job {
     unsigned forks_before;
     _Atomic bool stopped;
     _Atomic size_t references;
+    /* The thread that first connected a device link with a peer, or 0; and that link's device. */
+    _Atomic long training_thread;
+    _Atomic int32_t training_device;
+    _Atomic bool refuses_bypass; /* barriers and objects keep to the store for good */
     ost_progress progress;
     ost_order_queue order_queues[2]; /* for CPU tensors; for devices */
 
@@ -79,6 +83,10 @@ typedef struct ost_job {
 
 void ost_job_retain(ost_job *job);
 void ost_job_release(ost_job *job);
+
+/* Makes the caller the training thread, unless the job has one. */
+void ost_job_note_training_thread(ost_job *job, int32_t device);
+bool ost_job_is_training_thread(const ost_job *job);
 
 /* How many forks lie behind this process, counted from the first call of ost_count_forks. */
 extern unsigned ost_forks;

@@ -68,13 +68,23 @@ static ost_status run_preliminaries(ost_request *const *requests, size_t count, 
     return status;
 }
 
+static bool is_with_itself(const ost_request *request)
+{
+    return ost_rules[request->op.kind].pairwise && request->op.root == request->op.position;
+}
+
 static ost_status connect_all(ost_request *const *requests, size_t count, ost_waiter *waiter,
                               ost_error *error)
 {
     bool ready = true;
     for (size_t i = 0; ready && i < count; i++)
         OST_TRY(find_readiness(requests[i], &ready, error));
-    return ready ? OST_OK : run_preliminaries(requests, count, CONNECT, waiter, error);
+    if (ready)
+        return OST_OK;
+    OST_TRY(run_preliminaries(requests, count, CONNECT, waiter, error));
+    if (requests[0]->op.size > 1 && !is_with_itself(requests[0]))
+        ost_job_note_training_thread(requests[0]->comm->job, requests[0]->op.device);
+    return OST_OK;
 }
 
 static ost_status accept(ost_request *request, ost_error *error)
@@ -110,11 +120,6 @@ static ost_status fail_all(ost_request *const *requests, size_t count, ost_error
         ost_comm_unlock(requests[i]->comm);
     }
     return ost_failure_get(first_failed->comm, error);
-}
-
-static bool is_with_itself(const ost_request *request)
-{
-    return ost_rules[request->op.kind].pairwise && request->op.root == request->op.position;
 }
 
 /* Nothing that is launched later could complete half of a rank's message to itself. */

@@ -21,6 +21,18 @@ enum {
 /* When a collective waits for the earlier collectives of other groups; see ordering.h. */
 typedef enum { OST_ORDER_NEVER, OST_ORDER_INTER_NODE, OST_ORDER_ALWAYS } ost_ordering;
 
+/* Whether a barrier or object bypasses the store; see backends/store/bypass.h. The caller and the
+ * backend change it in turn, under the communicator's lock. */
+typedef enum {
+    OST_BYPASS_NONE,
+    OST_BYPASS_WANTED,   /* the caller could carry the call */
+    OST_BYPASS_OFFERED,  /* it goes through the store, with a vote for the bypass */
+    OST_BYPASS_AGREED,   /* it has done so, and all members voted likewise */
+    OST_BYPASS_GRANTED,  /* the caller is to carry it, and then to set DONE, or else NONE */
+    OST_BYPASS_RECALLED, /* the caller is to stop, and to set NONE */
+    OST_BYPASS_DONE,
+} ost_bypass;
+
 typedef struct ost_request {
     /* Set by the caller after ost_request_init. */
     ost_op op;
@@ -32,6 +44,7 @@ typedef struct ost_request {
     bool overlaps;     /* the call returns a task; on a device, it runs beside that stream */
     bool compare_only; /* check that the members agree on `op`, but move nothing */
     ost_ordering ordering;
+    ost_bypass bypass;
     uint64_t strategy; /* that made its group, or 0; see fingerprint.h */
 
     _Atomic unsigned state;
@@ -65,6 +78,7 @@ static inline void ost_request_init(ost_request *request)
     request->stream = NULL;
     request->overlaps = request->compare_only = request->captured = false;
     request->ordering = OST_ORDER_NEVER;
+    request->bypass = OST_BYPASS_NONE;
     request->strategy = 0;
     request->on_fast_path = request->finished_at_once = false;
     request->is_ordered = request->awaits_order = request->was_awaited = false;
