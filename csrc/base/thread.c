@@ -3,6 +3,24 @@
 #include <signal.h>
 #include <string.h>
 
+/* NCCL's guide asks for this much. Under `ulimit -s unlimited`, glibc's default is only 2 MiB. */
+static const size_t MIN_STACK_BYTES = (size_t)8 << 20U;
+
+static int create(pthread_t *thread, void *(*run)(void *), void *argument)
+{
+    pthread_attr_t attributes;
+    int code = pthread_attr_init(&attributes);
+    if (code != 0)
+        return code;
+    size_t bytes = 0;
+    pthread_attr_getstacksize(&attributes, &bytes);
+    if (bytes < MIN_STACK_BYTES)
+        pthread_attr_setstacksize(&attributes, MIN_STACK_BYTES);
+    code = pthread_create(thread, &attributes, run, argument);
+    pthread_attr_destroy(&attributes);
+    return code;
+}
+
 ost_status ost_thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
                             void *argument, ost_error *error)
 {
@@ -10,7 +28,7 @@ ost_status ost_thread_start(pthread_t *thread, const char *name, void *(*run)(vo
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     pthread_t started;
-    const int code = pthread_create(&started, NULL, run, argument);
+    const int code = create(&started, run, argument);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     if (code != 0)
         return ost_fail(error, OST_ERR_BACKEND, "cannot start a thread: %s", strerror(code));

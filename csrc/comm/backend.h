@@ -25,6 +25,8 @@ typedef enum {
 typedef struct {
     int32_t size, position; /* within the transport; a rank paired with itself has size 1 */
     bool pairwise;
+    int32_t sender;   /* of a pair that is meant for one direction, as a position; else -1 */
+    const char *name; /* for a library's logs; may be empty, and is valid only during the call */
     /* If set, `area` is private to this rank, and only its first OST_UNIQUE_ID_BYTES hold what
      * `prepare` wrote on the first member. */
     bool no_shared_memory;

@@ -62,6 +62,7 @@ static ost_status find_or_make(ost_job *job, uint64_t id, const ost_ranks *membe
         comm->peers = job->peers;
     comm->epoch = 1 + (comm->peers ? ost_peers_last_epoch(comm->peers, id) : 0);
     comm->references = 1;
+    comm->sender = -1;
     comm->device = OST_ANY_DEVICE;
     pthread_mutex_init(&comm->lock, NULL);
     comm->next_in_bucket = *bucket;

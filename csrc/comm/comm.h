@@ -9,7 +9,7 @@
 
 typedef struct ost_link ost_link;
 
-enum { OST_OPTIONS_BYTES = 192 };
+enum { OST_OPTIONS_BYTES = 256 };
 
 typedef enum { OST_LOCALITY_UNKNOWN, OST_NODE_LOCAL, OST_INTER_NODE } ost_locality;
 
@@ -37,7 +37,8 @@ struct ost_comm {
     uint64_t epoch;   /* counts the group's communicators, from 1; see epochs.h */
 
     _Atomic ost_locality locality; /* of the members; set once, by route.c */
-    bool wants_one_host; /* for the Python layer: it has yet to warn if the members span hosts */
+    _Atomic int32_t sender; /* the rank that does the sending on a pipeline's link; else -1 */
+    bool wants_one_host;    /* for the Python layer: it has yet to warn if the members span hosts */
     /* For the Python layer too: its thread that is in a blocking collective, on the CPU and on a
      * device. */
     const void *blocked_threads[2];

@@ -24,12 +24,23 @@ static ost_status choose_transport_kind(ost_link *link, const ost_op *op, ost_er
     return OST_OK;
 }
 
+static int32_t find_sender(const ost_link *link)
+{
+    for (int32_t member = 0; link->pairwise && member < link->size; member++)
+        if (link->members[member].rank == link->comm->sender)
+            return member;
+    return -1;
+}
+
 static ost_transport_params params_of(const ost_link *link)
 {
+    const ost_request *first = link->lanes[!link->lanes[0].head].head;
     const ost_job *job = link->comm->job;
     return (ost_transport_params){.size = link->size,
                                   .position = link->position,
                                   .pairwise = link->pairwise,
+                                  .sender = find_sender(link),
+                                  .name = first ? first->group_name : "",
                                   .no_shared_memory = link->kind != OST_LINK_SHM,
                                   .oob = link->kind == OST_LINK_OOB ? link->store_rendezvous.oob
                                                                     : NULL,

@@ -148,6 +148,13 @@ static void notify_over_oob(const ost_comm *comm, const ost_error *cause)
     }
 }
 
+void ost_failure_announce(const ost_comm *comm, const ost_error *cause)
+{
+    if (comm->peers &&
+        ost_peers_end_epoch(comm->peers, comm->id, comm->epoch, &comm->members, cause))
+        notify_over_oob(comm, cause);
+}
+
 /* A peer that learns of the failure elsewhere than on the request's link is in another call, which
  * is not the one at fault. */
 static void notify_peers(ost_comm *comm, const ost_request *request, const char *call,
@@ -161,9 +168,7 @@ static void notify_peers(ost_comm *comm, const ost_request *request, const char 
     const ost_link *own = request && request->lane ? request->lane->link : NULL;
     for (ost_link *link = comm->links; link; link = link->next)
         ost_shm_rendezvous_leave(&link->shm_rendezvous, link == own ? cause : &passed_on);
-    if (comm->peers &&
-        ost_peers_end_epoch(comm->peers, comm->id, comm->epoch, &comm->members, &passed_on))
-        notify_over_oob(comm, &passed_on);
+    ost_failure_announce(comm, &passed_on);
 }
 
 void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_error *cause)

@@ -14,6 +14,9 @@ OST_CHECKED ost_status ost_failure_inspect(ost_link *link, ost_request *request,
  * `request` is the call to name in the message, or NULL. */
 void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_error *cause);
 
+/* Only reports `cause` to the peers, by message. This function needs no lock. */
+void ost_failure_announce(const ost_comm *comm, const ost_error *cause);
+
 /* Copies a failed communicator's error, for the program to raise. This function needs no lock. */
 ost_status ost_failure_get(const ost_comm *comm, ost_error *error);
 

@@ -11,6 +11,9 @@
 OST_CUDA_FUNCTIONS(SAME_PROTOTYPE)
 OST_NCCL_FUNCTIONS(SAME_PROTOTYPE)
 OST_NCCL_TRANSFER_FUNCTIONS(SAME_PROTOTYPE)
+#if NCCL_VERSION_CODE >= 22807
+OST_NCCL_OPTIONAL_FUNCTIONS(SAME_PROTOTYPE)
+#endif
 OST_NVRTC_FUNCTIONS(SAME_PROTOTYPE)
 
 #define SAME(ours, theirs) _Static_assert((long)(ours) == (long)(theirs), #ours)
@@ -45,6 +48,8 @@ SAME(OST_NCCL_FLOAT16, ncclFloat16);
 SAME(OST_NCCL_FLOAT32, ncclFloat32);
 SAME(OST_NCCL_FLOAT64, ncclFloat64);
 SAME(OST_NCCL_BFLOAT16, ncclBfloat16);
+SAME(OST_NCCL_FLOAT8_E4M3, ncclFloat8e4m3);
+SAME(OST_NCCL_FLOAT8_E5M2, ncclFloat8e5m2);
 SAME(OST_NVRTC_SUCCESS, NVRTC_SUCCESS);
 
 /* What the headers declare by themselves when NVIDIA's are absent. */
@@ -98,6 +103,13 @@ SAME_FIELD(graphUsageMode);
 SAME_FIELD(numRmaCtx);
 SAME_FIELD(maxP2pPeers);
 SAME_FIELD(graphStreamOrdering);
+#endif
+#if NCCL_VERSION_CODE >= 23200
+SAME_FIELD(launchOrderImplicit);
+SAME_FIELD(numRmaSig);
+SAME_FIELD(rmaEagerInit);
+SAME_FIELD(hostCftMode);
+SAME_FIELD(nvlsHostMode);
 #endif
 
 /* These are no constant expressions. */

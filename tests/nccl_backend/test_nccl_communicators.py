@@ -148,6 +148,9 @@ def test_every_field_of_nccl_config_reaches_nccl(backend):
     if orthostrat._core._nccl_version() >= 23000:
         config |= {"graphUsageMode": 12, "numRmaCtx": 13, "maxP2pPeers": 14}
         config |= {"graphStreamOrdering": 15}
+    if orthostrat._core._nccl_version() >= 23200:
+        config |= {"launchOrderImplicit": 16, "numRmaSig": 17, "rmaEagerInit": 18}
+        config |= {"hostCftMode": 19, "nvlsHostMode": 20}
     group = new_group([0, 1], nccl_config=config)
     assert sum_of_ones(backend, group) == 2
     (group.recv if group.rank else group.send)(full(backend, 1))
@@ -163,10 +166,19 @@ def test_nccl_config_belongs_to_the_communicator(backend):
     assert sum_of_ones(backend, new_group([0, 1], channel="a")) == 2
     group.close()
     assert sum_of_ones(backend, same) == 2
-    assert standin.configs() == [{"blocking": 1, "maxCTAs": 4}] * 2
+    assert standin.configs() == [{"blocking": 1, "maxCTAs": 4, "commName": "(channel a)"}] * 2
     assert sum_of_ones(backend, new_group([0, 1])) == 2
     with pytest.raises(StrategyError, match="conflicts"):
         new_group([0, 1], nccl_config={"maxCTAs": 8})
+
+
+@on_standin(2, versions=OLDEST_AND_NEWEST)
+def test_nccl_is_told_the_groups_name_if_it_takes_one(backend):
+    strategy = OrthogonalStrategy([("tp", 2, StrategyGroupBase)])
+    assert sum_of_ones(backend, strategy.group("tp", channel="overlap")) == 2
+    (config,) = standin.configs()
+    takes_one = orthostrat.nccl.version() >= 22700
+    assert config.get("commName") == ("tp (channel overlap)" if takes_one else None)
 
 
 @on_standin(2, versions=["2.14.3"])

@@ -311,7 +311,9 @@ def test_a_join_that_nobody_comes_to_can_be_given_up(backend, blocking):
     if blocking:
         wait_until(lambda: own_threads() == {"ost-nccl-init"})
         # What was left behind is cleared away if the peer does come.
-        script = "import sys; from orthostrat.nccl import *\nfor text in sys.argv[1:]:\n"
+        script = "import sys, standin; from orthostrat.nccl import *\n"
+        script += "standin.load(version()); standin.report_lost_peers(True)\n"
+        script += "for text in sys.argv[1:]:\n"
         script += " try: join(parse_unique_id(text), 1, 2, 1)\n except RuntimeError: pass"
         start(script, *map(nccl.serialize_unique_id, ids), version=nccl.version()).communicate(
             timeout=DEADLINE

@@ -61,7 +61,7 @@ def test_the_real_nccl_is_found_in_its_wheel_and_has_every_symbol():
     optional = HEADERS[1].read_text().partition("OST_NCCL_TRANSFER_FUNCTIONS")[2]
     names = re.findall(r"X\(ncclResult_t, (\w+),", optional)
     look_up = f"import ctypes; print(sum(hasattr(ctypes.CDLL({NCCL_WHEEL!r}), n) for n in {names}))"
-    assert python_output(look_up) == "3"
+    assert python_output(look_up) == str(len(names))
 
 
 @needs_standin

@@ -35,6 +35,7 @@ Inspecting and injecting faults:
     set_delay(seconds)          a pause before every piece of queued work
     plant_error(symbol, code)   makes the next call of that symbol fail
     ignore_mismatches()         calls that differ are no violation, and finish over garbage or hang
+    block_queries(True)         cuEventQuery blocks until its event fires, as the driver's calls can
     report_lost_peers(True)     a dead peer gives ncclRemoteError; otherwise, as in NCCL, it does so
                                 only if its NCCL_HOSTID or host name differs; else the rest hang
 
@@ -49,6 +50,7 @@ violations too; nvrtc/builtins.h says how much of CUDA C++ there is.
 
 from standin.builder import build, environment, include_dirs, skip_reason
 from standin.libraries import (
+    block_queries,
     configs,
     context,
     counters,
@@ -67,6 +69,7 @@ __all__ = [
     "FLAVOURS",
     "Stream",
     "Tensor",
+    "block_queries",
     "build",
     "capture",
     "configs",

@@ -15,7 +15,11 @@ class UniqueId(ctypes.Structure):
 
 class Settings(ctypes.Structure):
     _fields_ = [
-        (name, c_int) for name in ("devices", "delay_us", "report_lost_peers", "ignore_mismatches")
+        ("devices", c_int),
+        ("delay_us", c_int),
+        ("report_lost_peers", c_int),
+        ("ignore_mismatches", c_int),
+        ("blocking_queries", c_int),
     ]
 
 
@@ -160,6 +164,10 @@ def set_delay(seconds):
 
 def ignore_mismatches():
     loaded().settings.ignore_mismatches = True
+
+
+def block_queries(blocks):
+    loaded().settings.blocking_queries = blocks
 
 
 def report_lost_peers(always):

@@ -24,6 +24,7 @@ extern struct standin_settings {
     int delay_us;          /* before each piece of queued work */
     int report_lost_peers; /* also on one host, where NCCL just hangs */
     int ignore_mismatches; /* calls that differ finish over garbage, as NCCL's may */
+    int blocking_queries;  /* cuEventQuery blocks, as behind another thread's wait for the device */
 } standin_settings;
 
 extern pthread_mutex_t standin_mutex;

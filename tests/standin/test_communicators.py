@@ -172,6 +172,18 @@ def test_abort_unblocks_a_handshake_and_an_init(me):
             assert me.nccl.ncclCommAbort(handle) == 0
             assert call.result() != 0
         assert standin.counters()["communicators"] == 0
+        assert reported("revoke it first")
+    me.barrier()
+
+
+@ranks(2, cases=[("facing",), ("both",)])
+def test_a_pair_must_connect_mirrored_directions_at_first(me, case):
+    comm, first, second = me.connect(), me.tensor([1]), me.tensor([2])
+    with me.group(expect=3):
+        me.send(comm, first, 1 - me.rank)
+        if case == "both" and me.rank:
+            me.recv(comm, second, 0)
+    assert reported("Message truncated")
     me.barrier()
 
 

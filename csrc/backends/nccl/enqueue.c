@@ -157,7 +157,8 @@ static ost_status enqueue_part(const ost_nccl_work *batch, launch_part part, ost
     size_t calls = 0;
     for (const ost_nccl_work *work = batch; work; work = work->next_in_batch) {
         if (work->transport->closed)
-            return ost_fail(error, OST_ERR_BACKEND, "another group in the batch has failed");
+            return ost_fail(error, OST_ERR_BACKEND,
+                            "this group, or another in the batch, has failed");
         calls += part == DATA ? work->call_list.count : work->compares;
     }
     return calls > 0 ? enqueue_group(batch, part, error) : OST_OK;

@@ -9,6 +9,7 @@
 typedef ost_nccl_api api_type;
 static const ost_symbol SYMBOLS[] = {OST_NCCL_FUNCTIONS(OST_SYMBOL_ROW)};
 static const ost_symbol TRANSFER_SYMBOLS[] = {OST_NCCL_TRANSFER_FUNCTIONS(OST_SYMBOL_ROW)};
+static const ost_symbol OPTIONAL_SYMBOLS[] = {OST_NCCL_OPTIONAL_FUNCTIONS(OST_SYMBOL_ROW)};
 static const char SONAME[] = "libnccl.so.2";
 
 ost_nccl_api ost_nccl;
@@ -86,6 +87,8 @@ ost_status ost_nccl_load(const char *named, const char *bundled, ost_error *erro
                         "%s is not NCCL %d.%d.%d or later%s%s; install a newer one",
                         *named ? named : SONAME, OST_NCCL_VERSION_PARTS(OST_NCCL_OLDEST_VERSION),
                         missing ? ": it lacks " : "", missing ? missing : "");
+    for (size_t i = 0; i < OST_LENGTH(OPTIONAL_SYMBOLS); i++)
+        ost_symbols_resolve(library, &OPTIONAL_SYMBOLS[i], 1, &ost_nccl);
     ost_nccl.has_native_transfers = load_native_transfers(library, version);
     loaded_version = version;
     return OST_OK;

@@ -10,7 +10,8 @@
 typedef struct {
     OST_NCCL_FUNCTIONS(OST_SYMBOL_FIELD)
     OST_NCCL_TRANSFER_FUNCTIONS(OST_SYMBOL_FIELD)
-    bool has_native_transfers; /* those three exist, and match sends and receives: see calls.h */
+    OST_NCCL_OPTIONAL_FUNCTIONS(OST_SYMBOL_FIELD)
+    bool has_native_transfers; /* the transfers exist, and match sends and receives: see calls.h */
 } ost_nccl_api;
 
 extern ost_nccl_api ost_nccl;

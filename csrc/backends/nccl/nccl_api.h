@@ -16,6 +16,7 @@ typedef struct {
     const char *commName;
     int collnetEnable, CTAPolicy, shrinkShare, nvlsCTAs, nChannelsPerNetPeer, nvlinkCentricSched;
     int graphUsageMode, numRmaCtx, maxP2pPeers, graphStreamOrdering;
+    int launchOrderImplicit, numRmaSig, rmaEagerInit, hostCftMode, nvlsHostMode;
 } ost_nccl_config;
 
 #define OST_NCCL_CONFIG_MAGIC 0xcafebeefU
@@ -30,7 +31,7 @@ typedef struct {
 } ncclUniqueId;
 #endif
 
-enum { OST_NCCL_CONFIG_VERSION = 23007, OST_NCCL_OLDEST_VERSION = 21403 };
+enum { OST_NCCL_CONFIG_VERSION = 23207, OST_NCCL_OLDEST_VERSION = 21403 };
 enum {
     OST_NCCL_SUCCESS = 0,
     OST_NCCL_SYSTEM_ERROR = 2,
@@ -50,6 +51,8 @@ enum {
     OST_NCCL_FLOAT32,
     OST_NCCL_FLOAT64,
     OST_NCCL_BFLOAT16,
+    OST_NCCL_FLOAT8_E4M3, /* these two from 2.24 on */
+    OST_NCCL_FLOAT8_E5M2,
 };
 
 // clang-format off
@@ -86,6 +89,12 @@ enum {
       (const void *, void *, size_t, ncclDataType_t, int, ncclComm_t, CUstream))                   \
     X(ncclResult_t, ncclScatter,                                                                   \
       (const void *, void *, size_t, ncclDataType_t, int, ncclComm_t, CUstream))
+
+/* Each is NULL if the library lacks it. */
+#define OST_NCCL_OPTIONAL_FUNCTIONS(X)                                                             \
+    X(ncclResult_t, ncclCommInitRankScalable, /* from 2.23 on */                                   \
+      (ncclComm_t *, int, int, int, ncclUniqueId *, ncclConfig_t *))                               \
+    X(ncclResult_t, ncclCommRevoke, (ncclComm_t, int)) /* from 2.28.7 on */
 // clang-format on
 
 #endif

@@ -3,9 +3,11 @@
 
 #include <stdlib.h>
 
+#include "backends/nccl/backstop.h"
 #include "backends/nccl/comparison.h"
 #include "backends/nccl/enqueue.h"
 #include "backends/nccl/streams.h"
+#include "backends/nccl/teardown.h"
 
 static size_t shared_bytes(int32_t size, bool pairwise)
 {
@@ -35,6 +37,7 @@ static ost_status accept(ost_transport *transport, ost_request *request, ost_err
     transport->newest = work;
     request->backend_data = work;
     request->state |= OST_HELD_BY_BACKEND;
+    atomic_store_explicit(&transport->timeout, request->timeout, memory_order_relaxed);
     atomic_store_explicit(&own_counters(transport)->accepted[request->op.kind == OST_RECV],
                           request->number, memory_order_relaxed);
     return OST_OK;
@@ -62,7 +65,9 @@ static ost_status check_comm(ost_transport *transport, ost_error *error)
     if (!transport->comm || pthread_mutex_trylock(&transport->call_lock) != 0)
         return OST_OK;
     ncclResult_t state = OST_NCCL_SUCCESS;
-    const ncclResult_t asked = ost_nccl.ncclCommGetAsyncError(transport->comm, &state);
+    const ncclResult_t asked = transport->closed
+                                   ? OST_NCCL_SUCCESS
+                                   : ost_nccl.ncclCommGetAsyncError(transport->comm, &state);
     const ost_status status =
         ost_nccl_check_on(transport, asked ? asked : state, "during the operation", error);
     pthread_mutex_unlock(&transport->call_lock);
@@ -87,10 +92,12 @@ static ost_step report_fault(ost_transport *transport, ost_status status, ost_er
 /* `done` may be NULL. */
 static ost_status query(ost_transport *transport, CUevent done, bool *fired, ost_error *error)
 {
+    ost_nccl_driver_call_begin(transport);
     const ost_cuda_scope scope = ost_cuda_scope_enter(transport->context);
     const CUresult result = done ? ost_cuda.cuEventQuery(done) : OST_CU_SUCCESS;
     /* NCCL is asked after the event, since a kernel that NCCL gave up on also fires its event. */
     const ost_status status = ost_cuda_scope_leave(&scope, check_comm(transport, error));
+    ost_nccl_driver_call_end(transport);
     *fired = result == OST_CU_SUCCESS;
     return status != OST_OK || result == OST_CU_ERROR_NOT_READY
                ? status
@@ -108,6 +115,14 @@ static bool was_aborted_by_a_peer(const ost_transport *transport, const ost_requ
     return false;
 }
 
+static bool was_aborted_by_the_backstop(const ost_transport *transport, ost_error *error)
+{
+    if (!transport->aborted_after)
+        return false;
+    ost_nccl_backstop_explain(transport, error);
+    return true;
+}
+
 static ost_step advance(ost_transport *transport, ost_request *request, ost_error *error)
 {
     const ost_nccl_state connection = transport->state;
@@ -117,7 +132,8 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
         return report_fault(transport, transport->outcome, error);
     if (request->op.kind == OST_CONNECT) {
         own_counters(transport)->connected = true;
-        return OST_STEP_FINISHED;
+        return ost_nccl_backstop_add(transport, request->comm, error) == OST_OK ? OST_STEP_FINISHED
+                                                                                : OST_STEP_FAILED;
     }
     ost_nccl_work *work = request->backend_data;
     const ost_nccl_work_state state = work->state;
@@ -125,6 +141,8 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
     const ost_status status = state == OST_NCCL_WORK_RUNNING && !transport->faulted
                                   ? query(transport, work->done, &finished, &transport->fault)
                                   : OST_OK;
+    if (was_aborted_by_the_backstop(transport, error))
+        return OST_STEP_FAILED;
     if (status != OST_OK)
         return report_fault(transport, status, error);
     /* The thread whose launch failed, or the peer that aborted, is about to fail the communicator
@@ -147,6 +165,8 @@ static ost_step check_async_error(ost_transport *transport, ost_error *error)
     const ost_status status = transport->report_fault_at
                                   ? transport->fault.status
                                   : query(transport, NULL, &fired, &transport->fault);
+    if (was_aborted_by_the_backstop(transport, error))
+        return OST_STEP_FAILED;
     return status == OST_OK ? OST_STEP_BLOCKED : report_fault(transport, status, error);
 }
 
@@ -170,6 +190,12 @@ static bool awaits(const ost_transport *transport, const ost_request *request, i
     return counters[member].finished[lane] < request->number;
 }
 
+static void close_transport(ost_transport *transport, bool abort)
+{
+    ost_nccl_backstop_remove(transport);
+    ost_nccl_close(transport, abort);
+}
+
 const ost_backend ost_nccl_backend = {
     .on_device = true,
     .name = "nccl",
@@ -178,7 +204,7 @@ const ost_backend ost_nccl_backend = {
     .open = ost_nccl_open,
     .advance = advance,
     .awaits = awaits,
-    .close = ost_nccl_close,
+    .close = close_transport,
     .accept = accept,
     .launch = ost_nccl_launch,
     .make_stream_wait = ost_nccl_order,

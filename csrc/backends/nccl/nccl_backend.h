@@ -1,11 +1,13 @@
 /* The NCCL backend, for CUDA tensors. It loads NCCL at run time, and reaches CUDA through device/.
  *
- * - transport.c makes NCCL's unique id, initialises a communicator from it, and tears it down.
+ * - transport.c makes NCCL's unique id, and initialises a communicator from it.
+ * - teardown.c destroys or aborts the communicator.
  * - calls.c turns an operation into NCCL calls. It derives sends and receives from the collective's
  *   row in op/op.c, so a new collective needs a case there only to use another function of NCCL's.
  * - streams.c orders streams around those calls, and enqueue.c makes the calls.
  * - comparison.c compares the members' calls, by an all-reduce of their digests.
- * - nccl_backend.c finds out when a request has finished or failed.
+ * - nccl_backend.c finds out when a request has finished or failed, and backstop.c aborts when
+ *   the driver blocks that.
  * - nccl_api.h lists NCCL's functions, and library.c loads them. */
 #ifndef OST_BACKENDS_NCCL_NCCL_BACKEND_H
 #define OST_BACKENDS_NCCL_NCCL_BACKEND_H

@@ -8,7 +8,7 @@
 
 #include "backends/nccl/library.h"
 
-enum { UNSET = OST_NCCL_CONFIG_UNSET };
+enum { UNSET = OST_NCCL_CONFIG_UNSET, COMM_NAME_SINCE = 22700 };
 
 typedef struct {
     const char *name;
@@ -29,7 +29,7 @@ static const field FIELDS[] = {
     TEXT(netName, 21700, net_name),
     NUMBER(splitShare, 21800),
     NUMBER(trafficClass, 22600),
-    TEXT(commName, 22700, comm_name),
+    TEXT(commName, COMM_NAME_SINCE, comm_name),
     NUMBER(collnetEnable, 22700),
     NUMBER(CTAPolicy, 22700),
     NUMBER(shrinkShare, 22700),
@@ -39,7 +39,12 @@ static const field FIELDS[] = {
     NUMBER(graphUsageMode, 22900),
     NUMBER(numRmaCtx, 22900),
     NUMBER(maxP2pPeers, 23000),
-    NUMBER(graphStreamOrdering, 23000),
+    NUMBER(graphStreamOrdering, 23005),
+    NUMBER(launchOrderImplicit, 23100),
+    NUMBER(numRmaSig, 23100),
+    NUMBER(rmaEagerInit, 23100),
+    NUMBER(hostCftMode, 23100),
+    NUMBER(nvlsHostMode, 23200),
 };
 
 static void set_number(ost_nccl_options *options, const field *which, int number)
@@ -109,6 +114,15 @@ ost_status ost_nccl_options_check(const ost_nccl_options *options, ost_error *er
     return OST_OK;
 }
 
+void ost_nccl_options_name(ost_nccl_options *options, const char *label, int version)
+{
+    if (*options->comm_name || version < COMM_NAME_SINCE)
+        return;
+    for (size_t length = 0; *label && length + 1 < sizeof options->comm_name; label++)
+        if (*label != '\'')
+            options->comm_name[length++] = *label;
+}
+
 ost_status ost_nccl_options_apply(const ost_nccl_options *options, int version,
                                   ost_nccl_config *config, ost_error *error)
 {
@@ -116,9 +130,10 @@ ost_status ost_nccl_options_apply(const ost_nccl_options *options, int version,
         if (is_set(options, &FIELDS[i]) && version < FIELDS[i].since)
             return ost_fail(
                 error, OST_ERR_BACKEND,
-                "nccl_config's %s needs NCCL 2.%d, and %d.%d.%d would ignore it; remove "
+                "nccl_config's %s needs NCCL 2.%d%s%.0d, and %d.%d.%d would ignore it; remove "
                 "the field or install a newer NCCL",
-                FIELDS[i].name, FIELDS[i].since / 100 % 100, OST_NCCL_VERSION_PARTS(version));
+                FIELDS[i].name, FIELDS[i].since / 100 % 100, FIELDS[i].since % 100 ? "." : "",
+                FIELDS[i].since % 100, OST_NCCL_VERSION_PARTS(version));
     *config = options->numbers;
     config->size = sizeof *config;
     config->magic = OST_NCCL_CONFIG_MAGIC;

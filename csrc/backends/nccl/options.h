@@ -22,6 +22,9 @@ OST_CHECKED ost_status ost_nccl_options_set(ost_nccl_options *options, const cha
 /* Refuses fields that do not fit together. */
 OST_CHECKED ost_status ost_nccl_options_check(const ost_nccl_options *options, ost_error *error);
 
+/* Makes a group's label its commName, unless it has one or `version` would ignore it. */
+void ost_nccl_options_name(ost_nccl_options *options, const char *label, int version);
+
 /* Makes a config that points into `options`. It refuses a field that `version` would ignore. */
 OST_CHECKED ost_status ost_nccl_options_apply(const ost_nccl_options *options, int version,
                                               ost_nccl_config *config, ost_error *error);

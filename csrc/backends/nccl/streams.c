@@ -1,5 +1,6 @@
 #include "backends/nccl/streams.h"
 
+#include "backends/nccl/backstop.h"
 #include "backends/nccl/comparison.h"
 #include "comm/comm.h"
 #include "device/copies.h"
@@ -43,6 +44,8 @@ static ost_status choose_stream(ost_nccl_work *work, const ost_nccl_work *batch,
     ost_request *request = work->request;
     work->stream = request->stream;
     OST_TRY(ost_cuda_is_capturing(work->stream, &request->captured, error));
+    if (request->captured)
+        work->transport->has_graphs = true;
     OST_TRY(ost_cuda_ensure_event(&work->done, error));
     /* NCCL fuses a group's calls per communicator only. On one stream, the kernels of two
      * communicators would run in turn, and each could wait for the peer's other one. */
@@ -161,12 +164,14 @@ ost_step ost_nccl_follow(const ost_request *request, const ost_request *earlier,
         return OST_STEP_BLOCKED;
     /* A request that runs beside the caller's stream must not hold that stream up. */
     CUstream stream = request->overlaps ? work->transport->own_stream : request->stream;
+    ost_nccl_driver_call_begin(before->transport);
     CUcontext context = work->transport->context, previous = ost_cuda_enter(context);
     bool capturing;
     ost_status status = ost_cuda_is_capturing(request->stream, &capturing, error);
     if (status == OST_OK && !capturing)
         status = OST_CUDA(error, cuStreamWaitEvent, stream, before->done, 0);
     ost_cuda_leave(context, previous);
+    ost_nccl_driver_call_end(before->transport);
     return status == OST_OK ? OST_STEP_FINISHED : OST_STEP_FAILED;
 }
 
@@ -178,8 +183,14 @@ ost_status ost_nccl_order(const ost_request *request, void *stream, ost_error *e
     CUcontext context;
     OST_TRY(ost_cuda_context(request->op.device, &context, error));
     CUcontext previous = ost_cuda_enter(context);
-    const ost_status status = request->captured ? follow_capture(request->stream, stream, error)
-                                                : follow_work(work, stream, error);
+    ost_status status;
+    if (request->captured) {
+        status = follow_capture(request->stream, stream, error);
+    } else {
+        ost_nccl_driver_call_begin(work->transport);
+        status = follow_work(work, stream, error);
+        ost_nccl_driver_call_end(work->transport);
+    }
     ost_cuda_leave(context, previous);
     return status;
 }

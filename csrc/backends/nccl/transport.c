@@ -1,4 +1,4 @@
-/* A communicator's life: its unique id, its initialisation and its teardown.
+/* Making a communicator: its unique id, its initialisation and a pair's handshake.
  *
  * The first member makes the unique id in ost_nccl_prepare, at the start of the transport's area.
  * comm/connect.c gets it to the others, through shared memory or the store rendezvous. A group that
@@ -10,19 +10,10 @@
 
 #include "backends/nccl/comparison.h"
 #include "backends/nccl/nccl_backend.h"
+#include "backends/nccl/teardown.h"
 #include "base/thread.h"
 #include "device/average_kernels.h"
 #include "device/streams.h"
-
-/* A teardown can wait for peers, or for a live CUDA graph, for ever. */
-static const int64_t SETTLE_LIMIT = 3 * OST_SECOND;
-/* A thread that stays inside NCCL this long is blocked there, and only an abort frees it. */
-static const int64_t CALL_LIMIT = 500 * OST_MILLISECOND;
-static const int64_t POLL = 200 * OST_MICROSECOND;
-
-/* The low half counts the teardowns that are worth waiting for. One that has outlasted a wait is
- * not: it belongs to an earlier round, and the high half counts the rounds. */
-static _Atomic uint64_t teardowns;
 
 _Static_assert(sizeof(ncclUniqueId) == OST_UNIQUE_ID_BYTES, "the core carries a whole unique id");
 
@@ -43,7 +34,7 @@ ost_status ost_nccl_await_call(ost_transport *transport, const char *action, ost
     ncclResult_t state = OST_NCCL_IN_PROGRESS;
     for (unsigned polls = 0; state == OST_NCCL_IN_PROGRESS; polls++) {
         if (polls > 100)
-            ost_sleep(POLL);
+            ost_sleep(OST_NCCL_POLL);
         if (transport->closed)
             return ost_fail(error, OST_ERR_BACKEND, "the communicator was closed");
         OST_TRY(
@@ -86,7 +77,69 @@ static ost_status make_comm(ost_transport *transport, ost_error *error)
     return status;
 }
 
-static void *tear_down(void *argument);
+/* Returns the first error of the three calls. */
+static ncclResult_t exchange_nothing(const ost_transport *transport, bool sends, bool receives)
+{
+    const int peer = 1 - transport->position;
+    ncclResult_t result = ost_nccl.ncclGroupStart();
+    if (result != OST_NCCL_SUCCESS)
+        return result;
+    if (sends)
+        result = ost_nccl.ncclSend(NULL, 0, OST_NCCL_UINT8, peer, transport->comm,
+                                   transport->own_stream);
+    if (receives && (result == OST_NCCL_SUCCESS || result == OST_NCCL_IN_PROGRESS))
+        result = ost_nccl.ncclRecv(NULL, 0, OST_NCCL_UINT8, peer, transport->comm,
+                                   transport->own_stream);
+    const ncclResult_t ended = ost_nccl.ncclGroupEnd();
+    return result == OST_NCCL_SUCCESS || result == OST_NCCL_IN_PROGRESS ? ended : result;
+}
+
+static ost_status await_event(ost_transport *transport, CUevent event, const char *action,
+                              ost_error *error)
+{
+    OST_TRY(OST_CUDA(error, cuEventRecord, event, transport->own_stream));
+    for (;; ost_sleep(OST_NCCL_POLL)) {
+        const CUresult result = ost_cuda.cuEventQuery(event);
+        OST_TRY(ost_nccl_await_call(transport, action, error));
+        if (result != OST_CU_ERROR_NOT_READY)
+            return ost_cuda_check(result, "cuEventQuery", error);
+    }
+}
+
+/* NCCL connects a direction at its first use. Between the two ranks of a pair it sends the data of
+ * all new directions as one message, and fails if the two differ in them. A first batch could then
+ * not face single calls. So both connect here, with an empty send and receive, which serve for
+ * every size. A pipeline's link saves the buffers of the direction that it does not carry. */
+static ost_status shake_hands(ost_transport *transport, ost_error *error)
+{
+    const char *action = "to connect to the peer";
+    const bool sends = transport->sender != 1 - transport->position;
+    const bool receives = transport->sender != transport->position;
+    if (transport->closed)
+        return ost_fail(error, OST_ERR_BACKEND, "the communicator was closed");
+    OST_TRY(
+        ost_nccl_check_on(transport, exchange_nothing(transport, sends, receives), action, error));
+    OST_TRY(ost_nccl_await_call(transport, action, error));
+    ost_nccl_peer *peer = &transport->peers[1 - transport->position];
+    peer->connected[0] = sends ? UINT64_MAX : 0;
+    peer->connected[1] = receives ? UINT64_MAX : 0;
+    /* No request would stand for the kernel, so nothing would abort it if the peer died. */
+    CUevent done = NULL;
+    OST_TRY(ost_cuda_ensure_event(&done, error));
+    const ost_status status = await_event(transport, done, action, error);
+    ost_cuda.cuEventDestroy_v2(done);
+    return status;
+}
+
+static ost_status connect_pair(ost_transport *transport, ost_error *error)
+{
+    pthread_mutex_lock(&transport->call_lock);
+    transport->is_in_handshake = true;
+    const ost_status status = shake_hands(transport, error);
+    transport->is_in_handshake = false;
+    pthread_mutex_unlock(&transport->call_lock);
+    return status;
+}
 
 static void *connect(void *argument)
 {
@@ -100,12 +153,17 @@ static void *connect(void *argument)
         status = make_comm(transport, &transport->fault);
     if (status == OST_OK && transport->size > 1)
         ost_cuda_preload_average();
+    if (status == OST_OK && transport->size == 2 && (transport->pairwise || transport->nccl_only))
+        status = connect_pair(transport, &transport->fault);
     transport->outcome = status;
     transport->state = status == OST_OK ? OST_NCCL_READY : OST_NCCL_BROKEN;
     /* This thread aborts, since NCCL may keep the unfinished call's state in it. */
-    if (status != OST_OK && transport->comm)
-        ost_nccl.ncclCommAbort(transport->comm);
-    return --transport->references == 0 ? tear_down(transport) : NULL;
+    if (status != OST_OK) {
+        transport->faulted = true;
+        ost_nccl_end_comm(transport);
+    }
+    ost_nccl_release(transport);
+    return NULL;
 }
 
 static ost_status set_up(ost_transport *transport, const ost_transport_params *params,
@@ -114,6 +172,7 @@ static ost_status set_up(ost_transport *transport, const ost_transport_params *p
     transport->size = params->size;
     transport->position = params->position;
     transport->pairwise = params->pairwise;
+    transport->sender = params->sender;
     transport->no_shared_memory = params->no_shared_memory;
     transport->checks = params->check && params->size > 1 && !params->pairwise;
     transport->shared = params->area;
@@ -126,6 +185,7 @@ static ost_status set_up(ost_transport *transport, const ost_transport_params *p
         memcpy(&transport->options, params->options, sizeof transport->options);
     else
         ost_nccl_options_init(&transport->options);
+    ost_nccl_options_name(&transport->options, params->name, ost_nccl_version());
     OST_TRY(
         ost_nccl_options_apply(&transport->options, ost_nccl_version(), &transport->config, error));
     OST_TRY(ost_cuda_context(params->device, &transport->context, error));
@@ -145,115 +205,4 @@ ost_status ost_nccl_open(const ost_transport_params *params, ost_transport **ope
     else
         free(transport);
     return status;
-}
-
-static void end_comm(ost_transport *transport)
-{
-    /* An aborted kernel goes on sending, so peers must learn of the failure before they finish. */
-    if (transport->must_abort)
-        ost_sleep(transport->failure_latency);
-    const int64_t give_up = ost_now() + CALL_LIMIT;
-    bool locked;
-    while (!(locked = pthread_mutex_trylock(&transport->call_lock) == 0) && ost_now() < give_up)
-        ost_sleep(POLL);
-    /* Destroying a communicator that has failed leaves the thread's NCCL state corrupt. */
-    ncclResult_t state = OST_NCCL_IN_PROGRESS;
-    if (locked && !transport->must_abort && !transport->faulted)
-        ost_nccl.ncclCommGetAsyncError(transport->comm, &state);
-    /* Whoever takes the lock next sees `closed` and stays out of NCCL. */
-    if (locked)
-        pthread_mutex_unlock(&transport->call_lock);
-    if (state == OST_NCCL_SUCCESS)
-        ost_nccl.ncclCommDestroy(transport->comm);
-    else
-        ost_nccl.ncclCommAbort(transport->comm);
-}
-
-static bool is_in_use(const ost_nccl_work *work)
-{
-    const ost_nccl_work_state state = work->state;
-    return state == OST_NCCL_WORK_ACCEPTED ||
-           (state == OST_NCCL_WORK_RUNNING &&
-            ost_cuda.cuEventQuery(work->done) == OST_CU_ERROR_NOT_READY);
-}
-
-static void free_work_items(ost_nccl_work *work)
-{
-    for (ost_nccl_work *next; work; work = next) {
-        next = work->next;
-        if (work->ready)
-            ost_cuda.cuEventDestroy_v2(work->ready);
-        if (work->done)
-            ost_cuda.cuEventDestroy_v2(work->done);
-        free(work);
-    }
-}
-
-static void uncount_teardown(unsigned round)
-{
-    uint64_t seen = teardowns;
-    while (seen >> 32U == round && !atomic_compare_exchange_weak(&teardowns, &seen, seen - 1))
-        continue;
-}
-
-static void *tear_down(void *argument)
-{
-    ost_transport *transport = argument;
-    ost_cuda_enter(transport->context);
-    ost_cuda_begin_relaxed();
-    if (transport->comm && transport->state == OST_NCCL_READY)
-        end_comm(transport);
-    transport->ended = true;
-    for (ost_nccl_work *work = transport->oldest; work; work = work->next) {
-        while (is_in_use(work))
-            ost_sleep(10 * POLL);
-        /* After a failed launch, no event shows when the device has finished with a digest. */
-        if (work->state == OST_NCCL_WORK_RUNNING)
-            ost_nccl_comparison_drop(work);
-        ost_request_release(work->request, OST_HELD_BY_BACKEND);
-    }
-    free_work_items(transport->oldest);
-    free_work_items(transport->spare);
-    if (transport->own_stream)
-        ost_cuda.cuStreamDestroy_v2(transport->own_stream);
-    uncount_teardown(transport->teardown_generation);
-    free(transport);
-    return NULL;
-}
-
-void ost_nccl_close(ost_transport *transport, bool abort)
-{
-    if (abort) {
-        transport->shared->of[transport->position].aborted = true;
-        transport->shared->any_aborted = true;
-    }
-    if (abort && transport->nccl_only)
-        ost_nccl_comparison_poison(transport);
-    transport->shared = NULL;
-    transport->must_abort = abort;
-    transport->closed = true;
-    /* Nobody waits for this teardown: the initialisation may be blocked on a member that never
-     * comes. */
-    transport->teardown_generation = transport->nccl_only && transport->initialising
-                                         ? (unsigned)(teardowns >> 32U) - 1
-                                         : (unsigned)(teardowns++ >> 32U);
-    if (--transport->references > 0)
-        return;
-    /* If no thread can be started, leaking the communicator is better than blocking here. */
-    ost_error error;
-    if (ost_thread_start(NULL, "ost-nccl-close", tear_down, transport, &error) != OST_OK)
-        uncount_teardown(transport->teardown_generation);
-}
-
-static bool has_settled(void *give_up)
-{
-    uint64_t seen = teardowns;
-    return (uint32_t)seen == 0 ||
-           (ost_now() > *(int64_t *)give_up &&
-            atomic_compare_exchange_strong(&teardowns, &seen, ((seen >> 32U) + 1) << 32U));
-}
-
-bool ost_nccl_await_teardown(ost_waiter *waiter)
-{
-    return ost_waiter_poll(waiter, has_settled, &(int64_t){ost_now() + SETTLE_LIMIT});
 }

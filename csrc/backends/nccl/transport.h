@@ -15,6 +15,8 @@
 
 /* How long an error that a peer may have caused is delayed, so that the core can name the peer. */
 #define OST_NCCL_GRACE_PERIOD (300 * OST_MILLISECOND)
+/* How long a helper thread sleeps between two looks. */
+#define OST_NCCL_POLL (200 * OST_MICROSECOND)
 
 typedef enum {
     OST_NCCL_WORK_ACCEPTED, /* it belongs to the launching thread, and keeps the transport alive */
@@ -64,7 +66,7 @@ typedef enum { OST_NCCL_CONNECTING, OST_NCCL_READY, OST_NCCL_BROKEN } ost_nccl_s
 
 struct ost_transport {
     /* Constant. */
-    int32_t size, position;
+    int32_t size, position, sender;
     bool pairwise, no_shared_memory, checks;
     bool nccl_only;          /* the members share neither memory nor an OOB channel */
     int64_t failure_latency; /* how long news of a failure takes to reach the peers */
@@ -86,17 +88,27 @@ struct ost_transport {
     bool is_due;
     ost_error fault;
     int64_t report_fault_at; /* when to report `fault` if no peer is blamed by then; else 0 */
-    bool must_abort;
     unsigned teardown_generation;
 
-    /* The core and the connecting thread. The last to drop its reference starts the teardown. */
+    /* See backstop.h. */
+    ost_transport *next_guarded;
+    ost_comm *owner;               /* NULL until it is guarded */
+    _Atomic int64_t timeout;       /* of the last request */
+    _Atomic unsigned driver_calls; /* odd during one that is made under the owner's lock */
+    unsigned driver_calls_seen;
+    int64_t blocked_for;
+    _Atomic int64_t aborted_after; /* how long the driver had blocked, if the backstop aborted */
+
+    /* The core, and the threads that connect or abort. The last to let go starts the teardown. */
     _Atomic int references;
     _Atomic bool initialising; /* the connecting thread is inside NCCL, where nothing can stop it */
+    _Atomic bool is_in_handshake; /* it waits for the peer, and an abort would stop it */
 
     /* Each is set once, by any thread. */
     _Atomic bool faulted; /* no request may count as finished any more */
-    _Atomic bool closed;
-    _Atomic bool ended; /* NCCL has released the communicator */
+    _Atomic bool has_graphs, must_abort, is_ending;
+    _Atomic bool closed; /* no thread may enter NCCL any more */
+    _Atomic bool ended;  /* NCCL has released the communicator */
 
     pthread_mutex_t call_lock; /* NCCL allows one thread at a time in a communicator */
     /* The connected cache, under `call_lock`: a bit for each power of two in size at which a call
@@ -105,16 +117,13 @@ struct ost_transport {
     ost_nccl_peer peers[];
 };
 
-/* The `prepare`, `open`, `close` and `await_teardown` of the backend's table. */
+/* The `prepare` and `open` of the backend's table. */
 
 /* Writes a new unique id to the area, unless this rank is the only member. */
 OST_CHECKED ost_status ost_nccl_prepare(const ost_transport_params *params, ost_error *error);
 /* Starts connecting. */
 OST_CHECKED ost_status ost_nccl_open(const ost_transport_params *params, ost_transport **opened,
                                      ost_error *error);
-/* Starts the teardown, which frees the transport. */
-void ost_nccl_close(ost_transport *transport, bool abort);
-bool ost_nccl_await_teardown(ost_waiter *waiter);
 
 /* As ost_nccl_check_remote, for a call on this transport. If the members share only NCCL, the core
  * cannot find a lost peer, so NCCL's error is reported with no grace period. */

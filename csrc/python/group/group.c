@@ -69,6 +69,17 @@ ost_py_group *ost_py_group_copy(const ost_py_group *group)
     return add_handle(copy);
 }
 
+/* The channel says so, as it is all that the two ends of a link are sure to agree on. */
+static int32_t sender_on(const char *channel)
+{
+    static const char *const LINKS[] = {OST_PY_LINK_CHANNEL "forward.",
+                                        OST_PY_LINK_CHANNEL "backward."};
+    for (size_t i = 0; i < OST_LENGTH(LINKS); i++)
+        if (strncmp(channel, LINKS[i], strlen(LINKS[i])) == 0)
+            return (int32_t)strtol(channel + strlen(LINKS[i]), NULL, 10);
+    return -1;
+}
+
 ost_py_group *ost_py_group_in(ost_job *job, const ost_ranks *members, const char *channel,
                               size_t channel_length)
 {
@@ -103,8 +114,10 @@ PyObject *ost_py_group_new(const ost_ranks *members, PyObject *channel, PyObject
     if (!(job = ost_py_job_bootstrapped()))
         return NULL;
     ost_py_group *group = ost_py_group_in(job, members, channel_text, (size_t)channel_length);
-    if (group)
+    if (group) {
         snprintf(group->channel, sizeof group->channel, "%.32s", channel_text);
+        group->comm->sender = sender_on(channel_text);
+    }
     if (group && ost_py_group_set_name(group, name) < 0)
         Py_CLEAR(group);
     return (PyObject *)group;
@@ -149,6 +162,7 @@ static int reconnect_handles(ost_comm *closed)
     if (ost_py_check(ost_comm_acquire(closed->job, closed->id, &closed->members, &fresh, &error),
                      &error) < 0)
         return -1;
+    fresh->sender = closed->sender;
     int result = 0;
     for (ost_py_group *each = newest; result == 0 && each; each = each->older) {
         if (each->comm != closed || each->closed)

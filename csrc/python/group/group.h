@@ -6,6 +6,10 @@
 
 #include "comm/comm.h"
 
+/* How the channel of a pipeline's link begins. Its direction, a dot and the sender's rank follow.
+ */
+#define OST_PY_LINK_CHANNEL "orthostrat."
+
 typedef struct ost_py_group {
     PyObject_HEAD
     ost_comm *comm; /* never NULL; replaced when another handle has closed it */

@@ -32,8 +32,9 @@ static PyObject *new_link(const ost_py_membership *member, int link, int32_t nei
     *peer = ost_ranks_find(&pair, neighbour);
     const char *direction =
         ost_py_link_roles[link].sends == ost_py_link_roles[link].with_next ? "forward" : "backward";
-    PyObject *channel = PyUnicode_FromFormat(
-        "orthostrat.%s.%d", direction, ost_py_link_roles[link].sends ? member->rank : neighbour);
+    PyObject *channel =
+        PyUnicode_FromFormat(OST_PY_LINK_CHANNEL "%s.%d", direction,
+                             ost_py_link_roles[link].sends ? member->rank : neighbour);
     PyObject *name = channel ? PyUnicode_FromFormat("%U.%s", member->name, direction) : NULL;
     PyObject *group = name ? ost_py_group_new(&pair, channel, name) : NULL;
     Py_XDECREF(channel);

@@ -75,6 +75,8 @@ CUresult cuEventQuery(CUevent hEvent)
     DRIVER_CALL;
     event *mark;
     STANDIN_TRY(event_find_for_host(__func__, hEvent, &mark));
+    if (standin_settings.blocking_queries)
+        task_wait(mark->recorded);
     return task_poll(mark->recorded) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 

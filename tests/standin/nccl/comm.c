@@ -103,6 +103,18 @@ ncclResult_t comm_await_init(communicator *comm)
     return result;
 }
 
+/* NCCL searches the topology recursively on the caller's thread, and crashes with a small stack. */
+static bool has_room_on_stack(void)
+{
+    pthread_attr_t attributes;
+    size_t bytes = 0;
+    if (gettid() == getpid() || pthread_getattr_np(pthread_self(), &attributes) != 0)
+        return true;
+    pthread_attr_getstacksize(&attributes, &bytes);
+    pthread_attr_destroy(&attributes);
+    return bytes > (size_t)2 << 20U;
+}
+
 static ncclResult_t start_init(const char *call, ncclComm_t *handle, int size,
                                const ncclUniqueId *id, int rank, const ncclConfig_t *config)
 {
@@ -113,6 +125,8 @@ static ncclResult_t start_init(const char *call, ncclComm_t *handle, int size,
                       "%s: no context is current, so NCCL would take device 0", call);
     if (size < 1 || size > MAX_RANKS || rank < 0 || rank >= size)
         return refuse(ncclInvalidArgument, "%s: invalid rank %d of %d", call, rank, size);
+    if (!has_room_on_stack())
+        return refuse(ncclInternalError, "%s: a stack of 2 MiB can overflow", call);
     bool blocking;
     STANDIN_TRY(config_read(config, &blocking));
     STANDIN_TRY(bootstrap_claim_id(id));
@@ -286,8 +300,32 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
     STANDIN_TRY(comm_find(__func__, comm, &dead));
     if (dead->grouped_by && !dead->users)
         return refuse(ncclInvalidUsage, "%s: the communicator is in an open group", __func__);
+    /* A live graph delays the freeing, and before ncclCommRevoke there is no other way out. */
+    if (HAS_REVOKE && dead->blocking && dead->grouped_by && !dead->graphs)
+        standin_violation("%s: frees the communicator under a blocking call; revoke it first",
+                          __func__);
+    if (dead->revoked && dead->graphs)
+        standin_violation("%s: after a revoke it does not wait for graphs, which use it later",
+                          __func__);
     dead->aborted = true;
     comm_fail(dead, ncclInternalError);
     tear_down(dead);
     return ncclSuccess;
 }
+
+#if HAS_REVOKE
+/* Ends the kernels and the calls, and frees nothing. It does not wait for those calls to return. */
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags)
+{
+    STANDIN_LOCKED;
+    communicator *revoked;
+    STANDIN_TRY(library_enter(__func__));
+    STANDIN_TRY(comm_find(__func__, comm, &revoked));
+    if (revokeFlags || revoked->revoked || revoked->finalized)
+        return refuse(ncclInvalidArgument, "%s: invalid flags, or revoked or finalized already",
+                      __func__);
+    revoked->revoked = revoked->aborted = true;
+    comm_fail(revoked, ncclInternalError);
+    return revoked->blocking ? ncclSuccess : ncclInProgress;
+}
+#endif

@@ -32,6 +32,13 @@ static const field fields[] = {
     FIELD(maxP2pPeers, 30),
     FIELD(graphStreamOrdering, 30),
 #endif
+#if NCCL_MINOR >= 32
+    FIELD(launchOrderImplicit, 31),
+    FIELD(numRmaSig, 31),
+    FIELD(rmaEagerInit, 31),
+    FIELD(hostCftMode, 31),
+    FIELD(nvlsHostMode, 32),
+#endif
 };
 
 /* One line for each communicator, of tab-separated "name=value". */

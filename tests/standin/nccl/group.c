@@ -11,9 +11,11 @@ static _Thread_local struct {
 static void batch_finish(standin_work *work)
 {
     batch *dead = (batch *)work;
-    STANDIN_EACH (comm, dead->comms)
+    STANDIN_EACH (comm, dead->comms) {
+        (*comm)->graphs -= dead->is_captured;
         if (--(*comm)->batches == 0 && ((*comm)->finalized || (*comm)->closing))
             pthread_cond_broadcast(&progress);
+    }
     free(dead->comms.items);
     free(dead->operations.items);
 }
@@ -139,19 +141,45 @@ static bool offer_handshakes(const batch *closed)
                 continue;
             any = true;
             link->offered |= fresh;
+            if (!link->first_offered)
+                link->first_offered = fresh & TRANSFER_BITS;
             link_post(link, (header){.kind = HANDSHAKE, .flags = fresh}, NULL);
         }
     }
     return any;
 }
 
-static ncclResult_t handshake_state(const operation *op, int peer)
+static unsigned mirrored(unsigned kinds)
+{
+    return (kinds & ~TRANSFER_BITS) | (kinds & bit(SEND) ? bit(RECV) : 0) |
+           (kinds & bit(RECV) ? bit(SEND) : 0);
+}
+
+/* With the rank half-way round the ring, such as the other of a pair, NCCL puts the connection data
+ * of both directions in one message (ncclTransportP2pSetup). So the two must be mirror images. */
+static bool handshakes_differ(const communicator *comm, int peer)
+{
+    const peer_link *link = &comm->links[peer];
+    return 2 * abs(peer - comm->rank) == comm->size && link->first_offered &&
+           link->first_accepted && link->first_accepted != mirrored(link->first_offered);
+}
+
+typedef enum { ANSWERED, CONFIRMED } handshake_phase;
+
+static ncclResult_t handshake_state(const operation *op, int peer, handshake_phase phase)
 {
     const peer_link *link = &op->comm->links[peer];
-    const op_kind kind = op->call.kind, answer = kind == SEND ? RECV : kind == RECV ? SEND : kind;
-    if (link->accepted & bit(answer) || standin_settings.ignore_mismatches)
+    const op_kind kind = op->call.kind;
+    if (standin_settings.ignore_mismatches)
         return ncclSuccess;
-    const unsigned others = link->accepted & ~link->offered & ~(bit(SEND) | bit(RECV));
+    if (kind <= RECV && handshakes_differ(op->comm, peer))
+        return refuse(ncclInternalError,
+                      "Message truncated: ranks %d and %d connect different directions at first",
+                      op->comm->rank, peer);
+    if ((phase == CONFIRMED && kind <= RECV ? link->peer_confirmed : link->accepted) &
+        mirrored(bit(kind)))
+        return ncclSuccess;
+    const unsigned others = link->accepted & ~link->offered & ~TRANSFER_BITS;
     if (kind > RECV && others)
         return refuse(ncclInvalidUsage, "mismatch: rank %d calls %s, rank %d calls %s",
                       op->comm->rank, op_name(kind), peer, op_name((op_kind)__builtin_ctz(others)));
@@ -160,14 +188,18 @@ static ncclResult_t handshake_state(const operation *op, int peer)
     return op->comm->error ? op->comm->error : ncclInProgress;
 }
 
-static ncclResult_t handshakes_state(const batch *closed)
+/* Each communicator gets its answers by itself, but a group needs all its confirmations. */
+static ncclResult_t phase_state(const batch *closed, const communicator *comm,
+                                handshake_phase phase)
 {
     ncclResult_t state = ncclSuccess;
     STANDIN_EACH (op, closed->operations) {
+        if (phase == ANSWERED && op->comm != comm)
+            continue;
         STANDIN_TRY(op->comm->error);
         for (int peer = 0; peer < op->comm->size; peer++) {
             const ncclResult_t result =
-                involves(op, peer) ? handshake_state(op, peer) : ncclSuccess;
+                involves(op, peer) ? handshake_state(op, peer, phase) : ncclSuccess;
             if (result == ncclInProgress)
                 state = result;
             else if (result)
@@ -175,6 +207,36 @@ static ncclResult_t handshakes_state(const batch *closed)
         }
     }
     return state;
+}
+
+/* Returns whether it has sent anything, and so has dropped the lock. */
+static bool confirm_handshakes(communicator *comm)
+{
+    bool any = false;
+    for (peer_link *link = comm->links; link < comm->links + comm->size; link++) {
+        const unsigned fresh = link->offered & TRANSFER_BITS & ~link->confirmed;
+        link->confirmed |= fresh;
+        if (fresh)
+            link_post(link, (header){.kind = CONNECTED, .flags = fresh}, NULL);
+        any |= fresh != 0;
+    }
+    return any;
+}
+
+/* A call that connects a transfer returns only when its peer has connected all of its own. */
+static ncclResult_t handshakes_state(const batch *closed)
+{
+    for (bool has_sent = true; has_sent;) {
+        has_sent = false;
+        STANDIN_EACH (comm, closed->comms) {
+            const ncclResult_t state = phase_state(closed, *comm, ANSWERED);
+            if (state == ncclSuccess)
+                has_sent |= confirm_handshakes(*comm);
+            else if (state != ncclInProgress)
+                return state;
+        }
+    }
+    return phase_state(closed, NULL, CONFIRMED);
 }
 
 static ncclResult_t launch_kernel(const batch *closed, communicator *comm)
@@ -189,6 +251,8 @@ static ncclResult_t launch_kernel(const batch *closed, communicator *comm)
             STANDIN_PUSH(streams, op->stream);
         }
     }
+    kernel->is_captured = streams.count && standin_stream_capturing(*streams.items);
+    comm->graphs += kernel->is_captured;
     ncclResult_t result = ncclSuccess;
     if (standin_submit("an NCCL launch", streams.items, streams.count, &kernel->work))
         comm_fail(comm, result = fail(ncclUnhandledCudaError, "the launch failed"));

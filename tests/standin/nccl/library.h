@@ -19,6 +19,7 @@
 #define STANDIN_NCCL_VERSION NCCL_VERSION_CODE
 #endif
 #define SINCE(minor) (STANDIN_NCCL_VERSION >= NCCL_VERSION(2, minor, 0))
+#define HAS_REVOKE (STANDIN_NCCL_VERSION >= 22807 && NCCL_VERSION_CODE >= 22807)
 
 enum { MAX_RANKS = 128 };
 
@@ -35,6 +36,8 @@ typedef enum {
     SCATTER,
 } op_kind;
 
+#define TRANSFER_BITS (1U << (unsigned)SEND | 1U << (unsigned)RECV)
+
 /* What all ranks of an operation must agree on. */
 typedef struct {
     op_kind kind;
@@ -44,7 +47,8 @@ typedef struct {
     size_t count;
 } signature;
 
-typedef enum { HANDSHAKE, RECEIPT, TRANSFER, COLLECTIVE } message_kind;
+/* CONNECTED follows a HANDSHAKE for transfers, once all of its group's have been answered. */
+typedef enum { HANDSHAKE, CONNECTED, RECEIPT, TRANSFER, COLLECTIVE } message_kind;
 
 typedef struct {
     message_kind kind;
@@ -68,7 +72,9 @@ typedef struct {
     int socket;
     pthread_mutex_t writing;
     bool same_host, closed;
-    unsigned offered, accepted; /* op kinds in our handshakes, and in the peer's */
+    unsigned offered, accepted;             /* op kinds in our handshakes, and in the peer's */
+    unsigned first_offered, first_accepted; /* the sends and receives in the first that had any */
+    unsigned confirmed, peer_confirmed;     /* op kinds in CONNECTED messages */
     uint64_t sent, receipts;
     inbox transfers, collectives;
 } peer_link;
@@ -78,7 +84,7 @@ typedef struct communicator {
     ncclUniqueId id;
     int rank, size, device;
     bool blocking;
-    bool connecting, finalized, closing, aborted;
+    bool connecting, finalized, closing, aborted, revoked;
     ncclResult_t error;
 
     /* A non-blocking call stays in progress until a poll has seen it end. */
@@ -89,6 +95,7 @@ typedef struct communicator {
     const void *grouped_by; /* the thread whose group has operations on it */
     int users;              /* calls that may be waiting on it */
     int batches;            /* open, queued or captured */
+    int graphs;             /* of those, the captured */
     standin_order order;
     pthread_t thread;
     int wake; /* an eventfd, written to stop the thread */
@@ -109,6 +116,7 @@ typedef struct batch {
     standin_work work;
     STANDIN_LIST(operation) operations;
     STANDIN_LIST(communicator *) comms;
+    bool is_captured;
 } batch;
 
 /* Signalled whenever something that a call or a kernel waits for may have happened. */

@@ -104,6 +104,9 @@ static bool file_message(communicator *comm, peer_link *link, message *arrived)
                 return false;
     } else {
         link->accepted |= arrived->head.kind == HANDSHAKE ? arrived->head.flags : 0;
+        link->peer_confirmed |= arrived->head.kind == CONNECTED ? arrived->head.flags : 0;
+        if (!link->first_accepted)
+            link->first_accepted = link->accepted & TRANSFER_BITS;
         link->receipts += arrived->head.kind == RECEIPT;
         free(arrived);
     }
