@@ -46,7 +46,7 @@ MPIS := --mpich $(VENV)-mpich --openmpi $(VENV)-openmpi
 OTHER_BENCHMARKS := $(patsubst %,"%.py $(MPIS)",memory startup mpi) "faults.py --backend gloo --trials 20" \
     $(patsubst %,"faults.py --trials 10 --backend %",standin standin-on-two-hosts) \
     $(patsubst %,"faults.py --trials 5 --side-by-side 3 --backend %",mpich openmpi) \
-    $(patsubst %,%.py,two_hosts torch_backend gradients checkpoint strategy listing host_time \
+    $(patsubst %,%.py,two_hosts gloo torch_backend gradients checkpoint strategy listing host_time \
         overhead endurance faults planner)
 
 .PHONY: demo test lint format sanitize sanitized-extension bench bench-others clean

@@ -425,7 +425,7 @@ def _join_job(
     limitation: str,
     address: int = 0,
     hosts: bytes | None = None,
-    with_mpi: bool = False,
+    inter_node: str | None = None,
     always_inter_node: bool = False,
     local_rank: int = ...,
 ) -> object: ...

@@ -21,7 +21,7 @@ static int compare_by_host(const void *left, const void *right)
 static void sort_by_host(located_member *list, const ost_shm_rendezvous *all, const uint64_t *hosts)
 {
     for (int32_t i = 0; i < all->size; i++)
-        list[i] = (located_member){hosts[all->members[i].rank], i};
+        list[i] = (located_member){hosts[i], i};
     qsort(list, (size_t)all->size, sizeof *list, compare_by_host);
     located_member first = list[0];
     for (int32_t i = 0; i < all->size; i++) {
@@ -35,11 +35,11 @@ static void sort_by_host(located_member *list, const ost_shm_rendezvous *all, co
 static void list_local_members(ost_shm_rendezvous *shm_rendezvous, const ost_shm_rendezvous *all,
                                const uint64_t *hosts)
 {
-    const uint64_t own = hosts[all->members[all->position].rank];
+    const uint64_t own = hosts[all->position];
     for (int32_t i = 0; i < all->size; i++) {
         if (i == all->position)
             shm_rendezvous->position = shm_rendezvous->size;
-        if (hosts[all->members[i].rank] == own)
+        if (hosts[i] == own)
             shm_rendezvous->members[shm_rendezvous->size++] = all->members[i];
     }
 }

@@ -18,7 +18,7 @@ typedef struct {
     bool is_connected;
 } ost_node_local;
 
-/* `all` describes the members, and `hosts` has an entry for each rank of the job. Nothing is sent.
+/* `all` describes the members, and `hosts` has an entry for each of them. Nothing is sent.
  * Even after a failure, ost_node_local_free is due. */
 OST_CHECKED ost_status ost_node_local_find(ost_node_local *node_local,
                                            const ost_shm_rendezvous *all, const uint64_t *hosts,

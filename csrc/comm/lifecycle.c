@@ -258,6 +258,9 @@ void ost_jobs_stop(ost_job *const *jobs, size_t count, ost_waiter *waiter)
         ost_comms_close(job);
         ost_recorder_stop(job);
         ost_progress_stop(&job->progress);
+        const ost_backend *inter_node = job->bootstrap.inter_node_backend;
+        if (inter_node && inter_node->await_teardown)
+            inter_node->await_teardown(waiter);
         if (job->oob)
             ost_oob_close(job->oob);
         if (job->peers)

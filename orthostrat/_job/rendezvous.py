@@ -131,6 +131,19 @@ class Rendezvous:
             kind = store_transport.FallbackTransport
         return kind(store, discovery.digest(job), rank, size, generation)
 
+    def _choose_inter_node(
+        self, store: Any, transport: store_transport.Transport
+    ) -> tuple[str, str]:
+        """The backend for CPU calls between hosts, and the remedy if it carries no tensors."""
+        if self._settings.backend == "shm":
+            return "store", "leave out backend='shm'"
+        if self.mpi:
+            return "mpi", ""
+        from orthostrat._job import gloo
+
+        why = gloo.use_store(getattr(transport, "folder", store))
+        return "store" if why else "gloo", f"{why}, or {self._why_no_mpi}"
+
     def _join_across_hosts(self, host: int, store: Any) -> None:
         import threading
 
@@ -141,17 +154,16 @@ class Rendezvous:
         local_rank = place.local_rank
         if mpi and self._settings.comm is not None:
             local_rank = mpi.hosts[: place.rank].count(host)
-        only_shm = self._settings.backend == "shm"
-        remedy = "leave out backend='shm'" if only_shm else self._why_no_mpi
+        inter_node, remedy = self._choose_inter_node(store, transport)
         handle = _core._join_job(
             discovery.socket_prefix(mpi.identity if mpi else place.identity),
             generation,
             host,
-            f"CPU tensors need MPI to travel between hosts; {remedy}. CUDA tensors, "
-            "barrier and the object methods work without it",
+            f"CPU tensors need MPI or torch's Gloo to travel between hosts; {remedy}. CUDA "
+            "tensors, barrier and the object methods work without them",
             address=transport.address,
             hosts=mpi.hosts.tobytes() if mpi else None,
-            with_mpi=bool(mpi) and not only_shm,
+            inter_node=inter_node,
             always_inter_node=self._settings.backend == "mpi",
             local_rank=local_rank,
         )

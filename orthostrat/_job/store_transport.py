@@ -64,8 +64,8 @@ class DirectoryTransport:
     def __init__(self, store: str, job: str, rank: int, generation: int) -> None:
         self.address = _new_address(generation)
         self._store, self._rank = Path(store), rank
-        self._root = self._store / f"orthostrat-{job}"
-        self._own = self._root / str(rank) / str(self.address)
+        self.folder = self._store / f"orthostrat-{job}"
+        self._own = self.folder / str(rank) / str(self.address)
         self._sent: Counter[int] = Counter()
         self._received: Counter[str] = Counter()
 
@@ -81,7 +81,7 @@ class DirectoryTransport:
         # The last rank to leave an earlier job removes these folders, and may be doing so now.
         for tries_left in reversed(range(5)):
             try:
-                self._root.mkdir(0o700, exist_ok=True)
+                self.folder.mkdir(0o700, exist_ok=True)
                 self._own.parent.mkdir(exist_ok=True)
                 self._own.mkdir()
                 break
@@ -102,13 +102,13 @@ class DirectoryTransport:
         with contextlib.suppress(FileNotFoundError):
             # The OOB thread checks its own address every few seconds, which marks the job alive.
             if rank == self._rank:
-                os.utime(self._root)
-        refresh(self._root)
-        names = filter(str.isdecimal, _listed(self._root / str(rank)))
+                os.utime(self.folder)
+        refresh(self.folder)
+        names = filter(str.isdecimal, _listed(self.folder / str(rank)))
         return _if_same_generation(max(map(int, names), default=0), self.address)
 
     def post(self, rank: int, address: int, message: bytes) -> None:
-        path = self._root / f"{rank}/{address}/{self.address}-{self._sent[address]}"
+        path = self.folder / f"{rank}/{address}/{self.address}-{self._sent[address]}"
         if not self._sent[address]:
             refresh(path.parent)
         self._sent[address] += 1
@@ -131,7 +131,7 @@ class DirectoryTransport:
         self._discard(self._own)
         with contextlib.suppress(OSError):
             self._own.parent.rmdir()
-            self._root.rmdir()
+            self.folder.rmdir()
 
     def explain(self, error: BaseException) -> str:
         return (

@@ -230,7 +230,7 @@ def exchange_counts(counts: Counts, group: Group) -> list[int]:
         )
     if isinstance(counts, Tensor):
         return _functional.all_to_all(counts.long(), group, 0, 0).tolist()
-    # Object collectives work in every job, whereas CPU tensors need MPI between hosts.
+    # Object collectives work in every job, whereas CPU tensors need MPI or Gloo between hosts.
     tables = group.all_gather_object(sent)
     lengths = [len(table) for table in tables]
     if len(set(lengths)) > 1:

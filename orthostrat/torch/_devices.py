@@ -13,9 +13,8 @@ def is_capturing(devices: Iterable[torch.device]) -> bool:
 
 
 def takes_cpu_tensors(group: Group) -> bool:
-    """False for an inter-node group without MPI, which sends objects through the store."""
+    """False between hosts without MPI, where objects need the store or a socket to every member."""
     try:
-        group.backend_for(b"")
+        return group.backend_for(b"") != "gloo"
     except BackendError:
         return False
-    return True

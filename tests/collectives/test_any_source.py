@@ -1,5 +1,6 @@
 """Receives from any source, and the other private methods that the torch backend builds on."""
 
+import sys
 import threading
 import time
 
@@ -249,7 +250,8 @@ def test_bad_arguments_are_refused(backend):
 
 
 @pytest.mark.ranks(2)
-def test_hosts_without_mpi_are_refused(simulate_hosts):
+def test_hosts_without_mpi_or_torch_are_refused(simulate_hosts):
+    sys.modules["torch"] = None
     simulate_hosts("ab")
     with pytest.raises(BackendError, match="MPI"):
         receive(channel("refused") if orthostrat.get_rank() else channel("refused too"))

@@ -296,7 +296,8 @@ def test_between_two_hosts(mpi, tmp_path):
 
 
 @pytest.mark.ranks(2)
-def test_between_hosts_without_mpi_only_a_barrier_works(tmp_path, monkeypatch, capsys):
+def test_between_hosts_without_mpi_or_torch_only_a_barrier_works(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.setenv("ORTHOSTRAT_HOST_ID", f"host{os.environ['RANK']}")
     monkeypatch.setenv("ORTHOSTRAT_STORE", str(tmp_path / "store"))
     assert [result["collective"] for result in results_of("barrier", tmp_path)] == ["barrier"]

@@ -36,7 +36,10 @@ def exchange_objects():
 
 
 @pytest.mark.ranks(4)
-def test_objects_cross_hosts_but_cpu_tensors_stay_node_local(simulate_hosts, tmp_path):
+def test_without_torch_objects_cross_hosts_but_cpu_tensors_stay_node_local(
+    simulate_hosts, tmp_path
+):
+    sys.modules["torch"] = None
     rank = simulate_hosts("abab")
     for _ in range(2):
         exchange_objects()
@@ -46,7 +49,7 @@ def test_objects_cross_hosts_but_cpu_tensors_stay_node_local(simulate_hosts, tmp
         assert (near.backend_for(tensor), tensor[0]) == ("shm", sum(near.ranks))
         (world.recv if rank < 2 else world.send)(tensor, rank ^ 2)
         for refused in (world.all_reduce, world.backend_for):
-            with pytest.raises(BackendError, match="CPU tensors need MPI"):
+            with pytest.raises(BackendError, match=r"CPU tensors need MPI or .* install torch"):
                 refused(tensor)
         world.barrier()
         orthostrat.shutdown()

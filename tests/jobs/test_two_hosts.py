@@ -93,8 +93,6 @@ def environ(hosts):
 
 def assert_used_gpus(hosts, results, word="only"):
     facts = reports(hosts.directory, *results)
-    for refusal in facts.pop("refusal"):
-        assert "MPI" in refusal
     assert facts == {
         "place": PLACES,
         "total": [1111] * 4,

@@ -244,6 +244,8 @@ def test_an_mpi_that_does_not_fit_is_named(mpi, code, message):
 def test_a_job_with_a_store_does_without_an_mpi_that_lacks_threads(mpi, tmp_path):
     code = f"""
     import mpi4py
+    import sys
+    sys.modules["torch"] = None
     mpi4py.rc.thread_level = "funneled"
     from mpi4py import MPI
     assert MPI.Query_thread() == MPI.THREAD_FUNNELED
@@ -252,7 +254,7 @@ def test_a_job_with_a_store_does_without_an_mpi_that_lacks_threads(mpi, tmp_path
     init(store={str(tmp_path)!r})
     assert get_group().all_gather_object(rank) == [0, 1, 2]
     assert rank == 2 or total(new_group([0, 1])) == 1
-    with pytest.raises(BackendError, match="need MPI to travel.*without MPI_THREAD_MULTIPLE"):
+    with pytest.raises(BackendError, match="need MPI.*without MPI_THREAD_MULTIPLE"):
         total(get_group())
     get_group().barrier()
     MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, ranks := np.array([rank]))

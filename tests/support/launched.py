@@ -165,7 +165,7 @@ def train_after_a_crash():
 
 
 def use_gpus(word="only"):
-    """All that a job across hosts can do without MPI, and the one thing that it cannot."""
+    """What a job across hosts can do with neither MPI nor Gloo."""
     import standin
 
     standin.load()
@@ -179,16 +179,10 @@ def use_gpus(word="only"):
     arrived = len(list(Path().glob(f"arrived-{word}-*")))
     objects = world.all_gather_object(f"{word} {os.uname().nodename} {rank}")
 
-    refusal = ""
-    try:
-        world.all_reduce(np.zeros(1))
-    except orthostrat.BackendError as error:
-        refusal = str(error)
     report(
         total=total,
         arrived=arrived,
         objects=objects,
-        refusal=refusal,
         violations=standin.violations(),
     )
 

@@ -51,18 +51,23 @@ def collect(node):
     return [load(file)[name] for name in names]
 
 
+def repeat(node, scratch, backend):
+    """Runs the node's tests on this rank, each in a fresh job. Returns the rank."""
+    for test in collect(node):
+        os.makedirs(tmp_path := Path(scratch, test.__name__), exist_ok=True)
+        makers = {"backend": backend, "world": orthostrat.get_group, "tmp_path": tmp_path.resolve}
+        test(*(makers[parameter]() for parameter in inspect.signature(test).parameters))
+        rank = orthostrat.get_rank()
+        orthostrat.shutdown()
+    return rank
+
+
 def main(scratch, *ids):
     if hosts := os.environ.get("HOSTS"):
         rank = os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]
         os.environ["ORTHOSTRAT_HOST_ID"] = hosts[int(rank)]
     for node in ids:
-        for test in collect(node):
-            os.makedirs(tmp_path := Path(scratch, test.__name__), exist_ok=True)
-            makers = {"backend": OnMpi, "world": orthostrat.get_group, "tmp_path": tmp_path.resolve}
-            test(*(makers[parameter]() for parameter in inspect.signature(test).parameters))
-            own_rank = orthostrat.get_rank()
-            orthostrat.shutdown()
-        if own_rank == 0:
+        if repeat(node, scratch, OnMpi) == 0:
             print(node, flush=True)
 
 

@@ -55,20 +55,20 @@ static int transfer(ost_mpi_handle comm, bool sends, void *data, int bytes, int 
                  : api.MPI_Recv(data, bytes, byte, peer, tag, (HANDLE)comm, &status);
 }
 
-static int start_call(const ost_mpi_call *call, MPI_Comm comm, MPI_Request *request)
+static int start_call(const ost_msg_call *call, MPI_Comm comm, MPI_Request *request)
 {
     MPI_Datatype byte = (HANDLE)constant->byte;
     const void *input = call->input ? call->input : constant->in_place;
     switch (call->kind) {
-    case OST_MPI_SEND:
+    case OST_MSG_SEND:
         return api.MPI_Isend(call->input, call->count, byte, call->peer, call->tag, comm, request);
-    case OST_MPI_RECV:
+    case OST_MSG_RECV:
         return api.MPI_Irecv(call->output, call->count, byte, call->peer, call->tag, comm, request);
-    case OST_MPI_BARRIER:
+    case OST_MSG_BARRIER:
         return api.MPI_Ibarrier(comm, request);
-    case OST_MPI_BROADCAST:
+    case OST_MSG_BROADCAST:
         return api.MPI_Ibcast(call->output, call->count, byte, call->peer, comm, request);
-    case OST_MPI_ALL_GATHER:
+    case OST_MSG_ALL_GATHER:
         return api.MPI_Iallgather(input, call->count, byte, call->output, call->count, byte, comm,
                                   request);
     default:
@@ -78,7 +78,7 @@ static int start_call(const ost_mpi_call *call, MPI_Comm comm, MPI_Request *requ
     }
 }
 
-static int start(const ost_mpi_call *call, ost_mpi_handle comm, ost_mpi_handle *request)
+static int start(const ost_msg_call *call, ost_mpi_handle comm, ost_mpi_handle *request)
 {
     MPI_Request started = 0;
     const int code = start_call(call, (HANDLE)comm, &started);

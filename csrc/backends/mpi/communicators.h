@@ -13,7 +13,7 @@
 
 typedef struct ost_mpi_comm {
     ost_mpi_handle handle;
-    /* Its user keeps these two up to date. */
+    /* Its user sets these two before retiring it. */
     bool is_busy;    /* a call has begun on this member, and has not finished */
     uint64_t digest; /* of the calls that were not compared; see op/digest.h */
 

@@ -57,6 +57,6 @@ ost_status ost_mpi_check(int code, const char *action, ost_error *error)
         return OST_OK;
     char text[OST_MESSAGE_BYTES];
     if (ost_mpi->describe(code, text) == ost_mpi_constant.error_truncate)
-        return ost_fail(error, OST_ERR_MISMATCH, OST_MPI_UNCHECKED_MISMATCH "%s", text);
+        return ost_fail(error, OST_ERR_MISMATCH, OST_MSG_UNCHECKED_MISMATCH "%s", text);
     return ost_fail(error, OST_ERR_BACKEND, "MPI failed %s: %s", action, text);
 }

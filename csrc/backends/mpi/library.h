@@ -2,7 +2,7 @@
 #ifndef OST_BACKENDS_MPI_LIBRARY_H
 #define OST_BACKENDS_MPI_LIBRARY_H
 
-#include "op/dtype.h"
+#include "messaging/inflight.h"
 
 /* Wide enough for a handle of any ABI. */
 typedef uintptr_t ost_mpi_handle;
@@ -18,25 +18,6 @@ typedef struct {
     int error_truncate, highest_tag;
 } ost_mpi_constants;
 
-/* One non-blocking call. */
-typedef struct {
-    enum {
-        OST_MPI_SEND,
-        OST_MPI_RECV,
-        OST_MPI_BARRIER,
-        OST_MPI_BROADCAST,
-        OST_MPI_ALL_GATHER,
-        OST_MPI_ALL_REDUCE
-    } kind;
-    const void *input; /* of a collective: NULL if it is in place */
-    void *output;
-    int count; /* bytes, except in an all-reduce */
-    int peer;  /* or root */
-    int tag;
-    ost_type type;
-    ost_redop redop;
-} ost_mpi_call;
-
 /* Our calls to MPI, for one ABI. Unless a comment says otherwise, each returns MPI's error code,
  * which is 0 for success. */
 typedef struct {
@@ -48,7 +29,7 @@ typedef struct {
     int (*destroy)(ost_mpi_handle comm);
     /* A blocking send or receive. */
     int (*transfer)(ost_mpi_handle comm, bool sends, void *data, int bytes, int peer, int tag);
-    int (*start)(const ost_mpi_call *call, ost_mpi_handle comm, ost_mpi_handle *request);
+    int (*start)(const ost_msg_call *call, ost_mpi_handle comm, ost_mpi_handle *request);
     /* `received`, which may be NULL, gets the bytes of a finished receive. */
     int (*test)(ost_mpi_handle request, bool *finished, int *received);
     int (*cancel)(ost_mpi_handle request);
@@ -72,10 +53,6 @@ OST_CHECKED ost_status ost_mpi_bind(const char *path, const ost_mpi_constants *c
 
 /* Has this process, but no child that it forks, finalise MPI at exit. `path` is as above. */
 OST_CHECKED ost_status ost_mpi_finalise_at_exit(const char *path, ost_error *error);
-
-/* Starts the message of a mismatch that is found although calls are not compared. */
-#define OST_MPI_UNCHECKED_MISMATCH \
-    "the members made different calls (remove check=False to see how they differ): "
 
 /* Turns MPI's error code into a status and a message. */
 OST_CHECKED ost_status ost_mpi_check(int code, const char *action, ost_error *error);

@@ -1,34 +1,20 @@
-/* The backend's table of functions, and the phases of a request. */
 #include "backends/mpi/mpi_backend.h"
 
 #include <stdlib.h>
 
 #include "backends/mpi/communicators.h"
-#include "backends/mpi/hierarchical.h"
+#include "backends/mpi/requests.h"
 #include "base/thread.h"
-
-typedef enum { SUMMING_DIGESTS, COMPARING, WORKING } phase;
-
-/* The state of a lane's oldest request. */
-typedef struct {
-    ost_request *request; /* NULL between requests */
-    phase phase;
-    ost_mpi_cursor cursor;
-    ost_mpi_inflight inflight;
-} lane_state;
+#include "messaging/schedule.h"
 
 struct ost_transport {
     ost_transport_params params;
-    lane_state lanes[2];
-    ost_mpi_hierarchy hierarchy;
-    ost_digest digest;
-    ost_op digest_op;
+    ost_msg_schedule schedule;
+    ost_mpi_requests requests[2];
 
     /* Making a communicator blocks, so a helper thread does it, which the caller can abandon. */
     _Atomic int references; /* the core, and that thread until it has set its results */
     ost_mpi_comm *comm;
-    /* This member's wish, and then that of all. Only some may have been given backend="mpi". */
-    bool wants_hierarchy;
     int code;
 };
 
@@ -50,10 +36,26 @@ static void release(ost_transport *transport)
 static void *make_comm(void *argument)
 {
     ost_transport *transport = argument;
-    transport->code = ost_mpi_comm_connect(transport->comm, &transport->wants_hierarchy);
+    /* Only some members may have been given backend="mpi", so they vote on the hierarchy. */
+    transport->code = ost_mpi_comm_connect(transport->comm, &transport->schedule.uses_hierarchy);
     unfinished--;
     release(transport);
     return NULL;
+}
+
+static ost_status init_hierarchy(ost_msg_hierarchy *hierarchy, const ost_transport_params *params,
+                                 ost_error *error)
+{
+    if (!params->hosts || params->pairwise)
+        return OST_OK;
+    uint64_t *hosts = calloc((size_t)params->size, sizeof *hosts);
+    if (!hosts)
+        return ost_fail_memory(error);
+    for (int32_t member = 0; member < params->size; member++)
+        hosts[member] = params->hosts[params->members[member].rank];
+    const ost_status status = ost_msg_hierarchy_init(hierarchy, params, hosts, error);
+    free(hosts);
+    return status;
 }
 
 static ost_status open_transport(const ost_transport_params *params, ost_transport **opened,
@@ -67,49 +69,26 @@ static ost_status open_transport(const ost_transport_params *params, ost_transpo
     transport->params = *params;
     transport->references = 2;
     unfinished++;
-    ost_status status = ost_mpi_hierarchy_init(&transport->hierarchy, params, error);
-    transport->wants_hierarchy = transport->hierarchy.is_worthwhile;
+    ost_msg_schedule *schedule = &transport->schedule;
+    for (size_t i = 0; i < OST_LENGTH(schedule->lanes); i++) {
+        transport->requests[i] = (ost_mpi_requests){
+            .inflight = {.library = &ost_mpi_library, .params = &transport->params},
+            .comm = &transport->comm->handle};
+        schedule->lanes[i].inflight = &transport->requests[i].inflight;
+    }
+    ost_status status = init_hierarchy(&schedule->hierarchy, params, error);
+    schedule->uses_hierarchy = schedule->hierarchy.is_worthwhile;
     if (status == OST_OK)
         status = ost_thread_start(NULL, "ost-mpi-init", make_comm, transport, error);
     if (status == OST_OK) {
         *opened = transport;
     } else {
         unfinished--;
-        ost_mpi_hierarchy_free(&transport->hierarchy);
+        ost_msg_hierarchy_free(&transport->schedule.hierarchy);
         ost_mpi_comm_retire(transport->comm);
         free(transport);
     }
     return status;
-}
-
-static bool is_hierarchical(const ost_transport *transport, const ost_op *op)
-{
-    return transport->wants_hierarchy && ost_mpi_hierarchy_suits(&transport->hierarchy, op);
-}
-
-static phase begin(ost_transport *transport, const ost_request *request)
-{
-    /* A pair always compares its calls. That costs one small message, and if the peer never makes
-     * the matching call, nothing is left in flight. */
-    if (transport->params.pairwise)
-        return COMPARING;
-    transport->digest_op = ost_mpi_digest_op(request, &transport->digest);
-    if (transport->params.check)
-        return SUMMING_DIGESTS;
-    transport->comm->digest += transport->digest.calls;
-    return WORKING;
-}
-
-static ost_step advance_phase(ost_transport *transport, lane_state *lane, ost_error *error)
-{
-    const ost_op *op = lane->phase == SUMMING_DIGESTS ? &transport->digest_op : &lane->request->op;
-    if (lane->phase == COMPARING)
-        return ost_mpi_run(ost_mpi_compare, &lane->inflight, op, &lane->cursor, error);
-    if (is_hierarchical(transport, op))
-        return ost_mpi_hierarchy_advance(&transport->hierarchy, &lane->inflight, op, error);
-    const bool swaps = lane->phase == SUMMING_DIGESTS && op->size == 2;
-    return ost_mpi_run(swaps ? ost_mpi_reduce_by_swapping : ost_mpi_choose(op), &lane->inflight, op,
-                       &lane->cursor, error);
 }
 
 static ost_step advance(ost_transport *transport, ost_request *request, ost_error *error)
@@ -118,48 +97,26 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
         return OST_STEP_BLOCKED;
     if (ost_mpi_check(transport->code, "to make a communicator", error) != OST_OK)
         return OST_STEP_FAILED;
-    if (request->op.kind == OST_CONNECT)
-        return OST_STEP_FINISHED;
-    lane_state *lane = &transport->lanes[request->op.kind == OST_RECV];
-    if (!lane->request) {
-        lane->request = request;
-        lane->phase = begin(transport, request);
-        lane->inflight.params = &transport->params;
-        lane->inflight.comm = transport->comm->handle;
-    }
-    const ost_step step = advance_phase(transport, lane, error);
-    if (step != OST_STEP_FINISHED)
-        return step;
-    lane->cursor = (ost_mpi_cursor){0};
-    if (lane->phase == SUMMING_DIGESTS &&
-        ost_digest_agreement(transport->digest) != OST_CALLS_AGREE) {
-        lane->phase = COMPARING;
-        return OST_STEP_ADVANCED;
-    }
-    /* A comparison is a barrier too. */
-    if (lane->phase != WORKING && !request->compare_only && request->op.kind != OST_BARRIER) {
-        lane->phase = WORKING;
-        return OST_STEP_ADVANCED;
-    }
-    lane->request = NULL;
-    return OST_STEP_FINISHED;
+    return request->op.kind == OST_CONNECT ? OST_STEP_FINISHED
+                                           : ost_msg_advance(&transport->schedule, request, error);
 }
 
 static void close_transport(ost_transport *transport, bool abort)
 {
     (void)abort;
     bool is_held = false;
-    for (size_t i = 0; i < OST_LENGTH(transport->lanes); i++) {
-        lane_state *lane = &transport->lanes[i];
+    transport->comm->digest = transport->schedule.uncompared;
+    for (size_t i = 0; i < OST_LENGTH(transport->requests); i++) {
+        const ost_msg_lane *lane = &transport->schedule.lanes[i];
         transport->comm->is_busy |= lane->request != NULL;
-        if (!ost_mpi_inflight_cancel(&lane->inflight)) {
+        if (!ost_mpi_requests_cancel(&transport->requests[i])) {
             lane->request->state |= OST_HELD_BY_BACKEND;
             is_held = true;
             unfinished++;
         }
     }
-    ost_mpi_hierarchy_free(&transport->hierarchy);
-    if (is_held) /* The transport is never freed: MPI may still use `digest`. */
+    ost_msg_hierarchy_free(&transport->schedule.hierarchy);
+    if (is_held) /* The transport is never freed: MPI may still use the digest. */
         ost_mpi_comm_retire(transport->comm);
     else
         release(transport);
@@ -173,7 +130,7 @@ static bool has_message(ost_transport *transport)
     bool found = false;
     const int partner = 1 - transport->params.position;
     return transport->code != 0 ||
-           ost_mpi->probe(transport->comm->handle, partner, OST_MPI_TAG_SEND, &found) != 0 || found;
+           ost_mpi->probe(transport->comm->handle, partner, OST_MSG_TAG_SEND, &found) != 0 || found;
 }
 
 const ost_backend ost_mpi_backend = {

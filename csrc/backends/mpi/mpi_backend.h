@@ -1,13 +1,8 @@
 /* The MPI backend, for CPU tensors on any hosts. It uses the MPI that ost_mpi_bind was given.
  *
- * - mpi_backend.c takes each request through its phases: digest, comparison, data.
+ * - mpi_backend.c connects and closes. The operations are those of messaging/schedule.h.
  * - communicators.c makes MPI's communicators, and frees them when that is safe.
- * - comparison.c compares the members' calls.
- * - algorithms.c chooses an operation's algorithm, and holds those that reduce nothing. It derives
- *   sends and receives from the collective's row in op/op.c, so a new collective needs code here
- *   only if that row cannot describe it.
- * - reductions.c and hierarchical.c hold the algorithms that reduce.
- * - inflight.c tracks MPI's requests, and library.c hides the differences between MPI's ABIs. */
+ * - requests.c tracks MPI's requests, and library.c hides the differences between MPI's ABIs. */
 #ifndef OST_BACKENDS_MPI_MPI_BACKEND_H
 #define OST_BACKENDS_MPI_MPI_BACKEND_H
 

@@ -13,7 +13,8 @@ enum { TAG_CALL, TAG_REPLY, TAG_SEND, TAG_RECV };
 
 struct ost_transport {
     ost_transport_params params;
-    bool written[2]; /* for the oldest request of each lane */
+    bool written[2];         /* for the oldest request of each lane */
+    ost_oob_message *probed; /* the call of a send that no receive has taken yet */
     int32_t arrivals;
     ost_oob_message *messages[]; /* on the first member: each member's */
 };
@@ -39,6 +40,7 @@ static void drop_messages(ost_transport *transport)
 static void close_transport(ost_transport *transport, bool abort)
 {
     (void)abort;
+    free(transport->probed);
     drop_messages(transport);
     free(transport);
 }
@@ -210,7 +212,12 @@ static ost_step advance_as_peer(ost_transport *transport, const ost_request *req
     const unsigned read = !params->pairwise ? TAG_REPLY : receives ? TAG_SEND : TAG_RECV;
     if (!transport->written[receives])
         ost_oob_post(params->oob, write_call(params, request, params->position == 0, written));
-    ost_oob_message *message = ost_oob_take(params->oob, ost_session_tag(params->session_id, read));
+    ost_oob_message *message =
+        receives && transport->probed
+            ? transport->probed
+            : ost_oob_take(params->oob, ost_session_tag(params->session_id, read));
+    if (receives)
+        transport->probed = NULL;
     transport->written[receives] = !message;
     if (!message)
         return OST_STEP_BLOCKED;
@@ -233,11 +240,21 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
                : advance_as_root(transport, request, error);
 }
 
+static bool has_message(ost_transport *transport)
+{
+    const ost_transport_params *params = &transport->params;
+    if (!transport->probed)
+        transport->probed =
+            ost_oob_take(params->oob, ost_session_tag(params->session_id, TAG_SEND));
+    return transport->probed != NULL;
+}
+
 const ost_backend ost_store_backend = {
     .name = "store",
     .needs_oob = true,
     .objects_only = true,
     .open = open_transport,
     .advance = advance,
+    .has_message = has_message,
     .close = close_transport,
 };

@@ -1,4 +1,4 @@
-/* All that the rest of csrc/python knows of the backends. Only cpu.c and nccl.c include their
+/* All that the rest of csrc/python knows of the backends. Only this folder includes their
  * headers. */
 #ifndef OST_PYTHON_BACKENDS_BACKENDS_H
 #define OST_PYTHON_BACKENDS_BACKENDS_H
@@ -13,8 +13,12 @@
 /* The backend for CPU tensors among node-local ranks. */
 extern const ost_backend *const ost_py_node_local_backend;
 
-/* The backend for CPU calls between hosts, or NULL if the job has neither MPI nor a store. */
-const ost_backend *ost_py_inter_node_backend(bool with_mpi, bool with_store);
+/* The backend for CPU calls between hosts: "mpi", "gloo", or else the store. */
+const ost_backend *ost_py_inter_node_backend(const char *name);
+
+/* gloo.c */
+
+const ost_backend *ost_py_gloo_backend(void);
 
 /* nccl.c. It loads neither CUDA nor NCCL until a call needs them. */
 

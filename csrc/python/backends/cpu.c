@@ -12,9 +12,11 @@ _Static_assert(sizeof(ost_mpi_handle) == sizeof(unsigned long), "handles are rea
 
 const ost_backend *const ost_py_node_local_backend = &ost_shm_backend;
 
-const ost_backend *ost_py_inter_node_backend(bool with_mpi, bool with_store)
+const ost_backend *ost_py_inter_node_backend(const char *name)
 {
-    return with_mpi ? &ost_mpi_backend : with_store ? &ost_store_backend : NULL;
+    return strcmp(name, "mpi") == 0    ? &ost_mpi_backend
+           : strcmp(name, "gloo") == 0 ? ost_py_gloo_backend()
+                                       : &ost_store_backend;
 }
 
 static PyObject *bind_mpi(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs)

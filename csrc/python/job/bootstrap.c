@@ -99,19 +99,19 @@ static void release_capsule(PyObject *capsule)
 /* If the job has an OOB channel, returns the capsule that the OOB thread's function takes. */
 static PyObject *join_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs)
 {
-    static char *keywords[] = {"socket_prefix", "generation", "host",     "limitation",
-                               "address",       "hosts",      "with_mpi", "always_inter_node",
+    static char *keywords[] = {"socket_prefix", "generation", "host",       "limitation",
+                               "address",       "hosts",      "inter_node", "always_inter_node",
                                "local_rank",    NULL};
     ost_bootstrap_params params = {0};
     unsigned long long host, address = 0;
-    const char *hosts = NULL;
+    const char *hosts = NULL, *inter_node = NULL;
     Py_ssize_t hosts_bytes = 0;
-    int with_mpi = false, never_shm = false;
+    int never_shm = false;
     ost_job *job = ost_py_job();
     if (!job || !PyArg_ParseTupleAndKeywords(
-                    args, kwargs, "ziKs|Kz#ppi", keywords, &params.socket_prefix,
+                    args, kwargs, "ziKs|Kz#zpi", keywords, &params.socket_prefix,
                     &params.generation, &host, &params.unsupported_message, &address, &hosts,
-                    &hosts_bytes, &with_mpi, &never_shm, &job->settings.local_rank))
+                    &hosts_bytes, &inter_node, &never_shm, &job->settings.local_rank))
         return NULL;
     if (job->joined || (hosts && (size_t)hosts_bytes != sizeof host * (size_t)job->settings.size))
         return PyErr_Format(ost_py_BackendError, "cannot join twice, or with too few hosts");
@@ -119,7 +119,7 @@ static PyObject *join_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject 
     params.address = address;
     params.hosts = hosts;
     params.never_shm = never_shm;
-    params.inter_node_backend = ost_py_inter_node_backend(with_mpi, address != 0);
+    params.inter_node_backend = inter_node ? ost_py_inter_node_backend(inter_node) : NULL;
     ost_error error;
     if (ost_py_check(ost_job_join(job, &params, &error), &error) < 0)
         return NULL;

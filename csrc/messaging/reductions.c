@@ -1,15 +1,13 @@
 /* The algorithms of the operations that reduce. */
 #include <fenv.h>
 
-#include "backends/mpi/algorithms.h"
+#include "messaging/algorithms.h"
 #include "op/reduce.h"
 
 /* The bytes that a member handles in one step. */
 static const size_t CHUNK_BYTES = (size_t)4 << 20U;
 /* A multiple of every element's size. A smaller slice is not worth its messages. */
 static const size_t SLICE_UNIT = 1024;
-/* Open MPI sends this much over TCP without first asking the receiver. */
-static const size_t EAGER_BYTES = (size_t)63 << 10U;
 
 #define DIVIDE(type)                                      \
     for (size_t at = 0; at < bytes; at += sizeof(type)) { \
@@ -19,7 +17,7 @@ static const size_t EAGER_BYTES = (size_t)63 << 10U;
         memcpy(data + at, &value, sizeof value);          \
     }
 
-void ost_mpi_divide(char *data, size_t bytes, ost_type scalar, int32_t members)
+void ost_msg_divide(char *data, size_t bytes, ost_type scalar, int32_t members)
 {
     /* A framework may have turned on flush-to-zero, and in one rank only. */
     fenv_t mode;
@@ -33,35 +31,35 @@ void ost_mpi_divide(char *data, size_t bytes, ost_type scalar, int32_t members)
     fesetenv(&mode);
 }
 
-static ost_status all_reduce_natively(ost_mpi_inflight *inflight, const ost_op *op,
-                                      ost_mpi_cursor *cursor, ost_error *error)
+static ost_status all_reduce_natively(ost_msg_inflight *inflight, const ost_op *op,
+                                      ost_msg_cursor *cursor, ost_error *error)
 {
     const ost_dtype scalar = ost_dtype_scalar(op->dtype);
     /* MPI's loops may assume alignment. */
     const bool bounces = ((uintptr_t)op->send.data | (uintptr_t)op->recv.data) % scalar.size != 0;
     if (cursor->steps > 0) {
         const ost_part done =
-            ost_mpi_chunk(op, ost_op_recv_part(op, 0), cursor->offset, CHUNK_BYTES);
+            ost_msg_chunk(op, ost_op_recv_part(op, 0), cursor->offset, CHUNK_BYTES);
         char *result = bounces ? inflight->scratch : done.data;
         if (op->redop == OST_AVG)
-            ost_mpi_divide(result, done.count, scalar.type, op->size);
+            ost_msg_divide(result, done.count, scalar.type, op->size);
         ost_copy(done.data, result, done.count);
         cursor->offset += done.count;
     }
-    const ost_part input = ost_mpi_chunk(op, ost_op_send_part(op, 0), cursor->offset, CHUNK_BYTES);
+    const ost_part input = ost_msg_chunk(op, ost_op_send_part(op, 0), cursor->offset, CHUNK_BYTES);
     if ((cursor->finished = input.count == 0))
         return OST_OK;
-    ost_mpi_call call = {.kind = OST_MPI_ALL_REDUCE,
+    ost_msg_call call = {.kind = OST_MSG_ALL_REDUCE,
                          .input = bounces || op->send.data == op->recv.data ? NULL : input.data,
                          .output = op->recv.data + cursor->offset,
                          .count = (int)(input.count / scalar.size),
                          .type = scalar.type,
                          .redop = op->redop};
     if (bounces) {
-        OST_TRY(ost_mpi_inflight_reserve(inflight, input.count, error));
+        OST_TRY(ost_msg_inflight_reserve(inflight, input.count, error));
         ost_copy(call.output = inflight->scratch, input.data, input.count);
     }
-    return ost_mpi_inflight_add(inflight, &call, error);
+    return ost_msg_inflight_add(inflight, &call, error);
 }
 
 /* In a reduction by sends and receives, each member reduces one slice of every chunk. */
@@ -83,7 +81,7 @@ static ost_part slice_of(const ost_op *op, ost_part part, int32_t owner, size_t 
 {
     const size_t bytes = slice_bytes(op);
     const size_t start = op->kind == OST_REDUCE_SCATTER ? 0 : (size_t)owner * bytes;
-    return ost_mpi_chunk(op, part, offset + start, bytes);
+    return ost_msg_chunk(op, part, offset + start, bytes);
 }
 
 static ost_part input_for(const ost_op *op, int32_t owner, size_t offset)
@@ -92,33 +90,33 @@ static ost_part input_for(const ost_op *op, int32_t owner, size_t offset)
 }
 
 /* Scratch holds a pointer to each member's contribution, and then room for them. */
-static char *buffer_of(const ost_mpi_inflight *inflight, const ost_op *op, int32_t member,
+static char *buffer_of(const ost_msg_inflight *inflight, const ost_op *op, int32_t member,
                        size_t bytes)
 {
     return inflight->scratch + (size_t)op->size * sizeof(char *) + (size_t)member * bytes;
 }
 
-static ost_status scatter_slices(ost_mpi_inflight *inflight, const ost_op *op,
-                                 ost_mpi_cursor *cursor, ost_error *error)
+static ost_status scatter_slices(ost_msg_inflight *inflight, const ost_op *op,
+                                 ost_msg_cursor *cursor, ost_error *error)
 {
     const size_t bytes = input_for(op, op->position, cursor->offset).count;
-    OST_TRY(ost_mpi_inflight_reserve(inflight, (size_t)op->size * (sizeof(char *) + bytes), error));
+    OST_TRY(ost_msg_inflight_reserve(inflight, (size_t)op->size * (sizeof(char *) + bytes), error));
     for (int32_t distance = 1; distance < op->size; distance++) {
         const int32_t from = (op->position + op->size - distance) % op->size;
         const int32_t to = (op->position + distance) % op->size;
         const ost_part sent = input_for(op, to, cursor->offset);
         if (bytes > 0)
-            OST_TRY(ost_mpi_inflight_receive(inflight, buffer_of(inflight, op, from, bytes), bytes,
-                                             from, OST_MPI_TAG_DATA, error));
+            OST_TRY(ost_msg_inflight_receive(inflight, buffer_of(inflight, op, from, bytes), bytes,
+                                             from, OST_MSG_TAG_DATA, error));
         if (sent.count > 0)
-            OST_TRY(ost_mpi_inflight_send(inflight, sent.data, sent.count, to, OST_MPI_TAG_DATA,
+            OST_TRY(ost_msg_inflight_send(inflight, sent.data, sent.count, to, OST_MSG_TAG_DATA,
                                           error));
     }
     cursor->finished = inflight->started == 0;
     return OST_OK;
 }
 
-static ost_part reduce_own_slice(const ost_mpi_inflight *inflight, const ost_op *op, size_t offset)
+static ost_part reduce_own_slice(const ost_msg_inflight *inflight, const ost_op *op, size_t offset)
 {
     const int32_t own = op->position;
     const ost_part input = input_for(op, own, offset);
@@ -139,7 +137,7 @@ static ost_part reduce_own_slice(const ost_mpi_inflight *inflight, const ost_op 
     return (ost_part){output, input.count};
 }
 
-static ost_status gather_slices(ost_mpi_inflight *inflight, const ost_op *op, ost_part result,
+static ost_status gather_slices(ost_msg_inflight *inflight, const ost_op *op, ost_part result,
                                 size_t offset, ost_error *error)
 {
     for (int32_t distance = 1; distance < op->size; distance++) {
@@ -147,17 +145,17 @@ static ost_status gather_slices(ost_mpi_inflight *inflight, const ost_op *op, os
         const int32_t to = (op->position + distance) % op->size;
         const ost_part output = slice_of(op, ost_op_recv_part(op, from), from, offset);
         if (output.count > 0)
-            OST_TRY(ost_mpi_inflight_receive(inflight, output.data, output.count, from,
-                                             OST_MPI_TAG_DATA, error));
+            OST_TRY(ost_msg_inflight_receive(inflight, output.data, output.count, from,
+                                             OST_MSG_TAG_DATA, error));
         if (result.count > 0 && ost_op_receives(op, to))
-            OST_TRY(ost_mpi_inflight_send(inflight, result.data, result.count, to, OST_MPI_TAG_DATA,
+            OST_TRY(ost_msg_inflight_send(inflight, result.data, result.count, to, OST_MSG_TAG_DATA,
                                           error));
     }
     return OST_OK;
 }
 
-ost_status ost_mpi_reduce_in_slices(ost_mpi_inflight *inflight, const ost_op *op,
-                                    ost_mpi_cursor *cursor, ost_error *error)
+ost_status ost_msg_reduce_in_slices(ost_msg_inflight *inflight, const ost_op *op,
+                                    ost_msg_cursor *cursor, ost_error *error)
 {
     if (cursor->steps % 2 == 0)
         return scatter_slices(inflight, op, cursor, error);
@@ -170,27 +168,28 @@ ost_status ost_mpi_reduce_in_slices(ost_mpi_inflight *inflight, const ost_op *op
 
 /* Receives the partner's data into scratch. The last message is never full, so any wrong size is
  * noticed. */
-static ost_status swap(ost_mpi_inflight *inflight, const char *data, size_t bytes, int32_t partner,
+static ost_status swap(ost_msg_inflight *inflight, const char *data, size_t bytes, int32_t partner,
                        ost_error *error)
 {
-    OST_TRY(ost_mpi_inflight_reserve(inflight, bytes, error));
-    for (size_t at = 0; at <= bytes; at += EAGER_BYTES) {
-        const size_t chunk = bytes - at < EAGER_BYTES ? bytes - at : EAGER_BYTES;
-        OST_TRY(ost_mpi_inflight_receive(inflight, inflight->scratch + at, chunk, partner,
-                                         OST_MPI_TAG_DATA, error));
+    const size_t most = inflight->library->eager_bytes;
+    OST_TRY(ost_msg_inflight_reserve(inflight, bytes, error));
+    for (size_t at = 0; at <= bytes; at += most) {
+        const size_t chunk = bytes - at < most ? bytes - at : most;
+        OST_TRY(ost_msg_inflight_receive(inflight, inflight->scratch + at, chunk, partner,
+                                         OST_MSG_TAG_DATA, error));
     }
-    for (size_t at = 0; at <= bytes; at += EAGER_BYTES) {
-        const size_t chunk = bytes - at < EAGER_BYTES ? bytes - at : EAGER_BYTES;
+    for (size_t at = 0; at <= bytes; at += most) {
+        const size_t chunk = bytes - at < most ? bytes - at : most;
         OST_TRY(
-            ost_mpi_inflight_send(inflight, data + at, chunk, partner, OST_MPI_TAG_DATA, error));
+            ost_msg_inflight_send(inflight, data + at, chunk, partner, OST_MSG_TAG_DATA, error));
     }
     return OST_OK;
 }
 
 /* Between two members, exchanging whole tensors sends no more bytes than slices do, and takes one
  * trip. */
-ost_status ost_mpi_reduce_by_swapping(ost_mpi_inflight *inflight, const ost_op *op,
-                                      ost_mpi_cursor *cursor, ost_error *error)
+ost_status ost_msg_reduce_by_swapping(ost_msg_inflight *inflight, const ost_op *op,
+                                      ost_msg_cursor *cursor, ost_error *error)
 {
     const size_t bytes = op->send.count * op->dtype.size;
     const int32_t partner = 1 - op->position;
@@ -209,14 +208,14 @@ ost_status ost_mpi_reduce_by_swapping(ost_mpi_inflight *inflight, const ost_op *
     return OST_OK;
 }
 
-ost_mpi_algorithm ost_mpi_choose_reduction(const ost_op *op)
+ost_msg_algorithm ost_msg_choose_reduction(const ost_msg_library *library, const ost_op *op)
 {
     const ost_type scalar = ost_dtype_scalar(op->dtype).type;
     const bool is_float = scalar == OST_FLOAT32 || scalar == OST_FLOAT64;
     /* MPI's max and min drop a NaN, and not on all members alike. */
     const bool differs =
         is_float ? op->redop == OST_MAX || op->redop == OST_MIN : op->redop == OST_AVG;
-    const bool is_native = op->kind == OST_ALL_REDUCE && ost_mpi_constant.types[scalar] &&
-                           ost_mpi_constant.redops[op->redop] && !differs;
-    return is_native ? all_reduce_natively : ost_mpi_reduce_in_slices;
+    const bool is_native = op->kind == OST_ALL_REDUCE && !differs && library->reduces &&
+                           library->reduces(scalar, op->redop);
+    return is_native ? all_reduce_natively : ost_msg_reduce_in_slices;
 }

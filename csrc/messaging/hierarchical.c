@@ -1,4 +1,4 @@
-#include "backends/mpi/hierarchical.h"
+#include "messaging/hierarchical.h"
 
 #include <stdlib.h>
 
@@ -28,19 +28,19 @@ typedef struct {
 
 enum { RESULTS = -1 }; /* in place of a local rank */
 
-static rank_header *header_of(const ost_mpi_hierarchy *hierarchy, int32_t local_rank)
+static rank_header *header_of(const ost_msg_hierarchy *hierarchy, int32_t local_rank)
 {
     return (rank_header *)hierarchy->node_local.shm_rendezvous.area + local_rank;
 }
 
-static char *buffer_of(const ost_mpi_hierarchy *hierarchy, int32_t local_rank, uint64_t chunk)
+static char *buffer_of(const ost_msg_hierarchy *hierarchy, int32_t local_rank, uint64_t chunk)
 {
     const size_t index = (size_t)(local_rank - RESULTS) * DEPTH + chunk % DEPTH;
     return (char *)header_of(hierarchy, hierarchy->node_local.shm_rendezvous.size) +
            index * CHUNK_BYTES;
 }
 
-static size_t shared_bytes(const ost_mpi_hierarchy *hierarchy)
+static size_t shared_bytes(const ost_msg_hierarchy *hierarchy)
 {
     const size_t local_size = (size_t)hierarchy->node_local.shm_rendezvous.size;
     return local_size * sizeof(rank_header) + (local_size + 1) * DEPTH * CHUNK_BYTES;
@@ -60,14 +60,11 @@ static int32_t count_leaders(const ost_node_local *node_local, size_t bytes)
                       : node_local->host_count <= FEW_HOSTS;
 }
 
-ost_status ost_mpi_hierarchy_init(ost_mpi_hierarchy *hierarchy, const ost_transport_params *params,
-                                  ost_error *error)
+ost_status ost_msg_hierarchy_init(ost_msg_hierarchy *hierarchy, const ost_transport_params *params,
+                                  const uint64_t *hosts, ost_error *error)
 {
-    if (!params->hosts || params->pairwise)
-        return OST_OK;
     const ost_node_local *node_local = &hierarchy->node_local;
-    OST_TRY(
-        ost_node_local_find(&hierarchy->node_local, params->shm_rendezvous, params->hosts, error));
+    OST_TRY(ost_node_local_find(&hierarchy->node_local, params->shm_rendezvous, hosts, error));
     hierarchy->is_worthwhile =
         node_local->host_count > 1 && node_local->most > 1 &&
         node_local->most <= MOST_RANKS_PER_LEADER * count_leaders(node_local, CHUNK_BYTES);
@@ -75,7 +72,7 @@ ost_status ost_mpi_hierarchy_init(ost_mpi_hierarchy *hierarchy, const ost_transp
     return hierarchy->inputs ? OST_OK : ost_fail_memory(error);
 }
 
-void ost_mpi_hierarchy_free(ost_mpi_hierarchy *hierarchy)
+void ost_msg_hierarchy_free(ost_msg_hierarchy *hierarchy)
 {
     ost_node_local_free(&hierarchy->node_local);
     free(hierarchy->inputs);
@@ -86,7 +83,7 @@ static size_t bytes_of(const ost_op *op)
     return op->send.count * op->dtype.size;
 }
 
-bool ost_mpi_hierarchy_suits(const ost_mpi_hierarchy *hierarchy, const ost_op *op)
+bool ost_msg_hierarchy_suits(const ost_msg_hierarchy *hierarchy, const ost_op *op)
 {
     if (!hierarchy->is_worthwhile || op->kind != OST_ALL_REDUCE || bytes_of(op) == 0 ||
         count_leaders(&hierarchy->node_local, bytes_of(op)) == 0)
@@ -99,7 +96,7 @@ bool ost_mpi_hierarchy_suits(const ost_mpi_hierarchy *hierarchy, const ost_op *o
     return scalar != OST_FLOAT16 && scalar != OST_BFLOAT16 && op->redop != OST_AVG;
 }
 
-static void begin(ost_mpi_hierarchy *hierarchy, const ost_op *op)
+static void begin(ost_msg_hierarchy *hierarchy, const ost_op *op)
 {
     hierarchy->leaders = count_leaders(&hierarchy->node_local, bytes_of(op));
     hierarchy->first = hierarchy->staged = hierarchy->reduced = hierarchy->collected;
@@ -111,7 +108,7 @@ typedef struct {
     size_t bytes;
 } slice;
 
-static slice slice_of(const ost_mpi_hierarchy *hierarchy, const ost_op *op, uint64_t chunk,
+static slice slice_of(const ost_msg_hierarchy *hierarchy, const ost_op *op, uint64_t chunk,
                       int32_t leader)
 {
     const size_t start = (chunk - hierarchy->first) * CHUNK_BYTES;
@@ -130,7 +127,7 @@ static void copy_in(const ost_op *op, char *to, const char *from, size_t bytes)
 }
 
 /* Outputs that cannot all stay in cache are not fetched just to be overwritten. */
-static void copy_out(const ost_mpi_hierarchy *hierarchy, const ost_op *op, char *to,
+static void copy_out(const ost_msg_hierarchy *hierarchy, const ost_op *op, char *to,
                      const char *from, size_t bytes)
 {
     enum { BEYOND_CACHES = 16 << 20 };
@@ -138,7 +135,7 @@ static void copy_out(const ost_mpi_hierarchy *hierarchy, const ost_op *op, char 
     (total < BEYOND_CACHES ? ost_copy : ost_copy_past_caches)(to, from, bytes);
 }
 
-static void wake_local_ranks(const ost_mpi_hierarchy *hierarchy, int32_t count)
+static void wake_local_ranks(const ost_msg_hierarchy *hierarchy, int32_t count)
 {
     const ost_shm_rendezvous *shm_rendezvous = &hierarchy->node_local.shm_rendezvous;
     for (int32_t local_rank = 0; local_rank < count; local_rank++)
@@ -148,7 +145,7 @@ static void wake_local_ranks(const ost_mpi_hierarchy *hierarchy, int32_t count)
 
 /* The buffer is free: this rank has collected the chunk that last used it, so the leaders have
  * finished reading it. */
-static void stage(ost_mpi_hierarchy *hierarchy, const ost_op *op)
+static void stage(ost_msg_hierarchy *hierarchy, const ost_op *op)
 {
     const int32_t own = hierarchy->node_local.shm_rendezvous.position;
     const uint64_t chunk = hierarchy->staged++;
@@ -163,7 +160,7 @@ static void stage(ost_mpi_hierarchy *hierarchy, const ost_op *op)
     wake_local_ranks(hierarchy, hierarchy->leaders);
 }
 
-static bool can_reduce(const ost_mpi_hierarchy *hierarchy)
+static bool can_reduce(const ost_msg_hierarchy *hierarchy)
 {
     const ost_shm_rendezvous *shm_rendezvous = &hierarchy->node_local.shm_rendezvous;
     if (hierarchy->is_inter_node || shm_rendezvous->position >= hierarchy->leaders ||
@@ -177,7 +174,7 @@ static bool can_reduce(const ost_mpi_hierarchy *hierarchy)
 
 /* With check=False nothing else would notice a mismatch: unlike a message, a staged chunk has no
  * length. */
-static ost_status compare_staged_calls(const ost_mpi_hierarchy *hierarchy, const ost_op *op,
+static ost_status compare_staged_calls(const ost_msg_hierarchy *hierarchy, const ost_op *op,
                                        ost_error *error)
 {
     const ost_shm_rendezvous *shm_rendezvous = &hierarchy->node_local.shm_rendezvous;
@@ -187,7 +184,7 @@ static ost_status compare_staged_calls(const ost_mpi_hierarchy *hierarchy, const
             &header_of(hierarchy, local_rank)->calls[hierarchy->reduced % DEPTH];
         if (ost_call_equal(theirs, &call))
             continue;
-        ost_error_set(error, OST_ERR_MISMATCH, OST_MPI_UNCHECKED_MISMATCH);
+        ost_error_set(error, OST_ERR_MISMATCH, OST_MSG_UNCHECKED_MISMATCH);
         ost_error_blame(error, shm_rendezvous->members[shm_rendezvous->position].rank);
         ost_error_blame(error, shm_rendezvous->members[local_rank].rank);
         ost_error_sort_culprits(error);
@@ -200,7 +197,7 @@ static ost_status compare_staged_calls(const ost_mpi_hierarchy *hierarchy, const
 
 /* Reduces this leader's slice over the host's members into the output, where the inter-node
  * all-reduce then runs in place. */
-static void start_inter_node(ost_mpi_hierarchy *hierarchy, const ost_op *op)
+static void start_inter_node(ost_msg_hierarchy *hierarchy, const ost_op *op)
 {
     const ost_node_local *node_local = &hierarchy->node_local;
     const int32_t own = node_local->shm_rendezvous.position;
@@ -224,19 +221,19 @@ static void start_inter_node(ost_mpi_hierarchy *hierarchy, const ost_op *op)
                                 .inputs = hierarchy->inputs,
                                 .output = partial.data,
                                 .bytes = part.bytes});
-    hierarchy->cursor = (ost_mpi_cursor){.finished = part.bytes == 0};
+    hierarchy->cursor = (ost_msg_cursor){.finished = part.bytes == 0};
     hierarchy->is_inter_node = true;
 }
 
 /* The buffer is free: every member staged this chunk only after collecting the one that last used
  * the buffer. */
-static void publish_result(ost_mpi_hierarchy *hierarchy, const ost_op *op)
+static void publish_result(ost_msg_hierarchy *hierarchy, const ost_op *op)
 {
     const ost_shm_rendezvous *shm_rendezvous = &hierarchy->node_local.shm_rendezvous;
     const slice part = slice_of(hierarchy, op, hierarchy->reduced, shm_rendezvous->position);
     char *result = op->recv.data + part.in_tensor;
     if (op->redop == OST_AVG)
-        ost_mpi_divide(result, part.bytes, ost_dtype_scalar(op->dtype).type, op->size);
+        ost_msg_divide(result, part.bytes, ost_dtype_scalar(op->dtype).type, op->size);
     if (shm_rendezvous->size > 1)
         copy_in(op, buffer_of(hierarchy, RESULTS, hierarchy->reduced) + part.in_chunk, result,
                 part.bytes);
@@ -245,14 +242,14 @@ static void publish_result(ost_mpi_hierarchy *hierarchy, const ost_op *op)
     wake_local_ranks(hierarchy, shm_rendezvous->size);
 }
 
-static ost_step advance_inter_node(ost_mpi_hierarchy *hierarchy, ost_mpi_inflight *inflight,
+static ost_step advance_inter_node(ost_msg_hierarchy *hierarchy, ost_msg_inflight *inflight,
                                    const ost_op *op, ost_error *error)
 {
-    const ost_mpi_algorithm algorithm =
-        hierarchy->inter_node_op.size == 2 ? ost_mpi_reduce_by_swapping : ost_mpi_reduce_in_slices;
+    const ost_msg_algorithm algorithm =
+        hierarchy->inter_node_op.size == 2 ? ost_msg_reduce_by_swapping : ost_msg_reduce_in_slices;
     inflight->participants = hierarchy->node_local.cross_ranks;
     const ost_step step =
-        ost_mpi_run(algorithm, inflight, &hierarchy->inter_node_op, &hierarchy->cursor, error);
+        ost_msg_run(algorithm, inflight, &hierarchy->inter_node_op, &hierarchy->cursor, error);
     inflight->participants = NULL;
     if (step != OST_STEP_FINISHED)
         return step;
@@ -260,7 +257,7 @@ static ost_step advance_inter_node(ost_mpi_hierarchy *hierarchy, ost_mpi_infligh
     return OST_STEP_ADVANCED;
 }
 
-static bool can_collect(const ost_mpi_hierarchy *hierarchy)
+static bool can_collect(const ost_msg_hierarchy *hierarchy)
 {
     for (int32_t leader = 0; leader < hierarchy->leaders; leader++)
         if (header_of(hierarchy, leader)->reduced <= hierarchy->collected)
@@ -268,7 +265,7 @@ static bool can_collect(const ost_mpi_hierarchy *hierarchy)
     return true;
 }
 
-static void collect(ost_mpi_hierarchy *hierarchy, const ost_op *op)
+static void collect(ost_msg_hierarchy *hierarchy, const ost_op *op)
 {
     const uint64_t chunk = hierarchy->collected++;
     for (int32_t leader = 0; leader < hierarchy->leaders; leader++) {
@@ -279,7 +276,7 @@ static void collect(ost_mpi_hierarchy *hierarchy, const ost_op *op)
     }
 }
 
-static ost_step take_step(ost_mpi_hierarchy *hierarchy, ost_mpi_inflight *inflight,
+static ost_step take_step(ost_msg_hierarchy *hierarchy, ost_msg_inflight *inflight,
                           const ost_op *op, ost_error *error)
 {
     if (!hierarchy->node_local.is_connected) {
@@ -300,7 +297,7 @@ static ost_step take_step(ost_mpi_hierarchy *hierarchy, ost_mpi_inflight *inflig
         stage(hierarchy, op);
         return OST_STEP_ADVANCED;
     }
-    /* MPI is polled last, as its poll may yield the CPU. */
+    /* The library is polled last, as MPI's poll may yield the CPU. */
     if (!can_collect(hierarchy))
         return hierarchy->is_inter_node ? advance_inter_node(hierarchy, inflight, op, error)
                                         : OST_STEP_BLOCKED;
@@ -310,17 +307,16 @@ static ost_step take_step(ost_mpi_hierarchy *hierarchy, ost_mpi_inflight *inflig
 
 /* A late member may be waiting for a message from this rank, and MPI makes progress only inside its
  * calls. A short wait skips those calls, as they may yield the CPU. */
-ost_step ost_mpi_hierarchy_advance(ost_mpi_hierarchy *hierarchy, ost_mpi_inflight *inflight,
+ost_step ost_msg_hierarchy_advance(ost_msg_hierarchy *hierarchy, ost_msg_inflight *inflight,
                                    const ost_op *op, ost_error *error)
 {
     enum { SHORT_WAIT_POLLS = 256 };
     const ost_step step = take_step(hierarchy, inflight, op, error);
-    if (step != OST_STEP_BLOCKED || hierarchy->is_inter_node)
+    if (step != OST_STEP_BLOCKED || hierarchy->is_inter_node || !inflight->library->progress)
         hierarchy->idle_polls = 0;
     else if (hierarchy->idle_polls < SHORT_WAIT_POLLS)
         hierarchy->idle_polls++;
-    else if (ost_mpi_check(ost_mpi->probe(inflight->comm, 0, OST_MPI_TAG_UNUSED, &(bool){0}),
-                           "during the operation", error) != OST_OK)
+    else if (inflight->library->progress(inflight, error) != OST_OK)
         return OST_STEP_FAILED;
     return step;
 }

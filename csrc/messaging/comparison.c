@@ -1,23 +1,23 @@
 /* Comparing the members' calls, before an operation sends any data. */
 #include <stdlib.h>
 
-#include "backends/mpi/algorithms.h"
+#include "messaging/algorithms.h"
 #include "op/call.h"
 
-static ost_status compare_transfer(ost_mpi_inflight *inflight, const ost_op *op,
-                                   ost_mpi_cursor *cursor, ost_error *error)
+static ost_status compare_transfer(ost_msg_inflight *inflight, const ost_op *op,
+                                   ost_msg_cursor *cursor, ost_error *error)
 {
     const ost_transport_params *params = inflight->params;
     const bool sends = op->kind == OST_SEND;
     const int32_t partner = 1 - params->position;
-    OST_TRY(ost_mpi_inflight_reserve(inflight, 2 * sizeof(ost_call), error));
+    OST_TRY(ost_msg_inflight_reserve(inflight, 2 * sizeof(ost_call), error));
     ost_call *calls = (ost_call *)inflight->scratch; /* the receive, then the send */
     if (cursor->steps == 0) {
         calls[sends] = ost_call_of(op);
-        OST_TRY(ost_mpi_inflight_receive(inflight, &calls[!sends], sizeof *calls, partner,
-                                         sends ? OST_MPI_TAG_RECV : OST_MPI_TAG_SEND, error));
-        return ost_mpi_inflight_send(inflight, &calls[sends], sizeof *calls, partner,
-                                     sends ? OST_MPI_TAG_SEND : OST_MPI_TAG_RECV, error);
+        OST_TRY(ost_msg_inflight_receive(inflight, &calls[!sends], sizeof *calls, partner,
+                                         sends ? OST_MSG_TAG_RECV : OST_MSG_TAG_SEND, error));
+        return ost_msg_inflight_send(inflight, &calls[sends], sizeof *calls, partner,
+                                     sends ? OST_MSG_TAG_SEND : OST_MSG_TAG_RECV, error);
     }
     cursor->finished = true;
     const int32_t sender = sends ? params->position : partner;
@@ -28,15 +28,7 @@ static ost_status compare_transfer(ost_mpi_inflight *inflight, const ost_op *op,
 
 /* Scratch holds all members' calls and then, if any is uneven, their flows. */
 
-static ost_status all_gather_in_scratch(ost_mpi_inflight *inflight, size_t start, size_t bytes,
-                                        ost_error *error)
-{
-    const ost_mpi_call call = {
-        .kind = OST_MPI_ALL_GATHER, .output = inflight->scratch + start, .count = (int)bytes};
-    return ost_mpi_inflight_add(inflight, &call, error);
-}
-
-static ost_status compare_gathered(const ost_mpi_inflight *inflight, bool with_flows,
+static ost_status compare_gathered(const ost_msg_inflight *inflight, bool with_flows,
                                    ost_error *error)
 {
     const size_t size = (size_t)inflight->params->size;
@@ -56,32 +48,33 @@ static ost_status compare_gathered(const ost_mpi_inflight *inflight, bool with_f
     return status;
 }
 
-ost_status ost_mpi_compare(ost_mpi_inflight *inflight, const ost_op *op, ost_mpi_cursor *cursor,
+ost_status ost_msg_compare(ost_msg_inflight *inflight, const ost_op *op, ost_msg_cursor *cursor,
                            ost_error *error)
 {
     if (inflight->params->pairwise)
         return compare_transfer(inflight, op, cursor, error);
     const size_t size = (size_t)op->size, calls = size * sizeof(ost_call);
     if (cursor->steps == 0) {
-        OST_TRY(ost_mpi_inflight_reserve(inflight, calls, error));
+        OST_TRY(ost_msg_inflight_reserve(inflight, calls, error));
         ((ost_call *)inflight->scratch)[op->position] = ost_call_of(op);
-        return all_gather_in_scratch(inflight, 0, sizeof(ost_call), error);
+        return ost_msg_inflight_all_gather(inflight, inflight->scratch, sizeof(ost_call), error);
     }
     bool uneven = false;
     for (size_t member = 0; member < size; member++)
         uneven |= (((const ost_call *)inflight->scratch)[member].flags & OST_CALL_UNEVEN) != 0;
     if (cursor->steps == 1 && uneven) {
-        OST_TRY(ost_mpi_inflight_reserve(inflight, calls + size * size * sizeof(ost_peer_counts),
+        OST_TRY(ost_msg_inflight_reserve(inflight, calls + size * size * sizeof(ost_peer_counts),
                                          error));
         ost_call_list_counts(op, (ost_peer_counts *)(inflight->scratch + calls) +
                                      (size_t)op->position * size);
-        return all_gather_in_scratch(inflight, calls, size * sizeof(ost_peer_counts), error);
+        return ost_msg_inflight_all_gather(inflight, inflight->scratch + calls,
+                                           size * sizeof(ost_peer_counts), error);
     }
     cursor->finished = true;
     return compare_gathered(inflight, uneven, error);
 }
 
-ost_op ost_mpi_digest_op(const ost_request *request, ost_digest *digest)
+ost_op ost_msg_digest_op(const ost_request *request, ost_digest *digest)
 {
     const ost_op *op = &request->op;
     *digest = ost_digest_of(op, &request->call, request->number);
