@@ -1,4 +1,4 @@
-"""The `torch.backends` entry point, which registers "orthostrat" with `torch.distributed`.
+"""The entry point that registers "orthostrat" with `torch.distributed`.
 
 Every `import torch` runs it, so it loads as little as it can and changes nothing else.
 """

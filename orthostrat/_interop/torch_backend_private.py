@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from types import FrameType
 from typing import Any
@@ -22,14 +22,23 @@ from orthostrat._interop import torch_private
 
 _c10d: Any = distributed_c10d
 _core: Any = torch._C
+_CREATOR = "_new_process_group_helper"
+
+HAS_PYTHON_BACKENDS = torch.__version__ >= "2.16.0a0"
+"""Whether a device's backend can be written in Python, with works that can be polled."""
+CAN_BIND = hasattr(dist.ProcessGroup, "split_group")
+"""Whether a group of ours may be bound to a device. torch splits such a group, and its oldest
+releases can split only their own NCCL."""
 
 # The private methods that torch calls on a backend's objects, and the method that serves each.
+PYTHON_GROUP_METHODS = {
+    "_set_sequence_number_for_group": "_do_nothing",
+    "_has_hooks": "_has_completion_hooks",
+}
 GROUP_BASE_METHODS = {
     "_device_types": "_supported_devices",
     "_get_backend": "get_backend",
     "_set_default_timeout": "set_timeout",
-    "_set_sequence_number_for_group": "_do_nothing",
-    "_has_hooks": "_has_completion_hooks",
 }
 PROCESS_GROUP_METHODS = {
     "_start_coalescing": "_open_batch",
@@ -45,6 +54,9 @@ UNSUPPORTED_METHODS = (
     "_get_sequence_number_for_group",
     "_register_on_completion_hook",
     "_wait_for_pending_works",
+    "_add_ephemeral_timeout",
+    "register_pre_hook",
+    "register_post_hook",
 )
 
 
@@ -53,10 +65,37 @@ def is_default_timeout(timeout: object) -> bool:
     return timeout is _c10d.default_pg_timeout
 
 
-def is_timeout_given() -> bool:
-    """Whether the program gave a timeout for the process group that torch is creating."""
-    call = torch_private.find_caller("_new_process_group_helper")
+def is_timeout_given(function: str = _CREATOR) -> bool:
+    """Whether the program gave a timeout to that function of torch, which is among the callers.
+
+    Only a copy of the timeout reaches a backend, so the copy cannot tell.
+    """
+    call = torch_private.find_caller(function)
     return not (call and is_default_timeout(call.f_locals["timeout"]))
+
+
+def creation_arguments() -> Mapping[str, Any]:
+    """The variables of torch's call that is creating a process group, if there is one."""
+    call = torch_private.find_caller(_CREATOR)
+    return call.f_locals if call else {}
+
+
+def requested_backends() -> dict[str, str]:
+    """The backend of each device in that group. No release of torch tells a backend the others."""
+    config = creation_arguments().get("backend_config")
+    return dict(config.get_device_backend_map()) if config else {}
+
+
+def requested_device() -> torch.device | None:
+    """The `device_id` of that group."""
+    device: torch.device | None = creation_arguments().get("device_id")
+    return device
+
+
+def requested_names() -> tuple[str, str]:
+    """The name and the description of that group."""
+    call = creation_arguments()
+    return call["group_name"], call["group_desc"]
 
 
 def is_splitting() -> bool:

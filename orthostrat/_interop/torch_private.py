@@ -283,12 +283,6 @@ def batch_length(call: FrameType) -> int:
     return len(call.f_locals["p2p_op_list"])
 
 
-def requested_backend() -> str | None:
-    """The `backend` argument of the process group that torch is creating, such as "cpu:gloo"."""
-    call = find_caller("_new_process_group_helper")
-    return str(call.f_locals["backend"]) if call else None
-
-
 class GroupRequest(NamedTuple):
     """The process group that torch asks a backend to create."""
 
@@ -307,14 +301,16 @@ def read_group_request(options: Any) -> GroupRequest:
 def hide_plugin(name: str) -> None:
     """Keeps a backend out of the keys of torch's table of plugins, though lookups still find it.
 
-    As soon as that table has any key, torch leaves the type of a "cpu:gloo" group undefined.
+    Before 2.14, any key in that table makes torch leave the type of a "cpu:gloo" group undefined.
     """
+    backends = sys.modules["torch.distributed"].Backend
+    if hasattr(backends, "_ensure_backend_registered"):
+        return
 
     class Plugins(dict[str, Any]):
         def keys(self) -> Any:
             return {key: None for key in self if key != name.upper()}.keys()
 
-    backends = sys.modules["torch.distributed"].Backend
     # An exception here would stop `import torch`, so a table of another form is left alone.
     if type(getattr(backends, "_plugins", None)) is dict:
         backends._plugins = Plugins(backends._plugins)

@@ -11,10 +11,12 @@ import torch.distributed as dist
 
 import orthostrat
 from orthostrat import BackendError, Group, _job
-from orthostrat._interop import torch_backend_private, torch_private
+from orthostrat._interop import torch_backend_private, torch_devices_private, torch_private
 from orthostrat._interop.frameworks import TORCH_BACKEND
 from orthostrat._job import settings
-from orthostrat.torch._group_base import new_group, read_options
+from orthostrat.torch._group_base import PythonGroup, as_timedelta, new_group, read_options
+from orthostrat.torch._per_device.device_backend import DeviceBackend
+from orthostrat.torch._per_device.routing_group import RoutingGroup
 from orthostrat.torch._process_group import ProcessGroup
 
 
@@ -58,16 +60,6 @@ class _LocalStore(dist.Store):  # type: ignore[name-defined,misc]
 _LOCAL_STORE = _LocalStore()
 
 
-def _refuse_mixed_backends() -> None:
-    """Given "cpu:gloo,cuda:orthostrat", torch would silently route both devices to us."""
-    backend = torch_private.requested_backend() or TORCH_BACKEND
-    if any(entry.rpartition(":")[2] != TORCH_BACKEND for entry in backend.lower().split(",")):
-        raise ValueError(
-            f"backend is {backend!r}, but orthostrat cannot share a process group with another "
-            f"backend; {TORCH_BACKEND!r} alone serves both CPUs and GPUs"
-        )
-
-
 def _connect_to_store() -> Any:
     return torch_private.own_connection(torch_private.default_store())
 
@@ -97,18 +89,42 @@ def _create_world(request: torch_private.GroupRequest, nccl_config: Any) -> Proc
         raise
 
 
-def create(options: Any, pg_options: Any) -> ProcessGroup:
-    """The backend's factory. torch calls it on each member of a new process group."""
-    torch_backend_private.extend_older_torch(ProcessGroup)
-    request = torch_private.read_group_request(options)
-    if isinstance(pg_options, Group):
-        return ProcessGroup(pg_options, request.store)
-    nccl_config = read_options(pg_options)
-    _refuse_mixed_backends()
+def _create_ours(request: torch_private.GroupRequest, nccl_config: Any) -> ProcessGroup:
     if not dist.is_initialized():
         return _create_world(request, nccl_config)
     _join_torch_job()
     return _new_process_group(request, nccl_config, lambda: None)
+
+
+def _create_mixed(
+    request: torch_private.GroupRequest, pg_options: Any, backends: dict[str, str]
+) -> DeviceBackend | RoutingGroup:
+    """Our share of a group whose string names other backends too."""
+    is_for_us = isinstance(pg_options, dict) or backends.get("cuda") == TORCH_BACKEND
+    nccl_config = read_options(pg_options) if is_for_us else None
+    if torch_devices_private.can_register_beside(backends):
+        ours = _create_ours(request, nccl_config)
+        name, description = torch_backend_private.requested_names()
+        ours.setGroupName(name)
+        ours.setGroupDesc(description)
+        return DeviceBackend(ours)
+    others = torch_devices_private.create_others(backends)
+    return RoutingGroup(_create_ours(request, nccl_config), others, list(backends))
+
+
+def create(options: Any, pg_options: Any) -> PythonGroup | DeviceBackend:
+    """The backend's factory. torch calls it on each member of a new process group."""
+    torch_backend_private.extend_older_torch(PythonGroup)
+    request = torch_private.read_group_request(options)
+    if isinstance(pg_options, Group):
+        return ProcessGroup(pg_options, request.store)
+    backends = torch_backend_private.requested_backends()
+    if set(backends.values()) - {TORCH_BACKEND}:
+        return _create_mixed(request, pg_options, backends)
+    made = _create_ours(request, read_options(pg_options))
+    if torch_backend_private.CAN_BIND:
+        made.bound_device_id = torch_backend_private.requested_device()
+    return made
 
 
 def _init_torch() -> None:
@@ -117,12 +133,8 @@ def _init_torch() -> None:
         store=_LOCAL_STORE,
         rank=orthostrat.get_rank(),
         world_size=orthostrat.get_world_size(),
-        timeout=_as_timedelta(orthostrat.get_group().timeout),
+        timeout=as_timedelta(orthostrat.get_group().timeout),
     )
-
-
-def _as_timedelta(seconds: float) -> timedelta:
-    return timedelta(seconds=min(seconds, 10**9))
 
 
 def _first_handle(group: Group) -> Group:
@@ -168,6 +180,6 @@ def process_group(group: Group) -> dist.ProcessGroup:
         name=next(name for name in names if name not in taken),
         description=group.name,
         options=group,
-        timeout=_as_timedelta(group.timeout),
+        timeout=as_timedelta(group.timeout),
     )
     return made

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -12,9 +13,10 @@ import torch.distributed
 
 import orthostrat
 from orthostrat import Group, _job
-from orthostrat._interop import torch_backend_private, torch_private
+from orthostrat._interop import torch_backend_private, torch_devices_private, torch_private
 from orthostrat._interop.frameworks import TORCH_BACKEND, alias_methods
 from orthostrat.torch._devices import takes_cpu_tensors
+from orthostrat.torch._per_device.device_backend import DeviceBackend
 from orthostrat.torch._tags import TagChannels
 from orthostrat.torch._work import FutureCompleter, await_callbacks
 
@@ -55,12 +57,30 @@ def read_options(pg_options: Any) -> dict[str, Any] | None:
     } or None
 
 
-class GroupBase(_Base):  # type: ignore[misc]
+def as_timedelta(seconds: float) -> timedelta:
+    return timedelta(seconds=min(seconds, 10**9))
+
+
+class PythonGroup(_Base):  # type: ignore[misc]
+    """Answers or refuses what torch's own class would look up in a backend in C++."""
+
+    supports_reconfigure = supports_window = use_pg_for_symm_mem_rendezvous = False
+
+    def getBackendName(self) -> str:
+        return TORCH_BACKEND
+
+    def _do_nothing(self) -> None:
+        """Serves torch's request to start numbering the calls, which a Group always does."""
+
+    def _has_completion_hooks(self) -> bool:
+        return False
+
+
+class GroupBase(PythonGroup):
     """The methods' names and arguments are torch's."""
 
-    # torch reads these from a device's backend, which here is the process group itself.
+    # Before 2.16, torch reads these from the process group, which stands for each device's backend.
     supports_shrinking = supports_tensor_alloc = supports_time_estimate = False
-    supports_reconfigure = supports_window = use_pg_for_symm_mem_rendezvous = False
     options = None
 
     @property
@@ -91,6 +111,12 @@ class GroupBase(_Base):  # type: ignore[misc]
         self._completer = FutureCompleter()
         self._name = self._description = ""
         self._splits = 0
+        self._device_backend = None
+        if torch_backend_private.HAS_PYTHON_BACKENDS:
+            # The reference is weak, as Python cannot collect a cycle that passes through C++.
+            self._device_backend = DeviceBackend(weakref.proxy(self))
+            for device in ("cpu", "cuda"):
+                torch_devices_private.add_backend(self, torch.device(device), self._device_backend)
 
     def split_group(
         self,
@@ -120,6 +146,9 @@ class GroupBase(_Base):  # type: ignore[misc]
         child.setGroupName(name)
         child.setGroupDesc(group_desc or f"{self._description}:split:{number}")
         return child
+
+    def get_timeout(self) -> timedelta:
+        return as_timedelta(self._group.timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
         seconds = _seconds(timeout)
@@ -152,19 +181,10 @@ class GroupBase(_Base):  # type: ignore[misc]
         return [cpu, cuda] if takes_cpu_tensors(self._group) else [cuda]
 
     def get_backend(self, device: torch.device) -> Any:
-        return self
+        return self._device_backend or self
 
     def get_group_store(self) -> Any:
         return self._store
-
-    def _do_nothing(self) -> None:
-        """Serves torch's request to start numbering the calls, which a Group always does."""
-
-    def _has_completion_hooks(self) -> bool:
-        return False
-
-    def getBackendName(self) -> str:
-        return TORCH_BACKEND
 
     def getGroupName(self) -> str:
         return self._name
@@ -192,13 +212,14 @@ def _seconds(timeout: object) -> float:
 
 
 def _refusal(name: str) -> Callable[..., NoReturn]:
-    def refuse(self: GroupBase, *arguments: object, **named: object) -> NoReturn:
+    def refuse(self: PythonGroup, *arguments: object, **named: object) -> NoReturn:
         raise NotImplementedError(f"orthostrat's process groups do not support {name}")
 
     return refuse
 
 
 for _name in torch_backend_private.UNSUPPORTED_METHODS:
-    setattr(GroupBase, _name, _refusal(_name))
+    setattr(PythonGroup, _name, _refusal(_name))
+alias_methods(PythonGroup, torch_backend_private.PYTHON_GROUP_METHODS)
 alias_methods(GroupBase, torch_backend_private.GROUP_BASE_METHODS)
-torch_private.hide_from_compiler(GroupBase)
+torch_private.hide_from_compiler(PythonGroup, GroupBase)

@@ -19,7 +19,7 @@ CHECKPOINT = "torch.utils.checkpoint"
 # By module. A name followed by () is called, to reach the attributes of an instance.
 ATTRIBUTES = {
     "torch": """_foreach_norm Tensor.__torch_dispatch__ Tensor._version Tensor._base
-        Tensor._use_count UntypedStorage._cdata UntypedStorage._swap_data_ptr_
+        Tensor._use_count UntypedStorage._cdata
         autograd.profiler._is_profiler_enabled autograd.Variable._execution_engine.queue_callback
         ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction
         ops._c10d_functional.all_gather_into_tensor_out ops.aten.dropout.default._schema.arguments
@@ -48,6 +48,9 @@ ATTRIBUTES = {
         ProcessGroup._get_backend ProcessGroup._allgather_base ProcessGroup._reduce_scatter_base
         ProcessGroup._has_hooks ProcessGroup._get_sequence_number_for_group
         ProcessGroup._register_on_completion_hook ProcessGroup._wait_for_pending_works
+        ProcessGroup._register_backend ProcessGroup._set_default_backend
+        ProcessGroup._set_group_name ProcessGroup._set_group_desc Backend.backend_type_map
+        _unregister_process_group _world.pg_to_tag _world.tags_to_pg
         ReduceOp.__getstate__ default_pg_timeout _set_pg_timeout""",
     "torch.distributed.algorithms.ddp_comm_hooks.default_hooks": "allreduce_hook",
     "paddle": "Tensor._is_initialized",
@@ -61,11 +64,20 @@ ATTRIBUTES = {
     "multiprocessing": "Process()._target Process()._args",
 }
 
+# Names that older releases of torch lack, by the first release in which they are required.
+LATER_ATTRIBUTES = {
+    "2.13": "UntypedStorage._swap_data_ptr_",
+    "2.14": "distributed.Backend._ensure_backend_registered",
+    "2.16": "distributed.ProcessGroup._add_ephemeral_timeout",
+}
+
 # A module, a function in it (alternatives are separated by |), and locals that its frame has.
 FRAMES = [
     (C10D, "batch_isend_irecv", "p2p_op_list"),
-    (C10D, "_new_process_group_helper", "backend timeout group_desc"),
-    (C10D, "split_group", ""),
+    (C10D, "_new_process_group_helper", "backend_config backend_options device_id pg timeout"),
+    (C10D, "_new_process_group_helper", "group_desc"),
+    (C10D, "split_group", "timeout"),
+    (C10D, "monitored_barrier", "timeout"),
     (CHECKPOINT, "CheckpointFunction.forward", "ctx"),
     (CHECKPOINT, "CheckpointFunction.backward", "ctx"),
     (CHECKPOINT, "checkpoint|_checkpoint_impl", "gen"),
@@ -110,6 +122,13 @@ def require_package(module):
     pytest.importorskip(package, reason=f"{package} is not installed")
 
 
+def torch_from(release):
+    torch = pytest.importorskip("torch", reason="torch is not installed")
+    if torch.__version__ < release:
+        pytest.skip(f"needs torch {release}")
+    return torch
+
+
 def source_of(module):
     """Reads it without running it: importing torch's compiler is slow, and `MPI` starts MPI."""
     require_package(module)
@@ -136,6 +155,12 @@ def test_attributes_exist(module):
     owner = importlib.import_module(module)
     missing = [path for path in ATTRIBUTES[module].split() if not resolves(owner, path)]
     assert not missing, f"{module} lacks {missing}"
+
+
+@pytest.mark.parametrize("release", LATER_ATTRIBUTES)
+def test_later_attributes_exist(release):
+    torch = torch_from(release)
+    assert [path for path in LATER_ATTRIBUTES[release].split() if not resolves(torch, path)] == []
 
 
 def nested_code(code, prefix=""):
@@ -170,7 +195,13 @@ def test_torch_creates_process_groups_from_these_positional_arguments():
     assert list(parameters.parameters)[:7] == [*expected.split(), "backend_options"]
 
 
+def test_a_backends_options_hold_its_timeout():
+    """The tables cannot list this name, as our own modules have it too."""
+    assert torch_from("2.16")._C._distributed_c10d.Backend.Options("name")._timeout
+
+
 def test_torch_words_its_warning_about_global_hooks_as_we_filter_it():
+    torch_from("2.13")  # 2.7 has no such warning.
     warning = "Using `torch.compile(module)` when there are global"
     assert warning in source_of("torch._dynamo.eval_frame")
 
@@ -248,7 +279,7 @@ def framework_modules(tree):
 
 def checked_names():
     tables = [*ATTRIBUTES, *ATTRIBUTES.values(), *MENTIONS.values(), *map(" ".join, FRAMES)]
-    return set(re.findall(r"\w+", " ".join(tables)))
+    return set(re.findall(r"\w+", " ".join([*tables, *LATER_ATTRIBUTES.values()])))
 
 
 @pytest.fixture(scope="module")

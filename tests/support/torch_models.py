@@ -15,6 +15,7 @@ def device_fixture(request):
         torch.cuda.set_device(orthostrat.get_local_rank() % torch.cuda.device_count())
         torch.set_default_device("cuda")
     orthostrat.init(timeout=60)
+    return request.param
 
 
 def layers(seed=0, count=4):

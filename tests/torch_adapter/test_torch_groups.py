@@ -1,5 +1,6 @@
 """A process group's timeout, name, splitting and monitored barrier."""
 
+import os
 import sys
 import time
 from datetime import timedelta
@@ -92,13 +93,28 @@ def test_split_group(device):
     half = world.split_group([0, 1] if rank < 2 else [2])
     assert summed(half) == (11 if rank < 2 else 100)
 
-    # torch's function, which DeviceMesh calls, splits only a group that is bound to a GPU.
-    world.bound_device_id = torch.device("cuda:0")
-    with (
-        mock.patch("torch.accelerator.is_available", return_value=True),
-        mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cpu")),
+
+@pytest.mark.skipif(
+    not hasattr(dist.ProcessGroup, "split_group"), reason="this torch splits only its own NCCL"
+)
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("backend", ["orthostrat", "cpu:orthostrat,cuda:gloo"])
+def test_torchs_own_split_group_of_a_group_with_a_device_id(backend, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    rank, gpu, cpu = int(os.environ["RANK"]), torch.device("cuda:0"), torch.device("cpu")
+    with mock.patch.multiple(
+        "torch.accelerator", current_accelerator=lambda **_: gpu, device_count=lambda: 1
+    ):
+        dist.init_process_group(backend, timeout=timedelta(seconds=77), device_id=gpu)
+    assert dist.group.WORLD.bound_device_id == gpu
+    with mock.patch.multiple(
+        "torch.accelerator", current_accelerator=lambda **_: cpu, is_available=lambda: True
     ):
         half = dist.split_group(split_ranks=[[0], [1, 2]])
     assert dist.get_process_group_ranks(half) == ([1, 2] if rank else [0])
     assert summed(half) == (110 if rank else 1)
+    assert getattr(ours := half._get_backend(cpu), "_ours", ours)._group.timeout == 77
     assert summed(dist.new_group()) == 111
+    if "gloo" not in backend:  # torch would ask Gloo for a method of NCCL's on rank 1.
+        pair = dist.new_group([0, 2])
+        assert rank == 1 or summed(pair) == 101

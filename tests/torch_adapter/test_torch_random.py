@@ -308,11 +308,13 @@ def test_a_block_is_traced_only_if_it_draws_nothing():
                 x = torch.nn.functional.scaled_dot_product_attention(x, x, x)
                 return torch.nn.functional.dropout(x, training=self.training)
 
-    for trace in [
-        lambda layer: torch.export.export(layer, (x,)).module(),
+    tracers = [
+        lambda layer: torch.export.export(layer, (x,), strict=False).module(),
         lambda layer: make_fx(layer)(x),
-        lambda layer: torch.jit.trace(layer, x, check_trace=False),
-    ]:
+    ]
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript.
+        tracers.append(lambda layer: torch.jit.trace(layer, x, check_trace=False))
+    for trace in tracers:
         with pytest.raises(orthostrat.StrategyError, match="cannot be traced"):
             trace(Layer())
         assert trace(Layer().eval())(x).equal(x)

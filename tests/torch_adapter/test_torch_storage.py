@@ -13,6 +13,10 @@ from orthostrat._interop.torch_storage_private import keep_memory
 
 LARGE = 1 << 16
 M_PERTURB = -6
+needs_swap = pytest.mark.skipif(
+    torch.__version__ < "2.13" and not hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
+    reason="this torch cannot give a storage other memory",
+)
 
 
 def free(tensor):
@@ -31,6 +35,7 @@ def while_pending(post, disturb):
     work.wait()
 
 
+@needs_swap
 @pytest.mark.ranks(2)
 def test_memory_outlives_a_storage_that_is_freed_during_a_call(device):
     rank = dist.get_rank()
@@ -71,6 +76,7 @@ def check_dropped_works_allow_growth():
         assert tensor.resize_(100)[:length].tolist() == [2] * length
 
 
+@needs_swap
 def test_a_call_may_start_while_another_thread_ends_the_last_one():
     def end_other_call(moment, *_):
         if next(events) == moment:
@@ -92,6 +98,7 @@ def test_a_call_may_start_while_another_thread_ends_the_last_one():
     assert next(events) < moment
 
 
+@needs_swap
 @pytest.mark.ranks(2)
 def test_a_storage_is_as_it_was_after_its_last_call(device):
     storage = (tensor := torch.ones(2, 4)).untyped_storage()

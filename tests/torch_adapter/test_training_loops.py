@@ -114,7 +114,8 @@ def check_gan(world):
 def check_late_loads(world):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        scripted = torch.jit.script(layers(count=1))
+        # torch 2.16 has no TorchScript.
+        scripted = getattr(torch.jit, "script", lambda module: module)(layers(count=1))
     for looks_first, seeds in [(False, (0, 1)), (False, (1, 1)), (True, (1, 1))]:
         sync = sync_gradients(model := layers(), world, op="avg")
         pickle.dumps(model)
