@@ -54,9 +54,6 @@ UNSUPPORTED_METHODS = (
     "_get_sequence_number_for_group",
     "_register_on_completion_hook",
     "_wait_for_pending_works",
-    "_add_ephemeral_timeout",
-    "register_pre_hook",
-    "register_post_hook",
 )
 
 

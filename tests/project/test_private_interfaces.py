@@ -68,7 +68,6 @@ ATTRIBUTES = {
 LATER_ATTRIBUTES = {
     "2.13": "UntypedStorage._swap_data_ptr_",
     "2.14": "distributed.Backend._ensure_backend_registered",
-    "2.16": "distributed.ProcessGroup._add_ephemeral_timeout",
 }
 
 # A module, a function in it (alternatives are separated by |), and locals that its frame has.

@@ -66,7 +66,7 @@ class RoutingGroup(PythonGroup):
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        timeout = torch.distributed.default_pg_timeout if timeout is None else timeout  # type: ignore[attr-defined]
+        timeout = torch.distributed.default_pg_timeout if timeout is None else timeout
         self._group_for("cpu").monitored_barrier(timeout, wait_all_ranks)
 
     def split_group(
