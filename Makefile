@@ -8,6 +8,8 @@ FRAMEWORKS ?= 1
 TESTS ?=
 # ALL=1 adds what CI has no time for: the tests marked `slow` to `test`, and most of the suite to `sanitize`.
 ALL ?= 0
+# The releases that `test-torches` runs beside the pinned one: the oldest and the newest that we claim.
+TORCHES ?= 2.7.0 2.16.0
 
 # Tests start hundreds of Pythons, which must not each compile their imports again. pip, though,
 # would compile all of torch and Paddle, of which little is ever imported.
@@ -49,7 +51,7 @@ OTHER_BENCHMARKS := $(patsubst %,"%.py $(MPIS)",memory startup mpi) "faults.py -
     $(patsubst %,%.py,two_hosts gloo torch_backend gradients checkpoint strategy listing host_time \
         overhead endurance faults planner)
 
-.PHONY: demo test lint format sanitize sanitized-extension bench bench-others clean
+.PHONY: demo test test-torches lint format sanitize sanitized-extension bench bench-others clean
 .NOTPARALLEL:
 
 demo: $(VENV)/has-orthostrat $(VENV)/has-numpy
@@ -57,6 +59,14 @@ demo: $(VENV)/has-orthostrat $(VENV)/has-numpy
 
 test: $(VENV)/has-orthostrat $(TEST_TOOLS)
 	$(BIN)/pytest $(or $(TESTS),$(SIDE_BY_SIDE) $(QUICK))
+
+# Not in CI, as each release is several gigabytes. Goes on after a failure, and fails at the end.
+TORCH_TESTS := tests/torch_adapter tests/gloo_backend tests/project/test_private_interfaces.py
+test-torches: $(VENV)/has-orthostrat $(TEST_TOOLS) $(TORCHES:%=$(VENV)-torch%/has-torch)
+	failed=; for venv in $(VENV) $(TORCHES:%=$(VENV)-torch%); do \
+	    $$venv/bin/python -m pytest $(or $(TESTS),$(SIDE_BY_SIDE) $(QUICK) $(TORCH_TESTS)) \
+	    || failed="$$failed $$venv"; done; \
+	test -z "$$failed" || { echo "Failed in:$$failed"; exit 1; }
 
 lint: $(VENV)/has-orthostrat $(TEST_TOOLS) $(VENV)/has-lint
 	$(BIN)/ruff check
@@ -106,7 +116,7 @@ bench-others: $(VENV)/has-orthostrat $(TEST_TOOLS) $(VENV)/has-bench
 include gpu.mk
 
 clean:
-	rm -rf build dist *.egg-info orthostrat/*.so $(VENV) $(VENV)-mpich $(VENV)-openmpi
+	rm -rf build dist *.egg-info orthostrat/*.so $(VENV) $(VENV)-mpich $(VENV)-openmpi $(VENV)-torch*
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -124,12 +134,21 @@ $(VENV)/has-%: requirements/%.txt | $(BIN)/pip
 	$(INSTALL) -r $<
 	touch $@
 
-# Each MPI has an environment of its own, since both install an mpiexec. It borrows every other
-# package, pip too, from $(VENV), which stays without MPI.
+# Each MPI has an environment of its own, since both install an mpiexec, and so has each other torch.
+# It borrows every other package, pip too, from $(VENV), which stays without MPI.
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+define BORROWING_VENV
+$(BIN)/python -m venv --clear --without-pip $(@D)
+echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+    > "$$($(@D)/bin/python $(SITE_PACKAGES))/borrowed.pth"
+endef
+
 $(VENV)-%/has-mpi: requirements/%.txt | $(BIN)/pip
-	$(BIN)/python -m venv --clear --without-pip $(@D)
-	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
-	    > "$$($(@D)/bin/python $(SITE_PACKAGES))/borrowed.pth"
+	$(BORROWING_VENV)
 	$(@D)/bin/python -m pip install --quiet --no-compile -r $<
+	touch $@
+
+$(VENV)-torch%/has-torch: | $(BIN)/pip
+	$(BORROWING_VENV)
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts torch==$*
 	touch $@
