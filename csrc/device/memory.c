@@ -20,15 +20,26 @@ ost_status ost_cuda_allocate(int32_t device, size_t bytes, char **memory, ost_er
 }
 
 /* cuMemFree does not promise to wait. If the wait fails, a leak is better than a stray write. */
-void ost_cuda_free(int32_t device, char *memory)
+void ost_cuda_release(int32_t device, void (*release)(void *context), void *context)
 {
     ost_cuda_scope scope;
     ost_error ignored;
-    if (!memory || ost_cuda_scope_enter_device(device, &scope, &ignored) != OST_OK)
+    if (ost_cuda_scope_enter_device(device, &scope, &ignored) != OST_OK)
         return;
     if (ost_cuda.cuCtxSynchronize() == OST_CU_SUCCESS)
-        ost_cuda.cuMemFree_v2((uintptr_t)memory);
+        release(context);
     ost_cuda_scope_leave(&scope, OST_OK);
+}
+
+static void free_now(void *memory)
+{
+    ost_cuda.cuMemFree_v2((uintptr_t)memory);
+}
+
+void ost_cuda_free(int32_t device, char *memory)
+{
+    if (memory)
+        ost_cuda_release(device, free_now, memory);
 }
 
 ost_status ost_cuda_allocate_async(size_t bytes, char **memory, void *stream, ost_error *error)

@@ -10,6 +10,8 @@ OST_CHECKED ost_status ost_cuda_allocate(int32_t device, size_t bytes, char **me
 /* Work that uses the memory may still be queued, so this waits for all of the device's work,
  * collectives included. That ends any capture on the device with an error. */
 void ost_cuda_free(int32_t device, char *memory);
+/* The same for memory from another allocator, which `release` gives back. */
+void ost_cuda_release(int32_t device, void (*release)(void *context), void *context);
 
 /* These allocate and free scratch memory in a stream's order. They need the stream's context. */
 OST_CHECKED ost_status ost_cuda_allocate_async(size_t bytes, char **memory, void *stream,

@@ -43,7 +43,8 @@ ost_digest ost_digest_of(const ost_op *op, const ost_call *call, uint64_t seed)
     const uint64_t salt = ost_hash_mix(seed), weight = weight_of(op);
     const bool by_flows = op->uneven || has_private_sizes(op);
     ost_call common = *call;
-    common.shape = 0;
+    /* Shapes have a word of their own, which leaves room here. */
+    common.shape = op->coalesced + 2U * op->premultiplied;
     common.flags &= OST_CALL_ON_DEVICE;
     if (by_flows)
         common.count = 0;

@@ -65,11 +65,12 @@ static ost_status compare_call(const ost_excerpt *excerpts, int32_t size, uint64
 static ost_status fail_on_total(const ost_excerpt *excerpts, int32_t size, uint64_t number,
                                 bool may_be_earlier, ost_error *error)
 {
-    ost_error_set(error, OST_ERR_MISMATCH,
-                  "the members disagree on %s, and check=True would say how; that was in call "
-                  "%" PRIu64 "%s",
-                  may_be_earlier ? "their calls" : "the sizes of uneven parts", number,
-                  may_be_earlier ? " or before it" : "");
+    ost_error_set(
+        error, OST_ERR_MISMATCH, "the members disagree on %s; that was in call %" PRIu64 "%s",
+        may_be_earlier
+            ? "their calls, and check=True would say how"
+            : "the sizes of uneven parts, as check=True would show, or on coalescing or PREMUL_SUM",
+        number, may_be_earlier ? " or before it" : "");
     for (int32_t member = 0; member < size; member++)
         ost_error_blame(error, excerpts[member].rank);
     return OST_ERR_MISMATCH;

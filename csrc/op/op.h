@@ -83,7 +83,11 @@ typedef struct {
     uint32_t shape;    /* of this rank's tensor or part; see shape_code.h */
     bool uneven;       /* this rank's parts differ in size */
     bool mixed_shapes; /* they are listed, and differ in shape */
+    /* On a device. Each changes NCCL's choice of algorithm, so the members must agree on both. */
+    bool coalesced;     /* it is in one launch with the collective before it */
+    bool premultiplied; /* this rank's input is multiplied by `factor` on its way into a sum */
     ost_span send, recv;
+    char factor[8]; /* one element */
 } ost_op;
 
 static inline ost_part ost_span_part(const ost_span *span, bool parted, int32_t member,

@@ -1,16 +1,18 @@
 """Converts the tensors and reductions of `torch.distributed` calls into a Group's operands."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from orthostrat import Group
 from orthostrat._interop import torch_backend_private, torch_private
 from orthostrat._interop.torch_storage_private import keep_memory
 from orthostrat.torch import _aliasing
 from orthostrat.torch._aliasing import Region
+from orthostrat.torch._nccl.scaled_sum import ScaledSum
 
 # The keys are the values of torch's enum, as hashing and comparing its members is slow.
 _RedOpType: Any = type(ReduceOp.SUM)
@@ -25,12 +27,6 @@ _REDUCTIONS: dict[int, str] = {
     _RedOpType.BXOR.value: "bxor",
 }
 _OF_BOOLS = _REDUCTIONS | {_RedOpType.SUM.value: "max", _RedOpType.PRODUCT.value: "min"}
-
-
-class ScaledSum(NamedTuple):
-    """PREMUL_SUM. A Group refuses it, so the call is staged, and the input's copy is scaled."""
-
-    factor: float | Tensor
 
 
 def reduction(options: Any, tensor: Tensor) -> str | ScaledSum:
@@ -49,7 +45,7 @@ def reduction(options: Any, tensor: Tensor) -> str | ScaledSum:
         raise ValueError(f"ReduceOp.PREMUL_SUM needs one number as its factor, not {factor!r}")
     if not tensor.is_floating_point():
         raise ValueError(f"ReduceOp.PREMUL_SUM needs a floating-point tensor, not {tensor.dtype}")
-    return ScaledSum(factor if isinstance(factor, float) else factor.detach().reshape(()))
+    return ScaledSum(factor if isinstance(factor, float) else factor.detach().reshape(()), tensor)
 
 
 def only(tensors: Any) -> Any:
@@ -207,3 +203,20 @@ class Staging:
                 if _has_memory(tensor):  # The program may have freed it during the call.
                     tensor.data.copy_(stand_in.view(tensor.shape))
         self.copies, self._kept = [], []
+
+
+def stage_call(
+    group: Group, operands: Sequence[Any], rest: Sequence[Any], *, writes_first: bool
+) -> tuple[Staging, list[Any]]:
+    """The arguments with which to repeat a call that the group has refused.
+
+    `operands` are its one tensor, or its output and input. `rest` are its other arguments.
+    """
+    staging = Staging()
+    if rest and isinstance(op := rest[-1], ScaledSum):
+        staging, rest = Staging(op.factor), (*rest[:-1], op.after_scaling(group.nranks))
+    if writes_first:
+        first = staging.of_output(operands[0], is_input=len(operands) == 1)
+    else:
+        first = staging.of_input(operands[0])
+    return staging, [first, *map(staging.of_input, operands[1:]), *rest]

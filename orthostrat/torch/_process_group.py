@@ -17,13 +17,14 @@ from orthostrat._interop.frameworks import alias_methods
 from orthostrat._interop.torch_backend_private import IS_PROFILING, PROFILER_STATE
 from orthostrat.torch import _profiler, _sparse, _transfers
 from orthostrat.torch._group_base import GroupBase
+from orthostrat.torch._nccl import coalescing
 from orthostrat.torch._operands import (
-    ScaledSum,
     Staging,
     may_share_elements,
     only,
     reduction,
     separate_calls,
+    stage_call,
 )
 from orthostrat.torch._work import FINISHED, CombinedWork, Work, await_callbacks, finished
 
@@ -32,6 +33,12 @@ _MILLISECOND = timedelta(milliseconds=1)
 # Passed to `_run` as the input of a call with one tensor, which the call writes or only reads.
 _IN_PLACE: Any = object()
 _ONLY_READ: Any = object()
+_REFUSED: Any = object()
+_GROUP_METHODS = {
+    "allreduce": Group.all_reduce,
+    "all_gather_single": Group.all_gather,
+    "reduce_scatter_single": Group.reduce_scatter,
+}
 
 
 class ProcessGroup(GroupBase):
@@ -62,15 +69,11 @@ class ProcessGroup(GroupBase):
         try:
             task = method(group, *operands, *rest, sync_op=plain)
         except ValueError:
-            staging = Staging()
-        if staging:
-            if rest and isinstance(rest[-1], ScaledSum):
-                staging, rest = Staging(rest[-1].factor), (*rest[:-1], "sum")
-            if tensor is _ONLY_READ:
-                first = staging.of_input(out)
-            else:
-                first = staging.of_output(out, is_input=tensor is _IN_PLACE)
-            task = method(group, first, *map(staging.of_input, operands[1:]), *rest, sync_op=plain)
+            task = _REFUSED
+        if task is _REFUSED:
+            writes = tensor is not _ONLY_READ
+            staging, arguments = stage_call(group, operands, rest, writes_first=writes)
+            task = method(group, *arguments, sync_op=plain)
         if plain:
             if staging:
                 staging.write_back()
@@ -197,9 +200,35 @@ class ProcessGroup(GroupBase):
             )
             raise
 
-    def _each(self, method: Callable[..., Work], opts: Any, *lists: Sequence[Any]) -> Work:
-        works = [method(*operands, opts) for operands in zip(*lists, strict=True)]
-        return CombinedWork(works, self._completer)
+    def _each(self, method: Callable[..., Work], opts: Any, *lists: Sequence[Any]) -> CombinedWork:
+        calls = list(zip(*lists, strict=True))
+        works = None
+        if len(calls) > 1 and all(each.is_cuda and not each.is_sparse for each in lists[-1]):
+            works = self._launch_together(_GROUP_METHODS[method.__name__], opts, calls)
+        return CombinedWork(works or [method(*call, opts) for call in calls], self._completer)
+
+    def _launch_together(self, method: Any, opts: Any, calls: list[Any]) -> list[Work] | None:
+        """`_run` for several calls on CUDA tensors, or None if they must run one by one."""
+        timeout = opts if type(opts) is timedelta else getattr(opts, "timeout", _UNSET)
+        plain = sync = not getattr(opts, "asyncOp", True)
+        group = self._group
+        if timeout > _UNSET:
+            plain, group = False, group._with_timeout(timeout.total_seconds())
+        reduces = method is not Group.all_gather
+        listed = [(call, (reduction(opts, call[0]),) if reduces else ()) for call in calls]
+        if not (started := coalescing.launch_together(group, method, listed, plain)):
+            return None
+        works = []
+        for (out, *_), (task, staging) in zip(calls, started, strict=True):
+            if task:
+                works.append(work := self._work(out if isinstance(out, list) else [out], timeout))
+                work.posted([task], staging)
+                self._latest_on_gpu = task
+                if sync:
+                    work.wait()
+            elif staging:
+                staging.write_back()
+        return works or [FINISHED]
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Work:
         return self._as_one_event("all_reduce", tensors, self._reduce_each, tensors, opts)
@@ -210,7 +239,7 @@ class ProcessGroup(GroupBase):
         # As on Gloo, all are read before any is written, so a shared element is reduced once.
         staging = Staging()
         copies = [staging.copy(tensor) for tensor in tensors]
-        work = CombinedWork([self.allreduce(copy, opts) for copy in copies], self._completer)
+        work = self._each(self.allreduce, opts, copies)
         work.copy_back_to(list(tensors), staging)
         if self._coalesced is not None:
             self._coalesced.append(work)

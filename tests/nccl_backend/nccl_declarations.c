@@ -38,6 +38,7 @@ SAME(OST_NCCL_PROD, ncclProd);
 SAME(OST_NCCL_MAX, ncclMax);
 SAME(OST_NCCL_MIN, ncclMin);
 SAME(OST_NCCL_AVG, ncclAvg);
+SAME(OST_NCCL_SCALAR_ON_HOST, ncclScalarHostImmediate);
 SAME(OST_NCCL_INT8, ncclInt8);
 SAME(OST_NCCL_UINT8, ncclUint8);
 SAME(OST_NCCL_INT32, ncclInt32);
@@ -64,6 +65,7 @@ SAME_TYPE(unsigned long long, CUdeviceptr);
 SAME_TYPE(unsigned, ncclResult_t);
 SAME_TYPE(unsigned, ncclDataType_t);
 SAME_TYPE(unsigned, ncclRedOp_t);
+SAME_TYPE(unsigned, ncclScalarResidence_t);
 SAME_TYPE(unsigned, nvrtcResult);
 SAME(128, sizeof(ncclUniqueId));
 

@@ -215,20 +215,36 @@ static ncclResult_t enqueue_call(const ost_nccl_call *call, ost_dtype scalar, nc
     }
 }
 
-ncclResult_t ost_nccl_calls_enqueue(const ost_nccl_call_list *list, ncclComm_t comm,
-                                    CUstream stream)
+static ncclResult_t enqueue_all(const ost_nccl_call_list *list, ncclRedOp_t redop, ncclComm_t comm,
+                                CUstream stream)
 {
     /* Data that is not reduced travels as bytes, so any element type works. */
     const ost_op *op = list->op;
     const ost_dtype scalar =
         ost_rules[op->kind].reduces ? ost_dtype_scalar(op->dtype) : ost_dtype_of(OST_UINT8);
     for (size_t i = 0; i < list->count; i++) {
-        const ncclResult_t result =
-            enqueue_call(&list->calls[i], scalar, REDOPS[op->redop], comm, stream);
+        const ncclResult_t result = enqueue_call(&list->calls[i], scalar, redop, comm, stream);
         if (result != OST_NCCL_SUCCESS && result != OST_NCCL_IN_PROGRESS)
             return result;
     }
     return OST_NCCL_SUCCESS;
+}
+
+ncclResult_t ost_nccl_calls_enqueue(const ost_nccl_call_list *list, ncclComm_t comm,
+                                    CUstream stream)
+{
+    const ost_op *op = list->op;
+    if (!op->premultiplied || list->count == 0)
+        return enqueue_all(list, REDOPS[op->redop], comm, stream);
+    ncclRedOp_t redop;
+    ncclResult_t result = ost_nccl.ncclRedOpCreatePreMulSum(
+        &redop, (void *)op->factor, TYPES[op->dtype.type], OST_NCCL_SCALAR_ON_HOST, comm);
+    if (result != OST_NCCL_SUCCESS)
+        return result;
+    result = enqueue_all(list, redop, comm, stream);
+    /* Each call has copied the operator, so it need not outlive the group. */
+    const ncclResult_t destroyed = ost_nccl.ncclRedOpDestroy(redop, comm);
+    return result == OST_NCCL_SUCCESS ? destroyed : result;
 }
 
 ncclResult_t ost_nccl_enqueue_words(const ost_nccl_call *call, ncclComm_t comm, CUstream stream)

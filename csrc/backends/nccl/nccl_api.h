@@ -23,7 +23,7 @@ typedef struct {
 #define OST_NCCL_CONFIG_UNSET INT_MIN
 
 #ifndef NCCL_VERSION_CODE
-typedef unsigned ncclResult_t, ncclDataType_t, ncclRedOp_t;
+typedef unsigned ncclResult_t, ncclDataType_t, ncclRedOp_t, ncclScalarResidence_t;
 typedef struct ncclComm *ncclComm_t;
 typedef ost_nccl_config ncclConfig_t;
 typedef struct {
@@ -39,6 +39,7 @@ enum {
     OST_NCCL_IN_PROGRESS = 7
 };
 enum { OST_NCCL_SUM, OST_NCCL_PROD, OST_NCCL_MAX, OST_NCCL_MIN, OST_NCCL_AVG };
+enum { OST_NCCL_SCALAR_ON_HOST = 1 };
 
 enum {
     OST_NCCL_INT8,
@@ -66,6 +67,9 @@ enum {
     X(ncclResult_t, ncclCommCount, (ncclComm_t, int *))                                            \
     X(ncclResult_t, ncclCommDestroy, (ncclComm_t))                                                 \
     X(ncclResult_t, ncclCommAbort, (ncclComm_t))                                                   \
+    X(ncclResult_t, ncclRedOpCreatePreMulSum,                                                      \
+      (ncclRedOp_t *, void *, ncclDataType_t, ncclScalarResidence_t, ncclComm_t))                  \
+    X(ncclResult_t, ncclRedOpDestroy, (ncclRedOp_t, ncclComm_t))                                   \
     X(ncclResult_t, ncclGroupStart, (void))                                                        \
     X(ncclResult_t, ncclGroupEnd, (void))                                                          \
     X(ncclResult_t, ncclAllReduce,                                                                 \
@@ -92,6 +96,10 @@ enum {
 
 /* Each is NULL if the library lacks it. */
 #define OST_NCCL_OPTIONAL_FUNCTIONS(X)                                                             \
+    X(ncclResult_t, ncclMemAlloc, (void **, size_t)) /* these four from 2.19 on */                 \
+    X(ncclResult_t, ncclMemFree, (void *))                                                         \
+    X(ncclResult_t, ncclCommRegister, (ncclComm_t, void *, size_t, void **))                       \
+    X(ncclResult_t, ncclCommDeregister, (ncclComm_t, void *))                                      \
     X(ncclResult_t, ncclCommInitRankScalable, /* from 2.23 on */                                   \
       (ncclComm_t *, int, int, int, ncclUniqueId *, ncclConfig_t *))                               \
     X(ncclResult_t, ncclCommRevoke, (ncclComm_t, int)) /* from 2.28.7 on */

@@ -6,6 +6,7 @@
  *   row in op/op.c, so a new collective needs a case there only to use another function of NCCL's.
  * - streams.c orders streams around those calls, and enqueue.c makes the calls.
  * - comparison.c compares the members' calls, by an all-reduce of their digests.
+ * - registration.c registers buffers, and allocates memory that is fit for that.
  * - nccl_backend.c finds out when a request has finished or failed, and backstop.c aborts when
  *   the driver blocks that.
  * - nccl_api.h lists NCCL's functions, and library.c loads them. */

@@ -96,6 +96,15 @@ static void uncount_teardown(unsigned round)
         continue;
 }
 
+void ost_nccl_registration_forget(ost_nccl_registration **place)
+{
+    ost_nccl_registration *ended = *place;
+    *place = ended->next;
+    if (ended->release)
+        ended->release(ended->context);
+    free(ended);
+}
+
 static void *tear_down(void *argument)
 {
     ost_transport *transport = argument;
@@ -110,6 +119,8 @@ static void *tear_down(void *argument)
             ost_nccl_comparison_drop(work);
         ost_request_release(work->request, OST_HELD_BY_BACKEND);
     }
+    while (transport->registrations)
+        ost_nccl_registration_forget(&transport->registrations);
     free_work_items(transport->oldest);
     free_work_items(transport->spare);
     if (transport->own_stream)

@@ -27,4 +27,7 @@ void ost_nccl_end_comm(ost_transport *transport);
 /* Drops a reference, and after the last runs the teardown. */
 void ost_nccl_release(ost_transport *transport);
 
+/* Unlists a buffer that NCCL no longer has registered, and lets go of its memory. */
+void ost_nccl_registration_forget(ost_nccl_registration **place);
+
 #endif

@@ -62,6 +62,15 @@ typedef struct {
     ost_nccl_counters of[];
 } ost_nccl_shared;
 
+/* See registration.h. */
+typedef struct ost_nccl_registration {
+    struct ost_nccl_registration *next;
+    char *data;
+    void *handle;
+    void (*release)(void *context);
+    void *context;
+} ost_nccl_registration;
+
 typedef enum { OST_NCCL_CONNECTING, OST_NCCL_READY, OST_NCCL_BROKEN } ost_nccl_state;
 
 struct ost_transport {
@@ -110,7 +119,8 @@ struct ost_transport {
     _Atomic bool closed; /* no thread may enter NCCL any more */
     _Atomic bool ended;  /* NCCL has released the communicator */
 
-    pthread_mutex_t call_lock; /* NCCL allows one thread at a time in a communicator */
+    pthread_mutex_t call_lock;            /* NCCL allows one thread at a time in a communicator */
+    ost_nccl_registration *registrations; /* under `call_lock` */
     /* The connected cache, under `call_lock`: a bit for each power of two in size at which a call
      * has been made. */
     uint64_t connected_collectives[OST_ALL_TO_ALL];

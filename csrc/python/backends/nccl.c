@@ -6,6 +6,7 @@
 #include "device/device.h"
 #include "device/staging.h"
 #include "python/args.h"
+#include "python/backends/nccl_memory.h"
 #include "python/errors.h"
 
 _Static_assert(sizeof(ost_nccl_options) <= OST_OPTIONS_BYTES,
@@ -13,7 +14,7 @@ _Static_assert(sizeof(ost_nccl_options) <= OST_OPTIONS_BYTES,
 
 const ost_backend *const ost_py_device_backend = &ost_nccl_backend;
 
-static int load_nccl(void)
+int ost_py_device_load(void)
 {
     if (ost_nccl_version())
         return 0;
@@ -64,7 +65,7 @@ int ost_py_device_prepare(const ost_comm *comm, ost_op *op)
         return -1;
     if (ost_rules[op->method].pairwise ? op->root == op->position : op->size == 1)
         return 0;
-    if (load_nccl() < 0)
+    if (ost_py_device_load() < 0)
         return -1;
     return comm->has_options && comm->device == OST_ANY_DEVICE ? check_options(comm) : 0;
 }
@@ -122,7 +123,7 @@ void ost_py_staging_free(ost_py_staging *staging)
 
 static PyObject *nccl_version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
 {
-    return load_nccl() < 0 ? NULL : PyLong_FromLong(ost_nccl_version());
+    return ost_py_device_load() < 0 ? NULL : PyLong_FromLong(ost_nccl_version());
 }
 
 static PyObject *check_driver(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
@@ -135,7 +136,7 @@ static PyObject *check_driver(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(n
 
 static PyObject *unique_id(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
 {
-    if (load_nccl() < 0)
+    if (ost_py_device_load() < 0)
         return NULL;
     char id[OST_UNIQUE_ID_BYTES] = {0};
     ost_error error;

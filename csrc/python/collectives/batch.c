@@ -8,6 +8,7 @@ typedef struct {
     ost_py_work **works;
     size_t count, capacity;
     size_t depth;
+    bool takes_collectives;
     bool waits; /* a call in it was synchronous, or a block in it promised to wait */
 } collection;
 
@@ -25,8 +26,30 @@ bool ost_py_batch_is_open_in_thread(void)
     return collected.depth > 0;
 }
 
+bool ost_py_batch_takes_collectives(void)
+{
+    return collected.takes_collectives;
+}
+
+/* The core launches them as one unit, which it does only on a device. */
+static int check_collective(ost_py_work *work)
+{
+    ost_request *request = &work->request;
+    if (ost_rules[request->op.kind].pairwise || ost_py_work_blocks_host(work) ||
+        (collected.count > 0 && collected.works[0]->request.comm != request->comm)) {
+        PyErr_SetString(PyExc_ValueError,
+                        "coalesced calls must all be collectives of one group, on CUDA tensors");
+        return -1;
+    }
+    request->op.coalesced = collected.count > 0;
+    return 0;
+}
+
 int ost_py_batch_add(ost_py_work *const *works, size_t count, bool sync)
 {
+    for (size_t i = 0; collected.takes_collectives && i < count; i++)
+        if (check_collective(works[i]) < 0)
+            return -1;
     if (collected.count + count > collected.capacity) {
         const size_t capacity = 2 * (collected.count + count);
         ost_py_work **grown = PyMem_Realloc(collected.works, capacity * sizeof(ost_py_work *));
@@ -56,6 +79,18 @@ static PyObject *enter(PyObject *object, PyObject *Py_UNUSED(none))
     collected.depth++;
     ost_py_open_batches++;
     Py_RETURN_NONE;
+}
+
+/* For adapters: opens a batch that collects collectives instead. */
+static PyObject *enter_for_collectives(PyObject *self, PyObject *Py_UNUSED(none))
+{
+    if (collected.depth > 0)
+        return PyErr_Format(PyExc_ValueError,
+                            "collectives cannot be called inside batch(), which collects only "
+                            "sends and receives");
+    PyObject *result = enter(self, NULL);
+    collected.takes_collectives = result != NULL;
+    return result;
 }
 
 static PyObject *end_block(batch *self, bool raised, bool sync)
@@ -92,10 +127,12 @@ static PyObject *leave_running(PyObject *self, PyObject *Py_UNUSED(none))
     return end_block((batch *)self, false, false);
 }
 
-static PyMethodDef methods[] = {{"_leave_running", leave_running, METH_NOARGS, NULL},
-                                {"__enter__", enter, METH_NOARGS, NULL},
-                                {"__exit__", leave, METH_VARARGS, NULL},
-                                {0}};
+static PyMethodDef methods[] = {
+    {"_leave_running", leave_running, METH_NOARGS, NULL},
+    {"_enter_for_collectives", enter_for_collectives, METH_NOARGS, NULL},
+    {"__enter__", enter, METH_NOARGS, NULL},
+    {"__exit__", leave, METH_VARARGS, NULL},
+    {0}};
 
 int ost_py_add_batch(PyObject *module)
 {

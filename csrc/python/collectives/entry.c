@@ -34,15 +34,57 @@ static PyObject *start(ost_py_work *const *works, size_t count, PyObject *sync_o
     return result;
 }
 
+/* For a call that has just been refused. torch's PREMUL_SUM holds its factor as one element's bytes
+ * if NCCL can apply it. Returns those, or NULL with the refusal still set. */
+static PyObject *find_factor(PyObject *op)
+{
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *factor = PyObject_GetAttrString(op, "nccl_scalar");
+    if (factor && !PyBytes_Check(factor))
+        Py_CLEAR(factor);
+    PyErr_Restore(type, value, traceback);
+    if (factor)
+        PyErr_Clear();
+    return factor;
+}
+
+static bool set_factor(ost_op *op, PyObject *factor)
+{
+    const size_t bytes = (size_t)PyBytes_GET_SIZE(factor);
+    op->premultiplied = op->device != OST_CPU && op->size > 1 && bytes == op->dtype.size &&
+                        bytes <= sizeof op->factor;
+    if (op->premultiplied)
+        memcpy(op->factor, PyBytes_AS_STRING(factor), bytes);
+    return op->premultiplied;
+}
+
+static PyObject *run_premultiplied(PyObject *group, const ost_py_call *call)
+{
+    PyObject *factor = call->op ? find_factor(call->op) : NULL;
+    if (!factor)
+        return NULL;
+    ost_py_call sum = *call;
+    sum.op = NULL;
+    ost_py_work *work = ost_py_work_new((ost_py_group *)group, &sum);
+    const bool is_refused = work && !set_factor(&work->request.op, factor);
+    Py_DECREF(factor);
+    if (!is_refused)
+        return work ? start(&work, 1, call->sync_op) : NULL;
+    ost_py_work_release(work);
+    return PyErr_Format(PyExc_ValueError, "only NCCL can premultiply");
+}
+
 PyObject *ost_py_run(PyObject *group, const ost_py_call *call)
 {
-    if (ost_py_batch_is_open() && !ost_rules[call->method].pairwise)
+    if (ost_py_batch_is_open() && !ost_rules[call->method].pairwise &&
+        !ost_py_batch_takes_collectives())
         return PyErr_Format(
             PyExc_ValueError,
             "%s cannot be called inside batch(), which collects only sends and receives",
             ost_rules[call->method].name);
     ost_py_work *work = ost_py_work_new((ost_py_group *)group, call);
-    return work ? start(&work, 1, call->sync_op) : NULL;
+    return work ? start(&work, 1, call->sync_op) : run_premultiplied(group, call);
 }
 
 PyObject *ost_py_run_p2p(const ost_py_p2p_op *ops, size_t count, PyObject *sync_op,

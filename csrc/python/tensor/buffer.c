@@ -46,6 +46,18 @@ ost_py_buffer *ost_py_buffer_new(int32_t device, ost_type type, size_t count)
     return self;
 }
 
+ost_py_buffer *ost_py_buffer_adopt(int32_t device, ost_type type, size_t count, char *data,
+                                   void (*release)(void *context), void *context)
+{
+    ost_py_buffer *self = make(NULL, device, type, count);
+    if (!self)
+        return NULL;
+    self->data = data;
+    self->release = release;
+    self->release_context = context;
+    return self;
+}
+
 ost_py_buffer *ost_py_buffer_new_shared(ost_type type, size_t count)
 {
     ost_py_buffer *self = make(NULL, OST_CPU, type, count);
@@ -77,7 +89,10 @@ PyObject *ost_py_buffer_view(ost_py_buffer *buffer, ost_type type, size_t first,
 static void free_on_device(const ost_py_buffer *self)
 {
     PyThreadState *saved = PyEval_SaveThread();
-    ost_cuda_free(self->device, self->data);
+    if (self->release)
+        ost_cuda_release(self->device, self->release, self->release_context);
+    else
+        ost_cuda_free(self->device, self->data);
     PyEval_RestoreThread(saved);
 }
 

@@ -19,12 +19,19 @@ typedef struct ost_py_buffer {
     size_t exports;    /* DLPack exports that are still alive */
     bool was_exposed;  /* by the buffer protocol, whose consumers may keep only a reference */
     bool was_accessed; /* exported or passed to a call since its creator cleared this flag */
+    /* If set, it is called in place of freeing the memory, once the device has finished with it. */
+    void (*release)(void *context);
+    void *release_context;
 } ost_py_buffer;
 
 extern PyTypeObject *ost_py_Buffer;
 
 /* The contents are undefined. A CUDA `device` must be an index, not OST_ANY_DEVICE. */
 ost_py_buffer *ost_py_buffer_new(int32_t device, ost_type type, size_t count);
+
+/* The same around device memory from another allocator. After a failure the caller still has it. */
+ost_py_buffer *ost_py_buffer_adopt(int32_t device, ost_type type, size_t count, char *data,
+                                   void (*release)(void *context), void *context);
 
 /* A zeroed CPU buffer in the arena, which node-local ranks can map. */
 ost_py_buffer *ost_py_buffer_new_shared(ost_type type, size_t count);

@@ -104,7 +104,7 @@ static ost_py_buffer *make_buffer(const ost_py_reducer *base, ost_type type, siz
             return shared;
         PyErr_Clear();
     }
-    return ost_py_buffer_new(base->device, type, count);
+    return ost_py_reducer_new_buffer(base, type, count);
 }
 
 static int lay_out(ost_py_gradient_sync *self, ost_py_bucket *bucket)
@@ -200,6 +200,25 @@ int ost_py_gradient_sync_add_buckets(ost_py_gradient_sync *self)
         hash = ost_hash_add(hash, self->gradients[i].bucket);
     ost_py_reducer_add_digest(&self->base, hash);
     return 0;
+}
+
+int ost_py_gradient_sync_register_buckets(ost_py_gradient_sync *self)
+{
+    ost_py_range *ranges = PyMem_New(ost_py_range, self->bucket_count);
+    if (!ranges) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    size_t count = 0;
+    for (size_t i = self->registered; i < self->bucket_count; i++)
+        if (self->buckets[i].buffer)
+            ranges[count++] = ost_py_range_of(self->buckets[i].buffer);
+    const int result =
+        count ? ost_py_register(self->base.group, self->base.device, ranges, count) : 0;
+    PyMem_Free(ranges);
+    if (result >= 0)
+        self->registered = self->bucket_count;
+    return result < 0 ? -1 : 0;
 }
 
 static void leave_bucket(ost_py_gradient_sync *self, size_t leaving)

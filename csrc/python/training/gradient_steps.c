@@ -109,6 +109,8 @@ static int start_bucket(ost_py_gradient_sync *self, ost_py_bucket *bucket)
     /* On the CPU, posting waits for no peer, and the backend compares sizes meanwhile. */
     if ((!base->copies_weights && ost_py_reducer_compare_weights(base, NULL) < 0) ||
         ost_py_reducer_check_members(base, base->device != OST_CPU) < 0 ||
+        (base->registers && self->registered < self->bucket_count &&
+         ost_py_gradient_sync_register_buckets(self) < 0) ||
         take_stream(self, bucket, &stream) < 0 ||
         wait_for_gradient_streams(self, bucket, stream) < 0 ||
         (bucket->buffer && !bucket->task && pack_and_post(self, bucket, stream) < 0))

@@ -35,10 +35,10 @@ typedef struct {
     PyObject *fusion; /* the context's lists and cap */
     bool is_fused;
     ost_py_gradient *gradients;
-    ost_py_bucket *buckets; /* in the order in which they start */
-    size_t bucket_count;
-    ost_conversion *conversions; /* scratch space, one for each gradient */
-    PyObject *statistics;        /* a list of the parameters that the forward pass updates */
+    ost_py_bucket *buckets;          /* in the order in which they start */
+    size_t bucket_count, registered; /* the latter have had their turn to be registered */
+    ost_conversion *conversions;     /* scratch space, one for each gradient */
+    PyObject *statistics;            /* a list of the parameters that the forward pass updates */
     ost_py_replicas replicas;
     PyObject *unreduced; /* during accumulation, the guard that refuses an optimizer's step */
 
@@ -57,6 +57,8 @@ int ost_py_gradient_sync_add_buckets(ost_py_gradient_sync *self);
 /* Adds buckets for the parameters that have been unfrozen. Members must call it at the same
  * point. */
 int ost_py_gradient_sync_follow_unfrozen(ost_py_gradient_sync *self);
+/* Registers the buffers of the buckets that are new. Members must call it at the same point. */
+int ost_py_gradient_sync_register_buckets(ost_py_gradient_sync *self);
 void ost_py_bucket_free(ost_py_bucket *bucket);
 
 /* gradient_steps.c */

@@ -205,6 +205,24 @@ int ost_py_reducer_init(ost_py_reducer *self, const char *name,
                : hash_names(self);
 }
 
+static int choose_registration(ost_py_reducer *self)
+{
+    PyObject *flag = ost_py_call_helper("orthostrat._job.settings", "flag", "(s)",
+                                        "ORTHOSTRAT_REGISTER_BUFFERS");
+    if (!flag)
+        return -1;
+    self->registers = flag == Py_True && ost_py_reducer_has_peers(self);
+    Py_DECREF(flag);
+    ost_py_reducer_add_digest(self, self->registers);
+    return 0;
+}
+
+ost_py_buffer *ost_py_reducer_new_buffer(const ost_py_reducer *self, ost_type type, size_t count)
+{
+    return self->registers ? ost_py_registrable_buffer_new(self->device, type, count)
+                           : ost_py_buffer_new(self->device, type, count);
+}
+
 int ost_py_reducer_set_device(ost_py_reducer *self, int32_t device)
 {
     self->device = device == OST_ANY_DEVICE ? OST_CPU : device;
@@ -212,7 +230,9 @@ int ost_py_reducer_set_device(ost_py_reducer *self, int32_t device)
     if (self->device == OST_CPU)
         return 0;
     ost_error error;
-    return ost_py_check(ost_cuda_resolve_device(&self->device, 0, &error), &error);
+    return ost_py_check(ost_cuda_resolve_device(&self->device, 0, &error), &error) < 0
+               ? -1
+               : choose_registration(self);
 }
 
 static PyObject *list_weights(const ost_py_reducer *self, const ost_py_entries *params,

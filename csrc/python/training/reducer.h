@@ -4,6 +4,7 @@
 #define OST_PYTHON_TRAINING_REDUCER_H
 
 #include "python/args.h"
+#include "python/collectives/registration.h"
 #include "python/settings/context.h"
 #include "python/training/consistency.h"
 #include "python/training/entries.h"
@@ -24,6 +25,7 @@ typedef struct {
     ost_py_consistency consistency;
     ost_py_usage usage;
     bool copies_weights; /* in the constructor; or else the first step compares them */
+    bool registers;      /* the buffers of its collectives, with NCCL */
     bool busy, closed;
 } ost_py_reducer;
 
@@ -40,6 +42,10 @@ int ost_py_reducer_set_device(ost_py_reducer *self, int32_t device);
 /* The last step of a constructor: reserves the channel's number, and copies the first member's
  * weights unless the context forbids it. */
 int ost_py_reducer_open(ost_py_reducer *self, PyObject *given_group, const ost_py_entries *params);
+
+/* A buffer for the collectives of the channel or of a subgroup. If the reducer `registers`, pass it
+ * to ost_py_register before its first use. */
+ost_py_buffer *ost_py_reducer_new_buffer(const ost_py_reducer *self, ost_type type, size_t count);
 
 /* Adds `more` to the digest, so that the members compare it before the next collective. */
 void ost_py_reducer_add_digest(ost_py_reducer *self, uint64_t more);

@@ -112,7 +112,8 @@ static int make_buffers(ost_py_sharded *self)
     return ost_py_prepare_conversions(device) == 0 && ost_py_sharded_prepare_merges(self) == 0 &&
                    ost_py_usage_init(&self->base.usage, self->base.group, device, count) == 0 &&
                    (self->known = ost_py_buffer_new(device, self->gathered_as, self->flat.shard)) &&
-                   (self->staging = ost_py_buffer_new(device, staged_as, self->round * shards)) &&
+                   (self->staging =
+                        ost_py_reducer_new_buffer(&self->base, staged_as, self->round * shards)) &&
                    (self->param_shard = ost_py_buffer_new(device, kept_as, self->flat.shard)) &&
                    (self->grad_shard = ost_py_buffer_new(device, kept_as, self->flat.shard))
                ? 0

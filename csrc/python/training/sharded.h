@@ -25,6 +25,7 @@ typedef struct {
     /* Data passes in rounds, each with `round` elements of every shard, so that the whole flat
      * buffer is never needed. */
     ost_py_buffer *staging;
+    bool is_registered; /* it has had its turn to be */
     size_t round;
     ost_type reduced_as, gathered_as;
     ost_flat_piece *segments;    /* scratch space for one window */

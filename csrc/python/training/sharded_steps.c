@@ -105,9 +105,19 @@ static int gather_round(ost_py_sharded *self, size_t offset, size_t length)
     return failed ? -1 : 0;
 }
 
+static int register_staging(ost_py_sharded *self)
+{
+    const ost_py_range range = ost_py_range_of(self->staging);
+    if (self->base.registers && !self->is_registered && self->shards > 1 &&
+        ost_py_register((ost_py_group *)self->shard_group, self->base.device, &range, 1) < 0)
+        return -1;
+    self->is_registered = true;
+    return 0;
+}
+
 static int in_rounds(ost_py_sharded *self, int (*round)(ost_py_sharded *, size_t, size_t))
 {
-    if (ost_py_reducer_check_members(&self->base, true) < 0)
+    if (ost_py_reducer_check_members(&self->base, true) < 0 || register_staging(self) < 0)
         return -1;
     for (size_t offset = 0; offset < self->flat.shard; offset += self->round) {
         const size_t left = self->flat.shard - offset;

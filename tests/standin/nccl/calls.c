@@ -107,9 +107,7 @@ static ncclResult_t check_and_add(operation *op, const void *input, void *output
         return fail(ncclUnhandledCudaError, "%s: invalid stream", name);
     if ((unsigned)call->type > (SINCE(24) ? ncclFloat8e5m2 : ncclBfloat16))
         return refuse(ncclInvalidArgument, "%s: invalid type %d", name, call->type);
-    if ((unsigned)call->reduction > ncclAvg)
-        return refuse(ncclInvalidArgument, "%s: invalid reduction operation %d", name,
-                      call->reduction);
+    STANDIN_TRY(operator_resolve(op));
     if (call->root < 0 || call->root >= comm->size || op->peer < 0 || op->peer >= comm->size)
         return refuse(ncclInvalidArgument, "%s: invalid root or peer %d among %d ranks", name,
                       call->root + op->peer, comm->size);
@@ -119,6 +117,11 @@ static ncclResult_t check_and_add(operation *op, const void *input, void *output
     STANDIN_TRY(find_buffer(op, input, kinds[call->kind].input, false, &op->input));
     STANDIN_TRY(find_buffer(op, output, kinds[call->kind].output, true, &op->output));
     STANDIN_TRY(check_overlap(op));
+    const bool reads_more = op->input.size > op->output.size;
+    op->registered = registration_find(comm, reads_more ? input : output,
+                                       reads_more ? op->input.size : op->output.size);
+    if (op->registered && call->kind > RECV)
+        op->call.traits |= REGISTERED;
     return call->kind >= ALL_TO_ALL && !SINCE(31) ? add_as_transfers(op) : group_add(op);
 }
 

@@ -82,6 +82,7 @@ static void tear_down(communicator *comm)
     pthread_mutex_unlock(&standin_mutex);
     pthread_join(comm->thread, NULL);
     pthread_mutex_lock(&standin_mutex);
+    registrations_end(comm);
     links_close(comm);
     close(comm->wake);
     standin_count("communicators", -1);

@@ -92,7 +92,11 @@ ncclResult_t group_add(const operation *op)
         comm->batches++;
         STANDIN_PUSH(open->comms, comm);
     }
-    batch_add(open, op);
+    operation added = *op;
+    STANDIN_EACH (other, open->operations)
+        if (other->comm == comm && other->call.kind > RECV && op->call.kind > RECV)
+            added.call.traits |= GROUPED;
+    batch_add(open, &added);
     standin_range_hold(&op->input);
     standin_range_hold(&op->output);
     return ncclSuccess;

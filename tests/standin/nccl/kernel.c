@@ -20,9 +20,9 @@ static const char *part_for(const operation *op, int peer)
     return op->input.bytes + (sliced ? (size_t)peer * part_size(op) : 0);
 }
 
-static void post(const operation *op, int peer, message_kind kind, bool captured)
+static void post_bytes(const operation *op, const char *bytes, int peer, message_kind kind,
+                       bool captured)
 {
-    const char *bytes = part_for(op, peer);
     const header head = {kind, captured, op->call, bytes ? part_size(op) : 0};
     peer_link *link = &op->comm->links[peer];
     if (peer != op->comm->rank) {
@@ -34,6 +34,15 @@ static void post(const operation *op, int peer, message_kind kind, bool captured
     if (bytes)
         memcpy(local->bytes, bytes, head.size);
     inbox_add(kind == TRANSFER ? &link->transfers : &link->collectives, local);
+}
+
+static void post(const operation *op, int peer, message_kind kind, bool captured)
+{
+    const char *bytes = part_for(op, peer);
+    char *product =
+        bytes && op->call.traits & PREMULTIPLIED ? operator_premultiply(op, bytes) : NULL;
+    post_bytes(op, product ? product : bytes, peer, kind, captured);
+    free(product);
 }
 
 static void begin(operation *op, bool captured)
@@ -57,8 +66,11 @@ static void begin(operation *op, bool captured)
 
 static void describe(const signature *call, bool captured, char *text, size_t size)
 {
-    snprintf(text, size, "%s(count %zu, type %d, op %d, root %d)%s", op_name(call->kind),
-             call->count, call->type, call->reduction, call->root, captured ? " from a graph" : "");
+    snprintf(text, size, "%s(count %zu, type %d, op %d, root %d)%s%s%s%s", op_name(call->kind),
+             call->count, call->type, call->reduction, call->root, captured ? " from a graph" : "",
+             call->traits & PREMULTIPLIED ? " premultiplied" : "",
+             call->traits & REGISTERED ? " on a registered buffer" : "",
+             call->traits & GROUPED ? " in a group with others" : "");
 }
 
 static bool agrees(operation *op, bool captured, int peer, const header *head)
@@ -66,7 +78,8 @@ static bool agrees(operation *op, bool captured, int peer, const header *head)
     const signature *ours = &op->call, *theirs = &head->call;
     if ((ours->kind == RECV || ours->kind == theirs->kind) && ours->count == theirs->count &&
         ours->type == theirs->type && ours->reduction == theirs->reduction &&
-        ours->root == theirs->root && captured == (head->flags != 0))
+        ours->root == theirs->root && ours->traits == theirs->traits &&
+        captured == (head->flags != 0))
         return true;
     if (standin_settings.ignore_mismatches)
         return op->is_spoilt = true;
@@ -166,6 +179,8 @@ static bool try_finish(operation *op, bool captured)
     }
     if (op->stuck)
         return false;
+    if (registration_has_ended(op->registered))
+        standin_violation("%s: its buffer was deregistered before it ran", op_name(op->call.kind));
     return op->call.kind == SEND   ? try_send(op)
            : op->call.kind == RECV ? try_receive(op, captured)
                                    : try_collective(op, captured);

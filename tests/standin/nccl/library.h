@@ -38,6 +38,11 @@ typedef enum {
 
 #define TRANSFER_BITS (1U << (unsigned)SEND | 1U << (unsigned)RECV)
 
+/* Each changes NCCL's choice of algorithm. The last is that the group has a collective already. */
+enum { PREMULTIPLIED = 1, REGISTERED = 2, GROUPED = 4 };
+
+typedef struct registration registration;
+
 /* What all ranks of an operation must agree on. */
 typedef struct {
     op_kind kind;
@@ -45,6 +50,7 @@ typedef struct {
     ncclRedOp_t reduction;
     int root;
     size_t count;
+    unsigned traits;
 } signature;
 
 /* CONNECTED follows a HANDSHAKE for transfers, once all of its group's have been answered. */
@@ -109,6 +115,8 @@ typedef struct {
     CUstream stream;
     standin_range input, output;
     uint64_t sequence;
+    uint64_t scalar; /* if it is PREMULTIPLIED */
+    const registration *registered;
     bool has_begun, done, stuck, is_spoilt;
 } operation;
 
@@ -176,6 +184,17 @@ void group_advance(batch *deferred);
 
 /* calls.c */
 const char *op_name(op_kind kind);
+
+/* buffers.c */
+registration *registration_find(const communicator *comm, const void *pointer, size_t size);
+bool registration_has_ended(const registration *used);
+void registrations_end(const communicator *comm);
+
+/* operators.c */
+/* Copies what the operation needs of its operator, which may then be destroyed. */
+ncclResult_t operator_resolve(operation *op);
+/* One part of the input times the scalar, to be freed. */
+char *operator_premultiply(const operation *op, const char *input);
 
 /* kernel.c */
 void kernel_run(standin_work *work);

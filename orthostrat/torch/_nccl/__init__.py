@@ -1,0 +1,1 @@
+"""The features of torch's own NCCL backend that only CUDA tensors have."""
