@@ -7,16 +7,23 @@
 #define OST_BASE_BELL_H
 
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct {
     _Atomic uint32_t word; /* bit 0: armed; the rest counts rings */
+    _Atomic int32_t core;  /* 1 plus the core on which the rank last waited; see crowding.h */
 } ost_bell;
 
 /* Returns the word to pass to ost_bell_sleep. */
 static inline uint32_t ost_bell_arm(ost_bell *bell)
 {
     return atomic_fetch_or(&bell->word, 1U) | 1U;
+}
+
+static inline bool ost_bell_is_armed(const ost_bell *bell)
+{
+    return atomic_load_explicit(&bell->word, memory_order_relaxed) & 1U;
 }
 
 /* Returns at any ring since the bell was armed, at a signal, or after `duration` nanoseconds. */

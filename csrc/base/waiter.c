@@ -52,6 +52,29 @@ static int64_t choose_sleep(const ost_backoff *backoff)
                                                                             : duration;
 }
 
+/* A library that must be polled moves data meanwhile, so its spin is never skipped. */
+static int64_t spin_of(const ost_backoff *backoff)
+{
+    const bool skips =
+        backoff->crowding && backoff->crowding->shares_core && backoff->wakeup != OST_WAKEUP_POLL;
+    return skips ? 0 : backoff->spin;
+}
+
+/* False if it is better to sleep. Beside a busy process, a rank that sleeps loses the core for a
+ * time slice. Its peer then falls asleep too, and they take turns at being late. */
+static bool yield_or_spin(const ost_backoff *backoff)
+{
+    const bool shares_core = ost_crowding_update(backoff->crowding, backoff->bell);
+    if (shares_core && backoff->wakeup == OST_WAKEUP_POLL) {
+        sched_yield();
+        return true;
+    }
+    if (ost_crowding_try_yield(backoff->crowding, backoff->now))
+        return true;
+    ost_relax();
+    return !shares_core && backoff->spin > 0;
+}
+
 void ost_backoff_step(ost_backoff *backoff, bool advanced)
 {
     if (advanced) {
@@ -59,26 +82,23 @@ void ost_backoff_step(ost_backoff *backoff, bool advanced)
         backoff->armed_at = 0;
         return;
     }
-    if (backoff->now - backoff->idle_since < backoff->spin &&
-        ++backoff->polls % POLLS_PER_CLOCK_READING) {
+    const int64_t spin = spin_of(backoff);
+    const bool was_armed = backoff->armed_at != 0;
+    if (was_armed) {
+        ost_bell_sleep(backoff->bell, backoff->armed_word, choose_sleep(backoff));
+        backoff->armed_at = 0;
+    } else if (backoff->now - backoff->idle_since < spin &&
+               ++backoff->polls % POLLS_PER_CLOCK_READING) {
         ost_relax();
         return;
     }
-    if (backoff->armed_at)
-        ost_bell_sleep(backoff->bell, backoff->armed_word, choose_sleep(backoff));
     backoff->now = ost_now();
     if (!backoff->idle_since)
         backoff->idle_since = backoff->now;
     const int64_t idle = backoff->now - backoff->idle_since;
-    if (idle < backoff->spin)
+    /* Poll before arming again: the usual wake-up brings what was awaited. */
+    if (was_armed || idle < spin || (idle < backoff->yield && yield_or_spin(backoff)))
         return;
-    if (idle < backoff->yield) {
-        sched_yield();
-    } else if (backoff->armed_at) {
-        /* Poll before arming again: the usual wake-up brings what was awaited. */
-        backoff->armed_at = 0;
-    } else {
-        backoff->armed_word = ost_bell_arm(backoff->bell);
-        backoff->armed_at = backoff->now;
-    }
+    backoff->armed_word = ost_bell_arm(backoff->bell);
+    backoff->armed_at = backoff->now;
 }

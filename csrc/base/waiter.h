@@ -5,7 +5,7 @@
 
 #include <stdbool.h>
 
-#include "base/bell.h"
+#include "base/crowding.h"
 #include "base/error.h"
 
 /* Set the two functions and zero the rest. Neither is called with a lock held. */
@@ -45,10 +45,12 @@ typedef enum {
 } ost_wakeup;
 
 /* The backoff of a loop that polls shared memory: it spins, then yields, then sleeps on the bell.
- * Set the first block of fields and zero the rest. */
+ * It skips the spin on a core that a peer needs. Where yields are costly, it spins in their place,
+ * or on such a core sleeps at once. Set the first block of fields and zero the rest. */
 typedef struct {
     ost_bell *bell;
-    int64_t spin, yield; /* when each of those phases ends, counted from the last progress */
+    ost_crowding *crowding; /* may be NULL if `yield` is 0 */
+    int64_t spin, yield;    /* when each of those phases ends, counted from the last progress */
     ost_wakeup wakeup;
 
     int64_t now;      /* the last reading of the clock; 0 before the first */

@@ -208,6 +208,11 @@ void ost_peers_free(ost_peers *peers)
     free(peers);
 }
 
+ost_crowding *ost_peers_crowding(ost_peers *peers)
+{
+    return &peers->crowding;
+}
+
 ost_bell *ost_peers_bell(const ost_peers *peers, int32_t rank)
 {
     return peers->of[rank].bell;

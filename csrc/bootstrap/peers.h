@@ -10,14 +10,14 @@
 
 #include <stdbool.h>
 
-#include "base/bell.h"
+#include "base/crowding.h"
 #include "base/error.h"
 #include "base/socket.h"
 #include "bootstrap/epochs.h"
 #include "layout/ranks.h"
 #include "record/record.h"
 
-enum { OST_MAX_HOST_RANKS = 1024, OST_SOCKET_PREFIX_BYTES = 72 };
+enum { OST_SOCKET_PREFIX_BYTES = 72 };
 
 typedef struct ost_peers ost_peers;
 
@@ -54,6 +54,9 @@ void ost_peers_free(ost_peers *peers);
 /* NULL until that rank is connected. This rank's own are always there. */
 ost_bell *ost_peers_bell(const ost_peers *peers, int32_t rank);
 ost_record *ost_peers_record(const ost_peers *peers, int32_t rank);
+
+/* It lists the connected ranks. */
+ost_crowding *ost_peers_crowding(ost_peers *peers);
 
 /* Everything that a rank sent has arrived before it is reported gone. */
 ost_peer_state ost_peers_state(ost_peers *peers, int32_t rank);

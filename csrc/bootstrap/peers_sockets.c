@@ -138,6 +138,7 @@ static void receive_hello(ost_peers *peers, connection *from, int32_t rank, int 
         ost_segment_attach(&sender->page, sizeof(shared_page), descriptor, &peers->fault) != OST_OK)
         return;
     sender->outgoing = from;
+    ost_crowding_add_peer(&peers->crowding, sender->page.base);
     sender->bell = sender->page.base;
     sender->state = OST_PEER_ALIVE;
 }
@@ -237,6 +238,8 @@ void ost_peers_mark_gone(ost_peers *peers, int32_t rank)
         if (each->rank == rank || each->rank < 0)
             drain(peers, each);
     peer *gone = &peers->of[rank];
+    if (gone->bell)
+        gone->bell->core = -1;
     gone->state = gone->has_disconnected ? OST_PEER_SHUT_DOWN
                   : gone->bell           ? OST_PEER_DIED
                                          : OST_PEER_EXITED_UNSEEN;

@@ -11,7 +11,7 @@
 #include "bootstrap/peers.h"
 
 /* Changes with the messages here, the layout of any shared memory, or the algorithms on it. */
-enum { PROTOCOL = 5 };
+enum { PROTOCOL = 6 };
 
 /* What a rank shares with all others. */
 typedef struct {
@@ -74,6 +74,7 @@ struct ost_peers {
     ost_epochs epochs;
     _Atomic uint64_t reports;
     ost_error fault; /* its status is OST_OK while there is none */
+    ost_crowding crowding;
     peer of[];
 };
 

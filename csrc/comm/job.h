@@ -63,7 +63,7 @@ typedef struct ost_job {
     ost_record *record; /* NULL until it has joined, unless it has a unique id */
     ost_segment private_record;
     ost_bell *bell;
-    bool oversubscribed; /* ranks outnumber cores */
+    ost_crowding *crowding;
     uint64_t world_hash;
     unsigned forks_before;
     _Atomic bool stopped;

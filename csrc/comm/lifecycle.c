@@ -1,6 +1,5 @@
 #include "comm/lifecycle.h"
 
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -111,12 +110,6 @@ void ost_comms_close(ost_job *job)
     }
 }
 
-static bool outnumbers_cores(int32_t ranks)
-{
-    cpu_set_t allowed;
-    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 && ranks > CPU_COUNT(&allowed);
-}
-
 /* For a job in which no other rank could read it. */
 static ost_status make_private_record(ost_job *job, ost_error *error)
 {
@@ -142,7 +135,8 @@ ost_status ost_job_start(ost_job **started, const ost_job_settings *settings, os
         }
     }
     job->bell = &job->private_bell;
-    job->oversubscribed = outnumbers_cores(settings->size);
+    static ost_crowding without_peers;
+    job->crowding = &without_peers;
     const ost_ranks world = ost_ranks_range(0, settings->size);
     job->world_hash = ost_ranks_hash(&world);
     job->forks_before = ost_count_forks();
@@ -179,10 +173,6 @@ static ost_status open_oob(ost_job *job, const ost_bootstrap_params *params, ost
     if (!(job->hosts = calloc((size_t)settings.size, sizeof *job->hosts)))
         return ost_fail_memory(error);
     memcpy(job->hosts, params->hosts, (size_t)settings.size * sizeof *job->hosts);
-    int32_t node_local = 0;
-    for (int32_t rank = 0; rank < settings.size; rank++)
-        node_local += job->hosts[rank] == params->host;
-    job->oversubscribed = outnumbers_cores(node_local);
     return OST_OK;
 }
 
@@ -202,6 +192,7 @@ ost_status ost_job_join(ost_job *job, const ost_bootstrap_params *params, ost_er
                                              .among_hosts = params->address != 0};
         OST_TRY(ost_peers_open(&job->peers, &settings, error));
         job->progress.bell = job->bell = ost_peers_bell(job->peers, settings.rank);
+        job->crowding = ost_peers_crowding(job->peers);
         job->record = ost_peers_record(job->peers, settings.rank);
     } else {
         OST_TRY(make_private_record(job, error));

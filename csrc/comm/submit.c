@@ -141,7 +141,8 @@ typedef struct {
     bool expired;
     bool advanced;
     bool over;
-    bool needs_polling;
+    /* Of any link's backend. With neither, other threads do the work, and need the core. */
+    bool needs_polling, has_fast_path;
     ost_blocked_thread blocked;
 } wait_state;
 
@@ -155,6 +156,12 @@ static void time_out(const ost_lane *lane, int64_t waited)
     ost_failure_declare(lane->link->comm, lane->head, &cause);
 }
 
+static void note_backend(wait_state *wait, const ost_backend *backend)
+{
+    wait->needs_polling |= backend->needs_polling;
+    wait->has_fast_path |= backend->has_fast_path;
+}
+
 /* The progress thread leaves a lane to its waiters, so they drive it even once their own receive
  * has moved on. A receive that moves out of it may be one that only the progress thread drives. */
 static bool drive_any_source(wait_state *wait, ost_lane *lane, int64_t armed_at)
@@ -163,7 +170,7 @@ static bool drive_any_source(wait_state *wait, ost_lane *lane, int64_t armed_at)
     const bool advanced = ost_lane_drive(lane, armed_at);
     if (advanced && comm->is_registered)
         ost_progress_register(&comm->job->progress, comm, true);
-    wait->needs_polling |= lane->link->backend->needs_polling;
+    note_backend(wait, lane->link->backend);
     return advanced;
 }
 
@@ -177,7 +184,7 @@ static void drive(wait_state *wait, ost_request *request, int64_t armed_at)
     if (lane->link->kind != OST_LINK_ANY_SOURCE)
         advanced |= ost_lane_drive(lane, armed_at);
     wait->advanced |= advanced;
-    wait->needs_polling |= lane->link->backend->needs_polling;
+    note_backend(wait, lane->link->backend);
     if (wait->expired && !advanced && ost_request_is_queued(request))
         time_out(lane, wait->limit);
     ost_comm_unlock(request->comm);
@@ -202,8 +209,7 @@ static ost_status drive_all(wait_state *wait, int64_t armed_at, ost_error *error
 static ost_status wait_loop(wait_state *wait, ost_waiter *waiter, ost_error *error)
 {
     const ost_job *job = wait->requests[0]->comm->job;
-    ost_backoff backoff = {
-        .bell = job->bell, .spin = job->oversubscribed ? 0 : SPIN, .yield = YIELD};
+    ost_backoff backoff = {.bell = job->bell, .crowding = job->crowding};
     for (size_t i = 0; i < wait->count; i++)
         if (wait->requests[i]->backend->on_device)
             backoff.wakeup = OST_WAKEUP_TIMER;
@@ -215,10 +221,13 @@ static ost_status wait_loop(wait_state *wait, ost_waiter *waiter, ost_error *err
             return OST_OK;
         if (wait->needs_polling) {
             backoff.wakeup = OST_WAKEUP_POLL;
-            /* Even if the job looks oversubscribed, as it does to a rank that mpiexec has bound to
-             * one core. Where it really is, the library's own poll may yield already. */
             backoff.spin = SPIN;
             backoff.yield = POLLED_YIELD;
+        } else if (wait->has_fast_path) {
+            backoff.spin = SPIN;
+            backoff.yield = YIELD;
+        } else if (backoff.wakeup == OST_WAKEUP_TIMER) {
+            backoff.yield = YIELD;
         }
         ost_backoff_step(&backoff, wait->advanced);
         if (!backoff.now)
@@ -274,7 +283,7 @@ ost_status ost_wait(ost_request *const *requests, size_t count, int64_t limit, o
 ost_status ost_run(ost_request *request, ost_waiter *waiter, ost_error *error)
 {
     enum { POLLS = 64 }; /* about two microseconds */
-    OST_TRY(post(request, request->comm->job->oversubscribed ? 0 : POLLS, error));
+    OST_TRY(post(request, request->comm->job->crowding->shares_core ? 0 : POLLS, error));
     if (!ost_request_is_queued(request))
         return ost_outcome(request, error);
     const ost_status status = ost_wait(&request, 1, OST_FOREVER, waiter, error);

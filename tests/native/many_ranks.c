@@ -27,6 +27,13 @@ ost_bell *ost_peers_bell(const ost_peers *peers, int32_t rank)
     return rank == peers->rank ? (ost_bell *)&peers->bell : NULL;
 }
 
+ost_crowding *ost_peers_crowding(ost_peers *peers)
+{
+    static ost_crowding crowding;
+    (void)peers;
+    return &crowding;
+}
+
 /* One for all, to save memory. Nothing here reads it. */
 ost_record *ost_peers_record(const ost_peers *peers, int32_t rank)
 {
