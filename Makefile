@@ -6,6 +6,8 @@ VENV ?= .venv
 FRAMEWORKS ?= 1
 # Arguments for pytest, which then runs one test at a time: make test TESTS="tests/layout -x"
 TESTS ?=
+# Arguments for benchmarks/collectives.py: make bench BENCH="--ranks 2 --collectives send_recv"
+BENCH ?= --plot build/speed.svg
 # ALL=1 adds what CI has no time for: the tests marked `slow` to `test`, and most of the suite to `sanitize`.
 ALL ?= 0
 # The releases that `test-torches` runs beside the pinned one: the oldest and the newest that we claim.
@@ -45,6 +47,7 @@ endif
 TEST_TOOLS := $(VENV)/has-test $(VENV)/has-references $(VENV)-mpich/has-mpi $(VENV)-openmpi/has-mpi \
     $(if $(filter 1,$(FRAMEWORKS)),$(VENV)/has-frameworks)
 MPIS := --mpich $(VENV)-mpich --openmpi $(VENV)-openmpi
+INTEL_MPI := $(if $(filter x86_64,$(shell uname -m)),$(VENV)-impi)
 OTHER_BENCHMARKS := $(patsubst %,"%.py $(MPIS)",memory startup mpi) "faults.py --backend gloo --trials 20" \
     $(patsubst %,"faults.py --trials 10 --backend %",standin standin-on-two-hosts) \
     $(patsubst %,"faults.py --trials 5 --side-by-side 3 --backend %",mpich openmpi) \
@@ -103,20 +106,21 @@ sanitized-extension: $(VENV)/has-test
 	CFLAGS="$(SANITIZED_CFLAGS)" $(BIN)/python setup.py --quiet build_ext \
 	    --build-lib $(SANITIZED)-extension --build-temp $(SANITIZED)-objects
 
-bench: $(VENV)/has-orthostrat $(TEST_TOOLS) $(VENV)/has-bench
+bench: $(VENV)/has-orthostrat $(TEST_TOOLS) $(VENV)/has-bench $(INTEL_MPI:%=%/has-mpi) $(VENV)-deepspeed/has-operator
 	mkdir -p build
-	$(BIN)/python benchmarks/collectives.py $(MPIS) --plot build/speed.svg
+	$(BIN)/python benchmarks/collectives.py $(MPIS) $(INTEL_MPI:%=--impi %) --deepspeed $(VENV)-deepspeed $(BENCH)
 
-# Goes on after a missed target, and fails at the end.
+# A missed target is only reported. After a wrong result or a crash it goes on, and fails at the end.
 bench-others: $(VENV)/has-orthostrat $(TEST_TOOLS) $(VENV)/has-bench
 	failed=; for script in $(OTHER_BENCHMARKS); do \
 	    $(BIN)/python benchmarks/$$script || failed="$$failed $${script%%.py*}"; done; \
-	test -z "$$failed" || { echo "Failed or missed a target: $$failed"; exit 1; }
+	test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
 include gpu.mk
 
 clean:
-	rm -rf build dist *.egg-info orthostrat/*.so $(VENV) $(VENV)-mpich $(VENV)-openmpi $(VENV)-torch*
+	rm -rf build dist *.egg-info orthostrat/*.so $(VENV) $(VENV)-mpich $(VENV)-openmpi $(VENV)-torch* \
+	    $(VENV)-impi $(VENV)-deepspeed
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -146,6 +150,13 @@ endef
 $(VENV)-%/has-mpi: requirements/%.txt | $(BIN)/pip
 	$(BORROWING_VENV)
 	$(@D)/bin/python -m pip install --quiet --no-compile -r $<
+	touch $@
+
+$(VENV)-deepspeed/has-operator: requirements/deepspeed.txt $(wildcard benchmarks/common/deepspeed_*) \
+    | $(VENV)/has-frameworks $(VENV)/has-bench
+	rm -rf $(@D)
+	$(INSTALL) --no-deps --target $(@D) -r $<
+	$(BIN)/python benchmarks/common/deepspeed_build.py $(@D)
 	touch $@
 
 $(VENV)-torch%/has-torch: | $(BIN)/pip

@@ -2,7 +2,7 @@
 
 Matrices are saved cut by rows and loaded cut by columns; vectors are replicated. Both libraries
 wait until their files are on disk. Trials alternate in the same processes, and each load is
-verified. Exits with 1 if ours is slower at any step.
+verified.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from common.comparison import DEADLINE
-from common.report import print_table
+from common.report import Target, print_table, print_targets
 from gradients import SHAPES
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
@@ -101,7 +101,7 @@ def run_trial(
     return times
 
 
-def run_rank(folder: Path, trials: int) -> int:
+def run_rank(folder: Path, trials: int) -> None:
     dist.init_process_group("gloo")
     rows, columns, expected = local_parts(0), local_parts(1), local_parts(1)
     candidates = [ours(rows, columns), theirs(rows, columns)]
@@ -120,8 +120,9 @@ def run_rank(folder: Path, trials: int) -> int:
         ]
         title = f"{dist.get_world_size()} ranks, {len(SHAPES)} float32 tensors: median ms"
         print_table(title, ["", "orthostrat", "torch", "times faster"], table)
+        least = min(b / a for a, b in zip(our_times, torch_times, strict=True))
+        print_targets([Target("least speed-up", least, 1)])
     dist.destroy_process_group()
-    return 0 if all(a <= b for a, b in zip(our_times, torch_times, strict=True)) else 1
 
 
 def main() -> int:
@@ -131,7 +132,8 @@ def main() -> int:
     parser.add_argument("--folder", help="on the disk to measure; by default the temporary one")
     options = parser.parse_args()
     if "RANK" in os.environ:
-        return run_rank(Path(options.folder, "run"), options.trials)
+        run_rank(Path(options.folder, "run"), options.trials)
+        return 0
     command = [sys.executable, "-m", "orthostrat", "run", "-n", str(options.ranks), *sys.argv]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:

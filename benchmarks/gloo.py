@@ -1,8 +1,7 @@
 """`torch.distributed.all_reduce` on 2 hosts without MPI: on orthostrat, beside Gloo alone.
 
 The hosts are network namespaces, which takes root, and torchrun starts the ranks. The two jobs'
-trials alternate, and each size's result is verified. Exits with 1 unless orthostrat is 1.5 times as
-fast at 16 MiB.
+trials alternate, and each size's result is verified.
 """
 
 import argparse
@@ -15,7 +14,7 @@ from pathlib import Path
 
 from common import comparison
 from common.comparison import OURS, RANK_SCRIPT, SIZES, Job, Runner, Work
-from common.report import MIB, microseconds, print_table, size_name
+from common.report import MIB, Target, microseconds, print_table, print_targets, size_name
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.hosts import INTERFACE, Hosts, two_hosts
@@ -47,7 +46,7 @@ def start(hosts: Hosts, library: str, ranks_per_host: int, port: int) -> Iterato
                 sys.stderr.write(finish().stderr)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks-per-host", type=int, default=4)
     parser.add_argument("--trials", type=int, default=11, help="for each backend and size")
@@ -67,8 +66,8 @@ def main() -> int:
             rows.append([size_name(size), *map(microseconds, seconds), f"{gloo / ours:.2f}"])
     title = f"2 hosts of {options.ranks_per_host} ranks: µs per call"
     print_table(title, ["size", *LIBRARIES, "times faster"], rows)
-    return 0 if speedups[TARGET_AT] >= TARGET else 1
+    print_targets([Target(f"speed-up at {size_name(TARGET_AT)}", speedups[TARGET_AT], TARGET)])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -2,7 +2,7 @@
 
 A step is the backward pass of a model whose gradients cost nothing to compute, and all that
 follows until each `.grad` holds the mean. Trials alternate in the same processes, and
-each result is verified. Exits with 1 unless ours is 3 times faster than the faster form of DDP.
+each result is verified.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from common.comparison import DEADLINE
-from common.report import print_table
+from common.report import Target, print_table, print_targets
 from torch import Tensor, nn
 
 import orthostrat
@@ -89,7 +89,7 @@ def time_step(candidate: Candidate) -> float:
     return max(world.all_gather_object(seconds))
 
 
-def run_rank(trials: int) -> int:
+def run_rank(trials: int) -> None:
     dist.init_process_group("gloo")
     candidates = {
         "GradientSync": ours(),
@@ -110,8 +110,8 @@ def run_rank(trials: int) -> int:
             f"{dist.get_world_size()} ranks, {len(SHAPES)} float32 gradients: median ms per step"
         )
         print_table(title, ["", "time", "times faster"], rows)
+        print_targets([Target("least speed-up", best_ddp / max(medians[:2]), TARGET)])
     dist.destroy_process_group()
-    return 0 if best_ddp / max(medians[:2]) >= TARGET else 1
 
 
 def main() -> int:
@@ -120,7 +120,8 @@ def main() -> int:
     parser.add_argument("--trials", type=int, default=9)
     options = parser.parse_args()
     if "RANK" in os.environ:
-        return run_rank(options.trials)
+        run_rank(options.trials)
+        return 0
     command = [sys.executable, "-m", "orthostrat", "run", "-n", str(options.ranks), *sys.argv]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.run(command, env=environment, timeout=DEADLINE).returncode

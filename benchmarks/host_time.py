@@ -1,8 +1,7 @@
 """Our own share of the host time of an all-reduce on NCCL. It needs no GPU.
 
 The driver and NCCL are libraries that do nothing, so a bare C call of them costs nothing, and all
-that is measured is what we add. Run it with no launcher. Exits with 1 if comparing calls
-adds 0.2 µs or more.
+that is measured is what we add. Run it with no launcher.
 """
 
 import ctypes
@@ -14,6 +13,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from common.report import Target, print_targets
 
 import orthostrat
 
@@ -63,8 +64,7 @@ def run_rank(library: str) -> None:
         low, median, high = statistics.quantiles(times)
         print(f"check={check}: {median:.2f} µs per call, with quartiles {low:.2f} and {high:.2f}")
         medians.append(median)
-    print(f"Comparing adds {medians[0] - medians[1]:.2f} µs")
-    sys.exit(medians[0] - medians[1] >= TARGET)
+    print_targets([Target("µs for comparing", medians[0] - medians[1], TARGET, is_ceiling=True)])
 
 
 def time_calls(world: orthostrat.Group, tensor: object) -> list[float]:

@@ -22,7 +22,7 @@ def main() -> None:
         specs = {
             name: comparison.under_our_launcher(ranks, name.lower()) for name in (OURS, "Gloo")
         }
-        specs |= comparison.mpis(ranks, options.mpich, options.openmpi)
+        specs |= comparison.mpis(ranks, options)
         for size in (MIB, comparison.largest_size(ranks)):
             added = [mebibytes_added(each, ranks, size) for each in specs.values()]
             rows.append([str(ranks), size_name(size), *added])

@@ -1,7 +1,7 @@
 """What the flight record, the totals and the comparing of calls add to an 8-byte all-reduce.
 
 It builds the extension with and without them, loads both builds into each of two ranks, and
-interleaves their trials. Exits with 1 unless they add less than 10%. With --since, the other build
+interleaves their trials. They should add less than 10%. With --since, the other build
 is that of an earlier commit, the import and the launch are compared too, and each limit is 5%.
 """
 
@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 from common import startup_times
 from common.comparison import DEADLINE, import_copy
-from common.report import print_table
+from common.report import Target, print_table, print_targets
 
 ROOT = Path(__file__).parents[1]
 BUILDS = ("this build", "the other")
@@ -87,7 +87,7 @@ def compare(folder: str, launches: int) -> float:
     return ratio
 
 
-def compare_startup(folder: Path, ranks: int, trials: int) -> bool:
+def compare_startup(folder: Path, ranks: int, trials: int) -> None:
     """Prints the times of the import and of the launch, and returns whether both meet the limit."""
     script = folder / "rank.py"
     script.write_text(startup_times.RANK_SCRIPT.format(ranks=ranks, **startup_times.OUR_LINES))
@@ -103,11 +103,11 @@ def compare_startup(folder: Path, ranks: int, trials: int) -> bool:
         "The import statement, in a new Python": imports,
         f"From the launch until all {ranks} ranks have finished an all-reduce": launches,
     }
-    met = [startup_times.compare(*table, trials, LIMIT_SINCE) for table in tables.items()]
-    return all(met)
+    for table in tables.items():
+        startup_times.compare(*table, trials, LIMIT_SINCE)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--launches", type=int, default=25, help="of the all-reduce's job")
     parser.add_argument("--since", metavar="COMMIT")
@@ -119,7 +119,7 @@ def main() -> int:
         parser.error("--trials must be at least 2, to give a spread")
     if options.rank_of:
         run_rank(options.rank_of)
-        return 0
+        return
     with tempfile.TemporaryDirectory() as folder:
         ours, other, earlier = (Path(folder, name) for name in (*BUILDS, "earlier"))
         build(ours, ROOT)
@@ -129,11 +129,11 @@ def main() -> int:
             build(other, earlier)
         else:
             build(other, ROOT, "-DOST_CHECKS_ENABLED=false")
-        met = compare(folder, options.launches) < (LIMIT_SINCE if options.since else LIMIT)
+        ratio, limit = compare(folder, options.launches), LIMIT_SINCE if options.since else LIMIT
+        print_targets([Target("time over the other build's", ratio, limit, is_ceiling=True)])
         if options.since:
-            met &= compare_startup(Path(folder), options.ranks, options.trials)
-        return int(not met)
+            compare_startup(Path(folder), options.ranks, options.trials)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

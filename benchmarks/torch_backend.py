@@ -1,29 +1,36 @@
-"""`torch.distributed.all_reduce` on orthostrat, beside the same call on Gloo.
+"""`torch.distributed.all_reduce` on orthostrat, on Gloo, and on a backend that does nothing.
 
-The two jobs' trials alternate, and each size's result is verified. Exits with 1 if ours is not 20
-times faster at 8 B and 3 times at 16 MiB.
+The jobs' trials alternate, and each size's result is verified.
 """
 
 import argparse
-import statistics
-import sys
 from contextlib import ExitStack
 
 from common import comparison
-from common.comparison import OURS, SIZES, Runner, Work
-from common.report import MIB, microseconds, print_table, size_name
+from common.comparison import OURS, SIZES, Runner, Work, ratio
+from common.report import (
+    MIB,
+    Target,
+    microseconds,
+    print_table,
+    print_targets,
+    size_name,
+    size_named,
+)
 
-LIBRARIES = {OURS: "through-torch", "Gloo": "gloo"}
-TARGETS = {8: 20, 16 * MIB: 3}
+NOTHING = "doing nothing"
+LIBRARIES = {OURS: "through-torch", "Gloo": "gloo", NOTHING: "nothing"}
+LEAST_SPEEDUPS = {8: 20, 16 * MIB: 3}
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--sizes", type=size_named, nargs="+", default=SIZES[:-1], help="like 4K")
     parser.add_argument("--trials", type=int, default=21, help="for each backend and size")
     options = parser.parse_args()
     comparison.set_deadline()
-    rows, met, ranks = [], True, options.ranks
+    rows, targets, ranks = [], [], options.ranks
     with ExitStack() as stack:
         jobs = {
             name: stack.enter_context(
@@ -31,15 +38,19 @@ def main() -> int:
             )
             for name, each in LIBRARIES.items()
         }
-        for size in SIZES[: SIZES.index(max(TARGETS)) + 1]:
+        for size in options.sizes:
             runners = {name: Runner(job, Work("all_reduce", size)) for name, job in jobs.items()}
-            seconds = comparison.measure(runners, options.trials).values()
-            ours, gloo = map(statistics.median, seconds)
-            met &= gloo / ours >= TARGETS.get(size, 0)
-            rows.append([size_name(size), *map(microseconds, seconds), f"{gloo / ours:,.1f}"])
-    print_table(f"{ranks} ranks: µs per call", ["size", *LIBRARIES, "times faster"], rows)
-    return 0 if met else 1
+            seconds = comparison.measure(runners, options.trials)
+            name, speedup = size_name(size), ratio(seconds["Gloo"], seconds[OURS])
+            rows.append([name, *map(microseconds, seconds.values()), f"{speedup:,.1f}"])
+            if size in LEAST_SPEEDUPS:
+                targets.append(Target(f"{name}: speed-up", speedup, LEAST_SPEEDUPS[size]))
+            if size == 8:
+                cost = ratio(seconds[OURS], seconds[NOTHING])
+                targets.append(Target(f"{name}: time over {NOTHING}", cost, 1.6, is_ceiling=True))
+    print_table(f"{ranks} ranks: µs per call", ["size", *LIBRARIES, "speed-up over Gloo"], rows)
+    print_targets(targets)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

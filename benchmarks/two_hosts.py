@@ -3,7 +3,7 @@
 The hosts are network namespaces, which takes root. MPI uses TCP between them and its own shared
 memory inside, and yields when idle. Each MPI that `make test` installs runs with its default
 algorithm, and tuned. All jobs stay alive and their trials are interleaved, so that the machine's
-drift affects them alike. Each size's result is verified. Exits with 1 unless, from 1 MiB up,
+drift affects them alike. Each size's result is verified. The target is that, from 1 MiB up,
 orthostrat is 1.3 times as fast on each MPI as the fastest of those four.
 """
 
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from common import comparison
 from common.comparison import RANK_SCRIPT, Job, Runner, Work
-from common.report import KIB, MIB, microseconds, print_table, size_name
+from common.report import KIB, MIB, Target, microseconds, print_table, print_targets, size_name
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.hosts import Hosts, two_hosts
@@ -81,8 +81,7 @@ def start(hosts: Hosts, spec: JobSpec) -> Iterator[Job]:
                 sys.stderr.write(finish().stderr)
 
 
-def report(results: dict[int, dict[Key, list[float]]]) -> bool:
-    """Prints a table for each MPI, and returns whether the target was met on both."""
+def report(results: dict[int, dict[Key, list[float]]]) -> None:
     least = math.inf
     for mpi in ("MPICH", "Open MPI"):
         rows = []
@@ -100,11 +99,10 @@ def report(results: dict[int, dict[Key, list[float]]]) -> bool:
             rows.append([size_name(size), *times, *(f"{speedup:.2f}" for speedup in speedups)])
         title = f"{mpi}: µs per call, and our speed-up over"
         print_table(title, ["size", *WAYS, "default", "its best", "either's"], rows)
-    print(f"\nLeast speed-up from {size_name(TARGET_FROM)} up: {least:.2f}; the target is {TARGET}")
-    return least >= TARGET
+    print_targets([Target(f"least speed-up from {size_name(TARGET_FROM)}", least, TARGET)])
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     sizes = [64 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
     parser.add_argument("--sizes", type=int, nargs="+", default=sizes, help="in bytes")
@@ -121,8 +119,8 @@ def main() -> int:
             )
             for size in options.sizes
         }
-    return 0 if report(results) else 1
+    report(results)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -3,9 +3,13 @@
 Each kind of work is verified before its first trial.
 """
 
+import functools
+import os
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from multiprocessing.connection import Client
 from pathlib import Path
 
@@ -20,6 +24,14 @@ from common.libraries import LIBRARIES, Array, Library, Step
 PERIOD = 13
 ROW = np.arange(PERIOD << 12) % PERIOD
 PARTED = ("all_gather", "reduce_scatter", "all_to_all")
+# Answers one byte, and computes until the next. It ends when its parent does.
+BUSY_SCRIPT = """\
+import os, select
+while os.write(1, os.read(0, 1)):
+    while not select.select([0], [], [], 0)[0]:
+        sum(range(10_000))
+    os.read(0, 1)
+"""
 
 
 def rows_of(array: Array, first: int) -> Iterator[tuple[Array, Array]]:
@@ -50,7 +62,8 @@ def is_right(collective: str, library: Library, tensor: Array, out: Array) -> bo
     return all(holds(parts[n], first, range(n, n + 1)) for n in everyone)
 
 
-def prepare(library: Library, work: Work, memory: tuple[Array, Array]) -> Step:
+def prepare(library: Library, work: Work, memory: tuple[Array, Array]) -> tuple[Step, Array]:
+    """Also returns the tensor that the step reads."""
     count, is_parted = work.size // 4, work.collective in PARTED
     part = max(1, count // library.size)
     whole = part * library.size if is_parted else count
@@ -62,10 +75,10 @@ def prepare(library: Library, work: Work, memory: tuple[Array, Array]) -> Step:
         row[:] = pattern + library.rank
     out[:] = -1
     time_step(step, 1, warming=0)
-    if not is_right(work.collective, library, tensor, out):
+    if library.communicates and not is_right(work.collective, library, tensor, out):
         sys.exit(f"wrong result of {work}")
     tensor[:] = 0  # Repeated sums stay finite.
-    return step
+    return step, tensor
 
 
 def time_step(step: Step, operations: int, warming: int) -> float:
@@ -85,6 +98,37 @@ def time_step(step: Step, operations: int, warming: int) -> float:
     return (time.perf_counter() - start) / repeats / step.operations
 
 
+def time_rewritten(step: Step, tensor: Array, operations: int) -> float:
+    """The same, less the time of negating the tensor before each operation."""
+    each = len(step.calls) // step.operations
+    series = [step.calls[at : at + each] for at in range(0, len(step.calls), each)]
+    seconds = []
+    for calls in series * (1 + -(-operations // step.operations)):
+        np.negative(tensor, out=tensor)
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        seconds.append(time.perf_counter() - start)
+    return float(np.mean(seconds[len(series) :]))
+
+
+@functools.cache
+def start_neighbour() -> "subprocess.Popen[bytes]":
+    """A child shares this rank's binding, and its group in the scheduler."""
+    command = [sys.executable, "-S", "-c", BUSY_SCRIPT]
+    return subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+@contextmanager
+def busy_neighbour() -> Iterator[None]:
+    child = start_neighbour()
+    child.stdin.write(b"1")
+    if not child.stdout.read(1):
+        sys.exit("the busy process has ended")
+    yield
+    child.stdin.write(b"0")
+
+
 def peak_memory() -> int:
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
 
@@ -98,13 +142,19 @@ def measure_memory(library: Library, work: Work) -> int:
 
 def main() -> None:
     name, address = sys.argv[1:]
+    if cpus := os.environ.get("BIND_TO", "").split():
+        os.sched_setaffinity(0, [int(cpus[int(os.environ["RANK"])])])
     library = LIBRARIES[name]()
     largest = largest_size(library.size)
     private = np.zeros(max(SIZES), np.uint8), np.zeros(max(SIZES), np.uint8)
     shared: tuple[Array, Array] | None = None
-    steps: dict[Work, Step] = {}
+    steps: dict[Work, tuple[Step, Array]] = {}
     with Client(address) as driver:
-        for fields, operations in iter(driver.recv, None):
+        for request in iter(driver.recv, None):
+            if request == "affinity":
+                driver.send(os.sched_getaffinity(0))
+                continue
+            fields, operations = request
             work = Work(*fields)
             if work.form == "memory":
                 driver.send(measure_memory(library, work))
@@ -114,7 +164,13 @@ def main() -> None:
             if work not in steps:
                 memory = shared if shared and work.form == "shared" else private
                 steps[work] = prepare(library, work, memory)
-            driver.send(time_step(steps[work], operations, warming=1 + operations // 4))
+            step, tensor = steps[work]
+            with busy_neighbour() if work.busy and library.rank == 0 else nullcontext():
+                if work.rewritten:
+                    seconds = time_rewritten(step, tensor, operations)
+                else:
+                    seconds = time_step(step, operations, warming=1 + operations // 4)
+            driver.send(seconds)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ Benchmarks. So every operation depends on the one before, and moves bytes that h
 
 import atexit
 import ctypes
+import importlib.util
 import mmap
 import os
 import shutil
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from common import deepspeed_build
 from common.comparison import Work, import_copy
 
 Array = NDArray[Any]
@@ -38,6 +40,7 @@ class Step(NamedTuple):
 class Library:
     rank: int
     size: int
+    communicates = True
 
     def bind(self, work: Work, tensor: Array, out: Array) -> Step:
         given = self.wrap(work, tensor), self.wrap(work, out)
@@ -57,7 +60,7 @@ class Library:
             return array
         import torch
 
-        return torch.from_numpy(array)
+        return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, work.dtype))
 
     def calls(self, work: Work, name: str, tensor: Any, out: Any, other: int) -> list[Call]:
         """`other` is the root or the peer."""
@@ -112,6 +115,53 @@ class Torch(Library):
             "recv": partial(dist.recv, tensor, other),
         }
         return [call[name]]
+
+
+class TorchDoingNothing(Torch):
+    """The floor for a backend in Python: what torch.distributed itself spends on an all-reduce."""
+
+    communicates = False
+
+    def __init__(self) -> None:
+        import torch.distributed as dist
+
+        class Ready(dist.Work):
+            def wait(self, timeout: object = None) -> bool:
+                return True
+
+        class Nothing(dist.ProcessGroup):
+            def allreduce(self, tensors: object, options: object) -> dist.Work:
+                return ready
+
+        ready = Ready()
+        dist.Backend.register_backend(
+            "nothing", lambda _store, rank, size, _timeout: Nothing(rank, size), devices=["cpu"]
+        )
+        super().__init__("nothing")
+
+
+class DeepSpeed(Ours):
+    """The operator that its `inference_all_reduce` ends in. orthostrat only starts the ranks."""
+
+    def __init__(self) -> None:
+        import torch
+
+        super().__init__()
+        spec = importlib.util.spec_from_file_location(deepspeed_build.NAME, os.environ["OPERATOR"])
+        extension = importlib.util.module_from_spec(spec)
+        # It names its shared memory after the address and the port, and never removes it.
+        name = self.world.broadcast_object(f"benchmark{os.getpid()}", 0)
+        os.environ.update(LOCAL_SIZE=str(self.size), MASTER_ADDR=name, MASTER_PORT="0")
+        try:
+            extension.initialize(self.size, self.rank)
+            self.world.barrier()
+        finally:
+            for path in Path("/dev/shm").glob(f"deepspeed_*_{name}_0_{self.rank}"):
+                path.unlink()
+        self.all_reduce = torch.ops.deepspeed.inference_all_reduce_.default
+
+    def bind(self, work: Work, tensor: Array, out: Array) -> Step:
+        return Step([partial(self.all_reduce, self.wrap(work._replace(form="torch"), tensor))])
 
 
 class Mpi(Library):
@@ -181,9 +231,9 @@ class BareLoop(Ours):
         os.ftruncate(descriptor, self.code.bare_bytes(self.size))
         path = self.world.broadcast_object(f"/proc/{os.getpid()}/fd/{descriptor}", 0)
         self.memory = mmap.mmap(os.open(path, os.O_RDWR), 0)
-        crowded = self.size > len(os.sched_getaffinity(0))
+        cpus = set().union(*self.world.all_gather_object(os.sched_getaffinity(0)))
         address = ctypes.byref(ctypes.c_char.from_buffer(self.memory))
-        self.code.bare_join(address, self.rank, self.size, crowded)
+        self.code.bare_join(address, self.rank, self.size, self.size > len(cpus))
 
     def bind(self, work: Work, tensor: Array, out: Array) -> Step:
         data, count = ctypes.c_void_p(tensor.ctypes.data), ctypes.c_size_t(tensor.size)
@@ -196,6 +246,8 @@ LIBRARIES: dict[str, Callable[[], Library]] = {
     "on-mpi": OursOnMpi,
     "unchecked": partial(Ours, check=False),
     "gloo": partial(Torch, "gloo"),
+    "nothing": TorchDoingNothing,
+    "deepspeed": DeepSpeed,
     "mpi": Mpi,
     "bare": BareLoop,
 }

@@ -27,7 +27,7 @@ def draw_speedups(speedups: dict[int, dict[str, dict[int, float]]], path: Path) 
         panel.minorticks_off()
         panel.grid(axis="y", alpha=0.3)
         panel.spines[["top", "right"]].set_visible(False)
-    figure.suptitle("Speed relative to the fastest of Gloo, MPICH and Open MPI")
+    figure.suptitle("Speed relative to the fastest other library at each size")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside center right", frameon=False)
     with mpl.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)

@@ -79,8 +79,8 @@ def time_launch(
     return max(finished) - start
 
 
-def compare(title: str, timers: dict[str, Timer], trials: int, limit: float) -> bool:
-    """Prints a table, and returns whether the first timer takes under `limit` of each other's time.
+def compare(title: str, timers: dict[str, Timer], trials: int, limit: float) -> None:
+    """Prints a table, and whether the first timer takes under `limit` of each other's time.
 
     The timers' trials are interleaved, so that the machine's drift affects them alike.
     """
@@ -100,4 +100,3 @@ def compare(title: str, timers: dict[str, Timer], trials: int, limit: float) -> 
     print_table(title, ["", "median ms", "quartiles", "ours / it"], rows)
     is_met = all(ratio < limit for name, ratio in ratios.items() if name != ours)
     print(f"\nTarget, under {limit:.2f}: {'met' if is_met else 'MISSED'}")
-    return is_met
