@@ -60,7 +60,7 @@ OTHER_BENCHMARKS := $(patsubst %,"%.py $(MPIS)",memory startup mpi) "faults.py -
 demo: $(VENV)/has-orthostrat $(VENV)/has-numpy
 	$(BIN)/orthostrat run -n 8 examples/train_numpy.py
 
-test: $(VENV)/has-orthostrat $(TEST_TOOLS)
+test: $(VENV)/has-orthostrat $(TEST_TOOLS) $(if $(filter 11,$(ALL)$(FRAMEWORKS)),$(VENV)-tools/has-packages)
 	$(BIN)/pytest $(or $(TESTS),$(SIDE_BY_SIDE) $(QUICK))
 
 # Not in CI, as each release is several gigabytes. Goes on after a failure, and fails at the end.
@@ -120,7 +120,7 @@ include gpu.mk
 
 clean:
 	rm -rf build dist *.egg-info orthostrat/*.so $(VENV) $(VENV)-mpich $(VENV)-openmpi $(VENV)-torch* \
-	    $(VENV)-impi $(VENV)-deepspeed
+	    $(VENV)-impi $(VENV)-deepspeed $(VENV)-tools
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -139,7 +139,8 @@ $(VENV)/has-%: requirements/%.txt | $(BIN)/pip
 	touch $@
 
 # Each MPI has an environment of its own, since both install an mpiexec, and so has each other torch.
-# It borrows every other package, pip too, from $(VENV), which stays without MPI.
+# So have the packages of docs/tools.md. Each borrows every other package, pip too, from $(VENV),
+# which stays without MPI.
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 define BORROWING_VENV
 $(BIN)/python -m venv --clear --without-pip $(@D)
@@ -157,6 +158,11 @@ $(VENV)-deepspeed/has-operator: requirements/deepspeed.txt $(wildcard benchmarks
 	rm -rf $(@D)
 	$(INSTALL) --no-deps --target $(@D) -r $<
 	$(BIN)/python benchmarks/common/deepspeed_build.py $(@D)
+	touch $@
+
+$(VENV)-tools/has-packages: requirements/tools.txt | $(VENV)/has-frameworks $(VENV)/has-references
+	$(BORROWING_VENV)
+	$(@D)/bin/python -m pip install --quiet --no-compile -r $<
 	touch $@
 
 $(VENV)-torch%/has-torch: | $(BIN)/pip
