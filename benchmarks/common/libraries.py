@@ -149,6 +149,7 @@ class DeepSpeed(Ours):
         super().__init__()
         spec = importlib.util.spec_from_file_location(deepspeed_build.NAME, os.environ["OPERATOR"])
         extension = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(extension)
         # It names its shared memory after the address and the port, and never removes it.
         name = self.world.broadcast_object(f"benchmark{os.getpid()}", 0)
         os.environ.update(LOCAL_SIZE=str(self.size), MASTER_ADDR=name, MASTER_PORT="0")
