@@ -124,8 +124,10 @@ def choose_works(
     works = {job: (job, work) for job in jobs if not lacking.get(job)}
     if table == TORCH or condition.busy:
         return works
+    # Intel MPI 2021.19 fails when a persistent broadcast on 8 ranks is started again.
+    mpis = MPIS if table == "send_recv" else ("MPICH", "Open MPI")
     persistent = work._replace(form="persistent")
-    works |= {f"{job}, persistent": (job, persistent) for job in jobs if column_of(job) in MPIS}
+    works |= {f"{job}, persistent": (job, persistent) for job in jobs if column_of(job) in mpis}
     if table in ("all_reduce", *MOVING):
         works[SHARED] = OURS, work._replace(form="shared")
     if table == "all_reduce" and is_usual:
