@@ -26,6 +26,7 @@ static int file = -1;
 static struct stat file_identity;
 static pid_t own_pid;
 static size_t file_end;
+static size_t kept_end; /* the file never gets shorter than this */
 
 static size_t page_bytes(void)
 {
@@ -79,6 +80,12 @@ static void register_fork_handler(void)
     pthread_atfork(take_lock, drop_lock, unmap_in_child);
 }
 
+static void prepare_for_forks(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, register_fork_handler);
+}
+
 static bool punch_hole(size_t start, size_t bytes)
 {
     const int mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
@@ -102,7 +109,8 @@ static void add_spare(block *freed)
         }
     }
     /* Shortening the file is the one way left to give memory back. */
-    if (spares->start + spares->bytes == file_end && ftruncate(file, (off_t)spares->start) == 0) {
+    if (spares->start + spares->bytes == file_end && spares->start >= kept_end &&
+        ftruncate(file, (off_t)spares->start) == 0) {
         file_end = spares->start;
         drop(&spares);
     }
@@ -118,14 +126,21 @@ static block **find_spare(size_t bytes)
     return best;
 }
 
+static bool create_file(void)
+{
+    if (file >= 0)
+        return true;
+    if ((file = memfd_create("orthostrat tensors", MFD_CLOEXEC)) < 0)
+        return false;
+    fstat(file, &file_identity);
+    own_pid = getpid();
+    return true;
+}
+
 static ost_status claim(block *made, bool *is_reused, ost_error *error)
 {
-    if (file < 0) {
-        if ((file = memfd_create("orthostrat tensors", MFD_CLOEXEC)) < 0)
-            return ost_segment_fail(made->bytes, "memfd_create", error);
-        fstat(file, &file_identity);
-        own_pid = getpid();
-    }
+    if (!create_file())
+        return ost_segment_fail(made->bytes, "memfd_create", error);
     block **spare = find_spare(made->bytes);
     *is_reused = spare != NULL;
     made->start = spare ? (*spare)->start : file_end;
@@ -146,8 +161,7 @@ static ost_status claim(block *made, bool *is_reused, ost_error *error)
 
 ost_status ost_arena_allocate(size_t bytes, char **data, ost_error *error)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, register_fork_handler);
+    prepare_for_forks();
     const size_t page = page_bytes(), pages = bytes / page + (bytes % page || bytes == 0);
     /* Reserving would not fail, but go on until the kernel killed something. */
     if (pages > (size_t)sysconf(_SC_PHYS_PAGES) || pages > UINT32_MAX)
@@ -210,6 +224,11 @@ void ost_arena_free(char *data)
     drop_lock();
 }
 
+bool ost_arena_is_in_use(void)
+{
+    return is_in_use;
+}
+
 bool ost_arena_locate(const char *data, size_t bytes, ost_arena_address *address)
 {
     if (!is_in_use)
@@ -244,8 +263,29 @@ void ost_arena_withdraw(char *data, size_t bytes)
     drop_lock();
 }
 
+void ost_arena_keep_readable(void)
+{
+    take_lock();
+    kept_end = file_end;
+    drop_lock();
+}
+
+/* All arenas are on one device, which a process learns from its own. */
+static bool find_device(dev_t *device)
+{
+    prepare_for_forks();
+    take_lock();
+    const bool has_file = create_file();
+    *device = file_identity.st_dev;
+    drop_lock();
+    return has_file;
+}
+
 bool ost_arena_map(const ost_arena_address *address, ost_segment *mapping)
 {
+    dev_t device;
+    if (!find_device(&device))
+        return false;
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", address->pid, address->descriptor);
     /* In another namespace the pid is another process's, whose file must not even be opened. */
@@ -253,7 +293,7 @@ bool ost_arena_map(const ost_arena_address *address, ost_segment *mapping)
     if (handle < 0)
         return false;
     struct stat found;
-    const bool is_arena = fstat(handle, &found) == 0 && found.st_dev == file_identity.st_dev &&
+    const bool is_arena = fstat(handle, &found) == 0 && found.st_dev == device &&
                           (uint32_t)found.st_ino == address->inode;
     snprintf(path, sizeof path, "/proc/self/fd/%d", handle);
     const int opened = is_arena ? open(path, O_RDWR | O_CLOEXEC) : -1;

@@ -24,12 +24,18 @@ OST_CHECKED ost_status ost_arena_allocate(size_t bytes, char **data, ost_error *
 /* Bytes that a peer may still write to must have been withdrawn. */
 void ost_arena_free(char *data);
 
+/* False, at no cost, in a process that has never allocated a block. */
+bool ost_arena_is_in_use(void);
 /* False unless all of those bytes lie in one block that is still shared. */
 bool ost_arena_locate(const char *data, size_t bytes, ost_arena_address *address);
 
 /* Puts private, zeroed pages in the place of all that those bytes touch, so that no peer can write
  * to them any more. Their block is not shared from then on. */
 void ost_arena_withdraw(char *data, size_t bytes);
+
+/* For when a peer may still read blocks after they are freed. It then reads other bytes, where it
+ * could get a SIGBUS. */
+void ost_arena_keep_readable(void);
 
 /* Maps the whole block of a peer's address. False if this process may not look into that one. */
 bool ost_arena_map(const ost_arena_address *address, ost_segment *mapping);

@@ -97,10 +97,13 @@ class Trial:
     def blank(self, like):
         return np.full(like.nbytes, GUARD, "uint8").view(like.dtype)
 
+    def place(self, array, is_only_read):
+        return self.backend.tensor(array)
+
     def tensor(self, before, after=None):
         """A tensor that holds `before` now, and must hold `after`, or the same, at the end."""
         guard = np.full(GUARD_BYTES, GUARD, "uint8").view(self.dtype)
-        whole = self.backend.tensor(np.concatenate([guard, before, guard]))
+        whole = self.place(np.concatenate([guard, before, guard]), after is None)
         self._expected.append((whole, before if after is None else after, after is not None))
         return whole[len(guard) : len(guard) + len(before)]
 
@@ -134,6 +137,44 @@ class Trial:
         return f"{self}: element {at} is {found.view(self.dtype)[at]}, not {expected[at]}"
 
 
+class SharedTrial(Trial):
+    """On shared tensors at any address, alone or mixed with ordinary ones."""
+
+    MIXES = ("all", "inputs", "all", "some members", "all", "some tensors")
+
+    def __init__(self, mix, *args):
+        super().__init__(*args)
+        self.mix, self.rng = mix, np.random.default_rng([self.number, self.rank])
+
+    def __repr__(self):
+        return f"{super().__repr__()}, shared: {self.mix}"
+
+    def place(self, array, is_only_read):
+        if {
+            "inputs": not is_only_read,
+            "some members": self.rank == self.number % self.size,
+            "some tensors": self.rng.random() < 0.25,
+        }.get(self.mix):
+            return array
+        start = int(self.rng.choice([4096 - GUARD_BYTES, self.rng.integers(4096)]))
+        memory = np.from_dlpack(orthostrat.shared_zeros(start + array.nbytes, "uint8"))
+        tensor = memory[start:].view(array.dtype)
+        tensor[:] = array
+        return tensor
+
+
+def _shared_trials(backend, reduces, size):
+    kinds = [("float32", "sum"), ("bfloat16", "avg"), ("uint8", "max"), ("complex128", "sum")]
+    # In bytes: the least that is zero-copy for a part, for a send and for a whole tensor, and more.
+    edges = ((size << 15) + 100_016, 1 << 15, size << 15, 1 << 16, (size << 15) + 16)
+    for number, mix in enumerate(SharedTrial.MIXES * 2 + ("all",) * 3):
+        dtype, op = kinds[number % 4]
+        length = edges[number % 5] // np.dtype(dtype).itemsize
+        yield SharedTrial(
+            mix, backend, number + number // 6, dtype, length, op if reduces else None
+        )
+
+
 def _cases(backend, reduces, size):
     kinds = (
         [(dtype, op) for dtype, ops in REDUCTIONS.items() for op in ops]
@@ -161,6 +202,10 @@ def trials(backend, reduces=False):
         trial = Trial(backend, index + index // 4, *case)
         yield trial
         trial.verify()
+    if not backend.on_device and orthostrat.get_group().backend_for(NOISE) == "shm":
+        for trial in _shared_trials(backend, reduces, orthostrat.get_world_size()):
+            yield trial
+            trial.verify()
 
 
 def cut(tensor, lengths, index):

@@ -1,4 +1,4 @@
-"""shared_zeros, and the all-reduce that works on such tensors with zero copies."""
+"""shared_zeros, and zero-copy calls on such tensors. test_conformance.py checks their results."""
 
 import contextlib
 import itertools
@@ -11,7 +11,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from support.processes import wait_until
+from support.processes import state, wait_until
+from support.stopping import signalled_at_touch
 
 import orthostrat
 from orthostrat import CollectiveError, shared_zeros
@@ -91,29 +92,220 @@ def check_sum(world, tensor):
     assert np.array_equal(tensor, np.arange(tensor.size) * world.nranks + sum(world.ranks))
 
 
+@contextlib.contextmanager
+def no_descriptors_on(rank):
+    limits, spare = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    if orthostrat.get_rank() == rank:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, limits[1]))
+        with pytest.raises(OSError, match="Too many"):
+            spare.extend(os.dup(0) for _ in range(64))
+    yield
+    list(map(os.close, spare))
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
 @pytest.mark.ranks(3)
 def test_zero_copy_needs_every_member_to_pass_a_shared_tensor_and_map_the_others():
     world = orthostrat.get_group()
     for sharing in ([0], [1, 2]):
         check_sum(world, shared(LARGE) if world.rank in sharing else np.zeros(LARGE, "float32"))
-    tensor, out = shared(LARGE), shared(LARGE)
+    tensor, out = shared(LARGE), np.zeros(LARGE, "float32")
     tensor[:] = 1
     world.all_reduce(tensor, out=out)
     assert (tensor.max(), out.min(), count_mapped_arenas()) == (1, 3, 1)
 
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if world.rank == 1:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, limits[1]))
-        spare = []
-        with pytest.raises(OSError, match="Too many"):
-            spare.extend(os.dup(0) for _ in range(64))
-    check_sum(world, tensor)
-    if world.rank == 1:
-        list(map(os.close, spare))
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-        assert count_mapped_arenas() == 1
+    with no_descriptors_on(1):
+        check_sum(world, tensor)
+    assert world.rank != 1 or count_mapped_arenas() == 1
     check_sum(world, tensor)
     assert count_mapped_arenas() == 3
+
+
+def ordinary(count):
+    return np.zeros(count, "float32")
+
+
+class Call:
+    """One rank's tensors for a call. Each has a block of its own, between two other elements."""
+
+    def __init__(self, method, root, count, make_input=shared, make_output=shared):
+        world = orthostrat.get_group()
+        self.method, self.root, self.rank = method, root, world.rank
+        is_root, whole = world.rank == root, count * world.nranks
+        sent, received = {
+            "all_reduce": (count, count),
+            "reduce": (count, 0),
+            "broadcast": (count, 0) if is_root else (0, count),
+            "send": (count, 0) if is_root else (0, count),
+            "all_gather": (count, whole),
+            "reduce_scatter": (whole, count),
+            "all_to_all": (whole, whole),
+            "gather": (count, whole * is_root),
+            "scatter": (whole * is_root, count),
+        }[method]
+        self.blocks = [make_input(sent + 2), make_output(received + 2)]
+        for block in self.blocks:
+            block[:] = -1
+        self.input, self.output = (each[1:-1] if each.size > 2 else None for each in self.blocks)
+        if sent:
+            self.input[:] = np.random.default_rng(world.rank).random(sent, "float32")
+        if method == "reduce" and is_root:
+            self.input, self.output = None, self.input
+        self.tensors = [each for each in (self.input, self.output) if each is not None]
+
+    def run(self, group, **options):
+        if self.method == "all_reduce":
+            return group.all_reduce(self.input, out=self.output, **options)
+        if self.method == "send":
+            transfer = group.send if self.rank == self.root else group.recv
+            return transfer(*self.tensors, 1 - self.rank, **options)
+        in_place = self.method in ("reduce", "broadcast")
+        roots = [self.root] * (self.method in ROOTED)
+        tensors = self.tensors if in_place else (self.output, self.input)
+        return getattr(group, self.method)(*tensors, *roots, **options)
+
+    def contents(self):
+        return [block.tobytes() for block in self.blocks]
+
+
+ROOTED = ("send", "broadcast", "reduce", "gather", "scatter")
+METHODS = (*ROOTED, "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+CASES = [(method, root) for method in METHODS for root in range(1 + (method in ROOTED))]
+
+
+def connected_group(name):
+    group = orthostrat.new_group([0, 1], channel=name)
+    group.barrier()
+    (group.recv if group.rank else group.send)(ordinary(1), 1 - group.rank)
+    return group
+
+
+@pytest.mark.ranks(2)
+def test_every_call_maps_the_peers_tensors_and_gives_the_bits_that_ordinary_tensors_get():
+    world, count = orthostrat.get_group(), (1 << 20) + 3001  # for more than one round
+    for method in METHODS:
+        expected = Call(method, 1, count, ordinary, ordinary)
+        expected.run(world)
+        with connected_group(method) as group:
+            (call := Call(method, 1, count)).run(group)
+            assert call.contents() == expected.contents(), method
+            # The root of a scatter is busy with its own part, and the sender of a gather is not.
+            maps_peer = (method, world.rank) != ("scatter", 1)
+            assert count_mapped_arenas() == 1 + maps_peer, method
+
+
+@pytest.mark.ranks(2)
+def test_a_receiver_needs_no_shared_tensor_of_its_own():
+    world = orthostrat.get_group()
+    make = ordinary if world.rank else shared
+    for method in ("send", "broadcast", "scatter"):
+        with connected_group(method) as group:
+            (call := Call(method, 0, LARGE, make, ordinary)).run(group)
+            assert count_mapped_arenas() == 1
+        (expected := Call(method, 0, LARGE, ordinary, ordinary)).run(world)
+        assert call.contents() == expected.contents(), method
+
+
+@pytest.mark.ranks(2)
+def test_every_call_is_right_where_one_member_cannot_map_the_other():
+    for method, root in CASES:
+        with connected_group(f"{method}{root}") as group:
+            calls = Call(method, root, 1 << 15), Call(method, root, 1 << 15, ordinary, ordinary)
+            with no_descriptors_on(1):
+                for call in calls:
+                    call.run(group)
+            assert calls[0].contents() == calls[1].contents(), (method, root)
+            assert group.rank == 0 or count_mapped_arenas() == 1
+
+
+@pytest.mark.ranks(2)
+def test_calls_that_differ_change_no_tensor():
+    for method, root in CASES:
+        call = Call(method, root, (1 << 15) + orthostrat.get_rank())
+        before, group = call.contents(), connected_group(f"{method}{root}")
+        with pytest.raises(orthostrat.MismatchError):
+            call.run(group)
+        assert call.contents() == before, (method, root)
+
+
+def give_up_on_stopped_peer(call, group, peer):
+    """False if the call finished, since the peer copied nothing."""
+    before = None if call.input is None else call.input.copy()
+    task = call.run(group, sync_op=False)
+    wait_until(lambda: state(peer) == "T" or task.is_completed())
+    if task.is_completed():
+        return False
+    try:
+        with pytest.raises(orthostrat.CollectiveTimeoutError):
+            task.wait(0.01)
+        assert np.array_equal(call.input, before)
+        assert [(block[0], block[-1]) for block in call.blocks] == [(-1, -1)] * 2
+        for block in call.blocks:
+            block[:] = 5
+    finally:
+        os.kill(peer, signal.SIGCONT)
+    return True
+
+
+def stop_and_resume(call, name):
+    """Rank 1 stops at its first copy. Returns for each rank whether the call failed."""
+    world, group, has_failed = orthostrat.get_group(), connected_group(name), False
+    peer = world.all_gather_object(os.getpid())[1]
+    if world.rank == 0:
+        has_failed = give_up_on_stopped_peer(call, group, peer)
+    else:
+        before = None if call.input is None else call.input.copy()
+        with signalled_at_touch(call.tensors):
+            try:
+                call.run(group)
+            except orthostrat.CollectiveTimeoutError:
+                has_failed = True
+        assert np.array_equal(call.input, before), name
+    failures = world.all_gather_object(has_failed)
+    if world.rank == 0 and has_failed:
+        assert all((block == 5).all() for block in call.blocks), name
+    return failures
+
+
+@pytest.mark.ranks(2)
+def test_a_stopped_peer_that_resumes_neither_writes_to_a_failed_call_nor_trusts_what_it_reads():
+    for method, root in CASES:
+        if (method, root) != ("send", 1):
+            # A receiver into an ordinary tensor copies all of it, and so is sure to stop.
+            call = Call(method, root, 1 << 15, shared, ordinary if method == "send" else shared)
+            assert stop_and_resume(call, f"{method}{root}") == [True, True], (method, root)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_a_stopped_sender_that_resumes_cannot_write_into_a_failed_receive():
+    call = Call("send", 1, 1 << 23)
+    if not any(stop_and_resume(call, str(attempt))[0] for attempt in range(100)):
+        pytest.skip("the receiver always copied everything before the sender got to it")
+
+
+@pytest.mark.parametrize(
+    ("method", "root"),
+    [
+        pytest.param(*case, marks=[pytest.mark.slow] * (case not in [("send", 0), ("gather", 0)]))
+        for case in CASES
+        if case != ("send", 1)
+    ],
+)
+@pytest.mark.ranks(2, may_die=[1])
+def test_a_peer_that_dies_while_it_copies_is_named_and_the_input_stays(method, root):
+    call, group = Call(method, root, LARGE), connected_group("")
+    if group.rank == 1:
+        if method == "send":
+            call = Call(method, root, LARGE, ordinary, ordinary)
+        with signalled_at_touch(call.tensors, signal.SIGKILL):
+            call.run(group)
+    before = None if call.input is None else call.input.copy()
+    with pytest.raises(orthostrat.PeerLostError) as caught:
+        call.run(group)
+    assert list(caught.value.culprits) == [1]
+    assert np.array_equal(call.input, before)
+    assert [(block[0], block[-1]) for block in call.blocks] == [(-1, -1)] * 2
 
 
 @pytest.mark.ranks(2)

@@ -3,6 +3,7 @@
 A seccomp filter on each rank simulates such a kernel. The last test repeats the others in gVisor.
 """
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -19,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.processes import DEADLINE, clean_environ, started, state, wait_until
+from support.stopping import signalled_at_touch
 
 import orthostrat
 
@@ -137,6 +139,28 @@ def test_a_stopped_peer_that_resumes_cannot_write_into_a_later_tensor():
         pytest.skip("SIGSTOP never reached the peer in the middle of its reduction")
 
 
+@pytest.mark.parametrize("method", ["send", "broadcast"])
+@pytest.mark.ranks(2)
+def test_a_stopped_peer_that_resumes_survives_reading_a_freed_input(method):
+    forbid_holes()
+    world, group = orthostrat.get_group(), orthostrat.new_group([0, 1], channel="failing")
+    peer = world.all_gather_object(os.getpid())[1]
+    if world.rank == 0:
+        task = getattr(group, method)(shared(MIB), int(method == "send"), sync_op=False)
+        wait_until(lambda: state(peer) == "T")
+        with contextlib.suppress(orthostrat.CollectiveError):
+            task.wait(0.01)
+        del task
+        is_freed = "orthostrat tensors" not in Path("/proc/self/maps").read_text()
+        os.kill(peer, signal.SIGCONT)
+        assert is_freed
+    else:
+        out = np.zeros(MIB // 4, "float32")
+        with signalled_at_touch([out]), pytest.raises(orthostrat.CollectiveTimeoutError):
+            (group.recv if method == "send" else group.broadcast)(out, 0)
+    world.barrier()
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("runsc"), reason="it needs gVisor, which is Debian's runsc")
 def test_the_same_in_gvisor(tmp_path):
@@ -147,6 +171,6 @@ def test_the_same_in_gvisor(tmp_path):
     # Older releases have no boot id to tell hosts apart by.
     with started([*sandbox, *tests], clean_environ() | {"ORTHOSTRAT_HOST_ID": "a"}) as finish:
         result = finish(300)
-    assert re.search(r" (3 passed|2 passed, 1 skipped)", result.stdout), (
+    assert re.search(r" (5 passed|4 passed, 1 skipped)", result.stdout), (
         result.stdout + result.stderr
     )

@@ -52,6 +52,8 @@ typedef struct {
     ost_request request;
     int32_t salt;
     bool is_posted;
+    char *shared[2]; /* if not NULL, blocks of the arena for its input and its output */
+    void *allocated[2];
 } call;
 
 static int32_t element(const call *made, int32_t rank, size_t index)
@@ -64,19 +66,27 @@ static size_t length_of(ost_side_rule side, size_t count)
     return side.parted ? count * (size_t)size : count;
 }
 
+static char *place(call *made, size_t side, size_t length)
+{
+    if (made->shared[side])
+        return memset(made->shared[side] + sizeof(int32_t) * (size_t)made->salt, 0, 4 * length);
+    return made->allocated[side] = calloc(length, sizeof(int32_t));
+}
+
 static void post(call *made, ost_comm *comm, ost_kind method, int32_t root, size_t count)
 {
     prepare(&made->request, comm, method, root);
+    made->allocated[0] = made->allocated[1] = NULL;
     ost_op *op = &made->request.op;
     const ost_rule *rule = &ost_rules[method];
     if (ost_op_sends(op, op->position)) {
-        int32_t *sent = malloc(sizeof *sent * length_of(rule->send, count));
+        int32_t *sent = (int32_t *)place(made, 0, length_of(rule->send, count));
         for (size_t i = 0; i < length_of(rule->send, count); i++)
             sent[i] = element(made, op->position, i);
         op->send = (ost_span){.data = (char *)sent, .count = count};
     }
     if (ost_op_receives(op, op->position))
-        op->recv = (ost_span){.data = calloc(length_of(rule->recv, count), 4), .count = count};
+        op->recv = (ost_span){.data = place(made, 1, length_of(rule->recv, count)), .count = count};
     ost_error error;
     REQUIRE(!ost_post(&made->request, &error), error.message);
     made->is_posted = true;
@@ -105,8 +115,8 @@ static ost_status finish(call *made, int64_t limit, ost_error *error)
     const ost_status status = ost_wait(&request, 1, limit, WAITER, error);
     for (size_t i = 0; !status && i < length_of(ost_rules[op->kind].recv, op->recv.count); i++)
         REQUIRE(((int32_t *)op->recv.data)[i] == due(made, i), ost_rules[op->kind].name);
-    free(op->send.data);
-    free(op->recv.data);
+    free(made->allocated[0]);
+    free(made->allocated[1]);
     made->is_posted = false;
     return status;
 }
@@ -146,6 +156,38 @@ static void run_program(ost_comm *const comms[2], int32_t rank)
     }
     for (size_t i = 0; i < IN_FLIGHT; i++)
         finish_well(calls[i]);
+}
+
+/* Every kind on shared tensors, and then with some that are not. The next call overwrites them at
+ * once, so a peer that is not done with them races. */
+static void run_shared(ost_comm *comm, int32_t rank)
+{
+    enum { KINDS = OST_SEND + 1, PART = 8200, MESSAGE = 32000 };
+    uint64_t own = seed + (uint64_t)rank;
+    char *blocks[2];
+    ost_error error;
+    for (size_t side = 0; side < 2; side++)
+        REQUIRE(
+            !ost_arena_allocate(sizeof(int32_t) * PART * (MOST_RANKS + 1), &blocks[side], &error),
+            error.message);
+    for (int32_t number = 0; number < 2 * KINDS + 4; number++) {
+        const ost_kind method = number < 2 * KINDS ? (ost_kind)(number % KINDS) : OST_SEND;
+        call pair[2] = {{.salt = number}, {.salt = number}};
+        for (size_t side = 0; side < 2; side++)
+            if (number < KINDS || draw(&own, 4))
+                pair[0].shared[side] = pair[1].shared[side] = blocks[side];
+        if (method == OST_SEND) {
+            post(&pair[0], comm, OST_SEND, (rank + 1) % size, MESSAGE);
+            post(&pair[1], comm, OST_RECV, (rank + size - 1) % size, MESSAGE);
+            ost_hand_to_progress(&pair[1].request);
+        } else {
+            const bool is_parted = ost_rules[method].send.parted || ost_rules[method].recv.parted;
+            post(pair, comm, method, number % size, is_parted ? PART : PART * (size_t)size);
+        }
+        finish_well(pair);
+    }
+    ost_arena_free(blocks[0]);
+    ost_arena_free(blocks[1]);
 }
 
 /* Blocking and in place. The sizes take the fast path or the zero-copy one, which now and then a
@@ -204,6 +246,7 @@ static void *play(void *argument)
                 !ost_progress_start(&job->progress, &error),
             error.message);
     run_program(comms, rank);
+    run_shared(comms[1], rank);
     run_in_place(comms[0], rank);
     run_failures(comms, rank);
     ost_comm_release(comms[1]);

@@ -22,8 +22,7 @@ static bool is_small_reduction(const ost_op *op)
     return bytes <= ALWAYS || bytes * (size_t)op->size <= READ_BY_EACH;
 }
 
-const ost_shm_algorithm *ost_shm_choose_algorithm(ost_shm_rounds *rounds,
-                                                  const ost_request *request)
+const ost_shm_algorithm *ost_shm_choose_algorithm(const ost_request *request)
 {
     const ost_op *op = &request->op;
     if (request->compare_only || op->kind == OST_BARRIER)
@@ -32,6 +31,5 @@ const ost_shm_algorithm *ost_shm_choose_algorithm(ost_shm_rounds *rounds,
         return &ost_shm_direct_copy;
     if (op->kind == OST_REDUCE_SCATTER || is_small_reduction(op))
         return &ost_shm_direct_reduction;
-    return ost_shm_zero_copy_suits(rounds, op) ? &ost_shm_zero_copy_reduction
-                                               : &ost_shm_pipelined_reduction;
+    return &ost_shm_pipelined_reduction;
 }

@@ -15,21 +15,17 @@ struct ost_shm_algorithm {
     void (*take)(ost_shm_rounds *rounds, const ost_op *op);
 };
 
-/* Members that make the same call get the same algorithm, except that only some may get
- * zero-copy. */
-const ost_shm_algorithm *ost_shm_choose_algorithm(ost_shm_rounds *rounds,
-                                                  const ost_request *request);
+/* For ordinary tensors. Members that make the same call get the same algorithm. */
+const ost_shm_algorithm *ost_shm_choose_algorithm(const ost_request *request);
 
 /* direct.c: each sender's data is written once, and each receiver copies or reduces it. */
 extern const ost_shm_algorithm ost_shm_direct_copy, ost_shm_direct_reduction;
 /* pipelined.c: each member reduces one slice of the tensor for all. */
 extern const ost_shm_algorithm ost_shm_pipelined_reduction;
-/* zero_copy.c: the same without copies. Unless every member can use it, all restart with the
- * pipelined algorithm. */
-extern const ost_shm_algorithm ost_shm_zero_copy_reduction;
+/* zero_copy.c: any collective, straight from the members' shared tensors. It restarts the operation
+ * unless every member can map them. */
+extern const ost_shm_algorithm ost_shm_zero_copy;
 
-/* Whether zero-copy suits this rank's tensor. Sets `own_address`. */
-bool ost_shm_zero_copy_suits(ost_shm_rounds *rounds, const ost_op *op);
 /* Withdraws this rank's pages if they are still exposed, and unmaps the peers' pages. */
 void ost_shm_zero_copy_free(ost_shm_rounds *rounds);
 
@@ -37,6 +33,14 @@ void ost_shm_zero_copy_free(ost_shm_rounds *rounds);
 static inline size_t ost_shm_count_chunks(size_t bytes, size_t per_round)
 {
     return bytes <= per_round ? 1 : (bytes + per_round - 1) / per_round;
+}
+
+/* Of all members' outputs together, at most. */
+static inline size_t ost_shm_output_bytes(const ost_op *op, size_t longest)
+{
+    const size_t members = (size_t)op->size;
+    return longest * (ost_rules[op->kind].recv.parted ? members : 1) *
+           (ost_rules[op->kind].recv.who == OST_EVERYONE ? members : 1);
 }
 
 static inline char *ost_shm_share_of(const ost_shm_rounds *rounds, ost_shm_slot *slot,

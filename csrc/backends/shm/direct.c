@@ -49,9 +49,7 @@ static inline char *address_of(const ost_shm_rounds *rounds, const ost_op *op, i
 
 static size_t count_rounds(ost_shm_rounds *rounds, const ost_op *op, size_t longest)
 {
-    const size_t members = (size_t)op->size;
-    rounds->output_bytes = longest * (ost_rules[op->kind].recv.parted ? members : 1) *
-                           (ost_rules[op->kind].recv.who == OST_EVERYONE ? members : 1);
+    rounds->output_bytes = ost_shm_output_bytes(op, longest);
     return ost_shm_count_chunks(longest, capacity_for(rounds, op));
 }
 
@@ -71,7 +69,6 @@ static void put(ost_shm_rounds *rounds, const ost_op *op)
                                                   op->position == op->root);
     if (!ost_op_sends(op, op->position) || only_to_itself)
         return;
-    rounds->swaps += uses_pair_buffers(op);
     if (!is_parted(op)) {
         put_for(rounds, op, op->position == 0);
         return;
@@ -99,16 +96,18 @@ static void take_copies(ost_shm_rounds *rounds, const ost_op *op)
         ost_shm_copy_out(received.data, source_of(rounds, op, member, received.bytes),
                          received.bytes, rounds->output_bytes);
     }
+    rounds->swaps += uses_pair_buffers(op);
 }
 
 static void take_reduction(ost_shm_rounds *rounds, const ost_op *op)
 {
     const chunk received = chunk_of(rounds, op, ost_op_recv_part(op, 0));
-    if (received.bytes == 0)
-        return;
-    for (int32_t member = 0; member < op->size; member++)
-        rounds->inputs[member] = source_of(rounds, op, member, received.bytes);
-    ost_shm_reduce(rounds, op, received.data, NULL, received.bytes);
+    if (received.bytes) {
+        for (int32_t member = 0; member < op->size; member++)
+            rounds->inputs[member] = source_of(rounds, op, member, received.bytes);
+        ost_shm_reduce(rounds, op, received.data, NULL, received.bytes);
+    }
+    rounds->swaps += uses_pair_buffers(op);
 }
 
 const ost_shm_algorithm ost_shm_direct_copy = {count_rounds, put, take_copies};

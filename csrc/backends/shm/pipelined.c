@@ -6,7 +6,6 @@
  * Every cache line is thus written by the core that has just read it. Writing to a line that
  * another core has read since costs a second trip, and is up to three times slower. */
 #include "backends/shm/algorithms.h"
-#include "backends/shm/announcement.h"
 
 typedef struct {
     size_t offset, bytes;
@@ -52,8 +51,6 @@ static void collect_and_stage(const ost_op *op, char *share, slice result, slice
 static void put(ost_shm_rounds *rounds, const ost_op *op)
 {
     ost_shm_slot *slot = ost_shm_rounds_slot(rounds, op->position, 0);
-    if (rounds->round == 0)
-        ost_shm_announce_zero_copy(rounds, false);
     for (int32_t member = 0; member < op->size; member++)
         if (member != op->position)
             collect_and_stage(op, ost_shm_share_of(rounds, slot, member),
@@ -90,10 +87,6 @@ static void reduce_own_slice(const ost_shm_rounds *rounds, const ost_op *op)
 
 static void take(ost_shm_rounds *rounds, const ost_op *op)
 {
-    if (rounds->round == 0 && ost_shm_count_zero_copy_peers(rounds) > 0) {
-        rounds->restart_with = rounds->algorithm;
-        return;
-    }
     if (rounds->round + 1 < rounds->rounds) {
         reduce_own_slice(rounds, op);
         return;

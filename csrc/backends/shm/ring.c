@@ -3,9 +3,14 @@
 #include "backends/shm/slot.h"
 
 enum { SLOTS = 8, CHUNK_BYTES = 64 << 10, FINE_CHUNK_BYTES = 16 << 10 };
+enum { ZERO_COPY_BYTES = 2 * OST_SHM_ZERO_COPY_BYTES };
+
+_Static_assert(sizeof(ost_arena_address) <= OST_SHM_INLINE_BYTES,
+               "an address must fit in the slot's header");
 
 typedef struct {
     _Alignas(OST_SHM_ALIGNMENT) _Atomic uint64_t taken; /* slots that the receiver is done with */
+    ost_shm_joint_state joint;
     struct {
         ost_shm_slot header;
         char body[CHUNK_BYTES];
@@ -36,17 +41,78 @@ static ost_step finish(ost_shm_ring_end *end)
     return OST_STEP_FINISHED;
 }
 
+static ost_shm_slot *next_slot(const ost_shm_ring_end *end)
+{
+    return &((ring *)end->ring)->slots[end->next % SLOTS].header;
+}
+
+static void publish_slot(ost_shm_ring_end *end)
+{
+    ost_shm_slot *slot = next_slot(end);
+    slot->sequence = ++end->next;
+    ost_bell_ring(end->peer.bell);
+}
+
+static void release_slot(ost_shm_ring_end *end)
+{
+    ring *shared = end->ring;
+    shared->taken = ++end->next;
+    ost_bell_ring(end->peer.bell);
+}
+
+static bool make_offer(ost_shm_ring_end *end, const ost_op *op, size_t total)
+{
+    ost_arena_address address;
+    if (!ost_arena_locate(op->send.data, total, &address))
+        return false;
+    ost_shm_slot *slot = next_slot(end);
+    memcpy(slot->inline_data, &address, sizeof address);
+    slot->offered_in = end->next + 1;
+    slot->call = ost_call_of(op);
+    end->awaits_answer = true;
+    publish_slot(end);
+    return true;
+}
+
+static ost_step await_answer(ost_shm_ring_end *end, const ost_op *op, size_t total)
+{
+    ring *shared = end->ring;
+    if (shared->taken != end->next)
+        return OST_STEP_BLOCKED;
+    end->awaits_answer = false;
+    if (shared->joint.is_accepted)
+        ost_shm_joint_copy_join(&end->joint, &shared->joint, op->send.data, total);
+    return OST_STEP_ADVANCED;
+}
+
+static ost_step send_jointly(ost_shm_ring_end *end)
+{
+    if (ost_shm_joint_copy_advance(&end->joint))
+        return OST_STEP_ADVANCED;
+    if (!end->joint.shared->has_receiver_finished)
+        return OST_STEP_BLOCKED;
+    end->joint.shared = NULL;
+    publish_slot(end);
+    return finish(end);
+}
+
 ost_step ost_shm_ring_send(ost_shm_ring_end *end, const ost_request *request)
 {
     ring *shared = end->ring;
     const size_t total = message_bytes(request, &request->op.send);
+    if (end->awaits_answer)
+        return await_answer(end, &request->op, total);
+    if (end->joint.shared)
+        return send_jointly(end);
     const uint64_t taken = shared->taken;
     const bool is_first_chunk = end->next == end->first;
     if (!is_first_chunk && end->offset == total)
         return taken > end->first ? finish(end) : OST_STEP_BLOCKED;
     if (end->next - taken == SLOTS)
         return OST_STEP_BLOCKED;
-    ost_shm_slot *slot = &shared->slots[end->next % SLOTS].header;
+    if (is_first_chunk && total >= ZERO_COPY_BYTES && make_offer(end, &request->op, total))
+        return OST_STEP_ADVANCED;
+    ost_shm_slot *slot = next_slot(end);
     const size_t bytes = ost_shm_chunk_bytes(total, end->offset, chunk_for(total));
     if (bytes)
         ost_shm_copy_in(&end->copier, ost_shm_slot_data(slot, bytes),
@@ -54,21 +120,44 @@ ost_step ost_shm_ring_send(ost_shm_ring_end *end, const ost_request *request)
     if (is_first_chunk)
         slot->call = ost_call_of(&request->op);
     end->offset += bytes;
-    slot->sequence = ++end->next;
-    ost_bell_ring(end->peer.bell);
+    publish_slot(end);
     return OST_STEP_ADVANCED;
 }
 
 bool ost_shm_ring_is_readable(const ost_shm_ring_end *end)
 {
-    const ring *shared = end->ring;
-    return shared->slots[end->next % SLOTS].header.sequence == end->next + 1;
+    return next_slot(end)->sequence == end->next + 1;
+}
+
+static ost_step answer_offer(ost_shm_ring_end *end, const ost_op *op, size_t total)
+{
+    ring *shared = end->ring;
+    ost_arena_address address;
+    memcpy(&address, next_slot(end)->inline_data, sizeof address);
+    ost_shm_joint_copy_answer(&end->joint, &shared->joint, &address, op->recv.data, total);
+    release_slot(end);
+    return OST_STEP_ADVANCED;
+}
+
+static ost_step receive_jointly(ost_shm_ring_end *end)
+{
+    if (ost_shm_joint_copy_advance(&end->joint)) {
+        if (end->joint.has_claimed_everything)
+            ost_bell_ring(end->peer.bell);
+        return OST_STEP_ADVANCED;
+    }
+    if (!ost_shm_ring_is_readable(end))
+        return OST_STEP_BLOCKED;
+    end->joint.shared = NULL;
+    release_slot(end);
+    return finish(end);
 }
 
 ost_step ost_shm_ring_receive(ost_shm_ring_end *end, const ost_request *request, ost_error *error)
 {
-    ring *shared = end->ring;
-    ost_shm_slot *slot = &shared->slots[end->next % SLOTS].header;
+    if (end->joint.shared)
+        return receive_jointly(end);
+    ost_shm_slot *slot = next_slot(end);
     if (!ost_shm_ring_is_readable(end))
         return OST_STEP_BLOCKED;
     const ost_call call = ost_call_of(&request->op);
@@ -78,12 +167,20 @@ ost_step ost_shm_ring_receive(ost_shm_ring_end *end, const ost_request *request,
                              error) != OST_OK)
         return OST_STEP_FAILED;
     const size_t total = message_bytes(request, &request->op.recv);
+    if (total >= ZERO_COPY_BYTES && end->next == end->first && slot->offered_in == end->next + 1)
+        return answer_offer(end, &request->op, total);
     const size_t bytes = ost_shm_chunk_bytes(total, end->offset, chunk_for(total));
     if (bytes)
         ost_shm_copy_out(request->op.recv.data + end->offset, ost_shm_slot_data(slot, bytes), bytes,
                          total);
     end->offset += bytes;
-    shared->taken = ++end->next;
-    ost_bell_ring(end->peer.bell);
+    release_slot(end);
     return end->offset == total ? finish(end) : OST_STEP_ADVANCED;
+}
+
+void ost_shm_ring_free(ost_shm_ring_end *end)
+{
+    if (end->awaits_answer || end->joint.shared)
+        ost_arena_keep_readable();
+    ost_shm_joint_copy_free(&end->joint);
 }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "backends/shm/algorithms.h"
+#include "backends/shm/offers.h"
 #include "backends/shm/shm.h"
 
 static const size_t KIB = 1 << 10, MIB = 1 << 20;
@@ -55,8 +56,9 @@ ost_status ost_shm_rounds_init(ost_shm_rounds *rounds, const ost_transport_param
                                .inline_part_bytes = ost_shm_inline_part_bytes(params->size),
                                .pair_buffers = (char *)params->area + all_slots_bytes(params->size),
                                .inputs = calloc(members, sizeof *rounds->inputs),
-                               .calls = calloc(members, sizeof *rounds->calls)};
-    return rounds->inputs && rounds->calls ? OST_OK : ost_fail_memory(error);
+                               .calls = calloc(members, sizeof *rounds->calls),
+                               .peers = calloc(members, sizeof *rounds->peers)};
+    return rounds->inputs && rounds->calls && rounds->peers ? OST_OK : ost_fail_memory(error);
 }
 
 void ost_shm_rounds_free(ost_shm_rounds *rounds)
@@ -64,6 +66,7 @@ void ost_shm_rounds_free(ost_shm_rounds *rounds)
     ost_shm_zero_copy_free(rounds);
     free(rounds->inputs);
     free(rounds->calls);
+    free(rounds->peers);
 }
 
 static ost_peer_counts *flows_of(const ost_shm_rounds *rounds, ost_shm_slot *slot)
@@ -139,12 +142,37 @@ static ost_status compare_calls(ost_shm_rounds *rounds, const ost_request *reque
     return ost_calls_compare(rounds->calls, op->size, longest, error);
 }
 
+static bool may_be_large(const ost_op *op)
+{
+    return op->send.parts || op->recv.parts ||
+           (op->send.count | op->recv.count) * op->dtype.size >= OST_SHM_ZERO_COPY_BYTES;
+}
+
+static const ost_shm_algorithm *propose_algorithm(ost_shm_rounds *rounds,
+                                                  const ost_request *request)
+{
+    const ost_op *op = &request->op;
+    return may_be_large(op) && !request->compare_only && ost_shm_make_offer(rounds, op)
+               ? &ost_shm_zero_copy
+               : ost_shm_choose_algorithm(request);
+}
+
+/* A member whose input nobody reads has put nothing in the first round, so it can follow the others
+ * either way. */
+static void settle_algorithm(ost_shm_rounds *rounds, const ost_request *request)
+{
+    const ost_shm_offers offers = ost_shm_count_offers(rounds, &request->op);
+    rounds->algorithm =
+        offers == OST_SHM_ALL_OFFERED ? &ost_shm_zero_copy : ost_shm_choose_algorithm(request);
+    rounds->restarts = offers == OST_SHM_SOME_OFFERED;
+}
+
 ost_step ost_shm_rounds_advance(ost_shm_rounds *rounds, const ost_request *request,
                                 ost_error *error)
 {
     const ost_op *op = &request->op;
     if (!rounds->algorithm) {
-        rounds->algorithm = ost_shm_choose_algorithm(rounds, request);
+        rounds->algorithm = propose_algorithm(rounds, request);
         rounds->round = 0;
         publish(rounds, request);
         /* The caller has other work to do while the sequence numbers reach the other cores. */
@@ -157,13 +185,17 @@ ost_step ost_shm_rounds_advance(ost_shm_rounds *rounds, const ost_request *reque
         uint64_t longest;
         if (compare_calls(rounds, request, &longest, error) != OST_OK)
             return OST_STEP_FAILED;
-        rounds->rounds = rounds->algorithm->count_rounds(rounds, op, longest * op->dtype.size);
+        longest *= op->dtype.size;
+        if (longest >= OST_SHM_ZERO_COPY_BYTES)
+            settle_algorithm(rounds, request);
+        rounds->rounds = rounds->algorithm->count_rounds(rounds, op, longest);
     }
     ost_shm_slot_prefetch(ost_shm_rounds_slot(rounds, op->position, 1));
-    rounds->algorithm->take(rounds, op);
-    if (rounds->restart_with) {
-        rounds->algorithm = rounds->restart_with;
-        rounds->restart_with = NULL;
+    if (!rounds->restarts)
+        rounds->algorithm->take(rounds, op);
+    if (rounds->restarts) {
+        rounds->algorithm = ost_shm_choose_algorithm(request);
+        rounds->restarts = false;
         rounds->round = 0;
     } else if (++rounds->round >= rounds->rounds) {
         rounds->algorithm = NULL;

@@ -15,6 +15,15 @@
 
 typedef struct ost_shm_algorithm ost_shm_algorithm;
 
+/* What zero_copy.c knows of a member. */
+typedef struct {
+    ost_shm_peer_mappings mappings;
+    char *input, *output;     /* its tensors for this rank, where this rank needs them */
+    ost_shm_range written_to; /* of its output, by this rank */
+    ost_shm_range written_by; /* of this rank's output, by it */
+    ost_part exposed;         /* bytes of this rank's output */
+} ost_shm_peer;
+
 typedef struct {
     ost_transport_params params;
     size_t slot_bytes;        /* of a slot's body */
@@ -34,14 +43,13 @@ typedef struct {
     /* The operation under way; `algorithm` is NULL between operations. */
     const ost_shm_algorithm *algorithm;
     size_t round, rounds;
-    size_t output_bytes;                   /* on all members */
-    const ost_shm_algorithm *restart_with; /* set by `take`, to restart the operation with it */
+    size_t output_bytes; /* on all members */
+    bool restarts;       /* it is to start again, with the algorithm for ordinary tensors */
 
     /* For zero_copy.c. */
-    ost_arena_address own_address;
-    ost_shm_peer_mappings *mappings; /* one per member, or NULL */
+    ost_shm_peer *peers; /* one per member */
     bool has_mapped;
-    ost_part exposed; /* the bytes that peers may be writing to */
+    bool is_exposed; /* peers may be reading this rank's input, and writing what is `exposed` */
 } ost_shm_rounds;
 
 /* A member's slot of the current round, or with `ahead` 1 of the next. */

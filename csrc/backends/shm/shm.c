@@ -30,6 +30,8 @@ static ost_shm_ring_end ring_end(const ost_transport_params *params, int32_t wri
 static void close_transport(ost_transport *transport, bool abort)
 {
     (void)abort;
+    ost_shm_ring_free(&transport->outgoing);
+    ost_shm_ring_free(&transport->incoming);
     ost_shm_rounds_free(&transport->rounds);
     free(transport);
 }

@@ -9,6 +9,8 @@
 /* Two cache lines: processors fetch lines in such pairs, so a single one would still be shared. */
 enum { OST_SHM_ALIGNMENT = 128 };
 enum { OST_SHM_INLINE_BYTES = 32 };
+/* For each member. With less, a second copy costs less than agreeing on zero-copy. */
+enum { OST_SHM_ZERO_COPY_BYTES = 32 << 10 };
 
 /* The sequence number, the call and a short message share a cache line, so a reader gets all three
  * in one miss and comparing calls costs next to nothing. Larger data follows this header. */
@@ -16,6 +18,9 @@ typedef struct {
     _Alignas(OST_SHM_ALIGNMENT) _Atomic uint64_t sequence; /* stored last */
     ost_call call;
     char inline_data[OST_SHM_INLINE_BYTES];
+    /* The last sequence number with which the slot held addresses of shared tensors in place of
+     * data. Only large calls touch this cache line. */
+    uint64_t offered_in;
 } ost_shm_slot;
 
 static inline char *ost_shm_slot_body(ost_shm_slot *slot)

@@ -53,7 +53,7 @@ static PyObject *shared_zeros(PyObject *Py_UNUSED(module), PyObject *const *args
 static PyMethodDef functions[] = {
     {"shared_zeros", OST_PY_METHOD(shared_zeros), METH_FASTCALL | METH_KEYWORDS,
      "shared_zeros($module, /, count, dtype='float32')\n--\n\n"
-     "A flat CPU tensor that the ranks of a host can all-reduce in place without copying it.\n"
+     "A flat CPU tensor that the ranks of a host can read where it lies, which saves a copy.\n"
      "Any framework's from_dlpack gives a view of it."},
     {0}};
 
