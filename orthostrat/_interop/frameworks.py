@@ -10,6 +10,8 @@ from orthostrat._errors import BackendError
 TORCH_BACKEND = "orthostrat"
 """The name under which `torch.distributed` knows our backend."""
 
+_FRAMEWORKS = ("torch", "paddle", "cupy", "jax", "jaxlib")
+
 
 class FrameworkError(BackendError, ImportError):
     """An ImportError too, so that `try: import orthostrat.torch` can be guarded as usual."""
@@ -18,7 +20,7 @@ class FrameworkError(BackendError, ImportError):
 def framework_of(tensor: object) -> str:
     """The package that defines the tensor's class or a base of it, or "" if it is no framework."""
     packages = {base.__module__.partition(".")[0] for base in type(tensor).__mro__}
-    return next((name for name in ("torch", "paddle", "jax", "jaxlib") if name in packages), "")
+    return next((name for name in _FRAMEWORKS if name in packages), "")
 
 
 def alias_methods(cls: type, aliases: Mapping[str, str]) -> None:

@@ -15,6 +15,8 @@ from orthostrat._interop.frameworks import framework_of
 _CPU, _ANY_DEVICE = -1, -2
 _DLPACK_CUDA_TYPES = (2, 13)
 _LEGACY_DEFAULT_STREAM = 1
+_JAX = ("jax", "jaxlib")
+_JAX_IS_IMMUTABLE = "JAX's arrays are immutable, so an output must be another framework's tensor"
 _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 _FOREIGN_ORDER = ">" if sys.byteorder == "little" else "<"
 
@@ -73,39 +75,64 @@ def _export_interface(
 
 def _cuda_interface(tensor: Any) -> Mapping[str, Any] | None:
     """The CUDA array interface, where that is the best protocol that the tensor has."""
-    # The interfaces of torch and Paddle name no stream, and mislabel bfloat16.
-    if framework_of(tensor):
-        return None
     interface: Mapping[str, Any] | None = getattr(tensor, "__cuda_array_interface__", None)
     if interface and "stream" not in interface and hasattr(tensor, "__dlpack__"):
         return None
     return interface
 
 
-def _export_dlpack(tensor: Any, stream: int | None) -> tuple[object, bool]:
+def _export_dlpack(tensor: Any, stream: int | None) -> object:
+    on_device = tensor.__dlpack_device__()[0] in _DLPACK_CUDA_TYPES
+    options = {"stream": stream or _LEGACY_DEFAULT_STREAM} if on_device else {}
+    try:
+        return tensor.__dlpack__(max_version=(1, 3), **options)
+    except TypeError:
+        return tensor.__dlpack__(**options)
+
+
+def _export_unordered(tensor: Any, framework: str) -> object:
+    """For torch and Paddle, on whose current stream we run.
+
+    In some releases their `__dlpack__` makes the default stream wait, which ends overlap and spoils
+    a graph capture, and refuses a device that is not current.
+    """
+    module, tensor = sys.modules[framework], tensor.detach()
+    if framework == "torch" and tensor.layout != module.strided:
+        raise ValueError(f"its layout is {tensor.layout}, which has no dense storage")
+    # torch's DLPack has float8 only from 2.9.
+    is_float8 = framework == "torch" and tensor.is_floating_point() and tensor.itemsize == 1
+    if is_float8 and (tensor.is_cpu or tensor.is_cuda):
+        name, owner = str(tensor.dtype).removeprefix("torch."), {"tensor": tensor}
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        return Interface(tensor.data_ptr(), shape, strides, name, 1, tensor.is_cuda, owner)
+    return module.utils.dlpack.to_dlpack(tensor)
+
+
+def _export_jax(array: Any, stream: int | None) -> tuple[object, str]:
+    if not hasattr(array, "__dlpack_device__"):
+        raise TypeError(
+            f"it is JAX's {type(array).__name__}, which has no memory to read; pass a concrete "
+            "array of numbers, outside jax.jit and JAX's other transformations"
+        )
+    if array.is_deleted():
+        raise ValueError("it is a JAX array that has been deleted or donated")
+    # Its capsule does not say that it is read-only.
+    return _export_dlpack(array, stream), _JAX_IS_IMMUTABLE
+
+
+def export(tensor: Any, stream: int | None) -> tuple[object, bool | str]:
+    """Return a DLPack capsule, an Interface or a memoryview, and whether or why it is read-only."""
     framework = framework_of(tensor)
     if framework in ("torch", "paddle"):
-        # We run on their current stream, so no ordering is needed. They refuse to export a tensor
-        # that needs a gradient.
-        tensor, options = tensor.detach(), {}
-    elif tensor.__dlpack_device__()[0] in _DLPACK_CUDA_TYPES:
-        options = {"stream": stream or _LEGACY_DEFAULT_STREAM}
-    else:
-        options = {}
-    try:
-        capsule = tensor.__dlpack__(max_version=(1, 3), **options)
-    except TypeError:
-        capsule = tensor.__dlpack__(**options)
-    # JAX's arrays are immutable, but their capsules do not say so.
-    return capsule, framework in ("jax", "jaxlib")
-
-
-def export(tensor: Any, stream: int | None) -> tuple[object, bool]:
-    """Return a DLPack capsule, an Interface or a memoryview, and whether it is read-only."""
+        return _export_unordered(tensor, framework), False
+    if framework in _JAX:
+        return _export_jax(tensor, stream)
+    if framework == "cupy":
+        return _export_interface(tensor, tensor.__cuda_array_interface__, on_device=True)
     if interface := _cuda_interface(tensor):
         return _export_interface(tensor, interface, on_device=True)
     if hasattr(tensor, "__dlpack__"):
-        return _export_dlpack(tensor, stream)
+        return _export_dlpack(tensor, stream), False
     if interface := getattr(tensor, "__array_interface__", None):
         return _export_interface(tensor, interface, on_device=False)
     try:
@@ -117,15 +144,29 @@ def export(tensor: Any, stream: int | None) -> tuple[object, bool]:
         ) from None
 
 
+def _cupy_stream(device: Any) -> Any:
+    """An array's interface names the stream of the current device, which need not be its own."""
+    cuda = sys.modules["cupy"].cuda
+    try:
+        return cuda.get_current_stream(device.id)
+    except TypeError:  # Before CuPy 13.
+        with device:
+            return cuda.get_current_stream()
+
+
 def current_stream(tensor: Any) -> int | None:
     """The CUDA stream on which the tensor's framework works now, or None if it does not say."""
     framework = framework_of(tensor)
     if framework == "torch":
         return stream_handle(sys.modules["torch"].cuda.current_stream(tensor.device))
     if framework == "paddle":
-        return stream_handle(sys.modules["paddle"].device.current_stream(tensor.place))
+        # It refuses the tensor's own `place`, which is no CUDAPlace.
+        paddle, index = sys.modules["paddle"], tensor.place.gpu_device_id()
+        return stream_handle(paddle.device.current_stream(paddle.CUDAPlace(index)))
+    if framework == "cupy":
+        return stream_handle(_cupy_stream(tensor.device))
     # With DLPack alone, its producer has been asked to make it ready on the default stream.
-    interface = _cuda_interface(tensor)
+    interface = None if framework in _JAX else _cuda_interface(tensor)
     stream: int | None = interface.get("stream") if interface else _LEGACY_DEFAULT_STREAM
     return stream
 
@@ -135,7 +176,7 @@ def stream_handle(stream: Any) -> int:
     stream = getattr(stream, paddle_private.INNER_STREAM, stream)
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
-    for name in ("cuda_stream", "ptr"):
+    for name in ("cuda_stream", "ptr", "native_handle"):
         if hasattr(stream, name):
             return int(getattr(stream, name))
     if isinstance(stream, bool) or not isinstance(stream, int):

@@ -73,7 +73,7 @@ def test_tensors_that_are_not_plain_memory_are_refused(world):
         (torch.eye(2).to_sparse(), "storage"),
         (torch.ones(2, device="meta"), "meta"),
         (torch.nn.UninitializedParameter(), "uninitialized"),
-        *((tensor, "no memory behind it") for tensor in [freed, *views]),
+        *((tensor, "no memory behind it|storage of size 0") for tensor in [freed, *views]),
     ]:
         with pytest.raises(ValueError, match=reason) as caught:
             world.all_reduce(tensor)
@@ -154,6 +154,8 @@ def test_our_dlpack_declarations_match_the_real_header():
             claims.append(f"offsetof({ours}, {mine}) == offsetof({real}, {theirs})")
             claims.append(f"sizeof((({ours} *)0)->{mine}) == sizeof((({real} *)0)->{theirs})")
     header = Path(torch.__file__).parent / "include/ATen/dlpack.h"
+    if "DLPackExchangeAPI" not in header.read_text():
+        pytest.skip("this torch's dlpack.h is older than the declarations")
     lines = [f'#include "{path}"' for path in (header, "python/tensor/dlpack.h", "op/dtype.h")]
     lines += [f'_Static_assert({claim}, "{claim}");' for claim in claims]
     command = ["cc", "-std=c11", "-fsyntax-only", f"-I{CSRC}", "-xc", "-"]

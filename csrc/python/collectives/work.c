@@ -212,6 +212,23 @@ static int borrow_side(ost_py_work *work, ost_kind method, const side *given, Py
     return 0;
 }
 
+static int validate(ost_py_work *work, const ost_args *args)
+{
+    ost_error error;
+    const ost_status status = ost_validate(args, &work->request.op, &error);
+    if (status == OST_OK)
+        return 0;
+    const char *why = NULL;
+    if (args->recv.tensors && strstr(error.message, " is read-only")) {
+        const ost_py_hold *outputs = &work->holds[args->recv.tensors - work->tensors];
+        for (size_t i = 0; i < args->recv.length && !why; i++)
+            why = ost_py_view_why_readonly(&outputs[i]);
+    }
+    if (why)
+        ost_error_append(&error, "; %s", why);
+    return ost_py_check(status, &error);
+}
+
 static int borrow_and_validate(ost_py_work *work, const ost_py_call *call, PyObject *stream)
 {
     const ost_rule *rule = &ost_rules[call->method];
@@ -247,9 +264,7 @@ static int borrow_and_validate(ost_py_work *work, const ost_py_call *call, PyObj
     Py_XDECREF(send.counts);
     Py_XDECREF(recv.list);
     Py_XDECREF(recv.counts);
-    ost_error error;
-    if (result == 0 &&
-        (result = ost_py_check(ost_validate(&args, &work->request.op, &error), &error)) < 0)
+    if (result == 0 && (result = validate(work, &args)) < 0)
         ost_py_group_explain(work->group, call->method, NULL);
     return result;
 }

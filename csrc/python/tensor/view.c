@@ -315,7 +315,7 @@ static int borrow(PyObject *object, PyObject *stream, ost_tensor *tensor, ost_py
                  : kind.by == BY_OWN      ? borrow_own((ost_py_buffer *)object, tensor)
                  : kind.by == BY_BUFFER   ? borrow_buffer(object, tensor, hold)
                                           : borrow_by_adapter(object, stream, tensor, hold);
-    /* A buffer may be refused where another protocol works, as for JAX's arrays on a GPU. */
+    /* A buffer may be refused where another protocol works. */
     if (result < 0 && kind.by == BY_BUFFER && !hold->buffer.obj &&
         PyErr_ExceptionMatches(PyExc_Exception)) {
         PyErr_Clear();
@@ -378,6 +378,13 @@ void ost_py_view_release(ost_py_hold *hold)
         ost_py_restore_exception(pending);
     }
     Py_DECREF(hold->object);
+}
+
+const char *ost_py_view_why_readonly(const ost_py_hold *hold)
+{
+    const bool by_adapter = hold->keeper && PyTuple_CheckExact(hold->keeper);
+    PyObject *why = by_adapter ? PyTuple_GET_ITEM(hold->keeper, 1) : NULL;
+    return why && PyUnicode_Check(why) ? PyUnicode_AsUTF8(why) : NULL;
 }
 
 int ost_py_view_peek(PyObject *object, ost_tensor *tensor)

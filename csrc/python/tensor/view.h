@@ -21,6 +21,10 @@ typedef struct {
 int ost_py_view_borrow(PyObject *object, PyObject *stream, ost_tensor *tensor, ost_py_hold *hold);
 void ost_py_view_release(ost_py_hold *hold);
 
+/* Why the tensor is read-only, if its framework needs explaining, or else NULL. The hold owns the
+ * text. */
+const char *ost_py_view_why_readonly(const ost_py_hold *hold);
+
 /* Describes a tensor without holding it. Only the caller's reference keeps its memory alive. */
 int ost_py_view_peek(PyObject *object, ost_tensor *tensor);
 
