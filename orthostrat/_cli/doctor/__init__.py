@@ -40,6 +40,12 @@ def add_parser(commands: Any) -> None:
         "fails.",
         allow_abbrev=False,
     )
+    parser.add_argument(
+        "--full",
+        action="store_true",
+        help="instead check every operation, type and reduction, streams, a graph and a pipeline "
+        "against known values, on all GPUs or else in host memory; any launcher may start it",
+    )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
         "--timeout",
@@ -79,6 +85,11 @@ def _table(findings: Mapping[str, "Finding"]) -> Iterator[str]:
 
 
 def _run(options: argparse.Namespace) -> int:
+    if options.full:
+        from orthostrat._cli.doctor import full
+
+        return full.main(options)
+
     import dataclasses
     import json
 

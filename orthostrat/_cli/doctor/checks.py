@@ -46,6 +46,7 @@ class Component(NamedTuple):
     """An earlier component, without which there is no point in looking."""
 
 
+EXCLUSIVE = "two ranks cannot share the only GPU, as its compute mode is exclusive"
 _NO_MPI = "No CPU tensors between hosts."
 
 COMPONENTS = {
@@ -106,7 +107,8 @@ _POLL_SECONDS = 0.01
 _LAST_LINES, _LONGEST_LINE = 3, 400
 
 
-def _environ() -> dict[str, str]:
+def confined_environ() -> dict[str, str]:
+    """This process's variables, for one that is in no job and must stay off the network."""
     places = {
         name
         for launcher in launchers.LAUNCHERS
@@ -139,7 +141,7 @@ def _missing(found: Callable[[str], Finding], *names: str) -> str:
 
 
 def _shm_job(found: Callable[[str], Finding]) -> Job | str:
-    return Job(rank_environments(_environ(), 2, share_gpu=False), "2 ranks", {"ranks": 2})
+    return Job(rank_environments(confined_environ(), 2, share_gpu=False), "2 ranks", {"ranks": 2})
 
 
 def _nccl_job(found: Callable[[str], Finding]) -> Job | str:
@@ -148,9 +150,9 @@ def _nccl_job(found: Callable[[str], Finding]) -> Job | str:
     devices = found("gpus").details["devices"]
     shared = len(devices) == 1
     if shared and devices[0]["exclusive"]:
-        return "two ranks cannot share the only GPU, as its compute mode is exclusive"
+        return EXCLUSIVE
     where = "sharing GPU 0 (as with --share-gpu)" if shared else "on GPUs 0 and 1"
-    environments = rank_environments(_environ(), 2, share_gpu=shared)
+    environments = rank_environments(confined_environ(), 2, share_gpu=shared)
     return Job(environments, f"2 ranks {where}", {"ranks": 2, "shared_gpu": shared})
 
 
@@ -162,7 +164,7 @@ def _mpi_job(found: Callable[[str], Finding]) -> Job | str:
         return "only the mpiexec of MPICH or Open MPI can be kept to this host"
     launch = f"{shlex.quote(mpiexec)} {mpi.FAMILIES[family].options} -n 2"
     return Job(
-        [mpi.confine(_environ()) | {mpi.LAUNCH: launch}],
+        [mpi.confine(confined_environ()) | {mpi.LAUNCH: launch}],
         "2 ranks under mpiexec",
         {"ranks": 2},
         likely_cause=mpi.mismatch(family, mpiexec, found("mpi").details["vendor"]),
@@ -241,6 +243,12 @@ def _run(probe: str, job: Job, timeout: float) -> Finding:
         return _read(outputs[culprit], codes[culprit], timeout)
 
 
+def find_gpus(timeout: float) -> list[dict[str, Any]]:
+    """The GPUs, from a child, since a process that has started CUDA cannot fork ranks."""
+    finding = _run("gpus", Job([confined_environ()]), timeout)
+    return list(finding.details.get("devices", []))
+
+
 def _catching_os_errors(check: Callable[[str], Finding], name: str) -> Finding:
     """A machine that is out of file descriptors or processes must still get a report."""
     try:
@@ -259,7 +267,7 @@ def examine(timeout: float) -> tuple[dict[str, Finding], dict[str, Finding]]:
         _, cost, remedy, needs = COMPONENTS[name]
         if needs and found(needs).status != "ok":
             return Finding("skipped", f"needs {COMPONENTS[needs].label}")
-        environ = _environ()
+        environ = confined_environ()
         if name == "mpiexec":
             environ["PATH"] = mpi.search_path(found("mpi").path)
         finding = _run(name, Job([environ]), timeout)

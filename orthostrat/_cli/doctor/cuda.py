@@ -1,17 +1,20 @@
 """The few CUDA driver calls that `orthostrat doctor` makes, so that it needs no framework."""
 
 import ctypes
-from array import array
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from functools import partial
 from typing import Any
 
 from orthostrat._errors import BackendError
+from orthostrat._launch.processes import libc
 
 LIBRARY = "libcuda.so.1"
 
 _ERROR_NO_DEVICE = 100
 _COMPUTE_MODE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 20, 75, 76
-_LEGACY_DEFAULT_STREAM = 1
+_LEGACY_DEFAULT_STREAM, _NON_BLOCKING, _CAPTURE_MODE_GLOBAL = 1, 1, 0
 
 
 class Driver:
@@ -45,6 +48,11 @@ class Driver:
         self._check("cuInit", result)
         return self.get(c_int, "cuDeviceGetCount")
 
+    def version(self) -> str:
+        """The newest CUDA release that the driver supports."""
+        code = self.get(c_int, "cuDriverGetVersion")
+        return f"{code // 1000}.{code % 1000 // 10}"
+
     def describe(self, index: int) -> dict[str, Any]:
         """A device, as the JSON has it. This makes no context, so it takes no memory there."""
         device = self.get(c_int, "cuDeviceGet", index)
@@ -63,27 +71,45 @@ class Driver:
         }
 
 
-class DeviceArray:
-    """A copy of float32 values on the GPU that is this local rank's, until the process ends."""
+def model_of(device: dict[str, Any]) -> str:
+    """Names a device from what `Driver.describe` gives."""
+    size, capability = device["memory_bytes"] / 2**30, device["compute_capability"]
+    return f"{device['name']}, {size:.0f} GiB, compute capability {capability}"
 
-    def __init__(self, values: "array[float]", local_rank: int) -> None:
-        self._driver = driver = Driver()
-        device = driver.get(c_int, "cuDeviceGet", local_rank % max(driver.start(), 1))
-        context = driver.get(c_void_p, "cuDevicePrimaryCtxRetain", device)
-        driver.call("cuCtxSetCurrent", c_void_p(context))
-        self._bytes = c_size_t(len(values) * values.itemsize)
-        self._address = c_uint64(driver.get(c_uint64, "cuMemAlloc_v2", self._bytes))
-        driver.call("cuMemcpyHtoD_v2", self._address, values.tobytes(), self._bytes)
-        self.__cuda_array_interface__ = {
-            "version": 3,
-            "shape": (len(values),),
-            "typestr": "<f4",
-            "data": (self._address.value, False),
-            "stream": _LEGACY_DEFAULT_STREAM,
-        }
 
-    def tolist(self) -> list[float]:
-        """The values now, behind the work on the default stream."""
-        copy = ctypes.create_string_buffer(self._bytes.value)
-        self._driver.call("cuMemcpyDtoH_v2", copy, self._address, self._bytes)
-        return array("f", copy.raw).tolist()
+class Stream:
+    """The legacy default stream, or a new one that does not wait for it and is never destroyed."""
+
+    def __init__(self, driver: Driver, *, new: bool = False) -> None:
+        self._driver = driver
+        self.ptr = _LEGACY_DEFAULT_STREAM
+        if new:
+            self.ptr = driver.get(c_void_p, "cuStreamCreate", _NON_BLOCKING)
+
+    def call(self, name: str, *arguments: object) -> None:
+        """Call a function whose last argument is the stream."""
+        self._driver.call(name, *arguments, c_void_p(self.ptr))
+
+    def synchronize(self) -> None:
+        self.call("cuStreamSynchronize")
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        self.call("cuMemcpyDtoDAsync_v2", c_uint64(target), c_uint64(source), c_size_t(size))
+
+    def delay(self, seconds: float) -> None:
+        """Hold up the later work on this stream, as a slow kernel would."""
+        microseconds = c_void_p(round(seconds * 1e6))
+        self._driver.call("cuLaunchHostFunc", c_void_p(self.ptr), libc.usleep, microseconds)
+
+    @contextmanager
+    def capture(self, step: Callable[[], object]) -> Iterator[Callable[[], None]]:
+        """Capture what `step` queues here, and give a function that replays it in the block."""
+        driver, graph = self._driver, c_void_p()
+        driver.call("cuStreamBeginCapture_v2", c_void_p(self.ptr), _CAPTURE_MODE_GLOBAL)
+        step()
+        driver.call("cuStreamEndCapture", c_void_p(self.ptr), byref(graph))
+        executable = driver.get(c_void_p, "cuGraphInstantiateWithFlags", graph, c_uint64(0))
+        driver.call("cuGraphDestroy", graph)
+        yield partial(self.call, "cuGraphLaunch", c_void_p(executable))
+        self.synchronize()
+        driver.call("cuGraphExecDestroy", c_void_p(executable))

@@ -12,14 +12,15 @@ import math
 import os
 import signal
 import sys
-from array import array
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
 import orthostrat
 from orthostrat import _core
+from orthostrat._cli.bench.patterns import DTYPES
 from orthostrat._cli.doctor import cuda
+from orthostrat._cli.doctor.memory import GpuMemory, HostMemory, Tensor
 from orthostrat._cli.doctor.mpi import LAUNCH, family_of
 from orthostrat._interop import libraries
 from orthostrat._launch import processes
@@ -50,7 +51,7 @@ def _file_of(library: ctypes.CDLL, symbol: str) -> str:
     return os.path.realpath(os.fsdecode(info[0] or b""))
 
 
-def _is_absent(library: str) -> bool:
+def is_absent(library: str) -> bool:
     """Whether the loader finds no such library, as opposed to one that it cannot load."""
     try:
         ctypes.CDLL(library)
@@ -70,12 +71,11 @@ def _orthostrat() -> None:
 
 
 def _driver() -> None:
-    if _is_absent(cuda.LIBRARY):
+    if is_absent(cuda.LIBRARY):
         raise _MissingError
     driver = cuda.Driver()
     _report(path=_file_of(driver.library, "cuInit"))
-    code = driver.get(ctypes.c_int, "cuDriverGetVersion")
-    version = f"{code // 1000}.{code % 1000 // 10}"
+    version = driver.version()
     _report(summary=f"for CUDA {version}", version=version)
 
 
@@ -84,16 +84,12 @@ def _gpus() -> None:
     devices = [driver.describe(index) for index in range(driver.start())]
     if not devices:
         raise _MissingError
-
-    def model(device: dict[str, Any]) -> str:
-        size, capability = device["memory_bytes"] / 2**30, device["compute_capability"]
-        return f"{device['name']}, {size:.0f} GiB, compute capability {capability}"
-
-    lines = [f"{len(list(run))} x {text}" for text, run in itertools.groupby(devices, model)]
+    models = itertools.groupby(devices, cuda.model_of)
+    lines = [f"{len(list(run))} x {text}" for text, run in models]
     _report(summary="\n".join(lines), details={"devices": devices})
 
 
-def _loaded_nccl() -> tuple[str, str]:
+def loaded_nccl() -> tuple[str, str]:
     """The version and file of the NCCL that a collective would use in this process."""
     code = _core._nccl_version()
     library = ctypes.CDLL(
@@ -106,9 +102,9 @@ def _nccl() -> None:
     named, bundled = libraries.nccl_paths()
     _report(path=os.fsdecode(named or bundled) or None)
     try:
-        version, path = _loaded_nccl()
+        version, path = loaded_nccl()
     except orthostrat.BackendError:
-        if not (named or bundled) and _is_absent(_NCCL):
+        if not (named or bundled) and is_absent(_NCCL):
             raise _MissingError from None
         raise
     in_wheel = bundled and os.path.samefile(bundled, path)
@@ -122,7 +118,7 @@ def _nvrtc() -> None:
     try:
         major, minor, loaded = _core._nvrtc()
     except orthostrat.BackendError:
-        if not bundled and all(map(_is_absent, _NVRTC)):
+        if not bundled and all(map(is_absent, _NVRTC)):
             raise _MissingError from None
         raise
     version, path = f"{major}.{minor}", os.path.realpath(os.fsdecode(loaded))
@@ -204,7 +200,7 @@ def _framework(name: str, built_for: Callable[[Any], str | None]) -> None:
     )
     try:
         ctypes.CDLL(_NCCL, os.RTLD_NOLOAD)
-        version, path = _loaded_nccl()
+        version, path = loaded_nccl()
     except (OSError, orthostrat.BackendError):
         pass  # It has loaded none that we would take.
     else:
@@ -213,17 +209,18 @@ def _framework(name: str, built_for: Callable[[Any], str | None]) -> None:
     _report(summary=summary, details={"cuda": cuda_version, "nccl": nccl})
 
 
-def _all_reduce(backend: str, place: Callable[["array[float]"], Any]) -> None:
-    """`place` turns values into a tensor with `tolist`, in the memory that the backend carries."""
+def _all_reduce(backend: str) -> None:
     orthostrat.init(backend)
     world = orthostrat.get_group()
     if world.nranks != 2:
         raise orthostrat.BackendError(f"2 ranks were started, but the job has {world.nranks}")
     indices = range(_TRIAL_ELEMENTS)
-    tensor = place(array("f", [(world.rank + 1) * (index + 1) for index in indices]))
+    memory = GpuMemory(orthostrat.get_local_rank()) if backend == "nccl" else HostMemory()
+    dtype = DTYPES["float32"]
+    tensor = Tensor(memory, dtype, dtype.pack([(world.rank + 1) * (i + 1) for i in indices]))
     world.all_reduce(tensor, sync_op=False).synchronize()
     factor = sum(range(1, world.nranks + 1))
-    for index, value in zip(indices, tensor.tolist(), strict=True):
+    for index, value in zip(indices, dtype.unpack(tensor.read()[0]), strict=True):
         if value != factor * (index + 1):
             raise orthostrat.BackendError(
                 f"wrong sum on rank {world.rank}: element {index} is {value:g}, "
@@ -239,7 +236,7 @@ def _try_mpi() -> NoReturn:
     if launch := shlex.split(os.environ.pop(LAUNCH, "")):
         # mpiexec replaces this process, so that it too dies with the doctor.
         os.execv(launch[0], [*launch, *sys.orig_argv])
-    _all_reduce("mpi", lambda values: values)
+    _all_reduce("mpi")
     _report(status="ok")
     sys.exit()  # MPI finalises in exit handlers, which `main` would skip.
 
@@ -258,10 +255,8 @@ _PROBES: dict[str, Callable[[], object]] = {
     "paddle": lambda: _framework("paddle", _paddle_cuda),
     "cupy": lambda: _framework("cupy", _cupy_cuda),
     "jax": lambda: _framework("jax", _jax_cuda),
-    "try_shm": lambda: _all_reduce("shm", lambda values: values),
-    "try_nccl": lambda: _all_reduce(
-        "nccl", lambda values: cuda.DeviceArray(values, orthostrat.get_local_rank())
-    ),
+    "try_shm": lambda: _all_reduce("shm"),
+    "try_nccl": lambda: _all_reduce("nccl"),
     "try_mpi": _try_mpi,
 }
 
