@@ -1,9 +1,12 @@
 """All-reduce on GPUs: us, torch.distributed and a bare C loop, on one NCCL and in one run.
 
 Run it with no launcher. It starts jobs of 2 and 4 ranks, which share GPUs if there are too few.
+Each job prints its rows as it measures them, and is stopped when its share of the time is up.
 """
 
+import argparse
 import ctypes
+import math
 import os
 import statistics
 import subprocess
@@ -21,6 +24,9 @@ import orthostrat
 HERE = Path(__file__).resolve().parent
 # Few enough that no queue of NCCL's or the driver's fills, which would time the device instead.
 CALLS = 32
+# For a job. It imports torch, makes four communicators and runs 4,200 small all-reduces on 2 ranks
+# or 840 on 4. At 10 and 40 ms each on a shared GPU, that comes to about 70 s.
+LEAST_SECONDS, MOST_SECONDS = 20, 200
 Loop = Callable[[torch.Tensor, int], object]
 
 
@@ -118,10 +124,23 @@ def run_rank(bare_path: str) -> None:
     dist.destroy_process_group()
 
 
-def main() -> None:
-    gpus = torch.cuda.device_count()
-    if not gpus:
+def run_job(bare: str, ranks: int, seconds: float) -> str:
+    """Returns what went wrong, if anything did."""
+    if seconds < LEAST_SECONDS:
+        return "left out, as no time was left"
+    sharing = ["--share-gpu"] * (torch.cuda.device_count() < ranks)
+    launcher = [sys.executable, "-m", "orthostrat", "run", "-n", str(ranks), *sharing]
+    try:
+        code = subprocess.run([*launcher, __file__, "--bare", bare], timeout=seconds).returncode
+    except subprocess.TimeoutExpired:
+        return f"stopped after {seconds:.0f} s, so its last rows are left out"
+    return f"failed with code {code}" if code else ""
+
+
+def main(deadline: float) -> None:
+    if not torch.cuda.device_count():
         sys.exit("torch finds no GPU")
+    problems = []
     with tempfile.TemporaryDirectory() as folder:
         bare = f"{folder}/bare_nccl.so"
         options = ["-O2", "-shared", "-fPIC", f"-I{HERE.parent / 'csrc'}", "-o", bare]
@@ -129,16 +148,14 @@ def main() -> None:
             [os.environ.get("CC", "cc"), *options, HERE / "common/bare_nccl.c"], check=True
         )
         for ranks in (2, 4):
-            launcher = [
-                "-m",
-                "orthostrat",
-                "run",
-                "-n",
-                str(ranks),
-                *["--share-gpu"] * (gpus < ranks),
-            ]
-            subprocess.run([sys.executable, *launcher, __file__, bare], check=True, timeout=200)
+            if problem := run_job(bare, ranks, min(MOST_SECONDS, deadline - time.time())):
+                problems.append(f"The job of {ranks} ranks: {problem}.")
+    sys.exit("\n".join(problems) or 0)
 
 
 if __name__ == "__main__":
-    run_rank(sys.argv[1]) if sys.argv[1:] else main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--deadline", type=float, default=math.inf, help="as `date +%%s` says it")
+    parser.add_argument("--bare", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    run_rank(arguments.bare) if arguments.bare else main(arguments.deadline)

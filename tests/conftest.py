@@ -39,7 +39,7 @@ for number, handler in {
 
 
 def pytest_addoption(parser):
-    parser.addoption("--real-gpus", action="store_true", help="only the gpus tests; none may skip")
+    real_gpus.pytest_addoption(parser)
 
 
 def pytest_configure(config):

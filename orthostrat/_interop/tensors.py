@@ -144,9 +144,8 @@ def export(tensor: Any, stream: int | None) -> tuple[object, bool | str]:
         ) from None
 
 
-def _cupy_stream(device: Any) -> Any:
+def _cupy_stream(cuda: Any, device: Any) -> Any:
     """An array's interface names the stream of the current device, which need not be its own."""
-    cuda = sys.modules["cupy"].cuda
     try:
         return cuda.get_current_stream(device.id)
     except TypeError:  # Before CuPy 13.
@@ -164,7 +163,7 @@ def current_stream(tensor: Any) -> int | None:
         paddle, index = sys.modules["paddle"], tensor.place.gpu_device_id()
         return stream_handle(paddle.device.current_stream(paddle.CUDAPlace(index)))
     if framework == "cupy":
-        return stream_handle(_cupy_stream(tensor.device))
+        return stream_handle(_cupy_stream(sys.modules[framework].cuda, tensor.device))
     # With DLPack alone, its producer has been asked to make it ready on the default stream.
     interface = None if framework in _JAX else _cuda_interface(tensor)
     stream: int | None = interface.get("stream") if interface else _LEGACY_DEFAULT_STREAM

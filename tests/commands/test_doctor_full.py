@@ -271,6 +271,6 @@ def test_the_known_values_agree_with_numpy(members):
 
 @pytest.mark.gpus(1)
 def test_on_real_gpus():
-    report, failures = examine(clean_environ(), command=[sys.executable, *FULL[2:]])
+    report, failures = examine(os.environ, command=[sys.executable, *FULL[2:]])
     print(json.dumps(report, indent=1))
     assert (failures, report["memory"]) == ({}, "gpu")

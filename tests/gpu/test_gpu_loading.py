@@ -38,4 +38,5 @@ def test_one_copy_of_nccl_serves_us_and_torch_distributed(order):
     command = [sys.executable, "-c", SCRIPT, *order.split()]
     result = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=100)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.splitlines()[-1] == "1 [4.0, 4.0, 4.0, 4.0] False"
+    # NCCL's version line is not flushed, so it may come last.
+    assert "1 [4.0, 4.0, 4.0, 4.0] False" in result.stdout.splitlines(), result.stdout
