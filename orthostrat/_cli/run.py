@@ -68,6 +68,11 @@ def add_parser(commands: Any) -> None:
     add("-n", dest="size", metavar="N", type=_size_option, required=True, help="number of ranks")
     for name in ("--nproc-per-node", "--nproc_per_node", "--np", "--ntasks"):  # Other launchers'.
         add(name, type=_refuse_size_option, help=argparse.SUPPRESS)
+    add(
+        "--torch-backend",
+        action="store_true",
+        help='use orthostrat where the script asks torch.distributed for "gloo" or "nccl"',
+    )
     add("--keep-going", action="store_true", help="leave the other ranks running when one fails")
     add("--share-gpu", action="store_true", help="let ranks share a GPU under NCCL, for testing")
     add(
@@ -161,6 +166,8 @@ def _supervise(command: list[str], options: argparse.Namespace) -> int:
     environ.setdefault("OMP_NUM_THREADS", str(max(1, processes.usable_cores() // options.size)))
     if options.record is not None:
         environ["ORTHOSTRAT_RECORD_DIR"] = os.path.abspath(options.record)
+    if options.torch_backend:
+        environ["ORTHOSTRAT_TORCH_BACKEND"] = "1"
     forwarder = OutputForwarder()
     supervisor = _ScriptSupervisor(command, options, forwarder)
     try:
@@ -176,14 +183,32 @@ def _supervise(command: list[str], options: argparse.Namespace) -> int:
     return code
 
 
+def _require_torch_plugin(parser: argparse.ArgumentParser) -> None:
+    """Unless torch loads our entry point, the script would use Gloo or NCCL in silence."""
+    from importlib.metadata import entry_points  # Slow to import.
+
+    needs = "--torch-backend needs torch to load orthostrat as it is imported"
+    if (autoload := os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1")) != "1":
+        parser.error(f"{needs}, but TORCH_DEVICE_BACKEND_AUTOLOAD is {autoload!r}; unset it")
+    if not entry_points(group="torch.backends", name="orthostrat"):
+        parser.error(f"{needs}, but orthostrat is not installed; install it with pip")
+
+
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    if options.torch_backend:
+        _require_torch_plugin(parser)
     return _launch(_command(parser, options), options)
 
 
 def launch(command: list[str], size: int) -> int:
     """Run a command as `orthostrat run -n size` runs a script, and return the exit code."""
     options = argparse.Namespace(
-        size=size, keep_going=False, share_gpu=False, record=None, grace=_GRACE_SECONDS
+        size=size,
+        keep_going=False,
+        share_gpu=False,
+        torch_backend=False,
+        record=None,
+        grace=_GRACE_SECONDS,
     )
     return _launch(command, options)
 

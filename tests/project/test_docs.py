@@ -51,6 +51,7 @@ def test_sessions_print_what_they_show(page, tmp_path):
     [
         pytest.param(script, id=f"{page.name}-{index}")
         for page in PAGES
+        if page.name != "tools.md"  # tests/torch_adapter/test_tool_recipes.py runs these.
         for index, script in enumerate(blocks(page, "python"))
     ],
 )
