@@ -418,3 +418,12 @@ def test_a_rank_keeps_only_so_many_of_a_peers_tensors_mapped():
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if ARENA in line]
     spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines]
     assert sum(end - start for start, end in spans) == (600 + 512) << 16
+
+
+@pytest.mark.ranks(2)
+def test_mapping_a_peers_output_does_not_unmap_an_input_that_looks_freed():
+    untouched, out = shared(LARGE), shared(LARGE)
+    out[:] = 1
+    orthostrat.get_group().all_reduce(untouched, out=out)
+    assert not out.any()
+    assert count_mapped_arenas() == 2
