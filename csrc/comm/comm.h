@@ -42,6 +42,11 @@ struct ost_comm {
     /* For the Python layer too: its thread that is in a blocking collective, on the CPU and on a
      * device. */
     const void *blocked_threads[2];
+    /* And for its barriers and objects; see python/collectives/control_link.h. */
+    bool is_control;     /* it is a control link's, whose calls are not compared */
+    bool borrows_device; /* they may bypass the store though it has no device link itself */
+    bool has_left_store; /* they go through another backend now */
+    uint64_t control_id; /* of the control link's communicator, once they have asked for it */
 
     /* Under the job's lock. */
     ost_comm *next_in_bucket;

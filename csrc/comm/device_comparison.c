@@ -22,7 +22,7 @@ static int32_t count_lanes(const ost_link *link)
 size_t ost_comparison_bytes(const ost_link *link)
 {
     if (!link->backend->on_device || !link->comm->job->settings.check || link->size == 1 ||
-        link->kind == OST_LINK_NO_RENDEZVOUS)
+        link->kind == OST_LINK_NO_RENDEZVOUS || link->comm->is_control)
         return 0;
     const int32_t sharers = link->kind == OST_LINK_SHM ? link->size : 1;
     return sizeof(ost_histories) + (size_t)(sharers * count_lanes(link)) * sizeof(ost_history);

@@ -73,7 +73,8 @@ static ost_status make_link(const ost_request *request, bool pairwise, int32_t p
     for (int32_t i = 0; pairwise && i < size; i++)
         link->tag = ost_hash_add(link->tag, (uint64_t)link->members[i].rank);
     ost_record_link_opened(link, request);
-    ost_unhandled_note_connection(comm->id, link->backend->on_device);
+    if (!comm->is_control)
+        ost_unhandled_note_connection(comm->id, link->backend->on_device);
     choose_rendezvous(link);
     *made = add_link(link);
     return OST_OK;
@@ -151,6 +152,15 @@ ost_status ost_link_find(const ost_request *request, ost_link **found, ost_error
         OST_TRY(make_any_source_link(request, &routes->any_source, error));
     *found = routes->any_source;
     return OST_OK;
+}
+
+bool ost_comm_has_device_link(ost_comm *comm)
+{
+    ost_comm_lock(comm);
+    const ost_link *link = comm->device_routes.whole;
+    const bool is_connected = link && link->ready && link->transport;
+    ost_comm_unlock(comm);
+    return is_connected;
 }
 
 bool ost_link_awaits(const ost_link *link, const ost_request *request, int32_t member)

@@ -78,6 +78,9 @@ OST_CHECKED ost_status ost_link_find(const ost_request *request, ost_link **foun
 OST_CHECKED ost_status ost_link_find_pair(const ost_request *request, int32_t peer,
                                           ost_link **found, ost_error *error);
 
+/* Whether all members are connected on their devices. This one takes the lock itself. */
+bool ost_comm_has_device_link(ost_comm *comm);
+
 /* Whether the blocked `request` is known to be waiting for the link's member `member`. */
 bool ost_link_awaits(const ost_link *link, const ost_request *request, int32_t member);
 

@@ -82,6 +82,12 @@ def _match(offers: list[list[_Offer]]) -> list[int] | None:
     return pick(lambda each: each.is_overdue)
 
 
+def _new_group(ranks: list[int], channel: str) -> Group:
+    group = _core.new_group(ranks, channel=channel)
+    group._borrow_device()
+    return group
+
+
 def _fail(group: Group) -> None:
     group._abort()
     group.close()
@@ -149,7 +155,7 @@ class Channels:
                 self._reset(CheckpointError(_INTERRUPTED))
 
     def _open_control(self) -> Group:
-        self._control = self._control or _core.new_group(self._ranks, channel="checkpoint")
+        self._control = self._control or _new_group(self._ranks, "checkpoint")
         return self._control
 
     def _reset(self, error: Exception) -> None:
@@ -218,9 +224,7 @@ class Channels:
     def _assign(self, call: _Call, number: int) -> None:
         with self._changed:
             self._taken.add(number)
-            group = self._idle.pop(number, None) or _core.new_group(
-                self._ranks, channel=f"checkpoint {number}"
-            )
+            group = self._idle.pop(number, None) or _new_group(self._ranks, f"checkpoint {number}")
             if call in self._waiting:
                 self._waiting.remove(call)
                 call.outcome = Channel(number, group)

@@ -16,6 +16,7 @@ from orthostrat import Group, _job
 from orthostrat._interop import torch_backend_private, torch_devices_private, torch_private
 from orthostrat._interop.frameworks import TORCH_BACKEND, alias_methods
 from orthostrat.torch._devices import takes_cpu_tensors
+from orthostrat.torch._nccl import memory_pools
 from orthostrat.torch._per_device.device_backend import DeviceBackend
 from orthostrat.torch._tags import TagChannels
 from orthostrat.torch._work import FutureCompleter, await_callbacks
@@ -80,7 +81,7 @@ class GroupBase(PythonGroup):
     """The methods' names and arguments are torch's."""
 
     # Before 2.16, torch reads these from the process group, which stands for each device's backend.
-    supports_shrinking = supports_tensor_alloc = supports_time_estimate = False
+    supports_shrinking = supports_time_estimate = False
     options = None
 
     @property
@@ -109,6 +110,7 @@ class GroupBase(PythonGroup):
         self._nccl_config = nccl_config
         self._tags = TagChannels(group, nccl_config)
         self._completer = FutureCompleter()
+        self._pools = memory_pools.RegisteredPools(group)
         self._name = self._description = ""
         self._splits = 0
         self._device_backend = None
@@ -150,6 +152,21 @@ class GroupBase(PythonGroup):
     def get_timeout(self) -> timedelta:
         return as_timedelta(self._group.timeout)
 
+    @property
+    def mem_allocator(self) -> Any:
+        """NCCL's allocator, for a `torch.cuda.MemPool`."""
+        return memory_pools.allocator()
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    def register_mem_pool(self, pool: Any, symm: bool = False) -> None:
+        """All members call it. `symm` changes only speed on torch's NCCL, and nothing here."""
+        self._pools.register(pool)
+
+    def deregister_mem_pool(self, pool: Any) -> None:
+        self._pools.deregister(pool)
+
     def set_timeout(self, timeout: timedelta) -> None:
         seconds = _seconds(timeout)
         for group in self._tags.groups():
@@ -168,6 +185,7 @@ class GroupBase(PythonGroup):
                 group.close()
             elif self._on_shutdown:
                 group.close()
+                self._pools.clear()
                 await_callbacks(self._completer.unfinished())
         if self._on_shutdown:
             self._on_shutdown()

@@ -55,7 +55,7 @@ def ranks(tmp_path_factory):
     folders = ("base", "layout", "op", "record", "bootstrap", "diagnose", "comm")
     sources = [path for folder in folders for path in CSRC.glob(f"{folder}/*.c")]
     sources = [path for path in sources if not path.name.startswith(unused)]
-    sources += [CSRC / "backends/store/store.c", NATIVE / "many_ranks.c"]
+    sources += [*CSRC.glob("backends/store/*.c"), NATIVE / "many_ranks.c"]
     flags = ["-shared", "-fPIC", "-Wl,-z,lazy", "-D_GNU_SOURCE", f"-I{CSRC}", "-o", library]
     subprocess.run(["cc", *flags, *sources], check=True, timeout=120)
     # Lazily, since what only failures and shared memory need is missing.

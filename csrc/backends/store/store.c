@@ -2,20 +2,23 @@
 
 #include <stdlib.h>
 
+#include "backends/store/bypass.h"
 #include "comm/route.h"
 #include "op/call.h"
 #include "op/reduce.h"
 
 /* A member's message holds its call, its peer counts if the call is uneven, and the data that it
  * sends. The reply holds all members' data, in their order. The two ranks of a pair only exchange
- * calls. */
+ * calls. A header's second value is a vote on the bypass, or its outcome. */
 enum { TAG_CALL, TAG_REPLY, TAG_SEND, TAG_RECV };
+_Static_assert((int)TAG_RECV < OST_STORE_TAG_RECALL, "the bypass needs a tag of its own");
 
 struct ost_transport {
     ost_transport_params params;
     bool written[2];         /* for the oldest request of each lane */
     ost_oob_message *probed; /* the call of a send that no receive has taken yet */
     int32_t arrivals;
+    ost_store_bypass bypass;
     ost_oob_message *messages[]; /* on the first member: each member's */
 };
 
@@ -64,8 +67,9 @@ static ost_oob_message *write_call(const ost_transport_params *params, const ost
     }
     const size_t head = head_bytes(&call, params->size);
     const size_t sent = request->compare_only ? 0 : op->send.count * op->dtype.size;
-    const ost_oob_header header = {.tag = ost_session_tag(params->session_id, kind),
-                                   .values = {(uint64_t)params->position}};
+    const ost_oob_header header = {
+        .tag = ost_session_tag(params->session_id, kind),
+        .values = {(uint64_t)params->position, ost_store_bypass_vote(request)}};
     ost_oob_message *message = ost_oob_message_new(params->members[to].rank, header, head + sent);
     if (!message)
         return NULL;
@@ -143,27 +147,39 @@ static ost_status deliver(const ost_request *request, const ost_oob_message *rep
     return OST_OK;
 }
 
-static ost_status reply_to_all(const ost_transport *transport, const ost_request *request,
-                               ost_error *error)
+static uint64_t count_votes(const ost_transport *transport)
+{
+    uint64_t highest = 0;
+    for (int32_t member = 0; member < transport->params.size; member++)
+        if (transport->messages[member]->header.values[1] > highest)
+            highest = transport->messages[member]->header.values[1];
+    return highest;
+}
+
+static ost_status reply_to_all(ost_transport *transport, ost_request *request, ost_error *error)
 {
     const ost_transport_params *params = &transport->params;
     OST_TRY(compare_calls(transport, error));
-    const ost_oob_header header = {.tag = ost_session_tag(params->session_id, TAG_REPLY)};
-    ost_oob_message *reply = ost_oob_message_new(0, header, concatenate_data(transport, NULL));
+    const ost_oob_header header = {.tag = ost_session_tag(params->session_id, TAG_REPLY),
+                                   .values[1] = count_votes(transport)};
+    const bool bypasses =
+        ost_store_bypass_settle(&transport->bypass, params, request, header.values[1]);
+    ost_oob_message *reply =
+        ost_oob_message_new(0, header, bypasses ? 0 : concatenate_data(transport, NULL));
     if (!reply)
         return ost_fail_memory(error);
-    concatenate_data(transport, reply->body);
+    if (!bypasses)
+        concatenate_data(transport, reply->body);
     for (int32_t member = 1; member < params->size; member++)
         ost_oob_send(params->oob, params->members[member].rank, header, reply->body,
                      reply->body_bytes);
-    const ost_status status = deliver(request, reply, error);
+    const ost_status status = bypasses ? OST_OK : deliver(request, reply, error);
     free(reply);
     return status;
 }
 
 /* For the first member of a collective: waits for every member's call, and then replies to all. */
-static ost_step advance_as_root(ost_transport *transport, const ost_request *request,
-                                ost_error *error)
+static ost_step advance_as_root(ost_transport *transport, ost_request *request, ost_error *error)
 {
     const ost_transport_params *params = &transport->params;
     const uint64_t tag = ost_session_tag(params->session_id, TAG_CALL);
@@ -187,7 +203,9 @@ static ost_step advance_as_root(ost_transport *transport, const ost_request *req
     }
     const ost_status status = reply_to_all(transport, request, error);
     drop_messages(transport);
-    return status == OST_OK ? OST_STEP_FINISHED : OST_STEP_FAILED;
+    if (status != OST_OK)
+        return OST_STEP_FAILED;
+    return transport->bypass.is_agreed ? OST_STEP_ADVANCED : OST_STEP_FINISHED;
 }
 
 static ost_status compare_transfer(const ost_transport_params *params, const ost_request *request,
@@ -203,8 +221,7 @@ static ost_status compare_transfer(const ost_transport_params *params, const ost
 }
 
 /* For the other members, and for both ranks of a pair: sends one message and receives one. */
-static ost_step advance_as_peer(ost_transport *transport, const ost_request *request,
-                                ost_error *error)
+static ost_step advance_as_peer(ost_transport *transport, ost_request *request, ost_error *error)
 {
     const ost_transport_params *params = &transport->params;
     const bool receives = request->op.kind == OST_RECV;
@@ -221,6 +238,11 @@ static ost_step advance_as_peer(ost_transport *transport, const ost_request *req
     transport->written[receives] = !message;
     if (!message)
         return OST_STEP_BLOCKED;
+    if (!params->pairwise &&
+        ost_store_bypass_settle(&transport->bypass, params, request, message->header.values[1])) {
+        free(message);
+        return OST_STEP_ADVANCED;
+    }
     const ost_status status = params->pairwise ? compare_transfer(params, request, message, error)
                                                : deliver(request, message, error);
     free(message);
@@ -235,6 +257,9 @@ static ost_step advance(ost_transport *transport, ost_request *request, ost_erro
         ost_route_refuse_tensors(request->comm->job, error);
         return OST_STEP_FAILED;
     }
+    const ost_step step = ost_store_bypass_advance(&transport->bypass, &transport->params, request);
+    if (step != OST_STEP_ADVANCED)
+        return step;
     return transport->params.pairwise || transport->params.position > 0
                ? advance_as_peer(transport, request, error)
                : advance_as_root(transport, request, error);

@@ -19,6 +19,11 @@ const ost_backend *ost_py_inter_node_backend(const char *name)
                                        : &ost_store_backend;
 }
 
+bool ost_py_begins_on_store(const ost_backend *inter_node)
+{
+    return inter_node && inter_node != &ost_mpi_backend;
+}
+
 static PyObject *bind_mpi(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs)
 {
     static char *keywords[] = {"path",     "handle_bytes",   "world",       "errors_return",

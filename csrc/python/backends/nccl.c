@@ -6,7 +6,6 @@
 #include "device/device.h"
 #include "device/staging.h"
 #include "python/args.h"
-#include "python/backends/nccl_memory.h"
 #include "python/errors.h"
 
 _Static_assert(sizeof(ost_nccl_options) <= OST_OPTIONS_BYTES,
@@ -104,6 +103,21 @@ int ost_py_device_options(PyObject *config, char bytes[OST_OPTIONS_BYTES])
     memset(bytes, 0, OST_OPTIONS_BYTES);
     memcpy(bytes, &options, sizeof options);
     return result;
+}
+
+/* One channel takes the least memory. The network is the one that the group has chosen. */
+void ost_py_device_control_options(const ost_comm *user, char bytes[OST_OPTIONS_BYTES])
+{
+    enum { LIMITS_CHANNELS_SINCE = 21700 };
+    ost_nccl_options options;
+    ost_nccl_options_init(&options);
+    if (ost_nccl_version() >= LIMITS_CHANNELS_SINCE)
+        options.numbers.minCTAs = options.numbers.maxCTAs = 1;
+    if (user->has_options)
+        memcpy(options.net_name, user->options + offsetof(ost_nccl_options, net_name),
+               sizeof options.net_name);
+    memset(bytes, 0, OST_OPTIONS_BYTES);
+    memcpy(bytes, &options, sizeof options);
 }
 
 ost_status ost_py_staging_begin(ost_request *request, ost_py_staging **made, ost_error *error)

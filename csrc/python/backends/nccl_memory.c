@@ -2,6 +2,7 @@
 
 #include "backends/nccl/registration.h"
 #include "device/driver.h"
+#include "python/backends/backends.h"
 #include "python/errors.h"
 #include "python/gil.h"
 

@@ -5,9 +5,6 @@
 #include "comm/comm.h"
 #include "python/tensor/buffer.h"
 
-/* In nccl.c. Loads NCCL, unless that has been done. */
-int ost_py_device_load(void);
-
 /* Loads NCCL, and raises if it cannot register buffers. */
 int ost_py_check_registration(void);
 

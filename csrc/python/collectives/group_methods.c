@@ -12,6 +12,7 @@
 #include "comm/submit.h"
 #include "python/args.h"
 #include "python/collectives/connect.h"
+#include "python/collectives/control_link.h"
 #include "python/collectives/entry.h"
 #include "python/collectives/objects.h"
 #include "python/errors.h"
@@ -156,7 +157,11 @@ static PyObject *connect(PARAMETERS)
 
 static PyObject *close_group(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
-    if (ost_py_group_close((ost_py_group *)self) < 0)
+    ost_comm *comm = ((ost_py_group *)self)->comm;
+    ost_comm_retain(comm);
+    const bool failed = ost_py_group_close((ost_py_group *)self) < 0 || ost_control_close(comm) < 0;
+    ost_comm_release(comm);
+    if (failed)
         return NULL;
     ost_py_work_reclaim();
     Py_RETURN_NONE;
@@ -165,6 +170,13 @@ static PyObject *close_group(PyObject *self, PyObject *Py_UNUSED(ignored))
 static PyObject *abort_group(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
     ost_abort(((ost_py_group *)self)->comm);
+    Py_RETURN_NONE;
+}
+
+/* For a group that carries only barriers and objects, among ranks that train on GPUs. */
+static PyObject *borrow_device(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    ((ost_py_group *)self)->comm->borrows_device = true;
     Py_RETURN_NONE;
 }
 
@@ -305,6 +317,7 @@ static PyMethodDef methods[] = {
      "and\n"
      "how long it waited for each member on its host. Nothing is sent."},
     {"_abort", abort_group, METH_NOARGS, NULL},
+    {"_borrow_device", borrow_device, METH_NOARGS, NULL},
     {"_recv_any", recv_any, METH_O, NULL},
     {"_set_timeout", set_timeout, METH_O, NULL},
     {"_with_timeout", with_timeout, METH_O, NULL},

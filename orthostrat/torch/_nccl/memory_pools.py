@@ -28,9 +28,13 @@ class RegisteredPools:
     def register(self, pool: Any) -> None:
         """Registers the pool's new segments on all members, or on none."""
         known = self._addresses.get(pool, [])
-        segments = [each for each in pool.snapshot() if each["address"] not in known]
+        segments = pool.snapshot()
         device = segments[0]["device"] if segments else torch.cuda.current_device()
-        ranges = tuple((each["address"], each["total_size"]) for each in segments)
+        ranges = tuple(
+            (each["address"], each["total_size"])
+            for each in segments
+            if each["address"] not in known
+        )
         if self._group.nranks > 1 and _core._register_buffers(self._group, device, ranges):
             known += [address for address, _ in ranges]
         self._addresses[pool] = known

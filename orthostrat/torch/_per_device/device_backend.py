@@ -19,7 +19,8 @@ from orthostrat._interop.frameworks import TORCH_BACKEND, alias_methods
 _FORWARDED = """abort all_gather_single all_gather_single_coalesced all_to_all_single allgather
     allgather_coalesced allreduce allreduce_coalesced alltoall barrier broadcast gather
     gather_single recv recv_anysource reduce reduce_scatter reduce_scatter_single
-    reduce_scatter_single_coalesced scatter send set_timeout shutdown"""
+    reduce_scatter_single_coalesced scatter send set_timeout shutdown
+    register_mem_pool deregister_mem_pool"""
 # A batch is the same on every device.
 _ANY_DEVICE = torch.device("cpu")
 _Base: Any = torch_devices_private.Backend
@@ -41,6 +42,10 @@ class DeviceBackend(_Base):  # type: ignore[misc]
     @property
     def options(self) -> Any:
         return _Base.Options(TORCH_BACKEND, self._ours.get_timeout())
+
+    @property
+    def mem_allocator(self) -> Any:
+        return self._ours.mem_allocator
 
     def getBackendName(self) -> str:
         return TORCH_BACKEND
