@@ -10,7 +10,7 @@
 #include <fenv.h>
 #endif
 
-static void (*_Atomic vector_loops)(const ost_reduction *) = ost_reduce_portable;
+static void (*_Atomic vector_loops)(const ost_reduction *, size_t) = ost_reduce_portable;
 
 #ifdef __x86_64__
 /* A framework may have turned on flush-to-zero, and in one rank only. */
@@ -20,7 +20,7 @@ static void reduce_in_default_mode(const ost_reduction *reduction)
     const bool differs = (mode & ~(unsigned)_MM_EXCEPT_MASK) != default_mode;
     if (differs)
         _mm_setcsr(default_mode);
-    vector_loops(reduction);
+    vector_loops(reduction, 0);
     if (differs)
         _mm_setcsr(mode);
 }
@@ -31,28 +31,35 @@ static bool has_avx2_and_f16c(void)
     __get_cpuid(1, &eax, &ebx, &ecx, &edx);
     return __builtin_cpu_supports("avx2") && (ecx & bit_F16C);
 }
+
+static bool has_avx512(void)
+{
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq");
+}
 #else
 static void reduce_in_default_mode(const ost_reduction *reduction)
 {
     fenv_t mode;
     fegetenv(&mode);
     fesetenv(FE_DFL_ENV);
-    vector_loops(reduction);
+    vector_loops(reduction, 0);
     fesetenv(&mode);
 }
 #endif
 
-const char *ost_reduce_choose(bool portable)
+size_t ost_reduce_choose(size_t vector_bytes)
 {
 #ifdef __x86_64__
-    if (!portable && has_avx2_and_f16c()) {
-        vector_loops = ost_reduce_avx2;
-        return "avx2";
+    if (vector_bytes >= 32 && has_avx2_and_f16c()) {
+        const bool is_wider = vector_bytes >= 64 && has_avx512();
+        vector_loops = is_wider ? ost_reduce_avx512 : ost_reduce_avx2;
+        return is_wider ? 64 : 32;
     }
 #endif
-    (void)portable;
+    (void)vector_bytes;
     vector_loops = ost_reduce_portable;
-    return "portable";
+    return 16;
 }
 
 /* The sum is kept in a wider type: the average of values that fit always fits. */

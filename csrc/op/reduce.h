@@ -18,9 +18,10 @@ typedef struct {
 } ost_reduction;
 
 /* Combines the inputs in their order, in the default floating-point mode, so the result is the
- * same on every processor. 16-bit floats are accumulated in float32 and rounded once. An integer
- * average is exact, truncated toward zero; integer sums and products wrap. A float max or min
- * is a NaN if any input is, and takes -0 to be below +0; its bits depend on no order or grouping.
+ * same on every processor, except that Arm and x86 make different NaNs. 16-bit floats are
+ * accumulated in float32 and rounded once. An integer average is exact, truncated toward zero;
+ * integer sums and products wrap. A float max or min is a NaN if any input is, and takes -0 to be
+ * below +0; its bits depend on no order or grouping.
  */
 void ost_reduce(const ost_reduction *reduction);
 
@@ -38,12 +39,13 @@ static inline void ost_copy(char *to, const char *from, size_t bytes)
             .scalar = OST_UINT8, .input_count = 1, .inputs = &from, .output = to, .bytes = bytes});
 }
 
-/* Chooses the fastest loops that this processor has, or the portable ones, and names them.
- * Until it is called the portable ones are used. */
-const char *ost_reduce_choose(bool portable);
+/* Chooses the widest loops that this processor has, up to `vector_bytes`, and returns their width:
+ * 64 for AVX-512, 32 for AVX2 or 16 for the portable ones, which are used until it is called. */
+size_t ost_reduce_choose(size_t vector_bytes);
 
-/* The loops that ost_reduce chooses among. They lack integer averages. */
-void ost_reduce_portable(const ost_reduction *reduction);
-void ost_reduce_avx2(const ost_reduction *reduction);
+/* The loops that ost_reduce chooses among. They start at byte `at`, and lack integer averages. */
+void ost_reduce_portable(const ost_reduction *reduction, size_t at);
+void ost_reduce_avx2(const ost_reduction *reduction, size_t at);
+void ost_reduce_avx512(const ost_reduction *reduction, size_t at);
 
 #endif

@@ -18,20 +18,13 @@ INLINE void store_float16(char *to, f32s values)
     _mm_storeu_si128((void *)to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-INLINE u32s load_uint16(const char *from)
+INLINE u32s join_halves(u32s low, u32s high)
 {
-    return (u32s)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from));
+    return (u32s)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xaa);
 }
 
-INLINE void store_uint16(char *to, u32s values)
+TARGET void ost_reduce_avx2(const ost_reduction *reduction, size_t at)
 {
-    const __m128i low = _mm256_castsi256_si128((__m256i)values);
-    const __m128i high = _mm256_extracti128_si256((__m256i)values, 1);
-    _mm_storeu_si128((void *)to, _mm_packus_epi32(low, high));
-}
-
-TARGET void ost_reduce_avx2(const ost_reduction *reduction)
-{
-    reduce_any(reduction);
+    reduce_any(reduction, at);
 }
 #endif

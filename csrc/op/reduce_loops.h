@@ -1,8 +1,9 @@
 /* The reduction loops, written once on the compiler's vector types.
  *
  * The including file first defines TARGET (the attribute that selects its instructions) and
- * VECTOR_BYTES, and afterwards the four conversions declared below. Every function is inlined
- * with a constant type and operator, which leaves one plain loop for each pair. */
+ * VECTOR_BYTES, and afterwards the three functions declared below. Every function is inlined
+ * with a constant type and operator, which leaves one plain loop for each pair. With ONLY_BLOCKS,
+ * the loops stop before the last bytes that do not fill UNROLL vectors. */
 #ifndef OST_OP_REDUCE_LOOPS_H
 #define OST_OP_REDUCE_LOOPS_H
 
@@ -15,6 +16,8 @@
 
 typedef int8_t i8s VECTOR;
 typedef uint8_t u8s VECTOR;
+typedef int16_t i16s VECTOR;
+typedef uint16_t u16s VECTOR;
 typedef int32_t i32s VECTOR;
 typedef uint32_t u32s VECTOR;
 typedef int64_t i64s VECTOR;
@@ -26,14 +29,15 @@ typedef u32s lanes; /* a vector of any of these */
 /* Each reads or writes VECTOR_BYTES / 2 bytes. */
 INLINE f32s load_float16(const char *from);
 INLINE void store_float16(char *to, f32s values);
-INLINE u32s load_uint16(const char *from);
-INLINE void store_uint16(char *to, u32s values);
+/* In each lane, the low 16 bits of `low` and the high 16 bits of `high`. */
+INLINE u32s join_halves(u32s low, u32s high);
 
 enum { UNROLL = 4 };
+#define HIGH_HALF 0xffff0000U
 
 INLINE size_t step_bytes(ost_type type)
 {
-    return type == OST_FLOAT16 || type == OST_BFLOAT16 ? VECTOR_BYTES / 2 : VECTOR_BYTES;
+    return type == OST_FLOAT16 ? VECTOR_BYTES / 2 : VECTOR_BYTES;
 }
 
 INLINE lanes choose(lanes mask, lanes a, lanes b)
@@ -41,19 +45,10 @@ INLINE lanes choose(lanes mask, lanes a, lanes b)
     return (a & mask) | (b & ~mask);
 }
 
-/* To nearest, ties to even. A NaN here came from bfloat16 inputs or is the processor's default
- * one, so its low half is zero and rounding leaves it a NaN. */
-INLINE u32s round_to_bfloat16(u32s bits)
-{
-    return (bits + 0x7fffU + (bits >> 16U & 1U)) >> 16U;
-}
-
 INLINE lanes load(ost_type type, const char *from)
 {
     if (type == OST_FLOAT16)
         return (lanes)load_float16(from);
-    if (type == OST_BFLOAT16)
-        return load_uint16(from) << 16U;
     lanes values;
     memcpy(&values, from, sizeof values);
     return values;
@@ -64,14 +59,10 @@ INLINE bool selects(ost_redop redop)
     return redop == OST_MAX || redop == OST_MIN;
 }
 
-INLINE void store(ost_type type, ost_redop redop, char *to, lanes values)
+INLINE void store(ost_type type, char *to, lanes values)
 {
     if (type == OST_FLOAT16)
         store_float16(to, (f32s)values);
-    else if (type == OST_BFLOAT16 && selects(redop))
-        store_uint16(to, values >> 16U); /* Rounding would carry out of a NaN of all ones. */
-    else if (type == OST_BFLOAT16)
-        store_uint16(to, round_to_bfloat16(values));
     else
         memcpy(to, &values, sizeof values);
 }
@@ -92,6 +83,35 @@ INLINE void store(ost_type type, ost_redop redop, char *to, lanes values)
      : redop == OST_PROD ? (lanes)((arithmetic)a * (arithmetic)b)         \
                          : (lanes)((arithmetic)a + (arithmetic)b))
 
+/* Of two NaNs, x86 keeps the first. A compiler would swap the operands in some loops only. */
+#if defined __x86_64__ && !defined IN_ORDER
+#if VECTOR_BYTES > 16 || defined __AVX__
+#define IN_ORDER(instruction, a, b) \
+    __asm__("v" instruction " %2, %1, %0" : "=v"(a) : "v"(a), "v"(b))
+#else
+#define IN_ORDER(instruction, a, b) __asm__(instruction " %1, %0" : "+x"(a) : "x"(b))
+#endif
+#endif
+
+INLINE lanes add_or_multiply(ost_type type, ost_redop redop, lanes a, lanes b)
+{
+#ifdef __x86_64__
+    if (type == OST_FLOAT64 && redop == OST_PROD)
+        IN_ORDER("mulpd", a, b);
+    else if (type == OST_FLOAT64)
+        IN_ORDER("addpd", a, b);
+    else if (redop == OST_PROD)
+        IN_ORDER("mulps", a, b);
+    else
+        IN_ORDER("addps", a, b);
+    return a;
+#else
+    if (type == OST_FLOAT64)
+        return (lanes)(redop == OST_PROD ? (f64s)a * (f64s)b : (f64s)a + (f64s)b);
+    return (lanes)(redop == OST_PROD ? (f32s)a * (f32s)b : (f32s)a + (f32s)b);
+#endif
+}
+
 INLINE lanes combine(ost_type type, ost_redop redop, lanes a, lanes b)
 {
     if (ost_redop_is_bitwise(redop))
@@ -111,10 +131,8 @@ INLINE lanes combine(ost_type type, ost_redop redop, lanes a, lanes b)
         return COMBINE(i64s, u64s);
     case OST_UINT64:
         return COMBINE(u64s, u64s);
-    case OST_FLOAT64:
-        return COMBINE(f64s, f64s);
     default:
-        return COMBINE(f32s, f32s);
+        return add_or_multiply(type, redop, a, b);
     }
 }
 
@@ -135,31 +153,68 @@ INLINE lanes finish(ost_type type, ost_redop redop, lanes total, int32_t count)
                                : (lanes)((f32s)total / (float)count);
 }
 
+/* A partial result. A vector of bfloat16 becomes two of float32, its even and its odd elements, as
+ * that moves nothing between lanes. Other types use only `even`. */
+typedef struct {
+    lanes even, odd;
+} partial;
+
+INLINE partial widen(ost_type type, lanes values)
+{
+    return (partial){type == OST_BFLOAT16 ? values << 16U : values, values & HIGH_HALF};
+}
+
+INLINE partial accumulate(ost_type type, ost_redop redop, partial total, lanes values)
+{
+    const partial next = widen(type, values);
+    total.even = combine(type, redop, total.even, next.even);
+    if (type == OST_BFLOAT16)
+        total.odd = combine(OST_FLOAT32, redop, total.odd, next.odd);
+    return total;
+}
+
+/* Rounds bfloat16 to nearest, ties to even. The NaN of a sum or a product came from the inputs or
+ * is the processor's default one, so its low half is zero and it stays as it is. */
+INLINE lanes narrow(ost_type type, ost_redop redop, partial total, int32_t count)
+{
+    const lanes even = finish(type, redop, total.even, count);
+    if (type != OST_BFLOAT16)
+        return even;
+    const lanes odd = finish(OST_FLOAT32, redop, total.odd, count);
+    const u16s kept = (u16s)join_halves(even >> 16U, odd);
+    if (selects(redop))
+        return (lanes)kept; /* Rounding would carry out of a NaN of all ones. */
+    const u16s dropped = (u16s)join_halves(even, odd << 16U);
+    const i16s above_half = (i16s)((dropped | (kept & 1U)) ^ 0x8000U) > 0;
+    return (lanes)(kept - (u16s)above_half);
+}
+
 /* Reduces `vectors` whole vectors that start at byte `at`. */
 INLINE void reduce_block(ost_type type, ost_redop redop, const ost_reduction *reduction, size_t at,
                          size_t vectors)
 {
     const size_t step = step_bytes(type);
-    lanes totals[UNROLL];
+    partial totals[UNROLL];
 #pragma GCC unroll 4
     for (size_t v = 0; v < vectors; v++)
-        totals[v] = load(type, reduction->inputs[0] + at + v * step);
+        totals[v] = widen(type, load(type, reduction->inputs[0] + at + v * step));
     for (int32_t i = 1; i < reduction->input_count; i++) {
         const char *input = reduction->inputs[i] + at;
 #pragma GCC unroll 4
         for (size_t v = 0; v < vectors; v++)
-            totals[v] = combine(type, redop, totals[v], load(type, input + v * step));
+            totals[v] = accumulate(type, redop, totals[v], load(type, input + v * step));
     }
+    lanes results[UNROLL];
 #pragma GCC unroll 4
     for (size_t v = 0; v < vectors; v++) {
-        totals[v] = finish(type, redop, totals[v], reduction->input_count);
-        store(type, redop, reduction->output + at + v * step, totals[v]);
+        results[v] = narrow(type, redop, totals[v], reduction->input_count);
+        store(type, reduction->output + at + v * step, results[v]);
     }
     if (!reduction->second_output)
         return;
 #pragma GCC unroll 4
     for (size_t v = 0; v < vectors; v++)
-        store(type, redop, reduction->second_output + at + v * step, totals[v]);
+        store(type, reduction->second_output + at + v * step, results[v]);
 }
 
 INLINE lanes load_tail(ost_type type, const char *from, size_t bytes)
@@ -180,24 +235,33 @@ INLINE lanes load_tail(ost_type type, const char *from, size_t bytes)
 INLINE void reduce_tail(ost_type type, ost_redop redop, const ost_reduction *reduction, size_t at,
                         size_t bytes)
 {
-    lanes total = load_tail(type, reduction->inputs[0] + at, bytes);
+    partial total = widen(type, load_tail(type, reduction->inputs[0] + at, bytes));
     for (int32_t i = 1; i < reduction->input_count; i++)
-        total = combine(type, redop, total, load_tail(type, reduction->inputs[i] + at, bytes));
+        total = accumulate(type, redop, total, load_tail(type, reduction->inputs[i] + at, bytes));
     char padded[VECTOR_BYTES];
-    store(type, redop, padded, finish(type, redop, total, reduction->input_count));
+    store(type, padded, narrow(type, redop, total, reduction->input_count));
     memcpy(reduction->output + at, padded, bytes);
     if (reduction->second_output)
         memcpy(reduction->second_output + at, padded, bytes);
 }
 
-INLINE void reduce_as(ost_type type, ost_redop redop, const ost_reduction *given)
+INLINE void reduce_as(ost_type type, ost_redop redop, const ost_reduction *given, size_t at)
 {
     /* A local copy, so that the compiler need not reread it after every store. */
     const ost_reduction reduction = *given;
     const size_t step = step_bytes(type);
-    size_t at = 0;
+    if (type >= OST_FLOAT16 && (redop == OST_SUM || redop == OST_AVG) &&
+        reduction.input_count == 2) {
+        /* As a constant, the commonest count leaves no inner loop, and no division. */
+        ost_reduction pair = reduction;
+        pair.input_count = 2;
+        pair.inputs = (const char *[]){reduction.inputs[0], reduction.inputs[1]};
+        for (; at + UNROLL * step <= reduction.bytes; at += UNROLL * step)
+            reduce_block(type, redop, &pair, at, UNROLL);
+    }
     for (; at + UNROLL * step <= reduction.bytes; at += UNROLL * step)
         reduce_block(type, redop, &reduction, at, UNROLL);
+#ifndef ONLY_BLOCKS
     for (; at + step <= reduction.bytes; at += step)
         reduce_block(type, redop, &reduction, at, 1);
     /* As constants, the commonest sizes need no call to memcpy. */
@@ -208,42 +272,56 @@ INLINE void reduce_as(ost_type type, ost_redop redop, const ost_reduction *given
         reduce_tail(type, redop, &reduction, at, sizeof(float));
     else if (rest)
         reduce_tail(type, redop, &reduction, at, rest);
+#endif
 }
 
-INLINE void reduce_type(ost_type type, const ost_reduction *reduction)
+INLINE void reduce_type(ost_type type, const ost_reduction *reduction, size_t at)
 {
     if (reduction->redop == OST_SUM)
-        reduce_as(type, OST_SUM, reduction);
+        reduce_as(type, OST_SUM, reduction, at);
     else if (reduction->redop == OST_MAX)
-        reduce_as(type, OST_MAX, reduction);
+        reduce_as(type, OST_MAX, reduction, at);
     else if (reduction->redop == OST_MIN)
-        reduce_as(type, OST_MIN, reduction);
+        reduce_as(type, OST_MIN, reduction, at);
     else if (reduction->redop == OST_PROD)
-        reduce_as(type, OST_PROD, reduction);
+        reduce_as(type, OST_PROD, reduction, at);
     else if (type >= OST_FLOAT16)
-        reduce_as(type, OST_AVG, reduction);
+        reduce_as(type, OST_AVG, reduction, at);
 }
 
-#define REDUCE_CASE(type)             \
-    case type:                        \
-        reduce_type(type, reduction); \
+#define REDUCE_CASE(type)                 \
+    case type:                            \
+        reduce_type(type, reduction, at); \
         break
 
-/* The width of the elements does not matter, so one loop serves every type. */
-INLINE void reduce_bits(const ost_reduction *reduction)
+INLINE void reduce_floats(const ost_reduction *reduction, size_t at)
 {
-    if (reduction->redop == OST_BAND)
-        reduce_as(OST_UINT8, OST_BAND, reduction);
-    else if (reduction->redop == OST_BOR)
-        reduce_as(OST_UINT8, OST_BOR, reduction);
-    else
-        reduce_as(OST_UINT8, OST_BXOR, reduction);
+    switch (reduction->scalar) {
+        REDUCE_CASE(OST_FLOAT16);
+        REDUCE_CASE(OST_BFLOAT16);
+        REDUCE_CASE(OST_FLOAT32);
+        REDUCE_CASE(OST_FLOAT64);
+    default:
+        break;
+    }
 }
 
-INLINE void reduce_any(const ost_reduction *reduction)
+/* The width of the elements does not matter, so one loop serves every type. */
+INLINE void reduce_bits(const ost_reduction *reduction, size_t at)
+{
+    if (reduction->redop == OST_BAND)
+        reduce_as(OST_UINT8, OST_BAND, reduction, at);
+    else if (reduction->redop == OST_BOR)
+        reduce_as(OST_UINT8, OST_BOR, reduction, at);
+    else
+        reduce_as(OST_UINT8, OST_BXOR, reduction, at);
+}
+
+/* Reduces from byte `at` on. */
+INLINE void reduce_any(const ost_reduction *reduction, size_t at)
 {
     if (ost_redop_is_bitwise(reduction->redop)) {
-        reduce_bits(reduction);
+        reduce_bits(reduction, at);
         return;
     }
     switch (reduction->scalar) {
@@ -253,12 +331,8 @@ INLINE void reduce_any(const ost_reduction *reduction)
         REDUCE_CASE(OST_UINT32);
         REDUCE_CASE(OST_INT64);
         REDUCE_CASE(OST_UINT64);
-        REDUCE_CASE(OST_FLOAT16);
-        REDUCE_CASE(OST_BFLOAT16);
-        REDUCE_CASE(OST_FLOAT32);
-        REDUCE_CASE(OST_FLOAT64);
     default:
-        break;
+        reduce_floats(reduction, at);
     }
 }
 

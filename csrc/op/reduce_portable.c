@@ -3,7 +3,24 @@
 #define VECTOR_BYTES 16
 #include "op/reduce_loops.h"
 
-typedef uint16_t u16s __attribute__((vector_size(VECTOR_BYTES / 2)));
+#ifdef __aarch64__
+#include <arm_neon.h>
+
+/* Every 64-bit Arm processor has these conversions. */
+INLINE f32s load_float16(const char *from)
+{
+    float16x4_t halves;
+    memcpy(&halves, from, sizeof halves);
+    return (f32s)vcvt_f32_f16(halves);
+}
+
+INLINE void store_float16(char *to, f32s values)
+{
+    const float16x4_t halves = vcvt_f16_f32((float32x4_t)values);
+    memcpy(to, &halves, sizeof halves);
+}
+#else
+typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
 
 /* Float32 bit patterns. */
 #define SIGN 0x80000000U
@@ -15,15 +32,15 @@ typedef uint16_t u16s __attribute__((vector_size(VECTOR_BYTES / 2)));
 
 INLINE u32s load_uint16(const char *from)
 {
-    u16s values;
+    halves values;
     memcpy(&values, from, sizeof values);
     return __builtin_convertvector(values, u32s);
 }
 
 INLINE void store_uint16(char *to, u32s values)
 {
-    const u16s narrow = __builtin_convertvector(values, u16s);
-    memcpy(to, &narrow, sizeof narrow);
+    const halves low = __builtin_convertvector(values, halves);
+    memcpy(to, &low, sizeof low);
 }
 
 INLINE f32s load_float16(const char *from)
@@ -46,8 +63,14 @@ INLINE void store_float16(char *to, f32s values)
     const u32s half = choose((u32s)(magnitude < HALF_OVERFLOWS), finite, payload | 0x7c00U);
     store_uint16(to, half | ((u32s)values & SIGN) >> 16U);
 }
+#endif
 
-void ost_reduce_portable(const ost_reduction *reduction)
+INLINE u32s join_halves(u32s low, u32s high)
 {
-    reduce_any(reduction);
+    return (low & ~HIGH_HALF) | (high & HIGH_HALF);
+}
+
+void ost_reduce_portable(const ost_reduction *reduction, size_t at)
+{
+    reduce_any(reduction, at);
 }

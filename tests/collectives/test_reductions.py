@@ -1,4 +1,4 @@
-"""The CPU's arithmetic, bit for bit, in both sets of loops."""
+"""The CPU's arithmetic, bit for bit, in the loops of each vector width."""
 
 import ctypes
 import ctypes.util
@@ -19,10 +19,10 @@ INTEGERS = tuple(map(np.dtype, ("int8", "uint8", "int32", "uint32", "int64", "ui
 UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply, "avg": np.add}
 
 
-@pytest.fixture(params=["avx2", "portable"])
+@pytest.fixture(params=[64, 32, 16], ids=["avx512", "avx2", "portable"])
 def world(request):
-    if orthostrat._core._choose_reductions(request.param == "portable") != request.param:
-        pytest.skip("this processor lacks AVX2 or F16C")
+    if orthostrat._core._choose_reductions(request.param) != request.param:
+        pytest.skip(f"this processor lacks the instructions for {request.param}-byte vectors")
     with np.errstate(all="ignore"):
         yield orthostrat.get_group()
 
@@ -112,7 +112,7 @@ def test_floats_are_reduced_in_member_order(world):
 
 @pytest.mark.ranks(3)
 def test_max_and_min_keep_a_nan_and_order_the_zeros(world, request):
-    loops = request.node.callspec.params["world"]
+    width = request.node.callspec.params["world"]
     backwards = orthostrat.new_group([2, 1, 0], keep_order=True)
     random = np.random.default_rng(4)
     for dtype, op in itertools.product(FLOATS, ("max", "min")):
@@ -127,9 +127,9 @@ def test_max_and_min_keep_a_nan_and_order_the_zeros(world, request):
             sign = np.signbit(inputs.astype("d"))
             sign = sign.all(0) if op == "max" else sign.any(0)
             assert (np.signbit(total.astype("d")) == sign)[total == 0].all()
-            orthostrat._core._choose_reductions(world.rank == 0)
+            orthostrat._core._choose_reductions(16 << world.rank)
             backwards.all_reduce(again, op)
-            orthostrat._core._choose_reductions(loops == "portable")
+            orthostrat._core._choose_reductions(width)
             np.testing.assert_array_equal(bits(again), bits(total))
 
 
@@ -154,7 +154,7 @@ def test_integers_wrap_but_their_average_is_exact(world):
 @pytest.mark.ranks(2)
 def test_unaligned_memory_and_every_tail(world):
     for dtype in (*FLOATS, *INTEGERS):
-        for length in (*range(1, 160 // dtype.itemsize + 2), 40_001):
+        for length in (*range(1, 330 // dtype.itemsize + 2), 40_001):
             values = np.arange(length) % 31
             room = np.zeros(2 * length * dtype.itemsize + 9, "uint8")
             start = 1 + 2 * world.rank

@@ -58,7 +58,7 @@ static void run_case(char *line)
 
 int main(void)
 {
-    ost_reduce_choose(false);
+    ost_reduce_choose(SIZE_MAX);
     /* A reduction must neither use the caller's mode nor change it. */
     fesetround(FE_TOWARDZERO);
     for (char line[64]; fgets(line, sizeof line, stdin);)

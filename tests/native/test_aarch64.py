@@ -127,6 +127,22 @@ def test_the_reduction_loops_give_the_bits_of_numpy(run, dtype):
             assert bits(found) == bits(reduce_in_numpy(inputs, op)), (op, inputs.shape)
 
 
+def test_the_processors_float16_conversions_give_the_bits_of_numpy(run):
+    patterns = np.arange(1 << 16, dtype="uint16")
+    # Against its negative, near neighbours (for ties), the least number and any.
+    partners = [patterns ^ 0x8000, patterns + 1, patterns - 0x2C00, patterns - 0x400]
+    partners += [patterns & 0 | 1, np.random.default_rng(0).permutation(patterns)]
+    for op in ("sum", "prod", "avg"):
+        pairs = [np.stack([patterns, partner]).view("float16") for partner in partners]
+        data = b"".join(f"float16 {op} 2 {patterns.nbytes}\n".encode() + x.tobytes() for x in pairs)
+        with np.errstate(all="ignore"):
+            expected = np.concatenate([reduce_in_numpy(pair, op) for pair in pairs])
+        assert bits(np.frombuffer(run("known_values", data=data), "float16")) == bits(expected)
+    # As on x86, a NaN becomes quiet and keeps its sign and payload.
+    found = run("known_values", data=b"float16 sum 1 %d\n" % patterns.nbytes + patterns.tobytes())
+    assert found == np.where(patterns & 0x7FFF > 0x7C00, patterns | 0x200, patterns).tobytes()
+
+
 def test_checksums_are_crc32c(run):
     def by_definition(block):
         crc = 0xFFFFFFFF

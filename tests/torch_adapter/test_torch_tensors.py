@@ -108,10 +108,10 @@ def test_memory_outlives_a_swap_of_data_and_no_more(world):
     assert (posted(), collected(), blocking()) == (None, None, None)
 
 
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("vector_bytes", [64, 16])
 @pytest.mark.ranks(2)
-def test_flush_to_zero_in_one_rank_changes_nothing(world, portable):
-    orthostrat._core._choose_reductions(portable)
+def test_flush_to_zero_in_one_rank_changes_nothing(world, vector_bytes):
+    orthostrat._core._choose_reductions(vector_bytes)
     least = np.array([1], "uint32").view("float32")
     if not torch.set_flush_denormal(world.rank == 1):
         pytest.skip("this processor cannot flush to zero")

@@ -177,9 +177,10 @@ static PyObject *get_local_rank(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED
     return ost_py_job() ? PyLong_FromLong(running->settings.local_rank) : NULL;
 }
 
-static PyObject *choose_reductions(PyObject *Py_UNUSED(module), PyObject *portable)
+static PyObject *choose_reductions(PyObject *Py_UNUSED(module), PyObject *vector_bytes)
 {
-    return PyUnicode_FromString(ost_reduce_choose(portable == Py_True));
+    const size_t most = PyLong_AsSize_t(vector_bytes);
+    return PyErr_Occurred() ? NULL : PyLong_FromSize_t(ost_reduce_choose(most));
 }
 
 static PyMethodDef functions[] = {
@@ -197,6 +198,6 @@ static PyMethodDef functions[] = {
 
 int ost_py_add_job(PyObject *module)
 {
-    ost_reduce_choose(false);
+    ost_reduce_choose(SIZE_MAX);
     return PyModule_AddFunctions(module, functions);
 }
