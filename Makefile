@@ -39,7 +39,7 @@ SANITIZED_TESTS := $(patsubst %,--ignore=tests/%,native project standin) \
 else
 QUICK := -m "not slow"
 SANITIZED_TESTS := tests/failures/test_fuzzing.py::test_array_interfaces \
-    $(patsubst %,tests/*/test_%.py,any_source checkpoint_format conformance context copying failures \
+    $(patsubst %,tests/*/test_%.py,any_source checkpoint_format checkpoint_sizes conformance context copying failures \
         flight_records gradient_sync invalid_calls layout nccl_comparing planner_* regrouping shared_tensors show strategy \
         strategy_fingerprints tasks tensor_protocols) \
     -k "not test_conformance or shm-3 or standin-2"
@@ -52,7 +52,7 @@ OTHER_BENCHMARKS := $(patsubst %,"%.py $(MPIS)",memory startup mpi) "faults.py -
     $(patsubst %,"faults.py --trials 10 --backend %",standin standin-on-two-hosts) \
     $(patsubst %,"faults.py --trials 5 --side-by-side 3 --backend %",mpich openmpi) \
     $(patsubst %,%.py,two_hosts gloo torch_backend gradients checkpoint strategy listing host_time \
-        overhead endurance faults planner)
+        checkpoint_bookkeeping overhead endurance faults planner)
 
 .PHONY: demo test test-torches lint format sanitize sanitized-extension bench bench-others clean
 .NOTPARALLEL:

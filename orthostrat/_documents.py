@@ -110,6 +110,10 @@ def read_object(file: BinaryIO, max_bytes: int) -> dict[str, Any]:
     content = file.read(min(size, max_bytes) + 1)
     if len(content) > max_bytes:
         raise ValueError(f"it is larger than {max_bytes >> 20} MiB")
+    return parse_object(content)
+
+
+def parse_object(content: bytes | bytearray) -> dict[str, Any]:
     try:
         parsed = json.loads(content, object_pairs_hook=_without_repeats)
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -19,4 +19,9 @@ static inline size_t ost_checksum_count(size_t bytes)
  * processor's CRC instructions unused, for the same result. Any thread may call. */
 void ost_checksums(const char *data, size_t bytes, bool portable, uint32_t *sums);
 
+/* A part's fingerprint is a hash of its checksums, which is compared but never stored. It starts as
+ * 0, and these extend it by the next checksums, or by the next blocks of data. */
+uint64_t ost_fingerprint_sums(uint64_t fingerprint, const uint32_t *sums, size_t count);
+uint64_t ost_fingerprint_data(uint64_t fingerprint, const char *data, size_t bytes);
+
 #endif

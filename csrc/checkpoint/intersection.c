@@ -33,6 +33,12 @@ typedef struct {
     int64_t from, to;
 } window;
 
+typedef struct {
+    int file;
+    int64_t offset;
+    const char *checksums;
+} saved_part;
+
 static int64_t least(int64_t a, int64_t b)
 {
     return a < b ? a : b;
@@ -130,7 +136,7 @@ static void place_window(const runs *all, int64_t number, int64_t from, window *
     }
 }
 
-static ost_read_result fill_window(const ost_saved_part *part, const window *view)
+static ost_read_result fill_window(const saved_part *part, const window *view)
 {
     const size_t bytes = (size_t)(view->to - view->from);
     const int64_t position = part->offset + view->from;
@@ -138,9 +144,9 @@ static ost_read_result fill_window(const ost_saved_part *part, const window *vie
         const int64_t next = position + (int64_t)done;
         const ssize_t got = pread(part->file, view->data + done, bytes - done, next);
         if (got == 0)
-            return (ost_read_result){OST_READ_CUT_SHORT, 0, next};
+            return (ost_read_result){.end = OST_READ_CUT_SHORT, .position = next};
         if (got < 0 && errno != EINTR)
-            return (ost_read_result){OST_READ_FAILED, errno, next};
+            return (ost_read_result){.end = OST_READ_FAILED, .error_number = errno};
         done += got > 0 ? (size_t)got : 0;
     }
     uint32_t sums[WINDOW_BLOCKS];
@@ -148,13 +154,12 @@ static ost_read_result fill_window(const ost_saved_part *part, const window *vie
     const char *saved = part->checksums + (size_t)view->from / OST_CHECKSUM_BLOCK * sizeof *sums;
     for (size_t i = 0; i < ost_checksum_count(bytes); i++)
         if (memcmp(&sums[i], saved + i * sizeof *sums, sizeof *sums) != 0)
-            return (ost_read_result){OST_READ_DAMAGED, 0,
-                                     position + (int64_t)i * OST_CHECKSUM_BLOCK};
+            return (ost_read_result){.end = OST_READ_DAMAGED,
+                                     .position = position + (int64_t)i * OST_CHECKSUM_BLOCK};
     return (ost_read_result){.end = OST_READ_DONE};
 }
 
-static ost_read_result read_runs(const ost_saved_part *part, const runs *all, window *view,
-                                 char *into)
+static ost_read_result read_runs(const saved_part *part, const runs *all, window *view, char *into)
 {
     for (int64_t number = first_run(all); number < all->count; number++) {
         const run each = common_run(all, number);
@@ -177,32 +182,54 @@ static ost_read_result read_runs(const ost_saved_part *part, const runs *all, wi
     return (ost_read_result){.end = OST_READ_DONE};
 }
 
-void ost_prefetch_intersection(const ost_saved_part *part, const ost_region *wanted)
+static void prefetch(int file, int64_t from, int64_t to)
 {
-    runs all;
-    find_runs((const ost_region *const[]){&part->region, wanted}, part->element_bytes, &all);
-    window view = {0};
-    for (int64_t number = first_run(&all); number < all.count; number++) {
-        const run each = common_run(&all, number);
-        if (each.bytes <= 0)
-            break;
-        while (view.to < each.at[SAVED] + each.bytes) {
-            place_window(&all, number, most(each.at[SAVED], view.to), &view);
-            posix_fadvise(part->file, part->offset + view.from, view.to - view.from,
-                          POSIX_FADV_WILLNEED);
-        }
-    }
+    if (from < to)
+        posix_fadvise(file, from, to - from, POSIX_FADV_WILLNEED);
 }
 
-ost_read_result ost_read_intersection(const ost_saved_part *part, const ost_region *wanted,
-                                      char *into)
+void ost_prefetch_intersections(const ost_saved_parts *parts, const ost_region *wanted)
 {
     runs all;
-    find_runs((const ost_region *const[]){&part->region, wanted}, part->element_bytes, &all);
-    window view = {.data = malloc(WINDOW_BYTES)};
-    if (!view.data)
-        return (ost_read_result){OST_READ_FAILED, ENOMEM, part->offset};
-    const ost_read_result result = read_runs(part, &all, &view, into);
-    free(view.data);
+    find_runs((const ost_region *const[]){&parts->region, wanted}, parts->element_bytes, &all);
+    const int64_t first = first_run(&all);
+    /* Adjacent windows share a request, up to a size that the kernel does not cut short. */
+    int64_t from = 0, to = 0;
+    for (size_t i = 0; i < parts->count; i++) {
+        window view = {0};
+        for (int64_t number = first; number < all.count; number++) {
+            const run each = common_run(&all, number);
+            if (each.bytes <= 0)
+                break;
+            while (view.to < each.at[SAVED] + each.bytes) {
+                place_window(&all, number, most(each.at[SAVED], view.to), &view);
+                if (parts->offsets[i] + view.from != to ||
+                    parts->offsets[i] + view.to - from > WINDOW_BYTES) {
+                    prefetch(parts->file, from, to);
+                    from = parts->offsets[i] + view.from;
+                }
+                to = parts->offsets[i] + view.to;
+            }
+        }
+    }
+    prefetch(parts->file, from, to);
+}
+
+ost_read_result ost_read_intersections(const ost_saved_parts *parts, const ost_region *wanted,
+                                       char *const *into)
+{
+    runs all;
+    find_runs((const ost_region *const[]){&parts->region, wanted}, parts->element_bytes, &all);
+    char *data = malloc((size_t)least(WINDOW_BYTES, all.limit[SAVED]));
+    if (!data)
+        return (ost_read_result){.end = OST_READ_FAILED, .error_number = ENOMEM};
+    const size_t sum_bytes = ost_checksum_count((size_t)all.limit[SAVED]) * sizeof(uint32_t);
+    ost_read_result result = {.end = OST_READ_DONE};
+    for (size_t i = 0; i < parts->count && result.end == OST_READ_DONE; i++) {
+        const saved_part part = {parts->file, parts->offsets[i], parts->checksums + i * sum_bytes};
+        result = read_runs(&part, &all, &(window){.data = data}, into ? into[i] : NULL);
+        result.part = i;
+    }
+    free(data);
     return result;
 }

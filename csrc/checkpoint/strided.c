@@ -43,26 +43,40 @@ static int32_t next_dimension(const ost_tensor *tensor, int64_t step)
     return next;
 }
 
+void ost_strided_compact(ost_tensor *tensor)
+{
+    const ost_tensor strided = *tensor;
+    int64_t step = tensor->dtype.size;
+    for (int32_t k = next_dimension(&strided, 0); k >= 0;
+         k = next_dimension(&strided, llabs(strided.steps[k]))) {
+        tensor->steps[k] = strided.steps[k] < 0 ? -step : step;
+        step *= strided.dims[k];
+    }
+}
+
 ost_planes ost_strided_planes(const ost_tensor *tensor)
 {
     ost_planes planes = {.count = 1, .width = tensor->dtype.size, .height = 1};
+    size_t compact = planes.width;
     for (int32_t k = next_dimension(tensor, 0); k >= 0;
          k = next_dimension(tensor, llabs(tensor->steps[k]))) {
         const size_t length = (size_t)tensor->dims[k], step = (size_t)llabs(tensor->steps[k]);
         const int32_t last = planes.ndim - 1;
         if (step == planes.width) {
             planes.width *= length;
-        } else if (last >= 0 && step == planes.steps[last] * planes.dims[last]) {
+        } else if (last >= 0 && step == planes.steps[last].strided * planes.dims[last]) {
             planes.dims[last] *= length;
         } else {
-            planes.steps[planes.ndim] = step;
+            planes.steps[planes.ndim] = (ost_distance){step, compact};
             planes.dims[planes.ndim++] = length;
         }
+        compact *= length;
     }
     /* The longest dimension gives the rows, so that there are few planes. */
     int32_t rows = -1;
     for (int32_t k = 0; k < planes.ndim; k++)
-        if (planes.steps[k] <= INT32_MAX && (rows < 0 || planes.dims[k] > planes.dims[rows]))
+        if (planes.steps[k].strided <= INT32_MAX &&
+            (rows < 0 || planes.dims[k] > planes.dims[rows]))
             rows = k;
     if (rows >= 0) {
         planes.pitch = planes.steps[rows];
@@ -74,11 +88,12 @@ ost_planes ost_strided_planes(const ost_tensor *tensor)
     return planes;
 }
 
-size_t ost_planes_offset(const ost_planes *planes, size_t number)
+ost_distance ost_planes_offset(const ost_planes *planes, size_t number)
 {
-    size_t offset = 0;
+    ost_distance offset = {0, 0};
     for (int32_t k = 0; k < planes->ndim; k++) {
-        offset += number % planes->dims[k] * planes->steps[k];
+        offset.strided += number % planes->dims[k] * planes->steps[k].strided;
+        offset.compact += number % planes->dims[k] * planes->steps[k].compact;
         number /= planes->dims[k];
     }
     return offset;
@@ -113,6 +128,21 @@ static int64_t offset_of(const ost_tensor *tensor, size_t element)
         element /= (size_t)tensor->dims[k];
     }
     return offset;
+}
+
+void ost_strided_box(const ost_tensor *tensor, size_t start, size_t stop, ost_tensor *box)
+{
+    *box = *tensor;
+    box->data += offset_of(tensor, start);
+    box->count = 1;
+    bool is_whole = true; /* in all the dimensions after k */
+    for (int32_t k = tensor->ndim - 1; k >= 0; k--) {
+        const size_t length = (size_t)tensor->dims[k], left = length - start / box->count % length;
+        const size_t fitting = is_whole ? (stop - start) / box->count : 1;
+        box->dims[k] = (int64_t)(fitting < left ? fitting : left);
+        box->count *= (size_t)box->dims[k];
+        is_whole = is_whole && box->dims[k] == tensor->dims[k];
+    }
 }
 
 static void copy(const ost_tensor *tensor, size_t start, size_t stop, char *to, const char *from,

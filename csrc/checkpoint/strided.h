@@ -18,19 +18,33 @@ ost_byte_range ost_strided_extent(const ost_tensor *tensor, size_t start, size_t
 /* Whether two elements may share memory, as those of a broadcast view do. */
 bool ost_strided_may_alias(const ost_tensor *tensor);
 
+/* Sets `box` to a view of the first elements of a range, as many as form a box, in a tensor that is
+ * not contiguous. */
+void ost_strided_box(const ost_tensor *tensor, size_t start, size_t stop, ost_tensor *box);
+
+/* Changes the steps to those of the tensor's compact form, which has its elements in the same order
+ * in memory, but no gaps. This function and the next take only a tensor that is not contiguous, and
+ * whose elements do not alias each other. */
+void ost_strided_compact(ost_tensor *tensor);
+
+/* A distance in bytes in a tensor's extent, and in that of its compact form. */
+typedef struct {
+    size_t strided, compact;
+} ost_distance;
+
 /* A tensor's elements and nothing else, as `count` planes of `height` rows of `width` bytes. */
 typedef struct {
     size_t count, width, height;
-    size_t pitch; /* from row to row, at most INT32_MAX; 0 if a plane is one row */
-    int32_t ndim; /* of the grid of planes */
-    size_t dims[OST_MAX_DIMS], steps[OST_MAX_DIMS];
+    ost_distance pitch; /* from row to row, at most INT32_MAX; 0 if a plane is one row */
+    int32_t ndim;       /* of the grid of planes */
+    size_t dims[OST_MAX_DIMS];
+    ost_distance steps[OST_MAX_DIMS];
 } ost_planes;
 
-/* Only for a tensor that is not contiguous, and whose elements do not alias each other. */
 ost_planes ost_strided_planes(const ost_tensor *tensor);
 
-/* Where a plane starts in the extent of the whole tensor. */
-size_t ost_planes_offset(const ost_planes *planes, size_t number);
+/* Where a plane starts. */
+ost_distance ost_planes_offset(const ost_planes *planes, size_t number);
 
 /* `extent_data` is CPU memory that holds the range's extent. */
 void ost_strided_pack(const ost_tensor *tensor, size_t start, size_t stop, const char *extent_data,

@@ -2,14 +2,12 @@
 #include "checkpoint/write.h"
 
 #include <errno.h>
-#include <stdlib.h>
+#include <fcntl.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "checkpoint/checksums.h"
-
-/* Small enough to stay in the processor's cache from the copy to the checksums to the write. */
-enum { WINDOW_BYTES = 64 * OST_CHECKSUM_BLOCK };
+/* Writeback starts after each span of this length, not for everything at the end. */
+enum { WRITEBACK_BYTES = 8 << 20 };
 
 static int write_all(int file, int64_t offset, const char *data, size_t bytes)
 {
@@ -24,17 +22,29 @@ static int write_all(int file, int64_t offset, const char *data, size_t bytes)
     return 0;
 }
 
-int ost_write_with_checksums(int file, int64_t offset, const char *data, size_t bytes,
-                             uint32_t *sums)
+int ost_writer_flush(ost_writer *writer)
 {
-    char *window = malloc(WINDOW_BYTES);
-    int failure = window ? 0 : ENOMEM;
-    for (size_t at = 0; !failure && at < bytes; at += WINDOW_BYTES) {
-        const size_t length = bytes - at < WINDOW_BYTES ? bytes - at : WINDOW_BYTES;
-        memcpy(window, data + at, length);
-        ost_checksums(window, length, false, sums + at / OST_CHECKSUM_BLOCK);
-        failure = write_all(file, offset + (int64_t)at, window, length);
+    const int failure = write_all(writer->file, writer->offset, writer->window, writer->used);
+    if (failure)
+        return failure;
+    writer->offset += (int64_t)writer->used;
+    writer->used = 0;
+    /* Only a hint: without a flag that waits, it leaves any error for fsync to report. */
+    for (; writer->started + WRITEBACK_BYTES <= writer->offset; writer->started += WRITEBACK_BYTES)
+        sync_file_range(writer->file, writer->started, WRITEBACK_BYTES, SYNC_FILE_RANGE_WRITE);
+    return 0;
+}
+
+int ost_writer_append(ost_writer *writer, const char *data, size_t bytes, uint32_t *sums)
+{
+    for (size_t at = 0; at < bytes; at += OST_WRITE_WINDOW) {
+        const size_t length = bytes - at < OST_WRITE_WINDOW ? bytes - at : OST_WRITE_WINDOW;
+        const int failure = ost_writer_has_room(writer, length) ? 0 : ost_writer_flush(writer);
+        if (failure)
+            return failure;
+        char *copy = memcpy(writer->window + writer->used, data + at, length);
+        ost_checksums(copy, length, false, sums + at / OST_CHECKSUM_BLOCK);
+        writer->used += length;
     }
-    free(window);
-    return failure;
+    return 0;
 }

@@ -50,18 +50,26 @@ static ost_status copy_rows_and_wait(const CUDA_MEMCPY2D *rows, CUstream stream,
     return OST_CUDA(error, cuStreamSynchronize, stream);
 }
 
-ost_status ost_cuda_upload_rows(int32_t device, char *to, const char *from, size_t width,
-                                size_t pitch, size_t height, void *stream, ost_error *error)
+ost_status ost_cuda_copy_rows(int32_t device, const ost_cuda_rows *rows, bool is_upload,
+                              void *stream, ost_error *error)
 {
-    const CUDA_MEMCPY2D rows = {.srcMemoryType = OST_CU_MEMORYTYPE_HOST,
-                                .srcHost = from,
-                                .srcPitch = pitch,
-                                .dstMemoryType = OST_CU_MEMORYTYPE_DEVICE,
-                                .dstDevice = (uintptr_t)to,
-                                .dstPitch = pitch,
-                                .WidthInBytes = width,
-                                .Height = height};
+    CUDA_MEMCPY2D copy = {.WidthInBytes = rows->width, .Height = rows->height};
+    if (is_upload) {
+        copy.srcMemoryType = OST_CU_MEMORYTYPE_HOST;
+        copy.srcHost = rows->on_host;
+        copy.srcPitch = rows->host_pitch;
+        copy.dstMemoryType = OST_CU_MEMORYTYPE_DEVICE;
+        copy.dstDevice = (uintptr_t)rows->on_device;
+        copy.dstPitch = rows->device_pitch;
+    } else {
+        copy.srcMemoryType = OST_CU_MEMORYTYPE_DEVICE;
+        copy.srcDevice = (uintptr_t)rows->on_device;
+        copy.srcPitch = rows->device_pitch;
+        copy.dstMemoryType = OST_CU_MEMORYTYPE_HOST;
+        copy.dstHost = rows->on_host;
+        copy.dstPitch = rows->host_pitch;
+    }
     ost_cuda_scope scope;
     OST_TRY(ost_cuda_scope_enter_device(device, &scope, error));
-    return ost_cuda_scope_leave(&scope, copy_rows_and_wait(&rows, stream, error));
+    return ost_cuda_scope_leave(&scope, copy_rows_and_wait(&copy, stream, error));
 }

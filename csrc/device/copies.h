@@ -2,6 +2,8 @@
 #ifndef OST_DEVICE_COPIES_H
 #define OST_DEVICE_COPIES_H
 
+#include <stdbool.h>
+
 #include "base/error.h"
 
 /* Queues a copy within device memory, unless there is nothing to do. Needs the stream's context. */
@@ -15,10 +17,14 @@ OST_CHECKED ost_status ost_cuda_download(int32_t device, char *to, const char *f
 OST_CHECKED ost_status ost_cuda_upload(int32_t device, char *to, const char *from, size_t bytes,
                                        void *stream, ost_error *error);
 
-/* The same for `height` rows of `width` bytes, which lie `pitch` apart on both sides. The pitch is
- * from `width` to INT32_MAX. */
-OST_CHECKED ost_status ost_cuda_upload_rows(int32_t device, char *to, const char *from,
-                                            size_t width, size_t pitch, size_t height, void *stream,
-                                            ost_error *error);
+/* `height` rows of `width` bytes. Each side's pitch is from `width` to INT32_MAX. */
+typedef struct {
+    char *on_device, *on_host;
+    size_t device_pitch, host_pitch, width, height;
+} ost_cuda_rows;
+
+/* The same for rows, in either direction. */
+OST_CHECKED ost_status ost_cuda_copy_rows(int32_t device, const ost_cuda_rows *rows, bool is_upload,
+                                          void *stream, ost_error *error);
 
 #endif

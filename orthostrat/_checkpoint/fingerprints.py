@@ -3,14 +3,20 @@
 Each rank reads its tensors before it waits for any other, and what it writes later must match.
 """
 
-from collections.abc import Iterable, Mapping
+import hashlib
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
+from orthostrat import _core
 from orthostrat._checkpoint.entries import Entry
 from orthostrat._checkpoint.index import Region
 from orthostrat._checkpoint.participants import Participants, Shared
-from orthostrat._checkpoint.parts import HeldPart
-from orthostrat._checkpoint.writer import Written, fingerprint
+from orthostrat._checkpoint.parts import Family
+from orthostrat._checkpoint.writer import Written
 from orthostrat._errors import CheckpointError
+
+_Key = TypeVar("_Key")
 
 
 def _changed(name: str) -> CheckpointError:
@@ -20,30 +26,46 @@ def _changed(name: str) -> CheckpointError:
     )
 
 
-def _find_difference(shared: Shared[dict[int, bytes]]) -> tuple[int, int, int] | None:
-    """The number of a part that differs between replicas, and two ranks that differ."""
-    first: dict[int, tuple[bytes, int]] = {}
+def _find_difference(shared: Shared[Mapping[_Key, object]]) -> tuple[_Key, int, int] | None:
+    """A key whose value differs between ranks, and two such ranks."""
+    first: dict[_Key, tuple[object, int]] = {}
     for theirs, ranks in shared:
-        for number, found in theirs.items():
-            expected, rank = first.setdefault(number, (found, ranks[0]))
+        for key, found in theirs.items():
+            expected, rank = first.setdefault(key, (found, ranks[0]))
             if found != expected:
-                return number, rank, ranks[0]
+                return key, rank, ranks[0]
     return None
+
+
+def _require_equal(names: Sequence[str], found: list[int], expected: list[int]) -> None:
+    if found != expected:
+        raise _changed(next(n for n, a, b in zip(names, found, expected, strict=True) if a != b))
 
 
 class Fingerprints:
     def __init__(self, entries: Mapping[str, Entry]) -> None:
-        self._entries = {name: each for name, each in entries.items() if each.first < each.last}
-        self._of_entries = {name: self._read_entry(name) for name in self._entries}
-        self._of_parts: dict[tuple[str, Region], bytes] = {}
+        self._entries = entries
+        names = [name for name, each in entries.items() if each.first < each.last]
+        self._of_entries = dict(zip(names, self._read_entries(names), strict=True))
+        self._of_parts: dict[tuple[int, Region], list[int]] = {}
+        """For each family's number and region that this rank holds, those of its tensors."""
         self._divided: set[str] = set()
         """Entries of several parts, whose bounds are known only after the first exchange."""
 
-    def compare_replicas(self, participants: Participants, parts: list[HeldPart]) -> None:
-        def list_replicas() -> dict[int, bytes]:
-            held = {n: part for n, part in enumerate(parts) if participants.rank in part.holders}
-            self._of_parts = {part[:2]: self._read_part(*part[:2]) for part in held.values()}
-            return {n: self._of_parts[part[:2]] for n, part in held.items() if part.holders[1:]}
+    def compare_replicas(self, participants: Participants, families: list[Family]) -> None:
+        def list_replicas() -> Mapping[tuple[int, int], bytes]:
+            digests = {}
+            for number, (names, _, parts) in enumerate(families):
+                for place, (region, holders) in enumerate(parts):
+                    if participants.rank in holders:
+                        found = self._of_parts[number, region] = self._read_parts(names, region)
+                        if len(holders) > 1:
+                            digests[number, place] = hashlib.sha256(array("Q", found)).digest()
+            return digests
+
+        def list_suspects() -> Mapping[str, int]:
+            found = self._of_parts.get((number, families[number].parts[place].region))
+            return dict(zip(families[number].names, found, strict=True)) if found else {}
 
         def refuse() -> None:
             raise CheckpointError(
@@ -54,35 +76,44 @@ class Fingerprints:
             )
 
         if difference := _find_difference(participants.share(list_replicas)):
-            number, one, other = difference
-            name = parts[number].name
-            participants.share(lambda: self._read_again(self._entries.keys() & {name}))
+            number, place = difference[0]
+            culprit = _find_difference(participants.share(list_suspects))
+            assert culprit
+            name, one, other = culprit
+            participants.share(lambda: self._read_again([name] * (name in self._of_entries)))
             participants.run_locally(refuse)
 
-    def require_unchanged(self, written: Written) -> None:
-        for (name, region), (_, saved) in written.parts.items():
-            if saved != self._of_parts[name, region]:
-                raise _changed(name)
+    def require_unchanged(
+        self, families: list[Family], files: Iterable[tuple[Written, list[int]]]
+    ) -> None:
+        for written, saved in files:
+            names, expected = [], []
+            for number, begin, end, region in written.batches:
+                names += families[number].names[begin:end]
+                expected += self._of_parts[number, region][begin:end]
+            _require_equal(names, saved, expected)
         # Reading once more catches a change that was under way from the start. That is cheap only
         # for tensors that need no copying.
         self._read_again(
-            name
-            for name, entry in self._entries.items()
-            if entry.memory.is_plain or name in self._divided
+            [
+                name
+                for name in self._of_entries
+                if self._entries[name].memory.is_plain or name in self._divided
+            ]
         )
 
-    def _read_entry(self, name: str) -> bytes:
-        entry = self._entries[name]
-        return fingerprint(entry.read(entry.first, entry.last))
+    def _read_entries(self, names: list[str]) -> list[int]:
+        entries = map(self._entries.__getitem__, names)
+        return _core._fingerprints(each.read(each.first, each.last) for each in entries)
 
-    def _read_part(self, name: str, region: Region) -> bytes:
-        entry = self._entries[name]
+    def _read_parts(self, names: list[str], region: Region) -> list[int]:
+        """This rank holds the same range of all tensors of a family."""
+        entry = self._entries[names[0]]
         if region[2:] == (entry.first, entry.last):
-            return self._of_entries[name]
-        self._divided.add(name)
-        return fingerprint(entry.read(*region[2:]))
+            return list(map(self._of_entries.__getitem__, names))
+        self._divided.update(names)
+        return _core._fingerprints(self._entries[name].read(*region[2:]) for name in names)
 
-    def _read_again(self, names: Iterable[str]) -> None:
-        for name in names:
-            if self._read_entry(name) != self._of_entries[name]:
-                raise _changed(name)
+    def _read_again(self, names: list[str]) -> None:
+        expected = list(map(self._of_entries.__getitem__, names))
+        _require_equal(names, self._read_entries(names), expected)

@@ -238,14 +238,13 @@ def files_removed(folder: str) -> CheckpointError:
 
 def commit(folder: str, save_id: str, index: Index) -> None:
     """Replaces the old checkpoint, in one atomic rename."""
-    text, path = index_format.format_index(index), _index_path(folder)
-    temporary = _temporary_path(folder, save_id)
+    path, temporary = _index_path(folder), _temporary_path(folder, save_id)
     _sync(folder)
     try:
         for name in index.files:
             os.stat(os.path.join(folder, name))
         with naming_path(path, temporary), open(temporary, "r+b") as file:
-            file.write(text)
+            index_format.write_index(file, index)
             commit_file(file, temporary, path)
     except FileNotFoundError:
         raise files_removed(folder) from None

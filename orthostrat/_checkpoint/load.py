@@ -14,11 +14,12 @@ from orthostrat._checkpoint.participants import Participants
 from orthostrat._checkpoint.reader import (
     MOST_ATTEMPTS,
     Reader,
+    Selection,
     always_replaced,
     is_replaced,
     open_index,
+    select,
 )
-from orthostrat._checkpoint.safetensors import TYPES
 from orthostrat._errors import CheckpointError
 from orthostrat._placement import find_box
 
@@ -75,7 +76,7 @@ class _Load:
             entries,
             stack,
         )
-        self._wanted: list[tuple[str, Entry, Region]] = []
+        self._selections: list[Selection] = []
         self._index: Index | None = None
 
     def run(self) -> bool:
@@ -100,11 +101,15 @@ class _Load:
         # Files that no rank needs are checked too, each by one rank.
         ranks = self._participants.ranks
         files = set(list(index.files)[ranks.index(self._participants.rank) :: len(ranks)])
+        alike: dict[tuple[int, int, int, int], list[str]] = {}
         for name, entry in self._entries.items():
-            region = _find_region(self._folder, index, name, entry)
+            key = id(index.tensors.get(name)), id(entry.cell), entry.first, entry.last
+            alike.setdefault(key, []).append(name)
+        for names in alike.values():
+            region = _find_region(self._folder, index, names[0], self._entries[names[0]])
             if region.first < region.last:
-                self._wanted.append((name, entry, region))
-                files.update(part.file for part in self._reader.find_parts(name, region))
+                self._selections += select(index, names, region)
+        files.update(part.file for each in self._selections for part in each.parts)
         self._reader.hold(sorted(files))
         return index.sha256[:12]
 
@@ -113,26 +118,31 @@ class _Load:
 
     def _check_blocks(self) -> None:
         """Verifies checksums. It reads ahead, but not so far that the page cache would overflow."""
-        requested: deque[tuple[str, Region, int]] = deque()
+        self._reader.locate(self._selections)
+        requested: deque[Selection] = deque()
         ahead = 0
-        for name, entry, region in self._wanted:
-            self._reader.request(name, region)
-            size = (region.last - region.first) * TYPES[entry.cell.dtype].size
-            requested.append((name, region, size))
-            ahead += size
+        for selection in self._selections:
+            self._reader.request(selection)
+            requested.append(selection)
+            ahead += selection.bytes
             while ahead > _AHEAD_BYTES:
-                name, region, size = requested.popleft()
-                self._reader.read(name, region, None)
-                ahead -= size
-        for name, region, _ in requested:
-            self._reader.read(name, region, None)
+                self._reader.read(oldest := requested.popleft(), None)
+                ahead -= oldest.bytes
+        for selection in requested:
+            self._reader.read(selection, None)
 
     def _fill(self) -> None:
-        for name, entry, region in self._wanted:
-            at, packed = entry.span(entry.first, entry.last)
-            self._reader.read(name, region, packed)
-            if not entry.memory.is_plain:
-                entry.memory.write_from(at, packed)
+        for selection in self._selections:
+            entries = [self._entries[name] for name in selection.names]
+            if all(each.memory.is_plain for each in entries):
+                self._reader.read(selection, [each.view(each.first, each.last) for each in entries])
+            elif len(entries) == 1:
+                entries[0].fill(self._reader.chunks(selection, 0))
+            else:  # Together they are small.
+                copies = [memoryview(bytearray(selection.bytes // len(entries))) for _ in entries]
+                self._reader.read(selection, copies)
+                for entry, copy in zip(entries, copies, strict=True):
+                    entry.fill([copy])
 
 
 def load(path: Any, tensors: Any, strategy: Any) -> Any:

@@ -14,14 +14,17 @@ from orthostrat._checkpoint.index import Index, Region
 from orthostrat._checkpoint.reader import (
     MOST_ATTEMPTS,
     Reader,
+    Selection,
     always_replaced,
     is_replaced,
     open_index,
+    select,
 )
 from orthostrat._checkpoint.safetensors import Listing, make_header
 from orthostrat._documents import replacing
 from orthostrat._errors import CheckpointError
 from orthostrat._permissions import read_permissions
+from orthostrat._placement import Numbers
 
 _LOST_FILE = (errno.ESTALE, errno.ENOENT, errno.EIO)
 """The errors that network file systems give for an open file that another host has removed."""
@@ -34,20 +37,32 @@ def _choose(index: Index, excluded: Sequence[str]) -> list[Listing]:
         if not matches:
             raise CheckpointError(f"no tensor's name matches {pattern!r}")
         left_out.update(matches)
-    listings = [Listing(name, each.dtype, each.shape) for name, each in index.tensors.items()]
-    return sorted((each for each in listings if each.name not in left_out), key=lambda x: x.order)
+    alike: dict[tuple[str, Numbers], list[str]] = {}
+    for name, (dtype, shape, _) in index.tensors.items():
+        if name not in left_out:
+            alike.setdefault((dtype, shape), []).append(name)
+    return sorted((Listing(names, *key) for key, names in alike.items()), key=lambda x: x.order)
 
 
 def _write(
-    reader: Reader, listings: list[Listing], file: BinaryIO, report: Callable[[int, int], None]
+    reader: Reader, chosen: list[Listing], file: BinaryIO, report: Callable[[int, int], None]
 ) -> None:
+    listings: list[Listing] = []
+    selections: list[Selection] = []
+    for listing in chosen:
+        box = Region.of_box((0,) * len(listing.shape), listing.shape)
+        found = list(select(reader.index, listing.names, box)) if box.last else []
+        listings += [listing._replace(names=each.names) for each in found] or [listing]
+        selections += found
+    reader.locate(selections)
     # Hugging Face's loaders ask for "format".
     file.write(make_header(listings, {"format": "pt", "extra": json.dumps(reader.index.extra)}))
-    done, total = 0, sum(each.bytes for each in listings)
-    for name, _, shape in listings:
-        for chunk in reader.chunks(name, Region.of_box((0,) * len(shape), shape)):
-            done += file.write(chunk)
-            report(done, total)
+    done, total = 0, sum(each.bytes for each in selections)
+    for selection in selections:
+        for number in range(len(selection.names)):
+            for chunk in reader.chunks(selection, number):
+                done += file.write(chunk)
+                report(done, total)
 
 
 def merge(
@@ -74,7 +89,7 @@ def merge(
                     _write(reader, listings, file, report)
                     if not force and os.path.exists(output):
                         raise FileExistsError(f"{output!r} exists; pass --force to replace it")
-            return len(listings)
+            return sum(len(each.names) for each in listings)
         except (OSError, CheckpointError) as error:
             is_lost = isinstance(error, CheckpointError) or error.errno in _LOST_FILE
             if not (is_lost and is_replaced(folder, index)):

@@ -1,19 +1,33 @@
-"""Works out the global tensors, their parts and each part's holders from what the ranks hold."""
+"""Works out the global tensors, their parts and each part's holders from what the ranks hold.
+
+A large model has many tensors but few shapes. So tensors that every rank holds alike form a family,
+whose parts are worked out, assigned and reported once.
+"""
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from orthostrat._checkpoint.entries import Cell
+from orthostrat._checkpoint.entries import Cell, Entry
 from orthostrat._checkpoint.index import Region
-from orthostrat._checkpoint.participants import Shared
+from orthostrat._checkpoint.participants import Participants, Shared
+from orthostrat._checkpoint.safetensors import TYPES
 from orthostrat._errors import CheckpointError
 from orthostrat._placement import Cuts, Numbers, find_box
 
-FlatRanges = dict[str, tuple[Cuts, int, int]]
-"""A rank's flat entries that are not empty: each one's cell, and its first and last element."""
+_FlatRange = tuple[Cuts, int, int]
+"""Of a flat entry that is not empty: its cell's coordinates, and its first and last element."""
+
+
+class Holding(NamedTuple):
+    """What the ranks hold of each of the tensors `names`."""
+
+    names: list[str]
+    cells: Shared[Cell]
+    ranges: Shared[_FlatRange]
 
 
 class GlobalTensor(NamedTuple):
@@ -24,12 +38,83 @@ class GlobalTensor(NamedTuple):
 
 
 class HeldPart(NamedTuple):
-    name: str
     region: Region
     holders: list[int]
 
 
-def _find_global_tensor(name: str, held: list[tuple[Cell, int]]) -> GlobalTensor:
+class Family(NamedTuple):
+    """Tensors with the same type, shape, parts and holders. The parts cover each tensor once."""
+
+    names: list[str]
+    tensor: GlobalTensor
+    parts: list[HeldPart]
+
+
+class Batch(NamedTuple):
+    """The same region of the tensors [begin, end) of the family with that number."""
+
+    family: int
+    begin: int
+    end: int
+    region: Region
+
+
+def share_holdings(
+    participants: Participants, read: Callable[[], Mapping[str, Entry]]
+) -> list[Holding]:
+    """Runs `read` as a step, and exchanges descriptions of its entries.
+
+    A rank numbers its distinct cells. Its names and their numbers are usually the same as other
+    ranks', and then travel once; only the short table of cells differs.
+    """
+    table: dict[int, Cell] = {}
+    flat: dict[str, _FlatRange] = {}
+
+    def list_names() -> tuple[list[str], list[int]]:
+        entries = read()
+        table.update({id(entry.cell): entry.cell for entry in entries.values()})
+        if any(cell.is_flat for cell in table.values()):
+            for name, entry in entries.items():
+                if entry.cell.is_flat and entry.first < entry.last:
+                    flat[name] = entry.cell.coords, entry.first, entry.last
+        numbers = {key: number for number, key in enumerate(table)}
+        return list(entries), [numbers[id(entry.cell)] for entry in entries.values()]
+
+    listings = participants.share(list_names)
+    details = participants.share(lambda: (list(table.values()), flat))
+    detail_of = {rank: number for number, (_, ranks) in enumerate(details) for rank in ranks}
+    # Tensors are alike if their keys are equal. A key's items are places in `cells` and `ranges`.
+    cell_keys: dict[str, Numbers] = {}
+    cells: list[tuple[int, Shared[list[Cell]]]] = []
+    for (names, numbers), ranks in listings:
+        by_detail: dict[int, list[int]] = {}
+        for rank in ranks:
+            by_detail.setdefault(detail_of[rank], []).append(rank)
+        tables = [(details[number][0][0], each) for number, each in by_detail.items()]
+        items = [(len(cells) + number,) for number in range(len(tables[0][0]))]
+        cells += [(number, tables) for number in range(len(items))]
+        for name, number in zip(names, numbers, strict=True):
+            cell_keys[name] = cell_keys.get(name, ()) + items[number]
+    range_keys: dict[str, tuple[tuple[_FlatRange, int], ...]] = {}
+    for number, ((_, theirs), _) in enumerate(details):
+        for name, each in theirs.items():
+            range_keys[name] = (*range_keys.get(name, ()), (each, number))
+    alike: dict[Any, list[str]] = {}
+    for name, key in cell_keys.items():
+        alike.setdefault((key, range_keys.get(name, ())), []).append(name)
+
+    def find_cells(key: Numbers) -> Shared[Cell]:
+        found = [(each[cells[at][0]], ranks) for at in key for each, ranks in cells[at][1]]
+        return sorted(found, key=lambda held: held[1][0])
+
+    return [
+        Holding(names, find_cells(key), [(each, details[number][1]) for each, number in ranges])
+        for (key, ranges), names in alike.items()
+    ]
+
+
+def find_global_tensor(holding: Holding) -> GlobalTensor:
+    name, held = holding.names[0], [(cell, ranks[0]) for cell, ranks in holding.cells]
     model, model_rank = held[0]
     for cell, rank in held:
         if cell.dtype != model.dtype:
@@ -66,20 +151,12 @@ def _count_cuts(cell: Cell) -> str:
     return f"({', '.join(' x '.join(map(str, degrees)) or '1' for degrees in cell.degrees)})"
 
 
-def find_global_tensors(cells: Shared[dict[str, Cell]]) -> dict[str, GlobalTensor]:
-    held: dict[str, list[tuple[Cell, int]]] = {}
-    for theirs, ranks in cells:
-        for name, cell in theirs.items():
-            held.setdefault(name, []).append((cell, ranks[0]))
-    return {name: _find_global_tensor(name, each) for name, each in held.items()}
-
-
 def _divide(
     name: str, start: Numbers, shape: Numbers, held: list[tuple[int, int, list[int]]]
 ) -> Iterator[HeldPart]:
     """Cuts a cell wherever its holders change."""
     bounds = sorted({0, math.prod(shape)}.union(*(span[:2] for span in held)))
-    parts = [HeldPart(name, Region(start, shape, *ends), []) for ends in pairwise(bounds)]
+    parts = [HeldPart(Region(start, shape, *ends), []) for ends in pairwise(bounds)]
     for first, last, ranks in held:
         for part in parts[bisect_left(bounds, first) : bisect_left(bounds, last)]:
             part.holders.extend(ranks)
@@ -92,23 +169,45 @@ def _divide(
         yield part
 
 
-def find_parts(
-    tensors: dict[str, GlobalTensor], cells: Shared[dict[str, Cell]], ranges: Shared[FlatRanges]
-) -> list[HeldPart]:
-    """Parts that are not empty, and that cover every tensor once."""
-    held: dict[tuple[str, Cuts], list[tuple[int, int, list[int]]]] = {}
-    for theirs, ranks in cells:
-        for name, cell in theirs.items():
-            known = held.setdefault((name, cell.coords), [])
-            if not cell.is_flat:
-                known.append((0, math.prod(cell.shape), ranks))
-    for flat, ranks in ranges:
-        for name, (coords, first, last) in flat.items():
-            held[name, coords].append((first, last, ranks))
-    return [
+def find_family(holding: Holding) -> Family:
+    tensor = find_global_tensor(holding)
+    held: dict[Cuts, list[tuple[int, int, list[int]]]] = {}
+    for cell, ranks in holding.cells:
+        known = held.setdefault(cell.coords, [])
+        if not cell.is_flat:
+            known.append((0, math.prod(cell.shape), ranks))
+    for (coords, first, last), ranks in holding.ranges:
+        held[coords].append((first, last, ranks))
+    parts = [
         part
-        for (name, coords), each in held.items()
-        for part in _divide(
-            name, *find_box(tensors[name].shape, tensors[name].degrees, coords), each
-        )
+        for coords, each in held.items()
+        for part in _divide(holding.names[0], *find_box(tensor.shape, tensor.degrees, coords), each)
     ]
+    return Family(holding.names, tensor, parts)
+
+
+def choose_writers(
+    families: Sequence[Family], parts: list[tuple[int, HeldPart]], loads: Counter[int]
+) -> Iterator[tuple[int, Batch]]:
+    """Assigns these parts of the numbered families, each to the holder with the least to write.
+
+    `loads` counts each rank's bytes. Parts with few holders go first, and among those large ones.
+    """
+    sized = [
+        (number, part, part.region.count_elements() * TYPES[families[number].tensor.dtype].size)
+        for number, part in parts
+    ]
+    sized.sort(key=lambda each: (len(each[1].holders), -each[2]))
+    for number, (region, holders), size in sized:
+        total = len(families[number].names)
+        counts, left = dict.fromkeys(holders, 0), total
+        while left:
+            # One at a time, the holder with the least would get at least this many.
+            writer, count = min(holders, key=loads.__getitem__), max(1, left // len(holders))
+            counts[writer] += count
+            loads[writer] += count * size
+            left -= count
+        for writer, count in counts.items():
+            if count:
+                yield writer, Batch(number, left, left + count, region)
+                left += count

@@ -1,6 +1,5 @@
 """Reads any region of a checkpoint's tensors, and checks every byte on the way."""
 
-import base64
 import contextlib
 import errno
 import fcntl
@@ -8,12 +7,15 @@ import hashlib
 import json
 import os
 import stat
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from array import array
+from binascii import a2b_base64
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from orthostrat import _core
 from orthostrat._checkpoint import index as index_format
 from orthostrat._checkpoint.index import (
+    File,
     Index,
     Part,
     Region,
@@ -21,16 +23,28 @@ from orthostrat._checkpoint.index import (
     stopped_name,
     temporary_index_name,
 )
-from orthostrat._checkpoint.safetensors import LENGTH_BYTES, MAX_HEADER_BYTES, METADATA, TYPES
-from orthostrat._checkpoint.writer import CHECKSUMS
-from orthostrat._documents import checked, field, naming_path, numbers
+from orthostrat._checkpoint.safetensors import (
+    CHECKSUM_BYTES,
+    CHECKSUMS,
+    CHUNK_BYTES,
+    LENGTH_BYTES,
+    MAX_HEADER_BYTES,
+    METADATA,
+    TYPES,
+    chunk_ranges,
+    count_checksums,
+)
+from orthostrat._documents import checked, field, naming_path
 from orthostrat._errors import CheckpointError
 from orthostrat._nfs import refresh
 
 MOST_ATTEMPTS = 200
 """How often to try reading a checkpoint that saves keep replacing."""
 _MOST_OPEN_FILES = 200
-_CHUNK_BYTES = 16 << 20
+_SELECTION_BYTES, _SELECTION_TENSORS = 8 << 20, 1000
+"""These limit one call into C, during which no signal is handled."""
+_OFFSET_BYTES = 8
+_INDEX_BUFFER_BYTES = 128 << 10
 
 
 def _unusable(path: str, reason: object) -> CheckpointError:
@@ -78,7 +92,7 @@ def _open_index_file(folder: str, path: str) -> int:
 def open_index(folder: str) -> Index:
     refresh(folder)
     path = os.path.join(folder, index_format.NAME)
-    with open(_open_index_file(folder, path), "rb") as file:
+    with open(_open_index_file(folder, path), "rb", _INDEX_BUFFER_BYTES) as file:
         try:
             return index_format.read_index(file)
         except (ValueError, RecursionError) as error:
@@ -113,27 +127,53 @@ def is_being_read(folder: str, files: Collection[str]) -> bool:
     return False
 
 
-def _may_intersect(saved: Region, wanted: Region) -> bool:
-    """Whether the regions' bounding boxes intersect. If not, the file need not be opened."""
+class _Located(NamedTuple):
+    """Where one part lies of each of a selection's tensors, packed as C reads it."""
 
-    def spans(region: Region) -> Iterator[tuple[int, int]]:
-        first, last, row = region.first, region.last - 1, Region.of_box(*region[:2]).last
-        for start, length in zip(region.start, region.shape, strict=True):
-            row //= length
-            yield start + first // row, start + last // row
-            first, last = (first % row, last % row) if first // row == last // row else (0, row - 1)
+    part: Part
+    offsets: bytes
+    checksums: bytes
 
-    return all(
-        a[0] <= b[1] and b[0] <= a[1] for a, b in zip(spans(saved), spans(wanted), strict=True)
-    )
+    def of_tensor(self, number: int) -> "_Located":
+        size = len(self.checksums) * _OFFSET_BYTES // len(self.offsets)
+        offset = self.offsets[number * _OFFSET_BYTES : (number + 1) * _OFFSET_BYTES]
+        return _Located(self.part, offset, self.checksums[number * size : (number + 1) * size])
+
+
+class Selection(NamedTuple):
+    """The same region, which is not empty, of tensors that are saved alike."""
+
+    names: Sequence[str]
+    dtype: str
+    wanted: Region
+    parts: list[Part]
+    """The saved parts that may intersect the region."""
+    located: list[_Located]
+    """Filled by `Reader.locate`."""
+
+    @property
+    def bytes(self) -> int:
+        return len(self.names) * self.wanted.count_elements() * TYPES[self.dtype].size
+
+
+def select(index: Index, names: Sequence[str], wanted: Region) -> Iterator[Selection]:
+    """Selects the same region of tensors, which need not have the same parts."""
+    alike: dict[int, list[str]] = {}
+    for name in names:
+        alike.setdefault(id(index.tensors[name]), []).append(name)
+    for each in alike.values():
+        dtype, _, saved = index.tensors[each[0]]
+        parts = [part for part in saved if _core._may_intersect(part.region, wanted)]
+        fitting = _SELECTION_BYTES // (wanted.count_elements() * TYPES[dtype].size)
+        step = max(1, min(fitting, _SELECTION_TENSORS))
+        for at in range(0, len(each), step):
+            yield Selection(each[at : at + step], dtype, wanted, parts, [])
 
 
 class Reader:
     def __init__(self, folder: str, index: Index) -> None:
         self._folder, self.index = folder, index
         self._open: dict[str, int] = {}
-        self._headers: dict[str, tuple[int, dict[str, Any]]] = {}
-        self._parts: dict[tuple[str, Region], list[Part]] = {}
         self._lock: int | None = None
 
     def close(self) -> None:
@@ -158,53 +198,65 @@ class Reader:
                 fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         self.check_files(files)
 
-    def find_parts(self, name: str, wanted: Region) -> list[Part]:
-        """The saved parts that may intersect the wanted region."""
-        if (name, wanted) not in self._parts:
-            parts = self.index.tensors[name].parts
-            self._parts[name, wanted] = [
-                each for each in parts if _may_intersect(each.region, wanted)
-            ]
-        return self._parts[name, wanted]
-
     def check_files(self, names: Iterable[str]) -> None:
         """Checks that the files exist and have the length that the index states."""
         for name in names:
             self._file(name)
 
-    def read(self, name: str, wanted: Region, into: memoryview | None) -> None:
-        """Fills `into` with a region that is not empty, or without it only checks the region."""
-        self._visit(name, wanted, lambda part: _core._read_intersection(part, wanted, into))
+    def locate(self, selections: Iterable[Selection]) -> None:
+        """Finds the selections' parts in their files. It holds one file's header at a time."""
+        by_file: dict[str, list[tuple[Selection, Part]]] = {}
+        for selection in selections:
+            for part in selection.parts:
+                by_file.setdefault(part.file, []).append((selection, part))
+        for name, wanted in by_file.items():
+            self._locate_in_file(name, wanted)
 
-    def request(self, name: str, wanted: Region) -> None:
+    def read(self, selection: Selection, into: Sequence[Any] | None) -> None:
+        """Fills a buffer for each tensor, or without them only checks the region."""
+        self._visit(selection, _core._read_intersections, into)
+
+    def request(self, selection: Selection) -> None:
         """Starts read-ahead for the bytes that `read` will need."""
-        self._visit(name, wanted, lambda part: _core._prefetch_intersection(part, wanted))
+        self._visit(selection, _core._prefetch_intersections)
 
-    def _visit(self, name: str, wanted: Region, action: Callable[[Any], None]) -> None:
-        size = TYPES[self.index.tensors[name].dtype].size
-        for part in self.find_parts(name, wanted):
-            file, path = self._file(part.file), os.path.join(self._folder, part.file)
-            try:
-                with naming_path(path):
-                    action((file, *self._locate(file, name, part), size, part.region))
-            except (ValueError, RecursionError) as error:
-                raise _unusable(path, f"reading {name!r}: {error}") from None
-
-    def chunks(self, name: str, box: Region) -> Iterator[memoryview]:
-        """Yields a box of any size in chunks, which reuse one small buffer."""
-        size = TYPES[self.index.tensors[name].dtype].size
-        buffer = memoryview(bytearray(min(_CHUNK_BYTES, box.last * size)))
-        for first in range(0, box.last, _CHUNK_BYTES // size):
-            last = min(first + _CHUNK_BYTES // size, box.last)
+    def chunks(self, selection: Selection, number: int) -> Iterator[memoryview]:
+        """Yields the region of one of the tensors in chunks, which reuse one small buffer."""
+        names, dtype, wanted, _, located = selection
+        located, size = [each.of_tensor(number) for each in located], TYPES[dtype].size
+        buffer = memoryview(bytearray(min(CHUNK_BYTES, wanted.count_elements() * size)))
+        for first, last in chunk_ranges(wanted.first, wanted.last, dtype):
+            region = Region(wanted.start, wanted.shape, first, last)
             chunk = buffer[: (last - first) * size]
-            self.read(name, box._replace(first=first, last=last), chunk)
+            near = [each for each in located if _core._may_intersect(each.part.region, region)]
+            parts = [each.part for each in near]
+            self.read(Selection([names[number]], dtype, region, parts, near), [chunk])
             yield chunk
+
+    def _visit(self, selection: Selection, action: Callable[..., Any], *arguments: Any) -> None:
+        assert len(selection.located) == len(selection.parts)
+        size = TYPES[selection.dtype].size
+        for part, offsets, checksums in selection.located:
+            saved = self._file(part.file), offsets, checksums, size, part.region
+            try:
+                damage = action(saved, selection.wanted, *arguments)
+            except ValueError as error:
+                damage = 0, error
+            except OSError:
+                with naming_path(self._path(part.file)):
+                    raise
+            if damage:
+                name = selection.names[damage[0]]
+                raise _unusable(self._path(part.file), f"reading {name!r}: {damage[1]}")
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self._folder, name)
 
     def _file(self, name: str) -> int:
         if name not in self._open:
             if len(self._open) == _MOST_OPEN_FILES:
                 os.close(self._open.popitem()[1])
-            path = os.path.join(self._folder, name)
+            path = self._path(name)
             try:
                 file = _open_plain_file(path)
             except FileNotFoundError:
@@ -217,28 +269,37 @@ class Reader:
             self._open[name] = file
         return self._open[name]
 
-    def _header(self, file: int, name: str) -> tuple[int, dict[str, Any]]:
-        if name not in self._headers:
-            expected = self.index.files[name]
-            length = int.from_bytes(os.pread(file, LENGTH_BYTES, 0), "little")
-            header = os.pread(
-                file, min(LENGTH_BYTES + min(length, MAX_HEADER_BYTES), expected.bytes), 0
-            )
-            if hashlib.sha256(header).hexdigest() != expected.header_sha256:
-                raise ValueError("its header does not match its checksum")
-            fields = checked(json.loads(header[LENGTH_BYTES:]), dict, "its header")
-            self._headers[name] = len(header), fields
-        return self._headers[name]
+    def _read_header(self, file: int, expected: File) -> tuple[int, dict[str, Any]]:
+        length = int.from_bytes(os.pread(file, LENGTH_BYTES, 0), "little")
+        text = os.pread(file, min(LENGTH_BYTES + min(length, MAX_HEADER_BYTES), expected.bytes), 0)
+        if hashlib.sha256(text).hexdigest() != expected.header_sha256:
+            raise ValueError("its header does not match its checksum")
+        return len(text), checked(json.loads(text[LENGTH_BYTES:]), dict, "its header")
 
-    def _locate(self, file: int, name: str, part: Part) -> tuple[int, bytes]:
-        """A part's offset in its file, and its checksums."""
-        data_start, header = self._header(file, part.file)
-        fields = field(header, name, dict)
-        offsets = numbers(fields, "data_offsets")
-        expected = TYPES[self.index.tensors[name].dtype].code, part.region.stored_shape
-        if (fields.get("dtype"), numbers(fields, "shape")) != expected or len(offsets) != 2:
-            raise ValueError("its header and the index disagree")
-        if offsets[0] > self.index.files[part.file].bytes:
-            raise ValueError("its offset lies beyond the file")
-        sums = field(field(header, METADATA, dict), CHECKSUMS + name, str)
-        return data_start + offsets[0], base64.b64decode(sums)
+    def _locate_in_file(self, file_name: str, wanted: list[tuple[Selection, Part]]) -> None:
+        file, expected = self._file(file_name), self.index.files[file_name]
+        path, name = self._path(file_name), wanted[0][0].names[0]
+        try:
+            with naming_path(path):
+                data_start, header = self._read_header(file, expected)
+            metadata = field(header, METADATA, dict)
+            for selection, part in wanted:
+                code, size = TYPES[selection.dtype]
+                shape, offsets, checksums = list(part.region.stored_shape), array("q"), []
+                length = count_checksums(part.region.count_elements() * size) * CHECKSUM_BYTES
+                for name in selection.names:
+                    fields = header[name]
+                    begin, _ = fields["data_offsets"]
+                    if fields["dtype"] != code or fields["shape"] != shape:
+                        raise ValueError("its header and the index disagree")
+                    if type(begin) is not int or not 0 <= begin <= expected.bytes:
+                        raise ValueError("its offset lies beyond the file")
+                    if len(sums := a2b_base64(metadata[CHECKSUMS + name])) != length:
+                        raise ValueError("it has the wrong number of checksums")
+                    offsets.append(data_start + begin)
+                    checksums.append(sums)
+                selection.located.append(_Located(part, offsets.tobytes(), b"".join(checksums)))
+        except KeyError as error:
+            raise _unusable(path, f"reading {name!r}: its header lacks {error}") from None
+        except (TypeError, ValueError, RecursionError) as error:
+            raise _unusable(path, f"reading {name!r}: {error}") from None

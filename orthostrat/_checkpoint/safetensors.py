@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from json.encoder import encode_basestring_ascii as quoted
 from typing import NamedTuple
 
 from orthostrat._errors import CheckpointError
@@ -12,6 +13,12 @@ METADATA = "__metadata__"
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000
 """The safetensors library opens no file with a longer header."""
+CHECKSUMS = "crc32c:"
+"""Followed by a tensor's name, this is the key of its checksums in a file's metadata."""
+CHECKSUM_BYTES = 4
+CHUNK_BYTES = 4 << 20
+"""How much of a tensor is copied at a time. It is a whole number of blocks."""
+_BLOCK_BYTES = 4096
 
 
 class Type(NamedTuple):
@@ -35,14 +42,15 @@ TYPES = {
 
 
 class Listing(NamedTuple):
-    """A tensor in a file."""
+    """Tensors of one type and shape, which follow each other in a file."""
 
-    name: str
+    names: Sequence[str]
     dtype: str
     shape: Numbers
 
     @property
     def bytes(self) -> int:
+        """The size of each tensor."""
         return math.prod(self.shape) * TYPES[self.dtype].size
 
     @property
@@ -51,19 +59,32 @@ class Listing(NamedTuple):
         return -TYPES[self.dtype].size
 
 
-def make_header(listings: Iterable[Listing], metadata: Mapping[str, str]) -> bytes:
+def count_checksums(size: int) -> int:
+    return -(-size // _BLOCK_BYTES)
+
+
+def chunk_ranges(first: int, last: int, dtype: str) -> Iterator[tuple[int, int]]:
+    """Cuts a range of elements into chunks."""
+    step = CHUNK_BYTES // TYPES[dtype].size
+    return ((at, min(at + step, last)) for at in range(first, last, step))
+
+
+def make_header(listings: Sequence[Listing], metadata: Mapping[str, str]) -> bytes:
     """The length and the JSON header of a file that holds these tensors in this order."""
-    fields: dict[str, object] = {METADATA: metadata}
+    fields = [f'"{METADATA}":{json.dumps(metadata, separators=(",", ":"))}']
     end = 0
     for each in listings:
-        start, end = end, end + each.bytes
-        code = TYPES[each.dtype].code
-        fields[each.name] = {"dtype": code, "shape": each.shape, "data_offsets": (start, end)}
-    text = json.dumps(fields, separators=(",", ":")).encode()
+        size, shape = each.bytes, ",".join(map(str, each.shape))
+        common = f'"dtype":"{TYPES[each.dtype].code}","shape":[{shape}],"data_offsets"'
+        for name in each.names:
+            fields.append(f"{quoted(name)}:{{{common}:[{end},{end + size}]}}")
+            end += size
+    text = f"{{{','.join(fields)}}}".encode()
     text += b" " * (-len(text) % LENGTH_BYTES)
     if len(text) > MAX_HEADER_BYTES:
+        last = listings[-1].names[-1] if listings else METADATA
         raise CheckpointError(
-            f"the header of the file for {list(fields)[-1]!r:.80} would take {len(text):,} bytes, "
+            f"the header of the file for {last!r:.80} would take {len(text):,} bytes, "
             f"but safetensors allows {MAX_HEADER_BYTES:,}"
         )
     return len(text).to_bytes(LENGTH_BYTES, "little") + text

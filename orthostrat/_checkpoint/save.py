@@ -4,20 +4,27 @@ import contextlib
 import json
 import math
 import os
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from orthostrat import _core
 from orthostrat._checkpoint import folder as folders
-from orthostrat._checkpoint.entries import Cell, read_entries
+from orthostrat._checkpoint.entries import Entry, read_entries
 from orthostrat._checkpoint.fingerprints import Fingerprints
 from orthostrat._checkpoint.index import Index, Part, Region, Tensor, temporary_index_name
 from orthostrat._checkpoint.participants import Participants
-from orthostrat._checkpoint.parts import FlatRanges, HeldPart, find_global_tensors, find_parts
-from orthostrat._checkpoint.reader import Reader
-from orthostrat._checkpoint.safetensors import TYPES
-from orthostrat._checkpoint.writer import Source, Writer, Written
+from orthostrat._checkpoint.parts import (
+    Batch,
+    HeldPart,
+    choose_writers,
+    find_family,
+    share_holdings,
+)
+from orthostrat._checkpoint.reader import Reader, select
+from orthostrat._checkpoint.writer import Writer, Written
 from orthostrat._errors import CheckpointError, Error, MismatchError
 
 
@@ -67,7 +74,7 @@ class _Save:
         self._bytes_assigned: Counter[int] = Counter()
 
     def prepare(self, path: Any, tensors: Any, extra: Any, replace: Any) -> None:
-        def describe() -> dict[str, Cell]:
+        def describe() -> dict[str, Entry]:
             participants.identity = destination = folders.Destination(path)
             self._folder, self._extra = destination.folder, _as_json(extra)
             self._replace = bool(replace)
@@ -76,21 +83,14 @@ class _Save:
             # This comes last: reading the tensors waited for their streams, so any failure has
             # happened.
             _refuse_after_failure()
-            return {name: entry.cell for name, entry in self._entries.items()}
-
-        def list_ranges() -> FlatRanges:
-            return {
-                name: (entry.cell.coords, entry.first, entry.last)
-                for name, entry in self._entries.items()
-                if entry.cell.is_flat and entry.first < entry.last
-            }
+            return self._entries
 
         def list_options() -> tuple[bool, Any]:
             _refuse_after_failure()
             return self._replace, self._extra
 
         participants = self._participants
-        cells, ranges = participants.share(describe), participants.share(list_ranges)
+        holdings = share_holdings(participants, describe)
         participants.compare_issued()
         options = participants.share(list_options)
         replaces = [(each[0], ranks) for each, ranks in options]
@@ -98,83 +98,69 @@ class _Save:
         extras = [(each[1], ranks) for each, ranks in options if each[1] is not None]
         participants.require_same(extras, "passed different values as extra")
         self._extra = extras[0][0] if extras else None
-        self._global_tensors = participants.run_locally(lambda: find_global_tensors(cells))
-        self._parts = participants.run_locally(
-            lambda: find_parts(self._global_tensors, cells, ranges)
-        )
-        self._fingerprints.compare_replicas(participants, self._parts)
+        self._families = participants.run_locally(lambda: list(map(find_family, holdings)))
+        self._fingerprints.compare_replicas(participants, self._families)
 
     def claim(self, stack: contextlib.ExitStack) -> None:
         def start() -> folders.Claim:
             self._folder = folders.resolve(self._folder)  # A link may change in mid-save.
-            return stack.enter_context(
-                folders.claimed(self._folder, self._global_tensors, self._replace)
-            )
+            names = {name for family in self._families for name in family.names}
+            return stack.enter_context(folders.claimed(self._folder, names, self._replace))
 
         self._claim = claim = self._participants.run_on_first_rank(start)
         self._folder = folders.resolve(self._folder)
         self._writer = Writer(
-            self._folder, claim.save_id, self._participants.rank, claim.permissions
+            self._folder, claim.save_id, self._participants.rank, claim.permissions, self._families
         )
 
     def write(self) -> None:
-        writers = self._choose_writers(self._parts)
-        reports = self._participants.share(lambda: self._write_own(writers))
-        self._index = self._make_index(written for written, _ in reports)
+        parts = [(n, part) for n, family in enumerate(self._families) for part in family.parts]
+        own = self._choose_own(parts)
+        reports = self._participants.share(lambda: self._write_own(own))
+        self._written = [each for written, _ in reports for each in written]
 
     def integrate(self) -> None:
         """Joins flat pieces into boxes through their files, which works on any host or device."""
-        joiners: dict[tuple[str, Region], list[int]] = {}
-        for part in filter(self._needs_joining, self._parts):
-            box = Region.of_box(part.region.start, part.region.shape)
-            joiners.setdefault((part.name, box), []).extend(part.holders)
+        joiners: dict[tuple[int, Region], list[int]] = {}
+        for number, family in enumerate(self._families):
+            for region, holders in family.parts:
+                if self._needs_joining(number, region):
+                    joiners.setdefault((number, Region.of_box(*region[:2])), []).extend(holders)
         if not joiners:
             return
-        boxes = [HeldPart(*key, holders) for key, holders in joiners.items()]
-        writers = self._choose_writers(boxes)
-        with contextlib.closing(Reader(self._folder, self._index)) as reader:
-            own = [
-                Source(name, self._global_tensors[name].dtype, box, reader.chunks(name, box))
-                for (name, box, _), writer in zip(boxes, writers, strict=True)
-                if writer == self._participants.rank
-            ]
-            joined = self._participants.share(lambda: self._writer.write(own))
-        kept = {
-            (name, part.region): (part.file, b"")
-            for name, tensor in self._index.tensors.items()
-            for part in tensor.parts
-            if not self._needs_joining(HeldPart(name, part.region, []))
-        }
-        files = {file: self._index.files[file] for file, _ in kept.values()}
-        self._index = self._make_index([Written(files, kept), *(written for written, _ in joined)])
+        own = self._choose_own([(n, HeldPart(box, ranks)) for (n, box), ranks in joiners.items()])
+        joined = self._participants.share(lambda: self._join(own))
+        # A file holds either pieces or final parts.
+        self._written = [
+            *(
+                each
+                for each in self._written
+                if not self._needs_joining(each.batches[0].family, each.batches[0].region)
+            ),
+            *(each for written, _ in joined for each in written),
+        ]
 
     def commit(self, release: Callable[[], None]) -> None:
         def swap() -> None:
-            folders.commit(self._folder, self._claim.save_id, self._index)
-            folders.drop_previous(self._folder, self._claim, self._index)
+            index = self._make_index()
+            folders.commit(self._folder, self._claim.save_id, index)
+            folders.drop_previous(self._folder, self._claim, index)
             release()
 
         self._participants.run_on_first_rank(swap)
 
-    def _needs_joining(self, part: HeldPart) -> bool:
-        return self._global_tensors[part.name].integrated and not part.region.is_box
+    def _needs_joining(self, family: int, region: Region) -> bool:
+        return self._families[family].tensor.integrated and not region.is_box
 
-    def _choose_writers(self, parts: list[HeldPart]) -> list[int]:
-        """Assigns each part to the holder with the fewest bytes to write so far.
+    def _choose_own(self, parts: list[tuple[int, HeldPart]]) -> list[Batch]:
+        assigned = choose_writers(self._families, parts, self._bytes_assigned)
+        return [batch for writer, batch in assigned if writer == self._participants.rank]
 
-        Parts with few holders are assigned first, and among those the large ones.
-        """
-        sizes = [
-            (region.last - region.first) * TYPES[self._global_tensors[name].dtype].size
-            for name, region, _ in parts
-        ]
-        writers = [0] * len(parts)
-        for number in sorted(range(len(parts)), key=lambda n: (len(parts[n].holders), -sizes[n])):
-            writers[number] = min(parts[number].holders, key=self._bytes_assigned.__getitem__)
-            self._bytes_assigned[writers[number]] += sizes[number]
-        return writers
+    def _write_own(self, batches: list[Batch]) -> list[Written]:
+        def read(names: Sequence[str], region: Region) -> Iterator[Any]:
+            first, last = region[2:]
+            return (self._entries[name].read(first, last) for name in names)
 
-    def _write_own(self, writers: list[int]) -> Written:
         if not os.path.exists(
             os.path.join(self._folder, temporary_index_name(self._claim.save_id))
         ):
@@ -185,28 +171,49 @@ class _Save:
                 f"{self._folder!r} is not the folder that rank {first} saves to; all ranks "
                 "need one folder, on a file system that they share"
             )
-        final: list[Source] = []
-        temporary: list[Source] = []
-        for part, writer in zip(self._parts, writers, strict=True):
-            if writer == self._participants.rank:
-                entry, region = self._entries[part.name], part.region
-                source = Source(part.name, entry.cell.dtype, region, entry.read(*region[2:]))
-                (temporary if self._needs_joining(part) else final).append(source)
-        one, other = self._writer.write(final), self._writer.write(temporary)
-        written = Written(one.files | other.files, one.parts | other.parts)
-        self._fingerprints.require_unchanged(written)
-        return written
+        final: list[Batch] = []
+        temporary: list[Batch] = []
+        for batch in batches:
+            (temporary if self._needs_joining(batch.family, batch.region) else final).append(batch)
+        files = self._writer.write(final, read) + self._writer.write(temporary, read)
+        self._fingerprints.require_unchanged(self._families, files)
+        return [written for written, _ in files]
 
-    def _make_index(self, reports: Iterable[Written]) -> Index:
-        tensors = {
-            name: Tensor(each.dtype, each.shape, []) for name, each in self._global_tensors.items()
+    def _join(self, batches: list[Batch]) -> list[Written]:
+        index = self._make_index()
+        selections = [
+            selection
+            for number, begin, end, box in batches
+            for selection in select(index, self._families[number].names[begin:end], box)
+        ]
+        places = {
+            (name, selection.wanted): (selection, number)
+            for selection in selections
+            for number, name in enumerate(selection.names)
         }
-        files = {}
-        for written in reports:
-            files.update(written.files)
-            for (name, region), (file, _) in written.parts.items():
-                tensors[name].parts.append(Part(file, region))
-        return Index(files, tensors, self._extra)
+        with contextlib.closing(Reader(self._folder, index)) as reader:
+            reader.locate(selections)
+            files = self._writer.write(
+                batches, lambda names, box: (reader.chunks(*places[name, box]) for name in names)
+            )
+        return [written for written, _ in files]
+
+    def _make_index(self) -> Index:
+        spans: list[list[tuple[int, int, Part]]] = [[] for _ in self._families]
+        for file, _, batches in self._written:
+            for number, begin, end, region in batches:
+                spans[number].append((begin, end, Part(file, region)))
+        tensors: dict[str, Tensor] = {}
+        for (names, tensor, _), own in zip(self._families, spans, strict=True):
+            # Between two bounds, the tensors have their parts in the same files.
+            bounds = sorted({0, len(names)}.union(*(span[:2] for span in own)))
+            alike = [Tensor(tensor.dtype, tensor.shape, []) for _ in bounds[1:]]
+            for begin, end, part in own:
+                for each in alike[bisect_left(bounds, begin) : bisect_left(bounds, end)]:
+                    each.parts.append(part)
+            for (begin, end), each in zip(pairwise(bounds), alike, strict=True):
+                tensors.update(dict.fromkeys(names[begin:end], each))
+        return Index({each.name: each.file for each in self._written}, tensors, self._extra)
 
 
 def save(path: Any, tensors: Any, strategy: Any, extra: Any, replace: Any) -> None:

@@ -212,7 +212,7 @@ def save_strategy(
 ) -> bool:
     from orthostrat._checkpoint.entries import read_entries
     from orthostrat._checkpoint.participants import Participants
-    from orthostrat._checkpoint.parts import find_global_tensors
+    from orthostrat._checkpoint.parts import find_global_tensor, share_holdings
 
     if not (path := context.strategy_ckpt_save_file):
         return False
@@ -220,21 +220,24 @@ def save_strategy(
     def describe() -> dict[str, Any]:
         entries = read_entries(tensors, participants, is_written=False)
         placed.update((name, (each.placement, each.layout)) for name, each in entries.items())
-        return {name: each.cell for name, each in entries.items()}
+        return entries
 
     def write() -> None:
+        tensors = {
+            name: each for held, each in zip(holdings, found, strict=True) for name in held.names
+        }
         parameters = {
-            name: SavedParameter(tensor.shape, tensor.dtype, *placed[name])
-            for name, tensor in global_tensors.items()
+            name: SavedParameter(tensors[name].shape, tensors[name].dtype, *each)
+            for name, each in placed.items()
         }
         files.write_strategy(path, participants.layout, parameters)
 
     placed: dict[str, tuple[Placement, Layout]] = {}
     with Participants(strategy, "save_strategy") as participants:
-        cells = participants.share(describe)
-        global_tensors = participants.run_locally(lambda: find_global_tensors(cells))
-        for theirs, _ in reversed(participants.share(lambda: placed)):
-            placed.update(theirs)
+        holdings = share_holdings(participants, describe)
+        found = participants.run_locally(lambda: list(map(find_global_tensor, holdings)))
+        for theirs, _ in participants.share(lambda: placed):
+            placed.update({name: each for name, each in theirs.items() if name not in placed})
         participants.run_on_first_rank(write)
     return True
 

@@ -94,7 +94,7 @@ def test_the_checksums_are_those_of_the_bytes_in_the_file(tmp_path):
     data = np.zeros(1 << 20)
     with repeating(lambda: np.add(data, 1, out=data)), open(tmp_path / "part", "w+b") as file:
         for _ in range(10):
-            sums = _core._write_with_checksums(file.fileno(), 5, data)
+            sums, _ = _core._write_parts(file.fileno(), 5, [data], data.nbytes // 4096)
             assert sums == _core._checksums(os.pread(file.fileno(), data.nbytes, 5))
 
 

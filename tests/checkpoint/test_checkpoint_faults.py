@@ -1,6 +1,8 @@
 """Bad arguments, damaged checkpoints, and saves that fail or are killed."""
 
 import errno
+import hashlib
+import json
 import mmap
 import multiprocessing
 import os
@@ -142,6 +144,51 @@ def test_an_index_that_makes_no_sense_is_refused_whatever_its_checksum(edit, tex
     edit(index := read_index(saved))
     write_index(saved, index)
     assert_refused(saved, text)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "text"),
+    [
+        ('"start":[0]', '"start":[1]', "'last' do not cover it once"),
+        ('"last"', '"first"', "'first' appears twice"),
+        ('"last"', '"__metadata__"', "there can be no tensor"),
+        ('"last"', '1,"last"', "not JSON"),
+    ],
+)
+def test_a_line_that_makes_no_sense_is_refused_whatever_its_checksum(old, new, text, saved):
+    def sign(content):
+        return hashlib.sha256(content.encode()).hexdigest()
+
+    fields = read_index(saved)
+    checksum = fields.pop("sha256")
+    compact = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+    edited = (saved / INDEX).read_text().replace(checksum, sign(compact.replace(old, new)))
+    (saved / INDEX).write_text(edited.replace(old, new))
+    assert_refused(saved, f"{INDEX}.*({text}|damaged or edited)")
+
+
+@pytest.mark.parametrize(
+    ("edit", "text"),
+    [
+        (lambda h: h.pop("last"), "lacks 'last'"),
+        (lambda h: h.update(last=[]), "reading 'last'"),
+        (lambda h: h["last"].update(dtype="U16"), "header and the index disagree"),
+        (lambda h: h["last"].update(shape=[1]), "header and the index disagree"),
+        (lambda h: h["last"].update(data_offsets=[-1, 0]), "offset lies beyond"),
+        (lambda h: h["last"].update(data_offsets=[0]), "reading 'last'"),
+        (lambda h: h["__metadata__"].pop("crc32c:last"), "lacks 'crc32c:last'"),
+        (lambda h: h["__metadata__"].update({"crc32c:last": "AAAA"}), "number of checksums"),
+    ],
+)
+def test_a_header_that_makes_no_sense_is_refused_whatever_its_checksum(edit, text, saved):
+    content, index = (path := part_file(saved)).read_bytes(), read_index(saved)
+    end = 8 + int.from_bytes(content[:8], "little")
+    edit(fields := json.loads(content[8:end]))
+    header = content[:8] + json.dumps(fields, separators=(",", ":")).encode().ljust(end - 8)
+    path.write_bytes(header + content[end:])
+    index["files"][path.name]["header_sha256"] = hashlib.sha256(header).hexdigest()
+    write_index(saved, index)
+    assert_refused(saved, f"{path.name}.*{text}")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -17,13 +17,15 @@ from support.checkpoints import (
     read_index,
     same,
     save_alone,
+    write_index,
 )
 from support.paths import STORED
 from support.processes import DEADLINE, clean_environ
 
 from orthostrat import _core
-from orthostrat._checkpoint import writer
+from orthostrat._checkpoint import index, writer
 from orthostrat._checkpoint.merge import merge
+from orthostrat._checkpoint.reader import open_index
 from orthostrat._checkpoint.safetensors import TYPES
 
 pytestmark = pytest.mark.usefixtures("no_job")
@@ -69,6 +71,25 @@ def test_the_index_and_the_safetensors_library_are_enough_to_read_one():
             stored = opened_by_the_library(VERSION_1 / part["file"])[name]
             whole[(*box, ...)].flat[slice(*part.get("range", [None]))] = stored.ravel()
     assert_equal(wholes, ITS_TENSORS)
+
+
+ODD_NAMES = ['":{"dtype":', '\\":{', ' "tensors": {\n', "\\", "", "é", "\U0001f600", "\uffff"]
+
+
+@pytest.mark.parametrize("count", [0, 1, 256, 257, 600])
+def test_an_index_has_the_documented_checksum_and_reads_alike_with_any_spacing(
+    count, tmp_path, monkeypatch
+):
+    names = [*ODD_NAMES, *map(str, range(count))][:count]
+    arrays = {name: noise(n % 3, seed=n) for n, name in enumerate(names)}
+    save_alone(tmp_path, arrays, extra := {"z": 0.1, "tensors": {}, "a": ODD_NAMES})
+    with monkeypatch.context() as patch:
+        patch.delattr(index, "_read_whole")
+        as_saved = open_index(str(tmp_path))
+    assert list(as_saved.extra) == list(extra)
+    write_index(tmp_path, read_index(tmp_path))
+    assert open_index(str(tmp_path)) == as_saved
+    assert_holds(tmp_path, arrays, extra)
 
 
 def test_the_safetensors_library_reads_every_type(tmp_path):
@@ -158,5 +179,5 @@ def test_merge_holds_only_a_part_of_a_large_tensor(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < whole.nbytes / 4
-    assert reports == [(n << 24, whole.nbytes) for n in range(1, 6)]
+    assert reports == [(n << 22, whole.nbytes) for n in range(1, 21)]
     assert same(opened_by_the_library(tmp_path / "out")["w"], whole)

@@ -53,7 +53,7 @@ def own_files(folder):
 
 @pytest.mark.parametrize(
     ("arrays", "text"),
-    [(OPTIMIZER, "2 tensors .*'w', 'b'"), ({}, "2 tensors"), ({"w": noise(5)}, "1 tensor .*'b'")],
+    [(OPTIMIZER, "2 tensors .*'b', 'w'"), ({}, "2 tensors"), ({"w": noise(5)}, "1 tensor .*'b'")],
 )
 def test_a_save_that_would_drop_a_tensor_needs_replace(arrays, text, tmp_path):
     save_alone(tmp_path, MODEL, 1)

@@ -1,10 +1,8 @@
 /* Runs the product's arithmetic on inputs from a test, which checks what it writes.
  *
- * Each case is a line "TYPE OPERATOR INPUTS BYTES" and then the inputs' bytes. The operator
- * "crc32c" asks for a checkpoint's checksums of one input. */
+ * Each case is a line "TYPE OPERATOR INPUTS BYTES" and then the inputs' bytes. */
 #include <fenv.h>
 
-#include "checkpoint/checksums.h"
 #include "op/reduce.h"
 #include "ranks.h"
 
@@ -39,12 +37,6 @@ static void run_case(char *line)
     for (long i = 0; i < count; i++) {
         inputs[i] = buffers[i] + 1;
         REQUIRE(fread(buffers[i] + 1, 1, bytes, stdin) == bytes, type);
-    }
-    if (strcmp(name, "crc32c") == 0) {
-        uint32_t sums[MOST_BYTES / OST_CHECKSUM_BLOCK];
-        ost_checksums(inputs[0], bytes, false, sums);
-        fwrite(sums, sizeof *sums, ost_checksum_count(bytes), stdout);
-        return;
     }
     char *output = buffers[MOST_INPUTS] + 1;
     ost_reduce(&(ost_reduction){.scalar = type_named(type),

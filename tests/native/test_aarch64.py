@@ -143,7 +143,8 @@ def test_the_processors_float16_conversions_give_the_bits_of_numpy(run):
     assert found == np.where(patterns & 0x7FFF > 0x7C00, patterns | 0x200, patterns).tobytes()
 
 
-def test_checksums_are_crc32c(run):
+@pytest.mark.parametrize("way", ["tables", "default"])
+def test_checksums_are_crc32c_by_tables_and_by_instruction(way, tmp_path):
     def by_definition(block):
         crc = 0xFFFFFFFF
         for byte in block:
@@ -153,7 +154,13 @@ def test_checksums_are_crc32c(run):
         return crc ^ 0xFFFFFFFF
 
     assert by_definition(b"123456789") == 0xE3069283
-    data = np.random.default_rng(0).bytes(5 * 4096 + 13)
-    found = run("known_values", data=b"uint8 crc32c 1 %d\n" % len(data) + data)
-    expected = [by_definition(data[at : at + 4096]) for at in range(0, len(data), 4096)]
-    assert np.frombuffer(found, "<u4").tolist() == expected
+    data = np.random.default_rng(0).bytes(9 * 4096 + 13)
+    lengths = [*range(18), 4095, 4096, 4097, 4 * 4096 - 1, 4 * 4096, len(data)]
+    program, log = tmp_path / "checksums", tmp_path / "instructions"
+    cross_compile(NATIVE / "checksums.c", CSRC / "checkpoint/checksums.c", "-static", "-o", program)
+    command = [QEMU, "-d", "in_asm", "-D", log, program, way, *map(str, lengths)]
+    found = subprocess.check_output(command, input=data, timeout=300)
+    blocks = [data[:length][at : at + 4096] for length in lengths for at in range(0, length, 4096)]
+    assert np.frombuffer(found, "<u4").tolist() == list(map(by_definition, blocks))
+    # qemu logs the code that it has run, under the names of its functions.
+    assert ("sum_by_instruction" in log.read_text()) == (way == "default")

@@ -2,19 +2,58 @@
  */
 #include "python/module.h"
 
+#include "checkpoint/packing.h"
 #include "checkpoint/strided.h"
-#include "device/copies.h"
 #include "device/device.h"
 #include "python/errors.h"
 #include "python/tensor/view.h"
 
+/* It keeps only the used parts of an ost_tensor, as a checkpoint may borrow very many tensors. */
 typedef struct {
     PyObject_HEAD
-    ost_tensor tensor;
+    char *data;
+    size_t count;
+    ost_dtype dtype;
+    int32_t device, ndim;
+    int64_t *dims; /* followed by the steps, unless it is contiguous */
     ost_py_hold hold;
     void *stream;
-    bool is_held;
+    bool is_held, is_written, contiguous;
 } tensor_bytes;
+
+static int keep(tensor_bytes *self, const ost_tensor *tensor)
+{
+    const size_t ndim = (size_t)tensor->ndim;
+    if (!(self->dims = PyMem_New(int64_t, tensor->contiguous ? ndim : 2 * ndim))) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    memcpy(self->dims, tensor->dims, ndim * sizeof(int64_t));
+    if (!tensor->contiguous)
+        memcpy(self->dims + ndim, tensor->steps, ndim * sizeof(int64_t));
+    self->data = tensor->data;
+    self->count = tensor->count;
+    self->dtype = tensor->dtype;
+    self->device = tensor->device;
+    self->ndim = tensor->ndim;
+    self->contiguous = tensor->contiguous;
+    return 0;
+}
+
+static ost_tensor tensor_of(const tensor_bytes *self)
+{
+    ost_tensor tensor = {.data = self->data,
+                         .count = self->count,
+                         .dtype = self->dtype,
+                         .device = self->device,
+                         .contiguous = self->contiguous,
+                         .ndim = self->ndim};
+    const size_t ndim = (size_t)self->ndim;
+    memcpy(tensor.dims, self->dims, ndim * sizeof(int64_t));
+    if (!self->contiguous)
+        memcpy(tensor.steps, self->dims + ndim, ndim * sizeof(int64_t));
+    return tensor;
+}
 
 static const char *why_unusable(const ost_tensor *tensor, bool is_written)
 {
@@ -31,24 +70,26 @@ static const char *why_unusable(const ost_tensor *tensor, bool is_written)
 
 static int borrow(tensor_bytes *self, PyObject *object, bool is_written)
 {
-    ost_tensor *tensor = &self->tensor;
-    if (ost_py_view_borrow(object, NULL, tensor, &self->hold) < 0)
+    ost_tensor tensor;
+    if (ost_py_view_borrow(object, NULL, &tensor, &self->hold) < 0)
         return -1;
     self->is_held = true;
     if (ost_py_view_pin(&self->hold) < 0)
         return -1;
-    const char *reason = why_unusable(tensor, is_written);
+    const char *reason = why_unusable(&tensor, is_written);
     if (reason) {
         PyErr_SetString(PyExc_ValueError, reason);
         return -1;
     }
-    tensor->readonly = !is_written;
-    if (tensor->device == OST_CPU || tensor->count == 0)
+    self->is_written = is_written;
+    if (keep(self, &tensor) < 0)
+        return -1;
+    if (self->device == OST_CPU || self->count == 0)
         return 0;
     ost_error error;
-    if (ost_py_check(ost_cuda_resolve_device(&tensor->device, 0, &error), &error) < 0)
+    if (ost_py_check(ost_cuda_resolve_device(&self->device, 0, &error), &error) < 0)
         return -1;
-    return ost_py_view_stream(&self->hold, tensor->device, &self->stream);
+    return ost_py_view_stream(&self->hold, self->device, &self->stream);
 }
 
 static PyObject *make(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
@@ -68,84 +109,28 @@ static void dealloc(PyObject *object)
     tensor_bytes *self = (tensor_bytes *)object;
     if (self->is_held)
         ost_py_view_release(&self->hold);
+    PyMem_Free(self->dims);
     PyTypeObject *type = Py_TYPE(object);
     type->tp_free(object);
     Py_DECREF(type);
 }
 
-static bool is_plain(const ost_tensor *tensor)
+static bool is_plain(const tensor_bytes *tensor)
 {
     return tensor->device == OST_CPU && tensor->contiguous;
 }
 
 static int getbuffer(PyObject *object, Py_buffer *view, int flags)
 {
-    const ost_tensor *tensor = &((tensor_bytes *)object)->tensor;
+    const tensor_bytes *tensor = (tensor_bytes *)object;
     if (!is_plain(tensor)) {
         view->obj = NULL;
         PyErr_SetString(PyExc_BufferError, "the tensor is not contiguous CPU memory");
         return -1;
     }
     return PyBuffer_FillInfo(view, object, tensor->data,
-                             (Py_ssize_t)(tensor->count * tensor->dtype.size), tensor->readonly,
+                             (Py_ssize_t)(tensor->count * tensor->dtype.size), !tensor->is_written,
                              flags);
-}
-
-static void copy_on_host(const ost_tensor *tensor, size_t start, size_t stop, char *extent_data,
-                         char *packed, bool is_write)
-{
-    if (is_write)
-        ost_strided_unpack(tensor, start, stop, extent_data, packed);
-    else
-        ost_strided_pack(tensor, start, stop, extent_data, packed);
-}
-
-/* Other tensors may use the memory between the view's elements, so only the elements are
- * written. */
-static ost_status upload_elements(const tensor_bytes *self, char *memory, const char *extent_data,
-                                  ost_error *error)
-{
-    const int32_t device = self->tensor.device;
-    const ost_planes planes = ost_strided_planes(&self->tensor);
-    for (size_t number = 0; number < planes.count; number++) {
-        const size_t at = ost_planes_offset(&planes, number);
-        OST_TRY(planes.pitch
-                    ? ost_cuda_upload_rows(device, memory + at, extent_data + at, planes.width,
-                                           planes.pitch, planes.height, self->stream, error)
-                    : ost_cuda_upload(device, memory + at, extent_data + at, planes.width,
-                                      self->stream, error));
-    }
-    return OST_OK;
-}
-
-static ost_status copy(const tensor_bytes *self, size_t start, size_t stop, char *packed,
-                       bool is_write, ost_error *error)
-{
-    const ost_tensor *tensor = &self->tensor;
-    const ost_byte_range extent = ost_strided_extent(tensor, start, stop);
-    char *memory = tensor->data + extent.first;
-    if (tensor->device == OST_CPU) {
-        copy_on_host(tensor, start, stop, memory, packed, is_write);
-        return OST_OK;
-    }
-    const int32_t device = tensor->device;
-    if (tensor->contiguous)
-        return is_write
-                   ? ost_cuda_upload(device, memory, packed, extent.bytes, self->stream, error)
-                   : ost_cuda_download(device, packed, memory, extent.bytes, self->stream, error);
-    /* One copy of all that the view spans is far faster than one for each of its rows. */
-    char *extent_data = malloc(extent.bytes);
-    if (!extent_data)
-        return ost_fail_memory(error);
-    ost_status status = OST_OK;
-    if (!is_write || stop - start < tensor->count)
-        status = ost_cuda_download(device, extent_data, memory, extent.bytes, self->stream, error);
-    if (status == OST_OK)
-        copy_on_host(tensor, start, stop, extent_data, packed, is_write);
-    if (status == OST_OK && is_write)
-        status = upload_elements(self, memory, extent_data, error);
-    free(extent_data);
-    return status;
 }
 
 static PyObject *read_or_write(const tensor_bytes *self, PyObject *args, bool is_write)
@@ -154,16 +139,18 @@ static PyObject *read_or_write(const tensor_bytes *self, PyObject *args, bool is
     Py_buffer packed;
     if (!PyArg_ParseTuple(args, is_write ? "ny*" : "nw*", &start, &packed))
         return NULL;
-    const size_t size = self->tensor.dtype.size, count = size ? (size_t)packed.len / size : 0;
+    const size_t size = self->dtype.size, count = size ? (size_t)packed.len / size : 0;
     ost_error error;
     ost_status status;
-    if (start < 0 || count == 0 || (size_t)start + count > self->tensor.count ||
-        (is_write && self->tensor.readonly)) {
+    if (start < 0 || count == 0 || (size_t)start + count > self->count ||
+        (is_write && !self->is_written)) {
         status =
             ost_fail(&error, OST_ERR_VALUE, "the tensor has no such range of elements to copy");
     } else {
+        const ost_tensor tensor = tensor_of(self);
+        const ost_packed range = {(size_t)start, (size_t)start + count, packed.buf};
         PyThreadState *saved = PyEval_SaveThread();
-        status = copy(self, (size_t)start, (size_t)start + count, packed.buf, is_write, &error);
+        status = ost_packed_copy(&tensor, range, is_write, self->stream, &error);
         PyEval_RestoreThread(saved);
     }
     PyBuffer_Release(&packed);
@@ -182,12 +169,12 @@ static PyObject *write_from(PyObject *self, PyObject *args)
 
 static PyObject *get_dtype(PyObject *self, void *Py_UNUSED(closure))
 {
-    return PyUnicode_FromString(ost_dtype_name(((tensor_bytes *)self)->tensor.dtype).text);
+    return PyUnicode_FromString(ost_dtype_name(((tensor_bytes *)self)->dtype).text);
 }
 
 static PyObject *get_shape(PyObject *self, void *Py_UNUSED(closure))
 {
-    const ost_tensor *tensor = &((tensor_bytes *)self)->tensor;
+    const tensor_bytes *tensor = (tensor_bytes *)self;
     PyObject *shape = PyTuple_New(tensor->ndim);
     for (int32_t k = 0; shape && k < tensor->ndim; k++) {
         PyObject *length = PyLong_FromLongLong(tensor->dims[k]);
@@ -201,7 +188,7 @@ static PyObject *get_shape(PyObject *self, void *Py_UNUSED(closure))
 
 static PyObject *get_is_plain(PyObject *self, void *Py_UNUSED(closure))
 {
-    return PyBool_FromLong(is_plain(&((tensor_bytes *)self)->tensor));
+    return PyBool_FromLong(is_plain((tensor_bytes *)self));
 }
 
 static PyMethodDef methods[] = {

@@ -2,12 +2,15 @@
 #include "python/module.h"
 
 #include <errno.h>
-#include <fcntl.h>
 
 #include "checkpoint/checksums.h"
 #include "checkpoint/intersection.h"
 #include "checkpoint/write.h"
 #include "python/errors.h"
+
+/* Signals are handled after each span. Less data than KEEPS_GIL_BYTES is processed with the GIL, as
+ * getting it back from a busy thread takes milliseconds. */
+enum { SPAN_BYTES = 8 << 20, KEEPS_GIL_BYTES = 256 << 10 };
 
 static PyObject *new_checksums(const Py_buffer *data)
 {
@@ -31,33 +34,138 @@ static PyObject *checksums(PyObject *Py_UNUSED(module), PyObject *args)
     return sums;
 }
 
-static PyObject *write_with_checksums(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    int file;
-    Py_ssize_t offset;
-    Py_buffer data;
-    if (!PyArg_ParseTuple(args, "iny*", &file, &offset, &data))
-        return NULL;
-    PyObject *sums = new_checksums(&data);
-    int failure = 0;
-    if (sums) {
-        PyThreadState *saved = PyEval_SaveThread();
-        failure = ost_write_with_checksums(file, offset, data.buf, (size_t)data.len,
-                                           (uint32_t *)PyBytes_AS_STRING(sums));
-        PyEval_RestoreThread(saved);
-    }
-    PyBuffer_Release(&data);
-    if (!failure)
-        return sums;
-    Py_DECREF(sums);
-    errno = failure;
-    return PyErr_SetFromErrno(PyExc_OSError);
-}
-
 static int refuse(const char *what)
 {
     PyErr_Format(PyExc_ValueError, "impossible %s", what);
     return -1;
+}
+
+/* One pass over the data of some parts, which fingerprints each and may write it. */
+typedef struct {
+    uint64_t fingerprint; /* of the current part */
+    size_t bytes_with_gil;
+    ost_writer *writer; /* or NULL */
+    uint32_t *sums;     /* room for `sums_left` more checksums, if there is a writer */
+    size_t sums_left;
+} pass;
+
+static int raise_errno(int number)
+{
+    errno = number;
+    PyErr_SetFromErrno(PyExc_OSError);
+    return -1;
+}
+
+static int add_span(pass *self, const char *data, size_t bytes)
+{
+    const size_t count = ost_checksum_count(bytes);
+    if (self->writer && count > self->sums_left)
+        return refuse("number of checksums");
+    self->bytes_with_gil += count * OST_CHECKSUM_BLOCK;
+    const bool keeps_gil = self->writer ? ost_writer_has_room(self->writer, bytes)
+                                        : self->bytes_with_gil < KEEPS_GIL_BYTES;
+    PyThreadState *saved = keeps_gil ? NULL : PyEval_SaveThread();
+    const int failure = self->writer ? ost_writer_append(self->writer, data, bytes, self->sums) : 0;
+    if (!self->writer) {
+        self->fingerprint = ost_fingerprint_data(self->fingerprint, data, bytes);
+    } else if (!failure) {
+        self->fingerprint = ost_fingerprint_sums(self->fingerprint, self->sums, count);
+        self->sums += count;
+        self->sums_left -= count;
+    }
+    if (keeps_gil)
+        return 0;
+    PyEval_RestoreThread(saved);
+    self->bytes_with_gil = 0;
+    return failure ? raise_errno(failure) : PyErr_CheckSignals();
+}
+
+static int add_buffer(pass *self, PyObject *buffer)
+{
+    Py_buffer data;
+    if (PyObject_GetBuffer(buffer, &data, PyBUF_SIMPLE) < 0)
+        return -1;
+    int result = 0;
+    for (Py_ssize_t at = 0; result == 0 && at < data.len; at += SPAN_BYTES)
+        result = add_span(self, (char *)data.buf + at, (size_t)Py_MIN(data.len - at, SPAN_BYTES));
+    PyBuffer_Release(&data);
+    return result;
+}
+
+/* A part's data is a buffer, or an iterator of buffers of which all but the last are whole blocks.
+ */
+static int add_part(pass *self, PyObject *data)
+{
+    if (!PyIter_Check(data))
+        return add_buffer(self, data);
+    for (PyObject *chunk; (chunk = PyIter_Next(data));) {
+        const int result = add_buffer(self, chunk);
+        Py_DECREF(chunk);
+        if (result < 0)
+            return -1;
+    }
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+/* Returns the list of the parts' fingerprints. */
+static PyObject *add_parts(pass *self, PyObject *parts)
+{
+    PyObject *iterator = PyObject_GetIter(parts);
+    PyObject *found = iterator ? PyList_New(0) : NULL;
+    for (PyObject *data; found && (data = PyIter_Next(iterator));) {
+        self->fingerprint = 0;
+        PyObject *number =
+            add_part(self, data) < 0 ? NULL : PyLong_FromUnsignedLongLong(self->fingerprint);
+        if (!number || PyList_Append(found, number) < 0)
+            Py_CLEAR(found);
+        Py_XDECREF(number);
+        Py_DECREF(data);
+    }
+    Py_XDECREF(iterator);
+    if (PyErr_Occurred())
+        Py_CLEAR(found);
+    return found;
+}
+
+static PyObject *fingerprints(PyObject *Py_UNUSED(module), PyObject *parts)
+{
+    return add_parts(&(pass){0}, parts);
+}
+
+static PyObject *write_parts(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    ost_writer writer = {0};
+    PyObject *parts;
+    Py_ssize_t count;
+    if (!PyArg_ParseTuple(args, "inOn", &writer.file, &writer.offset, &parts, &count))
+        return NULL;
+    if (count < 0 || count > PY_SSIZE_T_MAX / 8 || writer.offset < 0) {
+        refuse("offset or number of checksums");
+        return NULL;
+    }
+    PyObject *sums = PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(uint32_t));
+    if (!sums || !(writer.window = malloc(OST_WRITE_WINDOW))) {
+        Py_XDECREF(sums);
+        return PyErr_NoMemory();
+    }
+    pass writing = {
+        .writer = &writer, .sums = (uint32_t *)PyBytes_AS_STRING(sums), .sums_left = (size_t)count};
+    PyObject *found = add_parts(&writing, parts), *outcome = NULL;
+    if (found) {
+        PyThreadState *saved = PyEval_SaveThread();
+        const int failure = ost_writer_flush(&writer);
+        PyEval_RestoreThread(saved);
+        if (failure)
+            raise_errno(failure);
+        else if (writing.sums_left)
+            refuse("number of checksums");
+        else
+            outcome = PyTuple_Pack(2, sums, found);
+    }
+    free(writer.window);
+    Py_XDECREF(found);
+    Py_DECREF(sums);
+    return outcome;
 }
 
 /* Reads a (start, shape, first, last), and refuses one whose arithmetic could overflow. */
@@ -92,99 +200,129 @@ static size_t bytes_of(const ost_region *region, int64_t element_bytes)
     return (size_t)((region->last - region->first) * element_bytes);
 }
 
+static PyObject *may_intersect(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *one, *other;
+    ost_region a, b;
+    if (!PyArg_ParseTuple(args, "OO", &one, &other) || read_region(one, 1, &a) < 0 ||
+        read_region(other, 1, &b) < 0)
+        return NULL;
+    return PyBool_FromLong(ost_regions_may_intersect(&a, &b));
+}
+
+/* Returns None, or the number of a part that is damaged and the reason. */
 static PyObject *conclude(ost_read_result result)
 {
     if (result.end == OST_READ_DONE)
         Py_RETURN_NONE;
     if (result.end == OST_READ_FAILED) {
-        errno = result.error_number;
-        return PyErr_SetFromErrno(PyExc_OSError);
+        raise_errno(result.error_number);
+        return NULL;
     }
-    return PyErr_Format(PyExc_ValueError,
-                        result.end == OST_READ_DAMAGED
-                            ? "the block at byte %zd does not match its checksum"
-                            : "the file ends before byte %zd",
-                        (Py_ssize_t)result.position);
+    return Py_BuildValue(
+        "nN", (Py_ssize_t)result.part,
+        PyUnicode_FromFormat(result.end == OST_READ_DAMAGED
+                                 ? "the block at byte %zd does not match its checksum"
+                                 : "the file ends before byte %zd",
+                             (Py_ssize_t)result.position));
 }
 
-/* Reads a (file, offset, checksums, element size, region) and a region. */
-static int read_sides(PyObject *given, PyObject *wanted_region, ost_saved_part *part,
+/* Reads a (file, offsets, checksums, element size, region) and a region. The offsets are bytes that
+ * hold an int64 for each part. */
+static int read_sides(PyObject *given, PyObject *wanted_region, ost_saved_parts *parts,
                       ost_region *wanted)
 {
-    PyObject *sums, *region;
-    if (!PyArg_Parse(given, "(inSnO)", &part->file, &part->offset, &sums, &part->element_bytes,
+    PyObject *offsets, *sums, *region;
+    if (!PyArg_Parse(given, "(iSSnO)", &parts->file, &offsets, &sums, &parts->element_bytes,
                      &region))
         return -1;
-    if (part->element_bytes < 1 || part->offset < 0 || part->offset > INT64_MAX / 4)
-        return refuse("element size or offset");
-    if (read_region(region, part->element_bytes, &part->region) < 0 ||
-        read_region(wanted_region, part->element_bytes, wanted) < 0)
+    parts->count = (size_t)PyBytes_GET_SIZE(offsets) / sizeof(int64_t);
+    parts->offsets = (const int64_t *)PyBytes_AS_STRING(offsets);
+    for (size_t i = 0; i < parts->count; i++)
+        if (parts->offsets[i] < 0 || parts->offsets[i] > INT64_MAX / 4)
+            return refuse("offset");
+    if (parts->element_bytes < 1 || parts->count == 0)
+        return refuse("element size or number of parts");
+    if (read_region(region, parts->element_bytes, &parts->region) < 0 ||
+        read_region(wanted_region, parts->element_bytes, wanted) < 0)
         return -1;
-    if (wanted->ndim != part->region.ndim)
+    if (wanted->ndim != parts->region.ndim)
         return refuse("number of dimensions");
-    const size_t blocks = ost_checksum_count(bytes_of(&part->region, part->element_bytes));
-    if ((size_t)PyBytes_GET_SIZE(sums) != blocks * sizeof(uint32_t))
+    const size_t blocks = ost_checksum_count(bytes_of(&parts->region, parts->element_bytes));
+    if ((size_t)PyBytes_GET_SIZE(sums) / parts->count != blocks * sizeof(uint32_t))
         return refuse("number of checksums");
-    part->checksums = PyBytes_AS_STRING(sums);
+    parts->checksums = PyBytes_AS_STRING(sums);
     return 0;
 }
 
-static PyObject *read_intersection(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *read_into(const ost_saved_parts *parts, const ost_region *wanted,
+                           char *const *into)
 {
-    ost_saved_part part;
+    PyThreadState *saved = PyEval_SaveThread();
+    const ost_read_result result = ost_read_intersections(parts, wanted, into);
+    PyEval_RestoreThread(saved);
+    return conclude(result);
+}
+
+static int borrow_target(PyObject *targets, size_t number, size_t bytes, Py_buffer *view)
+{
+    PyObject *target = PySequence_GetItem(targets, (Py_ssize_t)number);
+    const int result = target ? PyObject_GetBuffer(target, view, PyBUF_WRITABLE) : -1;
+    Py_XDECREF(target);
+    if (result < 0 || (size_t)view->len == bytes)
+        return result;
+    PyBuffer_Release(view);
+    return refuse("target");
+}
+
+static PyObject *read_intersections(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    ost_saved_parts parts;
     ost_region wanted;
-    PyObject *saved_part, *wanted_region, *target;
-    Py_buffer into = {0};
-    if (!PyArg_ParseTuple(args, "O!OO", &PyTuple_Type, &saved_part, &wanted_region, &target) ||
-        read_sides(saved_part, wanted_region, &part, &wanted) < 0 ||
-        (target != Py_None && PyObject_GetBuffer(target, &into, PyBUF_WRITABLE) < 0))
+    PyObject *saved_parts, *wanted_region, *targets;
+    if (!PyArg_ParseTuple(args, "O!OO", &PyTuple_Type, &saved_parts, &wanted_region, &targets) ||
+        read_sides(saved_parts, wanted_region, &parts, &wanted) < 0)
         return NULL;
-    PyObject *outcome = NULL;
-    if (into.obj && (size_t)into.len != bytes_of(&wanted, part.element_bytes)) {
-        refuse("target");
-    } else {
-        PyThreadState *saved = PyEval_SaveThread();
-        const ost_read_result result = ost_read_intersection(&part, &wanted, into.buf);
-        PyEval_RestoreThread(saved);
-        outcome = conclude(result);
-    }
-    PyBuffer_Release(&into);
+    if (targets == Py_None)
+        return read_into(&parts, &wanted, NULL);
+    Py_buffer *views = PyMem_New(Py_buffer, parts.count);
+    char **into = PyMem_New(char *, parts.count);
+    const size_t bytes = bytes_of(&wanted, parts.element_bytes);
+    size_t held = 0;
+    if (!views || !into)
+        PyErr_NoMemory();
+    else
+        for (; held < parts.count && borrow_target(targets, held, bytes, &views[held]) == 0; held++)
+            into[held] = views[held].buf;
+    PyObject *outcome = held == parts.count ? read_into(&parts, &wanted, into) : NULL;
+    while (held)
+        PyBuffer_Release(&views[--held]);
+    PyMem_Free(views);
+    PyMem_Free((void *)into);
     return outcome;
 }
 
-static PyObject *prefetch_intersection(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *prefetch_intersections(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    ost_saved_part part;
+    ost_saved_parts parts;
     ost_region wanted;
-    PyObject *saved_part, *wanted_region;
-    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &saved_part, &wanted_region) ||
-        read_sides(saved_part, wanted_region, &part, &wanted) < 0)
+    PyObject *saved_parts, *wanted_region;
+    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &saved_parts, &wanted_region) ||
+        read_sides(saved_parts, wanted_region, &parts, &wanted) < 0)
         return NULL;
     PyThreadState *saved = PyEval_SaveThread();
-    ost_prefetch_intersection(&part, &wanted);
-    PyEval_RestoreThread(saved);
-    Py_RETURN_NONE;
-}
-
-/* Only a hint: without a flag that waits, it leaves any error for fsync to report. */
-static PyObject *start_writeback(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    int file;
-    Py_ssize_t offset, bytes;
-    if (!PyArg_ParseTuple(args, "inn", &file, &offset, &bytes))
-        return NULL;
-    PyThreadState *saved = PyEval_SaveThread();
-    sync_file_range(file, offset, bytes, SYNC_FILE_RANGE_WRITE);
+    ost_prefetch_intersections(&parts, &wanted);
     PyEval_RestoreThread(saved);
     Py_RETURN_NONE;
 }
 
 static PyMethodDef functions[] = {
     {"_checksums", checksums, METH_VARARGS, NULL},
-    {"_write_with_checksums", write_with_checksums, METH_VARARGS, NULL},
-    {"_read_intersection", read_intersection, METH_VARARGS, NULL},
-    {"_prefetch_intersection", prefetch_intersection, METH_VARARGS, NULL},
-    {"_start_writeback", start_writeback, METH_VARARGS, NULL},
+    {"_fingerprints", fingerprints, METH_O, NULL},
+    {"_write_parts", write_parts, METH_VARARGS, NULL},
+    {"_may_intersect", may_intersect, METH_VARARGS, NULL},
+    {"_read_intersections", read_intersections, METH_VARARGS, NULL},
+    {"_prefetch_intersections", prefetch_intersections, METH_VARARGS, NULL},
     {0},
 };
 

@@ -99,23 +99,28 @@ CUresult cuMemcpyHtoD_v2(CUdeviceptr dstDevice, const void *srcHost, size_t Byte
     return standin_is_pinned(srcHost, ByteCount) ? stream_wait(__func__, queue) : CUDA_SUCCESS;
 }
 
-/* Only from the host to a device, and from the start of each. */
+/* Only between the host and a device, and from the start of each. */
 CUresult cuMemcpy2DAsync_v2(const CUDA_MEMCPY2D *pCopy, CUstream hStream)
 {
     DRIVER_CALL;
     stream *queue;
     STANDIN_TRY(stream_find(__func__, hStream, &queue));
-    if (pCopy->srcMemoryType != CU_MEMORYTYPE_HOST ||
-        pCopy->dstMemoryType != CU_MEMORYTYPE_DEVICE ||
+    const bool is_upload = pCopy->srcMemoryType == CU_MEMORYTYPE_HOST;
+    if ((!is_upload && pCopy->srcMemoryType != CU_MEMORYTYPE_DEVICE) ||
+        pCopy->dstMemoryType != (is_upload ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST) ||
         (pCopy->srcXInBytes | pCopy->srcY | pCopy->dstXInBytes | pCopy->dstY))
         return standin_refuse(CUDA_ERROR_NOT_SUPPORTED, "%s: not such a copy", __func__);
     if (pCopy->srcPitch < pCopy->WidthInBytes || pCopy->dstPitch < pCopy->WidthInBytes ||
         (pCopy->srcPitch | pCopy->dstPitch) > INT32_MAX)
         return standin_refuse(CUDA_ERROR_INVALID_VALUE, "%s: a pitch is out of range", __func__);
-    for (size_t row = 0; row < pCopy->Height; row++)
-        STANDIN_TRY(upload(__func__, pCopy->dstDevice + row * pCopy->dstPitch,
-                           (const char *)pCopy->srcHost + row * pCopy->srcPitch,
-                           pCopy->WidthInBytes, queue));
+    for (size_t row = 0; row < pCopy->Height; row++) {
+        const size_t to = row * pCopy->dstPitch, from = row * pCopy->srcPitch;
+        STANDIN_TRY(is_upload
+                        ? upload(__func__, pCopy->dstDevice + to,
+                                 (const char *)pCopy->srcHost + from, pCopy->WidthInBytes, queue)
+                        : download(__func__, (char *)pCopy->dstHost + to, pCopy->srcDevice + from,
+                                   pCopy->WidthInBytes, queue));
+    }
     return CUDA_SUCCESS;
 }
 
