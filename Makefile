@@ -111,9 +111,10 @@ bench: $(VENV)/has-orthostrat $(TEST_TOOLS) $(VENV)/has-bench $(INTEL_MPI:%=%/ha
 	$(BIN)/python benchmarks/collectives.py $(MPIS) $(INTEL_MPI:%=--impi %) --deepspeed $(VENV)-deepspeed $(BENCH)
 
 # A missed target is only reported. After a wrong result or a crash it goes on, and fails at the end.
-bench-others: $(VENV)/has-orthostrat $(TEST_TOOLS) $(VENV)/has-bench
+bench-others: $(VENV)/has-orthostrat $(TEST_TOOLS) $(VENV)/has-bench $(VENV)-tools/has-packages
 	failed=; for script in $(OTHER_BENCHMARKS); do \
 	    $(BIN)/python benchmarks/$$script || failed="$$failed $${script%%.py*}"; done; \
+	$(VENV)-tools/bin/python benchmarks/whole_model.py || failed="$$failed whole_model"; \
 	test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
 include gpu.mk
