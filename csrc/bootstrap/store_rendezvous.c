@@ -23,23 +23,54 @@ static ost_oob_message *take(const ost_store_rendezvous *rendezvous)
     }
 }
 
-bool ost_store_rendezvous_advance(ost_store_rendezvous *rendezvous,
+/* An id that finds no room is simply not used. */
+static void keep_offer(ost_store_rendezvous *rendezvous, const ost_oob_message *message)
+{
+    if (message->body_bytes != OST_UNIQUE_ID_BYTES || rendezvous->id_count == OST_MAX_UNIQUE_IDS)
+        return;
+    if (!rendezvous->ids && (rendezvous->ids = calloc(OST_MAX_UNIQUE_IDS, OST_UNIQUE_ID_BYTES)))
+        rendezvous->id_count = 1;
+    if (rendezvous->ids)
+        memcpy(rendezvous->ids + (size_t)rendezvous->id_count++ * OST_UNIQUE_ID_BYTES,
+               message->body, OST_UNIQUE_ID_BYTES);
+}
+
+static void read_answer(ost_store_rendezvous *rendezvous, const ost_oob_message *message,
+                        char unique_id[OST_UNIQUE_ID_BYTES])
+{
+    const size_t count = message->body_bytes / OST_UNIQUE_ID_BYTES;
+    if (message->body_bytes % OST_UNIQUE_ID_BYTES || count < 1 || count > OST_MAX_UNIQUE_IDS ||
+        rendezvous->session_id)
+        return;
+    if (count > 1 && !rendezvous->ids &&
+        !(rendezvous->ids = calloc(OST_MAX_UNIQUE_IDS, OST_UNIQUE_ID_BYTES)))
+        return;
+    if (count > 1) {
+        memcpy(rendezvous->ids, message->body, message->body_bytes);
+        rendezvous->id_count = (int32_t)count;
+    }
+    memcpy(unique_id, message->body, OST_UNIQUE_ID_BYTES);
+    rendezvous->session_id = message->header.values[0];
+}
+
+bool ost_store_rendezvous_advance(ost_store_rendezvous *rendezvous, const char *offered,
                                   char unique_id[OST_UNIQUE_ID_BYTES])
 {
     ost_oob_message *message;
     if (rendezvous->position == 0) {
-        for (; (message = take(rendezvous)); free(message))
+        for (; (message = take(rendezvous)); free(message)) {
             rendezvous->arrivals++;
+            keep_offer(rendezvous, message);
+        }
         return rendezvous->arrivals >= rendezvous->size - 1;
     }
     if (!rendezvous->written)
-        ost_oob_send(rendezvous->oob, rendezvous->members[0].rank, header_of(rendezvous), NULL, 0);
+        ost_oob_send(rendezvous->oob, rendezvous->members[0].rank, header_of(rendezvous), offered,
+                     offered ? OST_UNIQUE_ID_BYTES : 0);
     rendezvous->written = true;
     message = take(rendezvous);
-    if (message && message->body_bytes == OST_UNIQUE_ID_BYTES) {
-        memcpy(unique_id, message->body, OST_UNIQUE_ID_BYTES);
-        rendezvous->session_id = message->header.values[0];
-    }
+    if (message)
+        read_answer(rendezvous, message, unique_id);
     free(message);
     return rendezvous->session_id != 0;
 }
@@ -49,9 +80,12 @@ void ost_store_rendezvous_complete(ost_store_rendezvous *rendezvous,
 {
     rendezvous->session_id = ost_oob_new_tag(rendezvous->oob) | 1U;
     const ost_oob_header header = header_of(rendezvous);
+    const char *ids =
+        rendezvous->ids ? memcpy(rendezvous->ids, unique_id, OST_UNIQUE_ID_BYTES) : unique_id;
+    const size_t count = rendezvous->ids ? (size_t)rendezvous->id_count : 1;
     for (int32_t member = 1; member < rendezvous->size; member++)
-        ost_oob_send(rendezvous->oob, rendezvous->members[member].rank, header, unique_id,
-                     OST_UNIQUE_ID_BYTES);
+        ost_oob_send(rendezvous->oob, rendezvous->members[member].rank, header, ids,
+                     count * OST_UNIQUE_ID_BYTES);
 }
 
 void ost_store_rendezvous_leave(const ost_store_rendezvous *rendezvous, const uint64_t calls[2])

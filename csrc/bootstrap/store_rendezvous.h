@@ -2,14 +2,18 @@
  *
  * Each member writes to the first member. Once all have written, the first member answers each with
  * the backend's unique id, such as NCCL's, and with a session id from which the tags of their later
- * messages are made. */
+ * messages are made.
+ *
+ * A member may offer a unique id of its own when it writes. The answer carries those too, so that
+ * a library can spread its own rendezvous over several processes. */
 #ifndef OST_BOOTSTRAP_STORE_RENDEZVOUS_H
 #define OST_BOOTSTRAP_STORE_RENDEZVOUS_H
 
 #include "bootstrap/oob.h"
 #include "bootstrap/shm_rendezvous.h"
 
-enum { OST_UNIQUE_ID_BYTES = 128 };
+/* The first member sends every id to every member, so their number is limited. */
+enum { OST_UNIQUE_ID_BYTES = 128, OST_MAX_UNIQUE_IDS = 16 };
 
 /* Set the first block of fields and zero the rest. Not thread-safe. */
 typedef struct {
@@ -22,6 +26,10 @@ typedef struct {
 
     uint64_t session_id; /* 0 until the rendezvous is complete */
     bool written;
+    /* All unique ids, the first member's first, if any was offered; else NULL. The owner frees it.
+     */
+    char *ids;
+    int32_t id_count;
     int32_t arrivals;
     int64_t peer_left_at; /* when a member was first seen to have shut down, or 0 */
     /* For each lane, the member that has left after the fewest calls in it, plus 1; or 0. */
@@ -29,10 +37,11 @@ typedef struct {
     uint64_t departed_after[2];
 } ost_store_rendezvous;
 
-/* Does what can be done now. On the first member, true means that all have come and that
- * ost_store_rendezvous_complete is due. On the others, it means that `unique_id` has been filled.
+/* Does what can be done now. `offered` is NULL or a unique id, and counts only until `written`. On
+ * the first member, true means that all have come and that ost_store_rendezvous_complete is due. On
+ * the others, it means that `unique_id` has been filled.
  */
-bool ost_store_rendezvous_advance(ost_store_rendezvous *rendezvous,
+bool ost_store_rendezvous_advance(ost_store_rendezvous *rendezvous, const char *offered,
                                   char unique_id[OST_UNIQUE_ID_BYTES]);
 void ost_store_rendezvous_complete(ost_store_rendezvous *rendezvous,
                                    const char unique_id[OST_UNIQUE_ID_BYTES]);

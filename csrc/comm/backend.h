@@ -41,6 +41,9 @@ typedef struct {
     const ost_shm_rendezvous *shm_rendezvous;
     const uint64_t *hosts;
     void *area; /* shared_bytes of memory that the members share; zero but for what prepare wrote */
+    /* If `offer_id` has made any: all unique ids, end to end, from the one in `area` on. */
+    const char *ids;
+    int32_t id_count;
     int32_t device;
     const void *options; /* what the user gave for this group, or NULL */
 } ost_transport_params;
@@ -56,6 +59,9 @@ struct ost_backend {
     size_t (*shared_bytes)(int32_t size, bool pairwise);
     /* Optional. Runs on the first member before the others see the area. */
     ost_status (*prepare)(const ost_transport_params *params, ost_error *error);
+    /* Optional. Runs on each other member before a store rendezvous, and may make one more unique
+     * id. False if it makes none. */
+    bool (*offer_id)(const ost_transport_params *params, char id[OST_UNIQUE_ID_BYTES]);
     /* Runs once every member has arrived, or at once if there is no rendezvous. */
     ost_status (*open)(const ost_transport_params *params, ost_transport **opened,
                        ost_error *error);
@@ -75,6 +81,11 @@ struct ost_backend {
      * finds out whether a launched request has finished. If the members' digests do not add up to
      * zero, it sets the request's `agreement`, and stays blocked until the core clears that. */
 
+    /* No lock is held for these three. The device memory that an operation needs besides its
+     * tensors; setting a request's `scratch`; and freeing that if `launch` has not taken it. */
+    size_t (*scratch_bytes)(const ost_op *op);
+    ost_status (*allocate_scratch)(ost_request *request, size_t bytes, ost_error *error);
+    void (*free_scratch)(ost_request *request);
     /* Readies a request on a connected transport. `launch` always follows, even after a close. */
     ost_status (*accept)(ost_transport *transport, ost_request *request, ost_error *error);
     /* No lock is held. Puts the requests on their streams as one unit, and may wait for peers to

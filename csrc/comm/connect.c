@@ -50,6 +50,8 @@ static ost_transport_params params_of(const ost_link *link)
                                   .shm_rendezvous = &link->shm_rendezvous,
                                   .hosts = job->bootstrap.never_shm ? NULL : job->hosts,
                                   .area = link->shm_rendezvous.area,
+                                  .ids = link->store_rendezvous.ids,
+                                  .id_count = link->store_rendezvous.id_count,
                                   .device = link->comm->device,
                                   .options = link->comm->has_options ? link->comm->options : NULL};
 }
@@ -86,6 +88,14 @@ static ost_status rendezvous_in_shm(ost_link *link, bool *complete, ost_error *e
     return ost_shm_rendezvous_advance(&link->shm_rendezvous, complete, error);
 }
 
+static bool offer_id(const ost_link *link, char id[OST_UNIQUE_ID_BYTES])
+{
+    if (!link->backend->offer_id || link->position == 0 || link->store_rendezvous.written)
+        return false;
+    const ost_transport_params params = params_of(link);
+    return link->backend->offer_id(&params, id);
+}
+
 static ost_status rendezvous_without_shm(ost_link *link, bool *complete, ost_error *error)
 {
     ost_shm_rendezvous *shm_rendezvous = &link->shm_rendezvous;
@@ -98,7 +108,9 @@ static ost_status rendezvous_without_shm(ost_link *link, bool *complete, ost_err
     }
     link->store_rendezvous.last_failed =
         ost_peers_last_failed_epoch(shm_rendezvous->peers, shm_rendezvous->group);
-    *complete = ost_store_rendezvous_advance(&link->store_rendezvous, shm_rendezvous->area);
+    char id[OST_UNIQUE_ID_BYTES];
+    *complete = ost_store_rendezvous_advance(&link->store_rendezvous,
+                                             offer_id(link, id) ? id : NULL, shm_rendezvous->area);
     if (*complete && shm_rendezvous->position == 0) {
         OST_TRY(prepare(link, error));
         ost_store_rendezvous_complete(&link->store_rendezvous, shm_rendezvous->area);
@@ -180,6 +192,8 @@ void ost_disconnect(ost_link *link, const ost_error *cause)
     ost_shm_rendezvous_leave(&link->shm_rendezvous, cause);
     if (!link->store_rendezvous.oob)
         return;
+    free(link->store_rendezvous.ids);
+    link->store_rendezvous.ids = NULL;
     take_announcement(link);
     ost_oob_unregister_counters(link->store_rendezvous.oob, &link->counters);
     const uint64_t calls[] = {link->counters.calls[0], link->counters.calls[1]};

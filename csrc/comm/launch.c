@@ -196,20 +196,9 @@ static void leave_order_queue(ost_request *request)
     ost_comm_unlock(request->comm);
 }
 
-ost_status ost_launch(ost_request *const *requests, size_t count, ost_waiter *waiter,
-                      ost_error *error)
+static ost_status launch(ost_request *const *requests, size_t count, bool check, ost_waiter *waiter,
+                         ost_error *error)
 {
-    bool check = false;
-    for (size_t i = 0; i < count; i++) {
-        ost_job *job = requests[i]->comm->job;
-        check |= job->settings.check_before_launch;
-        OST_TRY(ost_admit(requests[i], error));
-        OST_TRY(ost_progress_start(&job->progress, error));
-        if (is_with_itself(requests[i]))
-            OST_TRY(check_both_sides(requests[i], requests, count, error));
-        if (requests[i]->comm->device == OST_ANY_DEVICE)
-            OST_TRY(check_one_device(requests[i], requests, count, error));
-    }
     if (check && requests[0]->op.kind != OST_CONNECT)
         OST_TRY(run_preliminaries(requests, count, COMPARE, waiter, error));
     OST_TRY(connect_all(requests, count, waiter, error));
@@ -240,6 +229,48 @@ ost_status ost_launch(ost_request *const *requests, size_t count, ost_waiter *wa
     for (size_t i = 0; i < count; i++)
         OST_TRY(ost_outcome(requests[i], error));
     return OST_OK;
+}
+
+/* This comes before the peers can learn of the call, so a failure leaves the group as it was. */
+static ost_status provide_scratch(ost_request *request, ost_error *error)
+{
+    const size_t bytes = request->scratch ? 0 : request->backend->scratch_bytes(&request->op);
+    if (bytes == 0)
+        return OST_OK;
+    const ost_status status = request->backend->allocate_scratch(request, bytes, error);
+    request->owns_scratch = status == OST_OK;
+    if (status == OST_OK)
+        return OST_OK;
+    ost_error_append(error, "; nothing was sent, so the call can be made again");
+    ost_error_prefix_group(request->comm, request->group_name, ost_rules[request->op.method].name,
+                           error);
+    return status;
+}
+
+ost_status ost_launch(ost_request *const *requests, size_t count, ost_waiter *waiter,
+                      ost_error *error)
+{
+    bool check = false;
+    for (size_t i = 0; i < count; i++) {
+        ost_job *job = requests[i]->comm->job;
+        check |= job->settings.check_before_launch;
+        requests[i]->owns_scratch = false;
+        OST_TRY(ost_admit(requests[i], error));
+        OST_TRY(ost_progress_start(&job->progress, error));
+        if (is_with_itself(requests[i]))
+            OST_TRY(check_both_sides(requests[i], requests, count, error));
+        if (requests[i]->comm->device == OST_ANY_DEVICE)
+            OST_TRY(check_one_device(requests[i], requests, count, error));
+    }
+    ost_status status = OST_OK;
+    for (size_t i = 0; status == OST_OK && i < count; i++)
+        status = provide_scratch(requests[i], error);
+    if (status == OST_OK)
+        status = launch(requests, count, check, waiter, error);
+    for (size_t i = 0; status != OST_OK && i < count; i++)
+        if (requests[i]->owns_scratch)
+            requests[i]->backend->free_scratch(requests[i]);
+    return status;
 }
 
 ost_status ost_order_after(ost_request *request, void *stream, ost_error *error)

@@ -2,6 +2,7 @@
 #ifndef OST_COMM_REQUEST_H
 #define OST_COMM_REQUEST_H
 
+#include <pthread.h>
 #include <stdatomic.h>
 
 #include "op/digest.h"
@@ -33,6 +34,12 @@ typedef enum {
     OST_BYPASS_DONE,
 } ost_bypass;
 
+/* A node of a device's graph that is being captured. */
+typedef struct {
+    uint64_t capture;
+    void *node; /* NULL for none */
+} ost_graph_node;
+
 typedef struct ost_request {
     /* Set by the caller after ost_request_init. */
     ost_op op;
@@ -42,6 +49,7 @@ typedef struct ost_request {
     int64_t timeout;   /* nanoseconds without any progress */
     void *stream;      /* on a device: the stream that the tensors are ready on */
     bool overlaps;     /* the call returns a task; on a device, it runs beside that stream */
+    char *scratch;     /* on a device: NULL, or the backend's `scratch_bytes`, ready on `stream` */
     bool compare_only; /* check that the members agree on `op`, but move nothing */
     ost_ordering ordering;
     ost_bypass bypass;
@@ -61,6 +69,10 @@ typedef struct ost_request {
     bool on_fast_path;     /* its first step is sure to be followed by another at once */
     bool finished_at_once; /* it finished within a fraction of a microsecond */
     bool captured;         /* it went into a device's graph, and runs only when that is replayed */
+    /* If captured: the end of its branch of the graph, if it has one, and the capturing thread. */
+    ost_graph_node branch;
+    pthread_t capturer;
+    bool owns_scratch; /* it is from `allocate_scratch`, and no launch has taken it over */
     int64_t stalled_since;
     void *backend_data; /* the backend's */
     /* On a device; see device_comparison.h. */
@@ -75,7 +87,7 @@ typedef struct ost_request {
 
 static inline void ost_request_init(ost_request *request)
 {
-    request->stream = NULL;
+    request->stream = request->scratch = NULL;
     request->overlaps = request->compare_only = request->captured = false;
     request->ordering = OST_ORDER_NEVER;
     request->bypass = OST_BYPASS_NONE;

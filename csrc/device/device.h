@@ -19,6 +19,9 @@ OST_CHECKED ost_status ost_cuda_locate(const void *address, int32_t *device, ost
 OST_CHECKED ost_status ost_cuda_resolve_device(int32_t *device, int32_t local_rank,
                                                ost_error *error);
 
+/* Its compute capability, such as 90 for 9.0. */
+OST_CHECKED ost_status ost_cuda_capability(int32_t device, int *capability, ost_error *error);
+
 /* The legacy default stream has two handles, 0 and 1. */
 static inline bool ost_cuda_is_same_stream(const void *a, const void *b)
 {

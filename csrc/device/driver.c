@@ -8,6 +8,7 @@
 
 typedef ost_cuda_api api_type;
 static const ost_symbol SYMBOLS[] = {OST_CUDA_FUNCTIONS(OST_SYMBOL_ROW)};
+static const ost_symbol GRAPH_SYMBOLS[] = {OST_CUDA_GRAPH_FUNCTIONS(OST_SYMBOL_ROW)};
 
 ost_cuda_api ost_cuda;
 static int device_count; /* 0 until the driver is loaded */
@@ -38,6 +39,8 @@ static ost_status load(ost_error *error)
     if (missing)
         return ost_fail(error, OST_ERR_BACKEND,
                         "the CUDA driver lacks %s; install one for CUDA 11.2 or later", missing);
+    ost_cuda.has_graph_functions =
+        !ost_symbols_resolve(library, GRAPH_SYMBOLS, OST_LENGTH(GRAPH_SYMBOLS), &ost_cuda);
     int count = 0;
     if (OST_CUDA(error, cuInit, 0) != OST_OK ||
         OST_CUDA(error, cuDeviceGetCount, &count) != OST_OK) {
@@ -74,6 +77,17 @@ ost_status ost_cuda_resolve_device(int32_t *device, int32_t local_rank, ost_erro
     ost_cuda.cuCtxGetCurrent(&current);
     *device = local_rank % device_count;
     return current ? OST_CUDA(error, cuCtxGetDevice, device) : OST_OK;
+}
+
+ost_status ost_cuda_capability(int32_t device, int *capability, ost_error *error)
+{
+    CUdevice handle;
+    int major, minor;
+    OST_TRY(OST_CUDA(error, cuDeviceGet, &handle, device));
+    OST_TRY(OST_CUDA(error, cuDeviceGetAttribute, &major, OST_CU_CAPABILITY_MAJOR, handle));
+    OST_TRY(OST_CUDA(error, cuDeviceGetAttribute, &minor, OST_CU_CAPABILITY_MINOR, handle));
+    *capability = major * 10 + minor;
+    return OST_OK;
 }
 
 ost_status ost_cuda_context(int32_t device, CUcontext *context, ost_error *error)

@@ -10,6 +10,8 @@
 
 typedef struct {
     OST_CUDA_FUNCTIONS(OST_SYMBOL_FIELD)
+    OST_CUDA_GRAPH_FUNCTIONS(OST_SYMBOL_FIELD)
+    bool has_graph_functions;
 } ost_cuda_api;
 
 extern ost_cuda_api ost_cuda;

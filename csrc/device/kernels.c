@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "device/compiler.h"
+#include "device/device.h"
 #include "device/driver.h"
 
 /* The list only grows, at its head, so any thread may read it while one adds to it. */
@@ -23,17 +24,6 @@ static const prepared *find_prepared(int32_t device, const ost_cuda_kernel *kern
     while (each && (each->device != device || each->kernel != kernel))
         each = each->next;
     return each;
-}
-
-static ost_status query_capability(int32_t device, int *capability, ost_error *error)
-{
-    CUdevice handle;
-    int major, minor;
-    OST_TRY(OST_CUDA(error, cuDeviceGet, &handle, device));
-    OST_TRY(OST_CUDA(error, cuDeviceGetAttribute, &major, OST_CU_CAPABILITY_MAJOR, handle));
-    OST_TRY(OST_CUDA(error, cuDeviceGetAttribute, &minor, OST_CU_CAPABILITY_MINOR, handle));
-    *capability = major * 10 + minor;
-    return OST_OK;
 }
 
 static void append_versions(ost_error *error)
@@ -64,7 +54,7 @@ static ost_status load(prepared *fresh, ost_error *error)
 
 static ost_status prepare(prepared *fresh, ost_error *error)
 {
-    OST_TRY(query_capability(fresh->device, &fresh->capability, error));
+    OST_TRY(ost_cuda_capability(fresh->device, &fresh->capability, error));
     for (const prepared *each = all_prepared; each; each = each->next) {
         if (each->kernel == fresh->kernel && each->capability == fresh->capability) {
             fresh->image = each->image;

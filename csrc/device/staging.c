@@ -3,13 +3,14 @@
 #include <stdlib.h>
 
 #include "device/driver.h"
+#include "device/scratch.h"
 
 struct ost_cuda_staging {
     ost_op on_host, on_device;
     CUcontext context;
     CUstream stream;
-    CUdeviceptr block; /* the input, then the output */
-    ost_part parts[];  /* room for those of both sides */
+    char *block;      /* the input, then the output */
+    ost_part parts[]; /* room for those of both sides */
 };
 
 static ost_op barrier_as_all_reduce(ost_op op)
@@ -55,10 +56,10 @@ static ost_status upload(ost_cuda_staging *staging, ost_error *error)
     const size_t input = bytes_of(op, &op->send, rule->send);
     OST_TRY(OST_CUDA(error, cuStreamCreateWithPriority, &staging->stream,
                      OST_CU_STREAM_NON_BLOCKING, 0));
-    OST_TRY(OST_CUDA(error, cuMemAllocAsync, &staging->block,
-                     input + bytes_of(op, &op->recv, rule->recv), staging->stream));
-    relocate(op, &op->send, (char *)staging->block, staging->parts);
-    relocate(op, &op->recv, (char *)staging->block + input, staging->parts + op->size);
+    OST_TRY(ost_cuda_scratch_allocate(op->device, input + bytes_of(op, &op->recv, rule->recv),
+                                      &staging->block, staging->stream, error));
+    relocate(op, &op->send, staging->block, staging->parts);
+    relocate(op, &op->recv, staging->block + input, staging->parts + op->size);
     for (int32_t i = 0; i < count_parts(op, rule->send); i++) {
         const ost_part from = ost_op_send_part(&staging->on_host, i);
         if (from.count)
@@ -115,7 +116,7 @@ void ost_cuda_staging_free(ost_cuda_staging *staging)
 {
     const ost_cuda_scope scope = ost_cuda_scope_enter(staging->context);
     if (staging->block)
-        ost_cuda.cuMemFreeAsync(staging->block, staging->stream);
+        ost_cuda.cuMemFreeAsync((uintptr_t)staging->block, staging->stream);
     if (staging->stream)
         ost_cuda.cuStreamDestroy_v2(staging->stream);
     ost_cuda_scope_leave(&scope, OST_OK);

@@ -58,3 +58,13 @@ ost_status ost_cuda_order_streams(int32_t device, void *earlier, void *later, os
     OST_TRY(ost_cuda_scope_enter_device(device, &scope, error));
     return ost_cuda_scope_leave(&scope, order(earlier, later, error));
 }
+
+bool ost_cuda_may_be_capturing(int32_t device, void *stream)
+{
+    ost_cuda_scope scope;
+    ost_error error;
+    bool capturing = true;
+    if (ost_cuda_scope_enter_device(device, &scope, &error) == OST_OK)
+        ost_cuda_scope_leave(&scope, ost_cuda_is_capturing(stream, &capturing, &error));
+    return capturing;
+}

@@ -9,6 +9,9 @@
 OST_CHECKED ost_status ost_cuda_order_streams(int32_t device, void *earlier, void *later,
                                               ost_error *error);
 
+/* True also if the driver cannot tell. */
+bool ost_cuda_may_be_capturing(int32_t device, void *stream);
+
 /* The rest need the device's context current. */
 
 /* Makes `waiting` wait for the work that is queued on `awaited`, whether they capture or not. */

@@ -110,11 +110,22 @@ ost_dtype ost_dtype_scalar(ost_dtype dtype)
     return TYPES[dtype.type].scalar ? ost_dtype_of(TYPES[dtype.type].scalar) : dtype;
 }
 
+bool ost_dtype_reduces_only_on_devices(ost_dtype dtype, ost_redop redop)
+{
+    return (dtype.type == OST_FLOAT8_E4M3FN || dtype.type == OST_FLOAT8_E5M2) &&
+           (ARITHMETIC & 1U << redop);
+}
+
 ost_status ost_dtype_check_reduction(ost_dtype dtype, ost_redop redop, ost_error *error)
 {
     const unsigned reductions = TYPES[dtype.type].reductions;
     if (reductions & 1U << redop)
         return OST_OK;
+    if (ost_dtype_reduces_only_on_devices(dtype, redop))
+        return ost_fail(error, OST_ERR_VALUE,
+                        "%s cannot be reduced with %s here, but only by a collective on CUDA "
+                        "tensors; convert it to a wider type",
+                        ost_dtype_name(dtype).text, ost_redop_name(redop));
     ost_error_set(error, OST_ERR_VALUE, "%s cannot be reduced with %s; it has",
                   ost_dtype_name(dtype).text, ost_redop_name(redop));
     const char *separator = " only ";

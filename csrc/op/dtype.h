@@ -80,6 +80,9 @@ const char *ost_redop_name(ost_redop redop);
 /* The scalars that a reduction works on: uint8 for bool, the parts of a complex number. */
 ost_dtype ost_dtype_scalar(ost_dtype dtype);
 
+/* Whether it is one of the 8-bit floats' reductions, which only some devices have. */
+bool ost_dtype_reduces_only_on_devices(ost_dtype dtype, ost_redop redop);
+
 /* OST_ERR_VALUE unless every backend for CPU memory has this reduction. */
 OST_CHECKED ost_status ost_dtype_check_reduction(ost_dtype dtype, ost_redop redop,
                                                  ost_error *error);

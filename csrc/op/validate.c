@@ -327,7 +327,8 @@ ost_status ost_validate(const ost_args *args, ost_op *op, ost_error *error)
     op->device = first->tensors->device;
     OST_TRY(check_tensors(&args->send, false, first, op, error));
     OST_TRY(check_tensors(&args->recv, true, first, op, error));
-    if (rule->reduces)
+    if (rule->reduces &&
+        (op->device == OST_CPU || !ost_dtype_reduces_only_on_devices(op->dtype, op->redop)))
         OST_TRY(ost_dtype_check_reduction(op->dtype, op->redop, error));
     OST_TRY(take_spans(args, op, error));
     const bool is_flat = rule->send.sliced || rule->recv.sliced;

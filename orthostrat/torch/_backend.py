@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 import orthostrat
@@ -68,6 +69,14 @@ def _join_torch_job() -> None:
     _job.join_for_torch(dist.get_rank(), dist.get_world_size(), _connect_to_store)
 
 
+def _connect_eagerly(group: Group) -> None:
+    """As on torch's NCCL, a group with a `device_id` makes its communicator at once."""
+    device = torch_backend_private.requested_device()
+    carries_cuda = torch_backend_private.requested_backends().get("cuda") == TORCH_BACKEND
+    if device and device.type == "cuda" and carries_cuda and torch.cuda.is_available():
+        group.connect(device)
+
+
 def _new_process_group(
     request: torch_private.GroupRequest, nccl_config: Any, on_shutdown: Callable[[], None]
 ) -> ProcessGroup:
@@ -75,6 +84,7 @@ def _new_process_group(
     if settings.variable("ORTHOSTRAT_TIMEOUT") and not torch_backend_private.is_timeout_given():
         seconds = settings.choose_timeout(None)
     group = new_group(request.global_ranks, seconds, nccl_config)
+    _connect_eagerly(group)
     return ProcessGroup(group, request.store, nccl_config, on_shutdown)
 
 

@@ -115,21 +115,18 @@ def test_the_kernels_are_loaded_once_for_each_device_as_it_connects(backend):
 def test_a_failure_names_the_remedy_and_leaves_nothing_behind(backend):
     rank = orthostrat.get_rank()
     standin.plant_error("cuModuleLoadData", JIT_COMPILER_NOT_FOUND)
-    for symbol, code, complaint in [
-        ("cuModuleLoadData", JIT_COMPILER_NOT_FOUND, "error 221.*integer avg.*ptxjitcompiler"),
-        ("cuMemAllocAsync", OUT_OF_MEMORY, "out of memory.*integer avg needs 20 bytes"),
-    ]:
-        group = orthostrat.new_group([0, 1], channel=symbol)
-        sum_of_ones(backend, group)
-        sync_ranks()
-        if rank == 0:
-            tensor = backend.tensor(np.full(5, 200, "uint8"))
-            standin.plant_error(symbol, code)
-            with pytest.raises(orthostrat.BackendError, match=complaint):
-                group.all_reduce(tensor, "avg")
-            assert tensor.numpy().tolist() == [200] * 5
-            assert "allocations" not in live()
-        sync_ranks()
+    backend.flavour = "interface"  # whose scratch is our own
+    group = orthostrat.new_group([0, 1], channel="failing")
+    sum_of_ones(backend, group)
+    sync_ranks()
+    if rank == 0:
+        tensor = backend.tensor(np.full(5, 200, "uint8"))
+        standin.plant_error("cuModuleLoadData", JIT_COMPILER_NOT_FOUND)
+        with pytest.raises(orthostrat.BackendError, match=r"221.*integer avg.*ptxjitcompiler"):
+            group.all_reduce(tensor, "avg")
+        assert tensor.numpy().tolist() == [200] * 5
+        assert "allocations" not in live()
+    sync_ranks()
     tensor = backend.tensor(np.full(5, 200, "uint8"))
     orthostrat.get_group().all_reduce(tensor, "avg")
     assert tensor.numpy().tolist() == [200] * 5
@@ -137,7 +134,7 @@ def test_a_failure_names_the_remedy_and_leaves_nothing_behind(backend):
 
 @on_standin(2)
 def test_a_lists_scratch_is_freed_when_copying_out_of_it_fails(backend):
-    group = orthostrat.get_group()
+    backend.flavour, group = "interface", orthostrat.get_group()
     tensor, *outs = (backend.tensor(np.ones(3, "int32")) for _ in range(3))
     sum_of_ones(backend, group)
     sync_ranks()

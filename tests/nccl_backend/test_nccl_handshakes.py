@@ -62,3 +62,12 @@ def test_a_handshake_that_the_peer_abandons_leaves_nothing_behind(backend):
         (world.recv if world.rank else world.send)(full(backend, 1))
     wait_until(lambda: not live())
     sync_ranks()
+
+
+@on_standin(2)
+def test_a_joined_pair_that_compares_nothing_adds_no_call_that_plain_nccl_would_not_answer(
+    backend, join
+):
+    join(check=False).all_reduce(full(backend, 1), sync_op=False).synchronize()
+    counters = standin.counters()
+    assert [counters[name] for name in ("ncclAllReduce", "ncclSend", "ncclRecv")] == [1, 0, 0]

@@ -29,7 +29,7 @@ import orthostrat
 from orthostrat import BackendError, CollectiveError, CollectiveTimeoutError, PeerLostError, nccl
 
 ON_DEVICES = {"only": ["standin", "nccl"], "versions": OLDEST_AND_NEWEST}
-OUT_OF_MEMORY = 2
+ILLEGAL_ADDRESS = 700
 
 
 def own_threads():
@@ -268,19 +268,19 @@ def test_an_asynchronous_error_aborts_the_group(backend, join):
 
 
 @on_standin(2)
-@pytest.mark.parametrize("symbol", ["cuMemAllocAsync", "cuMemcpyDtoHAsync_v2"])
+@pytest.mark.parametrize("symbol", ["cuMemAllocFromPoolAsync", "cuMemcpyDtoHAsync_v2"])
 def test_a_driver_failure_in_an_object_call_ends_the_group(backend, join, symbol):
     group = join(check=False)
     group.barrier()
     if group.rank == 0:
-        standin.plant_error(symbol, OUT_OF_MEMORY)
+        standin.plant_error(symbol, ILLEGAL_ADDRESS)
         # Carrying on would pair this rank's next call with the rest of its peer's.
         for call in (lambda: group.broadcast_object(None, 1), group.barrier):
             with pytest.raises(BackendError, match=f"broadcast_object.* rank 0: .*{symbol} failed"):
                 call()
         group.close()
         assert live() == {}
-    elif symbol != "cuMemAllocAsync":
+    elif symbol != "cuMemAllocFromPoolAsync":
         group.broadcast(full(backend, 1, 2), 1, sync_op=False).synchronize()
     sync_ranks()
 

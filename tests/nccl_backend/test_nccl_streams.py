@@ -188,6 +188,29 @@ def test_a_kept_task_releases_its_tensors_once_it_is_seen_to_be_finished(backend
 
 
 @on_standin(2)
+def test_waiting_on_the_calls_own_stream_releases_tensors_whose_allocator_follows_it(
+    backend, world
+):
+    side = standin.Stream(backend.device)
+    for flavour in each_flavour(backend, NAMING_A_STREAM):
+        tensor, out = full(backend, 3), full(backend, 0)
+        held, later = weakref.ref(tensor), standin.Stream(backend.device)
+        with standin.current_stream(backend.device).held():
+            task = world.all_reduce(tensor, out=out, sync_op=False)
+            del tensor
+            with side:
+                task.wait()
+            assert not is_released(held)
+            task.wait()
+            assert is_released(held) == (flavour == "exchange")
+            with later:
+                task.wait()
+            assert not later.done()
+        with later:
+            assert only_value(out) == 6
+
+
+@on_standin(2)
 def test_a_synchronous_call_holds_tensors_unless_their_allocator_follows_its_stream(backend, world):
     side, out = standin.Stream(backend.device), full(backend, 0)
     for flavour, stream in [("exchange", None), ("exchange", side), ("dlpack", None)]:

@@ -21,6 +21,7 @@ Streams. None of this leaves a context current, so the code under test must set 
     Stream(device=0, blocking=False)    `with stream:` makes it this thread's current stream
     current_stream(device=0), default_stream(device=0), synchronize(device=0)
     s.handle (also .cuda_stream), s.synchronize(), s.done(), s.wait_stream(other), s.delay(seconds)
+    s.run(host_function(f))     queues a call of f()
     with s.held(): ...          nothing queued on s in the block runs before the block ends
     with capture(s) as graph: ...       then graph.launch() and graph.destroy()
     with context(device): ...   makes a device's context current, for calls through ctypes
@@ -36,6 +37,8 @@ Inspecting and injecting faults:
     plant_error(symbol, code)   makes the next call of that symbol fail
     ignore_mismatches()         calls that differ are no violation, and finish over garbage or hang
     block_queries(True)         cuEventQuery blocks until its event fires, as the driver's calls can
+    fill_device(True)           the tensors' cache holds all memory, so the driver's pools get none
+    set_capability(80)          the compute capability that the devices report, by default 90
     report_lost_peers(True)     a dead peer gives ncclRemoteError; otherwise, as in NCCL, it does so
                                 only if its NCCL_HOSTID or host name differs; else the rest hang
 
@@ -54,15 +57,24 @@ from standin.libraries import (
     configs,
     context,
     counters,
+    fill_device,
     ignore_mismatches,
     load,
     plant_error,
     report_lost_peers,
+    set_capability,
     set_delay,
     take_violations,
     violations,
 )
-from standin.streams import Stream, capture, current_stream, default_stream, synchronize
+from standin.streams import (
+    Stream,
+    capture,
+    current_stream,
+    default_stream,
+    host_function,
+    synchronize,
+)
 from standin.tensors import FLAVOURS, Tensor, empty, tensor
 
 __all__ = [
@@ -79,11 +91,14 @@ __all__ = [
     "default_stream",
     "empty",
     "environment",
+    "fill_device",
+    "host_function",
     "ignore_mismatches",
     "include_dirs",
     "load",
     "plant_error",
     "report_lost_peers",
+    "set_capability",
     "set_delay",
     "skip_reason",
     "synchronize",

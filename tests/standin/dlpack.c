@@ -4,6 +4,7 @@
  * still to be pointed at, the flags, and then the shape and the strides. Loaded by ctypes.PyDLL. */
 #include <Python.h>
 
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct {
@@ -39,6 +40,7 @@ enum { DL_CUDA = 2, MAX_DEVICES = 64 };
 
 static _Thread_local void *current_streams[MAX_DEVICES];
 static PyObject *record_name;
+static PyObject *allocator; /* makes a tensor from a number of bytes and a device */
 
 static int describe(PyObject *object, dl_tensor *tensor, uint64_t *flags)
 {
@@ -94,6 +96,26 @@ static int export_owned(void *object, versioned **managed)
     return 0;
 }
 
+static int allocate(dl_tensor *prototype, versioned **managed, void *context,
+                    void (*set_error)(void *context, const char *kind, const char *message))
+{
+    const PyGILState_STATE state = PyGILState_Ensure();
+    const bool is_modelled = prototype->ndim == 1 && prototype->device_type == DL_CUDA;
+    PyObject *made =
+        is_modelled ? PyObject_CallFunction(allocator, "Li",
+                                            (long long)(*prototype->shape * prototype->bits / 8),
+                                            prototype->device_id)
+                    : NULL;
+    const int result = made ? export_owned(made, managed) : -1;
+    Py_XDECREF(made);
+    if (result < 0) {
+        PyErr_Clear();
+        set_error(context, "MemoryError", "the stand-in's allocator has failed");
+    }
+    PyGILState_Release(state);
+    return result;
+}
+
 static int current_work_stream(int32_t device_type, int32_t device, void **stream)
 {
     if (device_type != DL_CUDA || device < 0 || device >= MAX_DEVICES) {
@@ -120,6 +142,11 @@ void standin_set_current_stream(int device, void *stream)
     current_streams[device] = stream;
 }
 
+void standin_set_allocator(PyObject *function)
+{
+    allocator = Py_NewRef(function);
+}
+
 PyObject *standin_capsule(PyObject *object, int with_version)
 {
     versioned *managed;
@@ -132,17 +159,18 @@ PyObject *standin_capsule(PyObject *object, int with_version)
     return PyCapsule_New(managed, with_version ? "dltensor_versioned" : "dltensor", drop_unused);
 }
 
-/* A consumer of tensors needs neither the allocator nor the import. */
+/* A consumer of tensors does not need the import. */
 PyObject *standin_exchange_api(void)
 {
     static struct {
         uint32_t major, minor;
-        void *previous, *allocator;
+        void *previous;
+        __typeof__(allocate) *allocate;
         int (*export_owned)(void *, versioned **);
         void *import;
         int (*export_borrowed)(void *, dl_tensor *);
         int (*current_work_stream)(int32_t, int32_t, void **);
-    } table = {1, 3, NULL, NULL, export_owned, NULL, export_borrowed, current_work_stream};
+    } table = {1, 3, NULL, allocate, export_owned, NULL, export_borrowed, current_work_stream};
     return PyCapsule_New(&table, "dlpack_exchange_api", NULL);
 }
 

@@ -20,6 +20,8 @@ class Settings(ctypes.Structure):
         ("report_lost_peers", c_int),
         ("ignore_mismatches", c_int),
         ("blocking_queries", c_int),
+        ("cache_fills_device", c_int),
+        ("capability", c_int),
     ]
 
 
@@ -41,6 +43,7 @@ _PROTOTYPES = {
         standin_recycle cuModuleLoadData ncclCommGetAsyncError""",
     "pi": "cuStreamBeginCapture_v2",
     "pn": "cuMemAlloc_v2 cuMemAllocHost_v2 standin_read_counters standin_read_configs",
+    "o": "standin_set_allocator",
     "ip": "standin_set_current_stream",
     "oi": "standin_capsule",
     "ppi": "cuStreamWaitEvent",
@@ -168,6 +171,14 @@ def ignore_mismatches():
 
 def block_queries(blocks):
     loaded().settings.blocking_queries = blocks
+
+
+def fill_device(is_full):
+    loaded().settings.cache_fills_device = is_full
+
+
+def set_capability(capability):
+    loaded().settings.capability = capability
 
 
 def report_lost_peers(always):

@@ -25,6 +25,8 @@ extern struct standin_settings {
     int report_lost_peers; /* also on one host, where NCCL just hangs */
     int ignore_mismatches; /* calls that differ finish over garbage, as NCCL's may */
     int blocking_queries;  /* cuEventQuery blocks, as behind another thread's wait for the device */
+    int cache_fills_device; /* pools have no memory left, but the stand-in's tensors have */
+    int capability;         /* what devices report, such as 80; 0 for that of the kernels */
 } standin_settings;
 
 extern pthread_mutex_t standin_mutex;
@@ -102,6 +104,8 @@ typedef struct {
 /* Checks that the range lies in one live allocation, on `device` unless that is -1. */
 bool standin_range_find(const char *user, const void *pointer, size_t size, bool write, int device,
                         standin_range *range);
+/* Frees at once, as cuMemUnmap does. Called without the lock. */
+CUresult standin_unmap(CUdeviceptr pointer);
 /* Page-locked host memory, which kernels can reach. Races on it are not seen. */
 bool standin_is_pinned(const void *pointer, size_t size);
 /* Keeps the memory behind a range, even past a free. Empty ranges are allowed. */

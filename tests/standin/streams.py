@@ -10,6 +10,8 @@ from standin.libraries import context, create, driver, loaded, own
 _NOT_READY = 600
 _DISABLE_TIMING = 2
 
+host_function = ctypes.CFUNCTYPE(None)
+
 
 class _Entered(threading.local):
     def __init__(self):
@@ -79,6 +81,10 @@ class Stream:
     def _launch(self, function, argument):
         with context(self.device):
             driver("cuLaunchHostFunc", self.handle, function, argument)
+
+    def run(self, function):
+        """Queues a `host_function`, which must outlive its runs."""
+        self._launch(function, None)
 
     def delay(self, seconds):
         self._launch(loaded().cuda.standin_sleep, round(seconds * 1e6))

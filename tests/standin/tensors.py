@@ -40,7 +40,8 @@ def _release(pointer, nbytes, stream):
     if nbytes <= _LARGEST_CACHED:
         _cache[stream.device, stream.handle, nbytes].append(pointer)
     else:
-        stream.call("cuMemFreeAsync", pointer)
+        with relaxed_capture_mode():
+            stream.call("cuMemFreeAsync", pointer)
         own["allocations"] -= 1
 
 
@@ -186,6 +187,7 @@ def _tensor_type(flavour):
     class ExchangeTensor(DLPackTensor):
         __dlpack_c_exchange_api__ = loaded().dlpack.standin_exchange_api()
 
+    loaded().dlpack.standin_set_allocator(lambda nbytes, device: empty(nbytes, "uint8", device))
     return ExchangeTensor
 
 

@@ -119,15 +119,16 @@ def test_handles_are_counted_and_stale_ones_refused(me):
 
 
 @ranks(1)
-def test_freed_memory_is_poisoned_and_its_use_caught(me):
+def test_freeing_waits_for_the_device_and_a_later_use_is_caught(me):
     memory, copy = create("cuMemAlloc_v2", 4), standin.empty(4, "uint8")
     assert me.cuda.cuMemsetD8Async(memory, 1, 4, None) == 0
     standin.synchronize()
     with standin.default_stream().held():
         assert me.cuda.cuMemcpyDtoDAsync_v2(copy.pointer, memory, 4, None) == 0
-        assert me.cuda.cuMemFree_v2(memory) == 0
-    assert reported("race: cuMemFree_v2")
-    assert copy.numpy().tolist() == [0xA5] * 4
+        freeing = Call(0, me.cuda.cuMemFree_v2, memory)
+        assert freeing.blocked()
+    assert freeing.result() == 0
+    assert copy.numpy().tolist() == [1] * 4
     assert me.cuda.cuMemsetD8Async(memory, 1, 4, None) == INVALID_VALUE
     assert reported("freed")
 

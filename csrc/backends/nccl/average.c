@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "device/memory.h"
-
 static int32_t count_parts(const ost_op *op)
 {
     return ost_rules[op->kind].send.parted ? op->size : 1;
@@ -55,38 +53,29 @@ static ost_status widen(const ost_nccl_average *average, CUstream stream, ost_er
     return OST_OK;
 }
 
-/* Returns `status` if that is a failure already. */
-static ost_status release(ost_nccl_average *average, ost_status status, CUstream stream,
-                          ost_error *error)
+size_t ost_nccl_average_scratch_bytes(const ost_op *op)
 {
-    char *scratch = average->scratch;
-    free(average);
-    return ost_cuda_free_async(scratch, stream, status, error);
+    return count_input(op) * ost_cuda_words_of(op->dtype.type).bytes;
 }
 
-ost_status ost_nccl_average_begin(ost_nccl_average **begun, const ost_op *op, CUstream stream,
-                                  ost_error *error)
+ost_status ost_nccl_average_begin(ost_nccl_average **begun, const ost_op *op, char *scratch,
+                                  CUstream stream, ost_error *error)
 {
-    const ost_cuda_words words = ost_cuda_words_of(op->dtype.type);
-    const size_t bytes = count_input(op) * words.bytes;
-    if (bytes == 0)
+    if (count_input(op) == 0)
         return OST_OK;
     ost_nccl_average *average =
         calloc(1, sizeof *average + (size_t)count_parts(op) * sizeof *average->parts);
     if (!average)
         return ost_fail_memory(error);
-    ost_status status = ost_cuda_allocate_async(bytes, &average->scratch, stream, error);
-    if (status != OST_OK) {
-        free(average);
-        ost_error_append(error, "; this integer avg needs %zu bytes of scratch", bytes);
-        return status;
-    }
     average->op = op;
-    describe_sum(average, words);
-    if ((status = widen(average, stream, error)) != OST_OK)
-        return release(average, status, stream, error);
-    *begun = average;
-    return OST_OK;
+    average->scratch = scratch;
+    describe_sum(average, ost_cuda_words_of(op->dtype.type));
+    const ost_status status = widen(average, stream, error);
+    if (status == OST_OK)
+        *begun = average;
+    else
+        free(average);
+    return status;
 }
 
 ost_status ost_nccl_average_finish(ost_nccl_average *average, CUstream stream, ost_error *error)
@@ -94,5 +83,6 @@ ost_status ost_nccl_average_finish(ost_nccl_average *average, CUstream stream, o
     const ost_op *op = average->op;
     const ost_status status = ost_cuda_narrow(op, ost_op_recv_part(op, op->position),
                                               average->sum.recv.data, stream, error);
-    return release(average, status, stream, error);
+    free(average);
+    return status;
 }

@@ -4,6 +4,7 @@
 #include "backends/nccl/teardown.h"
 #include "base/thread.h"
 #include "comm/failure.h"
+#include "device/memory.h"
 
 /* Time is counted in these steps, so that it does not pass while the process is stopped. */
 static const int64_t TICK = 100 * OST_MILLISECOND;
@@ -15,11 +16,15 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static ost_transport *guarded;
 static bool is_running;
 
-static bool is_in_flight(const ost_transport *transport)
+static bool has_requests(const ost_transport *transport)
 {
     const ost_nccl_counters *own = &transport->shared->of[transport->position];
-    return transport->has_graphs || own->accepted[0] > own->finished[0] ||
-           own->accepted[1] > own->finished[1];
+    return own->accepted[0] > own->finished[0] || own->accepted[1] > own->finished[1];
+}
+
+static bool is_in_flight(const ost_transport *transport)
+{
+    return transport->has_graphs || has_requests(transport);
 }
 
 static bool is_in_driver(const ost_transport *transport)
@@ -102,10 +107,21 @@ static void *run(void *unused)
     return unused;
 }
 
+static bool is_device_idle(void)
+{
+    bool is_idle = true;
+    pthread_mutex_lock(&lock);
+    for (const ost_transport *each = guarded; each; each = each->next_guarded)
+        is_idle &= !has_requests(each);
+    pthread_mutex_unlock(&lock);
+    return is_idle;
+}
+
 ost_status ost_nccl_backstop_add(ost_transport *transport, ost_comm *owner, ost_error *error)
 {
     if (transport->owner)
         return OST_OK;
+    ost_cuda_set_idle_test(is_device_idle);
     pthread_mutex_lock(&lock);
     const ost_status status =
         is_running ? OST_OK : ost_thread_start(NULL, "ost-nccl-guard", run, NULL, error);

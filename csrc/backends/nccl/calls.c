@@ -3,14 +3,20 @@
 #include <stdlib.h>
 
 #include "device/copies.h"
-#include "device/memory.h"
 
 static const ncclDataType_t TYPES[OST_TYPE_COUNT] = {
-    [OST_INT8] = OST_NCCL_INT8,       [OST_UINT8] = OST_NCCL_UINT8,
-    [OST_INT32] = OST_NCCL_INT32,     [OST_UINT32] = OST_NCCL_UINT32,
-    [OST_INT64] = OST_NCCL_INT64,     [OST_UINT64] = OST_NCCL_UINT64,
-    [OST_FLOAT16] = OST_NCCL_FLOAT16, [OST_BFLOAT16] = OST_NCCL_BFLOAT16,
-    [OST_FLOAT32] = OST_NCCL_FLOAT32, [OST_FLOAT64] = OST_NCCL_FLOAT64,
+    [OST_INT8] = OST_NCCL_INT8,
+    [OST_UINT8] = OST_NCCL_UINT8,
+    [OST_INT32] = OST_NCCL_INT32,
+    [OST_UINT32] = OST_NCCL_UINT32,
+    [OST_INT64] = OST_NCCL_INT64,
+    [OST_UINT64] = OST_NCCL_UINT64,
+    [OST_FLOAT16] = OST_NCCL_FLOAT16,
+    [OST_BFLOAT16] = OST_NCCL_BFLOAT16,
+    [OST_FLOAT32] = OST_NCCL_FLOAT32,
+    [OST_FLOAT64] = OST_NCCL_FLOAT64,
+    [OST_FLOAT8_E4M3FN] = OST_NCCL_FLOAT8_E4M3,
+    [OST_FLOAT8_E5M2] = OST_NCCL_FLOAT8_E5M2,
 };
 
 /* The only bitwise reductions that pass validation are band and bor on bools. */
@@ -110,7 +116,20 @@ static ost_status add_uneven(ost_nccl_call_list *list, ost_error *error)
     return OST_OK;
 }
 
-static ost_status add_even(ost_nccl_call_list *list, CUstream stream, ost_error *error)
+size_t ost_nccl_scratch_bytes(const ost_op *op)
+{
+    if (op->size == 1)
+        return 0;
+    if (ost_nccl_needs_widening(op))
+        return ost_nccl_average_scratch_bytes(op);
+    if ((op->kind != OST_ALL_GATHER && op->kind != OST_REDUCE_SCATTER) || op->uneven ||
+        is_contiguous(op->kind == OST_ALL_GATHER ? &op->recv : &op->send, op))
+        return 0;
+    return ost_op_count(op) * op->dtype.size * (size_t)op->size;
+}
+
+static ost_status add_even(ost_nccl_call_list *list, char *scratch, CUstream stream,
+                           ost_error *error)
 {
     const ost_op *op = list->op;
     const bool gathers = op->kind == OST_ALL_GATHER;
@@ -118,8 +137,7 @@ static ost_status add_even(ost_nccl_call_list *list, CUstream stream, ost_error 
     const ost_span *whole = gathers ? &op->recv : &op->send;
     char *joined = start_of(whole);
     if (count > 0 && !is_contiguous(whole, op)) {
-        OST_TRY(ost_cuda_allocate_async(bytes * (size_t)op->size, &list->scratch, stream, error));
-        joined = list->scratch;
+        joined = list->joined = scratch;
         for (int32_t member = 0; !gathers && member < op->size; member++)
             OST_TRY(ost_cuda_copy(joined + (size_t)member * bytes,
                                   ost_op_send_part(op, member).data, bytes, stream, error));
@@ -130,7 +148,7 @@ static ost_status add_even(ost_nccl_call_list *list, CUstream stream, ost_error 
 }
 
 ost_status ost_nccl_calls_begin(ost_nccl_call_list *list, const ost_op *op, int partner,
-                                CUstream stream, ost_error *error)
+                                char *scratch, CUstream stream, ost_error *error)
 {
     *list = (ost_nccl_call_list){.op = op, .calls = &list->only};
     if (ost_rules[op->kind].pairwise) {
@@ -140,13 +158,13 @@ ost_status ost_nccl_calls_begin(ost_nccl_call_list *list, const ost_op *op, int 
     if (op->size == 1)
         return copy_own_part(op, stream, error);
     if (ost_nccl_needs_widening(op))
-        OST_TRY(ost_nccl_average_begin(&list->average, op, stream, error));
+        OST_TRY(ost_nccl_average_begin(&list->average, op, scratch, stream, error));
     if (list->average)
         op = list->op = &list->average->sum;
     switch (op->kind) {
     case OST_ALL_GATHER:
     case OST_REDUCE_SCATTER:
-        return op->uneven ? add_uneven(list, error) : add_even(list, stream, error);
+        return op->uneven ? add_uneven(list, error) : add_even(list, scratch, stream, error);
     case OST_BROADCAST: {
         char *tensor = op->position == op->root ? op->send.data : op->recv.data;
         add(list, op->kind, op->root, tensor, tensor, ost_op_count(op));
@@ -168,7 +186,7 @@ static ost_status copy_out_of_scratch(const ost_nccl_call_list *list, CUstream s
     const size_t bytes = ost_op_count(op) * op->dtype.size;
     for (int32_t member = 0; op->kind == OST_ALL_GATHER && member < op->size; member++)
         OST_TRY(ost_cuda_copy(ost_op_recv_part(op, member).data,
-                              list->scratch + (size_t)member * bytes, bytes, stream, error));
+                              list->joined + (size_t)member * bytes, bytes, stream, error));
     return OST_OK;
 }
 
@@ -178,10 +196,7 @@ ost_status ost_nccl_calls_finish(ost_nccl_call_list *list, CUstream stream, ost_
         free(list->calls);
     if (list->average)
         return ost_nccl_average_finish(list->average, stream, error);
-    if (!list->scratch)
-        return OST_OK;
-    const ost_status status = copy_out_of_scratch(list, stream, error);
-    return ost_cuda_free_async(list->scratch, stream, status, error);
+    return list->joined ? copy_out_of_scratch(list, stream, error) : OST_OK;
 }
 
 static ncclResult_t enqueue_call(const ost_nccl_call *call, ost_dtype scalar, ncclRedOp_t redop,

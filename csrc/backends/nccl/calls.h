@@ -36,16 +36,19 @@ typedef struct {
     ost_nccl_average *average;
     ost_nccl_call *calls;
     size_t count;
-    char *scratch;
+    char *joined; /* the scratch, if the parts of a list go through it */
     ost_nccl_call only;
 } ost_nccl_call_list;
+
+/* The device memory that the calls need besides the tensors. */
+size_t ost_nccl_scratch_bytes(const ost_op *op);
 
 /* These two need the device's context current. The list must keep its address in between. */
 
 /* Lists the calls, and queues on `stream` the work that precedes them. `partner` is the peer's
  * rank in a pair's communicator. ost_nccl_calls_finish must follow, even after a failure. */
 OST_CHECKED ost_status ost_nccl_calls_begin(ost_nccl_call_list *list, const ost_op *op, int partner,
-                                            CUstream stream, ost_error *error);
+                                            char *scratch, CUstream stream, ost_error *error);
 /* Queues the work that follows the calls, and frees the list. */
 OST_CHECKED ost_status ost_nccl_calls_finish(ost_nccl_call_list *list, CUstream stream,
                                              ost_error *error);

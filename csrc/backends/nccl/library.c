@@ -71,10 +71,25 @@ static bool load_native_transfers(void *library, int version)
            !ost_symbols_resolve(library, TRANSFER_SYMBOLS, OST_LENGTH(TRANSFER_SYMBOLS), &ost_nccl);
 }
 
+static ost_status read_ranks_per_id(ost_error *error)
+{
+    enum { AS_IN_TORCH = 128 };
+    const char *text = getenv("ORTHOSTRAT_NCCL_RANKS_PER_ID");
+    char *end = NULL;
+    const long long ranks = text && *text ? strtoll(text, &end, 10) : AS_IN_TORCH;
+    if ((end && *end) || ranks < 1 || ranks > INT32_MAX)
+        return ost_fail(error, OST_ERR_VALUE,
+                        "ORTHOSTRAT_NCCL_RANKS_PER_ID must be a positive integer, not '%.32s'",
+                        text);
+    ost_nccl.ranks_per_id = (int32_t)ranks;
+    return OST_OK;
+}
+
 ost_status ost_nccl_load(const char *named, const char *bundled, ost_error *error)
 {
     if (loaded_version)
         return OST_OK;
+    OST_TRY(read_ranks_per_id(error));
     void *library = open_library(named, bundled, error);
     if (!library)
         return OST_ERR_BACKEND;

@@ -12,6 +12,7 @@ typedef struct {
     OST_NCCL_TRANSFER_FUNCTIONS(OST_SYMBOL_FIELD)
     OST_NCCL_OPTIONAL_FUNCTIONS(OST_SYMBOL_FIELD)
     bool has_native_transfers; /* the transfers exist, and match sends and receives: see calls.h */
+    int32_t ranks_per_id;      /* ORTHOSTRAT_NCCL_RANKS_PER_ID */
 } ost_nccl_api;
 
 extern ost_nccl_api ost_nccl;

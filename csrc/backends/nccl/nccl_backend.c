@@ -8,6 +8,7 @@
 #include "backends/nccl/enqueue.h"
 #include "backends/nccl/streams.h"
 #include "backends/nccl/teardown.h"
+#include "device/scratch.h"
 
 static size_t shared_bytes(int32_t size, bool pairwise)
 {
@@ -18,6 +19,18 @@ static size_t shared_bytes(int32_t size, bool pairwise)
 static ost_nccl_counters *own_counters(const ost_transport *transport)
 {
     return &transport->shared->of[transport->position];
+}
+
+static ost_status allocate_scratch(ost_request *request, size_t bytes, ost_error *error)
+{
+    return ost_cuda_scratch_allocate(request->op.device, bytes, &request->scratch, request->stream,
+                                     error);
+}
+
+static void free_scratch(ost_request *request)
+{
+    ost_cuda_scratch_free(request->op.device, request->scratch, request->stream, OST_OK,
+                          &(ost_error){0});
 }
 
 static ost_status accept(ost_transport *transport, ost_request *request, ost_error *error)
@@ -201,10 +214,14 @@ const ost_backend ost_nccl_backend = {
     .name = "nccl",
     .shared_bytes = shared_bytes,
     .prepare = ost_nccl_prepare,
+    .offer_id = ost_nccl_offer_id,
     .open = ost_nccl_open,
     .advance = advance,
     .awaits = awaits,
     .close = close_transport,
+    .scratch_bytes = ost_nccl_scratch_bytes,
+    .allocate_scratch = allocate_scratch,
+    .free_scratch = free_scratch,
     .accept = accept,
     .launch = ost_nccl_launch,
     .make_stream_wait = ost_nccl_order,

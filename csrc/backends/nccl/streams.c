@@ -1,9 +1,13 @@
 #include "backends/nccl/streams.h"
 
+#include <stdlib.h>
+
 #include "backends/nccl/backstop.h"
 #include "backends/nccl/comparison.h"
 #include "comm/comm.h"
 #include "device/copies.h"
+#include "device/graphs.h"
+#include "device/scratch.h"
 #include "device/streams.h"
 #include "op/call.h"
 
@@ -44,8 +48,11 @@ static ost_status choose_stream(ost_nccl_work *work, const ost_nccl_work *batch,
     ost_request *request = work->request;
     work->stream = request->stream;
     OST_TRY(ost_cuda_is_capturing(work->stream, &request->captured, error));
-    if (request->captured)
+    if (request->captured) {
         work->transport->has_graphs = true;
+        request->branch.node = NULL;
+        request->capturer = pthread_self();
+    }
     OST_TRY(ost_cuda_ensure_event(&work->done, error));
     /* NCCL fuses a group's calls per communicator only. On one stream, the kernels of two
      * communicators would run in turn, and each could wait for the peer's other one. */
@@ -81,15 +88,45 @@ static ost_status list_calls(ost_nccl_work *work, const ost_nccl_work *batch, os
     const ost_op *op = &work->request->op;
     const int partner = transport->pairwise ? 1 - transport->position : op->root;
     OST_TRY(ost_nccl_comparison_begin(work, error));
+    work->frees_scratch = work->request->owns_scratch;
+    work->request->owns_scratch = false;
     if (!is_with_itself(transport))
-        return ost_nccl_calls_begin(&work->call_list, op, partner, work->stream, error);
+        return ost_nccl_calls_begin(&work->call_list, op, partner, work->request->scratch,
+                                    work->stream, error);
     work->call_list = (ost_nccl_call_list){.op = op};
     return op->kind == OST_RECV ? copy_from_itself(work, batch, error) : OST_OK;
+}
+
+/* Outside a graph, a transport's asynchronous calls share its stream. Inside, each follows the
+ * branch of the one before, so that their copies and kernels keep that order too. */
+static ost_status follow_last_branch(ost_nccl_work *work, const ost_nccl_work *batch,
+                                     ost_error *error)
+{
+    (void)batch;
+    bool follows;
+    return ost_cuda_follow_node(work->stream, work->transport->last_branch, &follows, error);
+}
+
+/* An asynchronous batch that is captured becomes a branch of the graph, unless it has to run in
+ * turn with other groups' calls. */
+static ost_status begin_branch(ost_nccl_work *batch, ost_error *error)
+{
+    CUstream stream = batch->request->stream;
+    for (const ost_nccl_work *work = batch; work; work = work->next_in_batch) {
+        const ost_request *request = work->request;
+        if (request->stream != stream || request->op.device != batch->request->op.device ||
+            (request->ordering != OST_ORDER_NEVER && !ost_rules[request->op.kind].pairwise))
+            return OST_OK;
+    }
+    batch->fork = ost_cuda_position_save(stream);
+    return for_each(batch, follow_last_branch, error);
 }
 
 ost_status ost_nccl_batch_begin(ost_nccl_work *batch, ost_error *error)
 {
     OST_TRY(for_each(batch, choose_stream, error));
+    if (batch->request->captured && batch->request->overlaps)
+        OST_TRY(begin_branch(batch, error));
     return for_each(batch, list_calls, error);
 }
 
@@ -103,9 +140,15 @@ ost_status ost_nccl_batch_use_own_streams(ost_nccl_work *batch, ost_error *error
 static ost_status finish(ost_nccl_work *work, bool rejoin, ost_nccl_work_state *state,
                          ost_error *error)
 {
-    const ost_request *request = work->request;
+    ost_request *request = work->request;
     rejoin = rejoin && work->stream != request->stream && (!request->overlaps || request->captured);
-    OST_TRY(ost_nccl_calls_finish(&work->call_list, work->stream, error));
+    ost_status status = ost_nccl_calls_finish(&work->call_list, work->stream, error);
+    if (work->frees_scratch)
+        status = ost_cuda_scratch_free(request->op.device, request->scratch, work->stream, status,
+                                       error);
+    OST_TRY(status);
+    if (request->captured && request->overlaps)
+        work->transport->last_branch = request->branch = ost_cuda_last_node(work->stream);
     if (rejoin || !request->captured)
         OST_TRY(OST_CUDA(error, cuEventRecord, work->done, work->stream));
     *state = request->captured ? OST_NCCL_WORK_CAPTURED : OST_NCCL_WORK_RUNNING;
@@ -114,6 +157,9 @@ static ost_status finish(ost_nccl_work *work, bool rejoin, ost_nccl_work_state *
 
 ost_status ost_nccl_batch_complete(ost_nccl_work *batch, ost_status status, ost_error *error)
 {
+    ost_cuda_position *fork = batch->fork;
+    batch->fork = NULL;
+    bool can_rewind = fork != NULL;
     for (ost_nccl_work *work = batch, *next; work; work = next) {
         next = work->next_in_batch;
         CUcontext context = work->transport->context, previous = ost_cuda_enter(context);
@@ -123,22 +169,32 @@ ost_status ost_nccl_batch_complete(ost_nccl_work *batch, ost_status status, ost_
             status = finish(work, true, &state, error);
         else if (work->call_list.op)
             finish(work, false, &state, &later);
+        /* A call that `wait` could not find again stays in its stream. */
+        can_rewind = can_rewind && status == OST_OK && work->request->branch.node;
+        if (can_rewind && !next)
+            status = ost_cuda_rewind(work->request->stream, fork, error);
         ost_cuda_leave(context, previous);
         if (status != OST_OK)
             work->transport->faulted = true;
         work->state = state;
     }
+    if (fork)
+        free(fork);
     return status;
 }
 
-/* A captured request is part of its stream, so another stream waits for it by waiting for that
- * stream. */
-static ost_status follow_capture(CUstream captured, CUstream stream, ost_error *error)
+/* A stream that is not yet in the capture joins it by waiting for the request's stream. That is
+ * also all that it takes for a request with no branch of its own. */
+static ost_status follow_capture(const ost_request *request, CUstream stream, ost_error *error)
 {
-    bool capturing = false;
-    if (stream != captured)
-        OST_TRY(ost_cuda_is_capturing(captured, &capturing, error));
-    return capturing ? ost_cuda_wait_for_stream(stream, captured, error) : OST_OK;
+    bool follows, capturing = false;
+    OST_TRY(ost_cuda_follow_node(stream, request->branch, &follows, error));
+    if (!follows && stream != request->stream)
+        OST_TRY(ost_cuda_is_capturing(request->stream, &capturing, error));
+    if (!capturing)
+        return OST_OK;
+    OST_TRY(ost_cuda_wait_for_stream(stream, request->stream, error));
+    return ost_cuda_follow_node(stream, request->branch, &follows, error);
 }
 
 static ost_status follow_work(const ost_nccl_work *work, CUstream stream, ost_error *error)
@@ -185,7 +241,7 @@ ost_status ost_nccl_order(const ost_request *request, void *stream, ost_error *e
     CUcontext previous = ost_cuda_enter(context);
     ost_status status;
     if (request->captured) {
-        status = follow_capture(request->stream, stream, error);
+        status = follow_capture(request, stream, error);
     } else {
         ost_nccl_driver_call_begin(work->transport);
         status = follow_work(work, stream, error);

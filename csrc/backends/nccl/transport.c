@@ -61,12 +61,31 @@ ost_status ost_nccl_prepare(const ost_transport_params *params, ost_error *error
     return ost_nccl_make_unique_id(shared->id.internal, error);
 }
 
+/* The process that makes an id serves the members that NCCL assigns to it, one after another. So a
+ * large group has several ids, made by members that lie far apart. */
+bool ost_nccl_offer_id(const ost_transport_params *params, char id[OST_UNIQUE_ID_BYTES])
+{
+    const int32_t fewest = (params->size - 1) / OST_MAX_UNIQUE_IDS + 1;
+    const int32_t spacing = ost_nccl.ranks_per_id > fewest ? ost_nccl.ranks_per_id : fewest;
+    return ost_nccl.ncclCommInitRankScalable && params->position % spacing == 0 &&
+           ost_nccl_make_unique_id(id, &(ost_error){0}) == OST_OK;
+}
+
+static ncclResult_t init(ost_transport *transport)
+{
+    if (transport->id_count > 1 && ost_nccl.ncclCommInitRankScalable)
+        return ost_nccl.ncclCommInitRankScalable(&transport->comm, transport->size,
+                                                 transport->position, transport->id_count,
+                                                 transport->ids, &transport->config);
+    return ost_nccl.ncclCommInitRankConfig(&transport->comm, transport->size, transport->id,
+                                           transport->position, &transport->config);
+}
+
 static ost_status make_comm(ost_transport *transport, ost_error *error)
 {
     const char *action = "to make a communicator";
     transport->initialising = true;
-    ncclResult_t result = ost_nccl.ncclCommInitRankConfig(
-        &transport->comm, transport->size, transport->id, transport->position, &transport->config);
+    const ncclResult_t result = init(transport);
     transport->initialising = false;
     ost_status status = ost_nccl_check_on(transport, result, action, error);
     if (status == OST_OK)
@@ -153,7 +172,9 @@ static void *connect(void *argument)
         status = make_comm(transport, &transport->fault);
     if (status == OST_OK && transport->size > 1)
         ost_cuda_preload_average();
-    if (status == OST_OK && transport->size == 2 && (transport->pairwise || transport->nccl_only))
+    /* A joined group that compares no calls may have a member that calls NCCL directly. */
+    if (status == OST_OK && transport->size == 2 &&
+        (transport->pairwise || (transport->nccl_only && transport->checks)))
         status = connect_pair(transport, &transport->fault);
     transport->outcome = status;
     transport->state = status == OST_OK ? OST_NCCL_READY : OST_NCCL_BROKEN;
@@ -179,6 +200,10 @@ static ost_status set_up(ost_transport *transport, const ost_transport_params *p
     transport->nccl_only = params->no_shared_memory && !params->oob;
     transport->failure_latency = params->oob ? 2 * ost_oob_latency(params->oob) : 0;
     transport->id = transport->shared->id;
+    if (params->ids) {
+        transport->id_count = params->id_count;
+        memcpy(transport->ids, params->ids, (size_t)params->id_count * sizeof *transport->ids);
+    }
     transport->references = 2;
     pthread_mutex_init(&transport->call_lock, NULL);
     if (params->options && params->size > 1)

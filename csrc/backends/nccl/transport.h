@@ -11,7 +11,7 @@
 #include "backends/nccl/options.h"
 #include "base/clock.h"
 #include "comm/backend.h"
-#include "device/driver.h"
+#include "device/graphs.h"
 
 /* How long an error that a peer may have caused is delayed, so that the core can name the peer. */
 #define OST_NCCL_GRACE_PERIOD (300 * OST_MILLISECOND)
@@ -35,6 +35,8 @@ typedef struct ost_nccl_work {
     CUevent ready, done;
     CUstream stream; /* that it is launched on */
     ost_nccl_call_list call_list;
+    bool frees_scratch;
+    ost_cuda_position *fork; /* of a batch's first item, if the batch becomes a graph's branch */
     /* See comparison.h. */
     bool compares;
     ost_digest digest;
@@ -81,6 +83,8 @@ struct ost_transport {
     int64_t failure_latency; /* how long news of a failure takes to reach the peers */
     CUcontext context;
     ncclUniqueId id;
+    ncclUniqueId ids[OST_MAX_UNIQUE_IDS]; /* from `id` on, if there are several */
+    int id_count;
     ost_nccl_options options; /* NCCL keeps a pointer to the name in it */
     ost_nccl_config config;
 
@@ -98,6 +102,8 @@ struct ost_transport {
     ost_error fault;
     int64_t report_fault_at; /* when to report `fault` if no peer is blamed by then; else 0 */
     unsigned teardown_generation;
+
+    ost_graph_node last_branch; /* the capturing thread's */
 
     /* See backstop.h. */
     ost_transport *next_guarded;
@@ -127,10 +133,11 @@ struct ost_transport {
     ost_nccl_peer peers[];
 };
 
-/* The `prepare` and `open` of the backend's table. */
+/* The `prepare`, `offer_id` and `open` of the backend's table. */
 
 /* Writes a new unique id to the area, unless this rank is the only member. */
 OST_CHECKED ost_status ost_nccl_prepare(const ost_transport_params *params, ost_error *error);
+bool ost_nccl_offer_id(const ost_transport_params *params, char id[OST_UNIQUE_ID_BYTES]);
 /* Starts connecting. */
 OST_CHECKED ost_status ost_nccl_open(const ost_transport_params *params, ost_transport **opened,
                                      ost_error *error);

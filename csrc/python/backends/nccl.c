@@ -1,6 +1,7 @@
 /* The NCCL backend, for CUDA tensors: loading it, its options, and its unique ids. */
 #include "python/backends/backends.h"
 
+#include "backends/nccl/library.h"
 #include "backends/nccl/nccl_backend.h"
 #include "backends/nccl/options.h"
 #include "device/device.h"
@@ -50,6 +51,23 @@ static int check_reduction(const ost_op *op)
     return -1;
 }
 
+static int check_float8(const ost_op *op)
+{
+    enum { VERSION = 22400, CAPABILITY = 90 };
+    int capability;
+    ost_error error;
+    if (ost_py_check(ost_cuda_capability(op->device, &capability, &error), &error) < 0)
+        return -1;
+    if (ost_nccl_version() >= VERSION && capability >= CAPABILITY)
+        return 0;
+    PyErr_Format(ost_py_BackendError,
+                 "reducing %s needs NCCL 2.24 and a GPU of compute capability 9.0, but NCCL is "
+                 "%d.%d.%d and CUDA device %d has %d.%d; convert the tensor to a wider type",
+                 ost_dtype_name(op->dtype).text, OST_NCCL_VERSION_PARTS(ost_nccl_version()),
+                 op->device, capability / 10, capability % 10);
+    return -1;
+}
+
 int ost_py_device_prepare(const ost_comm *comm, ost_op *op)
 {
     if (check_reduction(op) < 0)
@@ -65,6 +83,9 @@ int ost_py_device_prepare(const ost_comm *comm, ost_op *op)
     if (ost_rules[op->method].pairwise ? op->root == op->position : op->size == 1)
         return 0;
     if (ost_py_device_load() < 0)
+        return -1;
+    if (op->dtype.size == 1 && ost_rules[op->kind].reduces &&
+        ost_dtype_reduces_only_on_devices(op->dtype, op->redop) && check_float8(op) < 0)
         return -1;
     return comm->has_options && comm->device == OST_ANY_DEVICE ? check_options(comm) : 0;
 }

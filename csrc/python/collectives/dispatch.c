@@ -112,16 +112,6 @@ static ost_status run_many(ost_py_work *const *works, size_t count, bool sync, o
     return status;
 }
 
-/* A framework reuses freed device memory only in the order of its current stream. So tensors that
- * were queued on that stream need not be held, and holding them would raise the peak of memory. */
-static bool is_safe_to_free(const ost_py_work *work)
-{
-    for (size_t i = 0; i < work->held; i++)
-        if (!work->holds[i].exchange)
-            return false;
-    return !work->on_named_stream;
-}
-
 static inline int before_posting(const ost_py_work *work)
 {
     if (ost_py_job_log && log_work(work) < 0)
@@ -167,7 +157,7 @@ __attribute__((noinline)) static int dispatch_any(ost_py_work *const *works, siz
         return -1;
     for (size_t i = 0; i < count; i++) {
         const bool on_host = !is_on_device(&works[i]->request);
-        if (sync && (on_host || is_safe_to_free(works[i])))
+        if (sync && (on_host || ost_py_work_follows_allocator(works[i])))
             ost_py_work_drop_tensors(works[i]);
         else if (on_host)
             ost_py_in_flight_add(works[i]);

@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "comm/launch.h"
+#include "device/device.h"
 #include "python/args.h"
 #include "python/errors.h"
 #include "python/gil.h"
@@ -105,11 +106,33 @@ static int block_on(const task *self, size_t count, int64_t limit)
 
 static int order_current_stream(ost_py_work *work)
 {
-    void *stream = work->request.stream;
-    if (!work->on_named_stream && work->held > 0 && ost_py_work_current_stream(work, &stream) < 0)
+    ost_request *request = &work->request;
+    void *stream = request->stream;
+    if (!work->on_named_stream && (work->held > 0 || work->exchange) &&
+        ost_py_work_current_stream(work, &stream) < 0)
         return -1;
     ost_error error;
-    return ost_py_check(ost_order_after(&work->request, stream, &error), &error);
+    if (ost_py_check(ost_order_after(request, stream, &error), &error) < 0)
+        return -1;
+    /* The call is now part of the stream that it was made on, as a synchronous one is. */
+    if (work->held > 0 && !request->captured && ost_cuda_is_same_stream(stream, request->stream) &&
+        ost_py_work_follows_allocator(work)) {
+        work->exchange = work->holds[0].exchange;
+        ost_py_work_drop_tensors(work);
+    }
+    return 0;
+}
+
+/* A captured request counts as finished at once. A program that learns so may use its result
+ * without `wait`, so its stream must follow it. Other threads leave the capture alone. */
+static void join_captured(const task *self)
+{
+    for (size_t i = 0; i < length_of(self); i++) {
+        ost_request *request = self->requests[i];
+        if (request->captured && pthread_equal(request->capturer, pthread_self()) &&
+            ost_order_after(request, request->stream, &(ost_error){0}) != OST_OK)
+            return; /* the group has failed, or the capture has, and either is reported */
+    }
 }
 
 static PyObject *wait(PyObject *object, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames)
@@ -134,6 +157,7 @@ static PyObject *wait(PyObject *object, PyObject *const *args, Py_ssize_t nargs,
 static PyObject *synchronize(PyObject *object, PyObject *Py_UNUSED(none))
 {
     const task *self = (task *)object;
+    join_captured(self);
     return block_on(self, length_of(self), OST_FOREVER) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
@@ -150,6 +174,7 @@ static bool has_ended(const task *self)
 {
     if (!is_posted(self))
         return false;
+    join_captured(self);
     bool all_over = true;
     for (size_t i = 0; i < length_of(self); i++)
         all_over &= ost_test(self->requests[i]);

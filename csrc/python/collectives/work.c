@@ -6,6 +6,7 @@
 #include "python/args.h"
 #include "python/backends/backends.h"
 #include "python/collectives/in_flight.h"
+#include "python/collectives/scratch.h"
 #include "python/collectives/staging.h"
 #include "python/errors.h"
 #include "python/settings/context.h"
@@ -25,6 +26,10 @@ void ost_py_work_drop_tensors(ost_py_work *work)
 {
     while (work->held > 0)
         ost_py_view_release(&work->holds[--work->held]);
+    ost_dl_managed *scratch = work->scratch;
+    work->scratch = NULL;
+    if (scratch)
+        ost_py_scratch_release(scratch);
 }
 
 static void destroy(ost_py_work *work)
@@ -73,6 +78,8 @@ static ost_py_work *allocate(ost_py_group *group, ost_comm *comm)
     work->references = 1;
     work->group = (ost_py_group *)Py_NewRef(group);
     work->held = 0;
+    work->exchange = NULL;
+    work->scratch = NULL;
     work->tensors = work->two_tensors;
     work->holds = work->two_holds;
     work->extra = NULL;
@@ -271,6 +278,9 @@ static int borrow_and_validate(ost_py_work *work, const ost_py_call *call, PyObj
 
 int ost_py_work_current_stream(const ost_py_work *work, void **stream)
 {
+    if (work->exchange)
+        return work->exchange->current_stream(OST_DL_CUDA, work->request.op.device, stream) ? -1
+                                                                                            : 0;
     bool found = false;
     *stream = NULL;
     for (size_t i = 0; i < work->held; i++) {
@@ -325,10 +335,15 @@ static int route(ost_py_work *work, PyObject *stream)
     request->backend = settings->device_backend;
     if (ost_py_device_prepare(request->comm, &request->op) < 0)
         return -1;
-    if (!stream)
-        return ost_py_work_current_stream(work, &request->stream);
-    request->stream = PyLong_AsVoidPtr(stream);
-    return PyErr_Occurred() ? -1 : 0;
+    if (stream) {
+        request->stream = PyLong_AsVoidPtr(stream);
+        return PyErr_Occurred() ? -1 : 0;
+    }
+    if (ost_py_work_current_stream(work, &request->stream) < 0)
+        return -1;
+    if (work->held > 0 && work->holds[0].exchange && (work->extra || request->op.redop == OST_AVG))
+        work->scratch = ost_py_scratch_borrow(request, work->holds[0].exchange);
+    return 0;
 }
 
 ost_py_work *ost_py_work_new(ost_py_group *group, const ost_py_call *call)

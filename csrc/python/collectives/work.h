@@ -27,6 +27,8 @@ typedef struct ost_py_work {
     ost_py_group *group;
     bool on_named_stream; /* the caller chose the stream, not the framework */
     size_t held;
+    const ost_dl_exchange *exchange; /* tells the stream once `wait` has let the tensors go */
+    ost_dl_managed *scratch;         /* the request's, if it is from the tensors' framework */
     ost_tensor *tensors;
     ost_py_hold *holds;
     void *extra;                        /* one block for whatever a list or counts need */
@@ -59,6 +61,17 @@ void ost_py_work_reclaim(void);
 
 /* Releases the tensors. No backend may be able to touch them any more. */
 void ost_py_work_drop_tensors(ost_py_work *work);
+
+/* Whether the tensors can be released as soon as the call is part of the stream that it was made
+ * on. A framework reuses freed device memory only in the order of its current stream, and holding
+ * the tensors would raise the peak of memory. */
+static inline bool ost_py_work_follows_allocator(const ost_py_work *work)
+{
+    for (size_t i = 0; i < work->held; i++)
+        if (!work->holds[i].exchange)
+            return false;
+    return !work->on_named_stream;
+}
 
 /* The stream that the tensors' framework is on now, or the default stream if it names none. */
 int ost_py_work_current_stream(const ost_py_work *work, void **stream);

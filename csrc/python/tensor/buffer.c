@@ -84,15 +84,18 @@ PyObject *ost_py_buffer_view(ost_py_buffer *buffer, ost_type type, size_t first,
     return (PyObject *)view;
 }
 
-/* Freeing waits for the device, whose work may wait for a call that another thread has yet to make.
- * So it runs without the GIL. */
+/* Freeing may wait for the device, so it runs without the GIL. */
 static void free_on_device(const ost_py_buffer *self)
 {
     PyThreadState *saved = PyEval_SaveThread();
-    if (self->release)
-        ost_cuda_release(self->device, self->release, self->release_context);
-    else
-        ost_cuda_free(self->device, self->data);
+    ost_cuda_free((ost_cuda_block){self->device, self->data, self->release, self->release_context});
+    PyEval_RestoreThread(saved);
+}
+
+void ost_py_buffers_finish_frees(void)
+{
+    PyThreadState *saved = PyEval_SaveThread();
+    ost_cuda_finish_frees();
     PyEval_RestoreThread(saved);
 }
 

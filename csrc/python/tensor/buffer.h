@@ -55,4 +55,7 @@ bool ost_py_buffer_is_exported(const ost_py_buffer *buffer);
 extern PyMethodDef ost_py_buffer_methods[];
 int ost_py_buffer_getbuffer(PyObject *object, Py_buffer *view, int flags);
 
+/* Waits for the device, if the memory of a dropped buffer is still to be freed. */
+void ost_py_buffers_finish_frees(void);
+
 #endif

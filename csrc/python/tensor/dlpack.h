@@ -56,7 +56,9 @@ typedef struct ost_dl_unversioned {
 typedef struct {
     ost_dl_version version;
     void *older_table;
-    void *allocate;
+    /* This one sets no exception, but calls `set_error`. */
+    int (*allocate)(ost_dl_tensor *prototype, ost_dl_managed **made, void *context,
+                    void (*set_error)(void *context, const char *kind, const char *message));
     int (*export_tensor)(void *object, ost_dl_managed **exported);
     void *import_tensor;
     void *borrow_tensor;

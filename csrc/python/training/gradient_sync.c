@@ -94,6 +94,7 @@ static PyObject *close_sync(PyObject *object, PyObject *Py_UNUSED(none))
     if (result < 0)
         return NULL;
     clear(object);
+    ost_py_buffers_finish_frees();
     Py_RETURN_NONE;
 }
 

@@ -200,6 +200,7 @@ static PyObject *close_sharded(PyObject *object, PyObject *Py_UNUSED(none))
     if (failed)
         return NULL;
     clear(object);
+    ost_py_buffers_finish_frees();
     Py_RETURN_NONE;
 }
 

@@ -84,7 +84,7 @@ static bool all_joined(const graph *recorded, size_t last)
     bool *reached = standin_alloc(recorded->nodes.count), joined = true;
     reached[last] = true;
     for (size_t i = recorded->nodes.count; i-- > 0;) {
-        if (!reached[i]) {
+        if (!reached[i] && !recorded->nodes.items[i].is_set_aside) {
             joined = joined && !recorded->nodes.items[i].work;
             continue;
         }
@@ -160,6 +160,13 @@ CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph)
     return result;
 }
 
+static CUstreamCaptureStatus status_of(const stream *queue)
+{
+    return !queue->capture           ? CU_STREAM_CAPTURE_STATUS_NONE
+           : queue->capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                     : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+}
+
 CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureStatus)
 {
     DRIVER_CALL;
@@ -169,9 +176,58 @@ CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureSta
         STANDIN_EACH (member, open->members)
             if ((*member)->blocking && (*member)->device == queue->device)
                 return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
-    *captureStatus = !queue->capture           ? CU_STREAM_CAPTURE_STATUS_NONE
-                     : queue->capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
-                                               : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    *captureStatus = status_of(queue);
+    return CUDA_SUCCESS;
+}
+
+/* A node's handle holds its capture and its index. A stream depends on one node, or at first none.
+ */
+CUresult cuStreamGetCaptureInfo_v3(CUstream hStream, CUstreamCaptureStatus *captureStatus_out,
+                                   cuuint64_t *id_out, CUgraph *graph_out,
+                                   const CUgraphNode **dependencies_out,
+                                   const CUgraphEdgeData **edgeData_out,
+                                   size_t *numDependencies_out)
+{
+    DRIVER_CALL;
+    static const CUgraphEdgeData ordinary;
+    stream *queue;
+    STANDIN_TRY(stream_find(__func__, hStream, &queue));
+    if (graph_out || !id_out || !dependencies_out || !edgeData_out || !numDependencies_out)
+        return standin_refuse(CUDA_ERROR_NOT_SUPPORTED, "%s: this form is not modelled", __func__);
+    *captureStatus_out = status_of(queue);
+    if (*captureStatus_out != CU_STREAM_CAPTURE_STATUS_ACTIVE)
+        return CUDA_SUCCESS;
+    *id_out = queue->capture->id;
+    queue->reported = (CUgraphNode)(uintptr_t)(queue->capture->id << 32U | queue->node);
+    *dependencies_out = &queue->reported;
+    *edgeData_out = &ordinary;
+    *numDependencies_out = queue->node != 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamUpdateCaptureDependencies_v2(CUstream hStream, CUgraphNode *dependencies,
+                                              const CUgraphEdgeData *dependencyData,
+                                              size_t numDependencies, unsigned int flags)
+{
+    DRIVER_CALL;
+    (void)dependencyData;
+    stream *queue;
+    STANDIN_TRY(stream_find(__func__, hStream, &queue));
+    capture *open = queue->capture;
+    if (!open)
+        return standin_refuse(CUDA_ERROR_ILLEGAL_STATE, "%s: the stream is not capturing",
+                              __func__);
+    if (flags == CU_STREAM_SET_CAPTURE_DEPENDENCIES) {
+        open->recorded->nodes.items[queue->node].is_set_aside = true;
+        queue->node = 0;
+    }
+    for (size_t i = 0; i < numDependencies; i++) {
+        const uintptr_t handle = (uintptr_t)dependencies[i], node = handle & UINT32_MAX;
+        if (handle >> 32U != open->id || node == queue->node)
+            return capture_break(open, CUDA_ERROR_INVALID_VALUE, __func__,
+                                 "a node is of another graph, or is a dependency already");
+        STANDIN_TRY(capture_follow(__func__, queue, open, node));
+    }
     return CUDA_SUCCESS;
 }
 

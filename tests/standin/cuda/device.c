@@ -115,10 +115,11 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev)
 {
     DRIVER_CALL;
     STANDIN_TRY(check_device(dev));
+    const int capability = standin_settings.capability ? standin_settings.capability : CAPABILITY;
     if (attrib == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
-        *pi = CAPABILITY / 10;
+        *pi = capability / 10;
     else if (attrib == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
-        *pi = CAPABILITY % 10;
+        *pi = capability % 10;
     else if (attrib == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)
         *pi = 1;
     else if (attrib == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)

@@ -63,7 +63,8 @@ typedef struct stream {
     bool blocking, legacy;
     task *tail;
     struct capture *capture;
-    size_t node; /* the latest captured node */
+    size_t node;          /* the latest captured node */
+    CUgraphNode reported; /* what cuStreamGetCaptureInfo points to */
     struct stream *next;
 } stream;
 
@@ -74,6 +75,8 @@ CUresult stream_predecessors(const char *call, stream *queue, task_list *after);
 /* Queues `work`, behind `extra` too; either may be NULL. Takes `work` even on failure. */
 CUresult stream_submit(const char *call, stream *queue, standin_work *work, task *extra);
 CUresult stream_wait(const char *call, stream *queue);
+/* Waits for all streams of the current context. */
+void streams_wait(void);
 
 /* host_kernel.c */
 bool host_image_is(const char *image);
@@ -89,6 +92,7 @@ typedef struct {
     standin_work *work;
     int lane;
     STANDIN_LIST(size_t) after; /* earlier nodes */
+    bool is_set_aside;          /* a stream has dropped it, so it need not be joined */
 } graph_node;
 
 typedef struct {

@@ -225,31 +225,101 @@ CUresult cuMemAlloc_v2(CUdeviceptr *dptr, size_t bytesize)
     return allocate(__func__, bytesize, dptr);
 }
 
-/* The real call may wait for the device, but does not promise to. */
-CUresult cuMemFree_v2(CUdeviceptr dptr)
+static CUresult free_block(const char *call, CUdeviceptr pointer, bool waits)
 {
-    DRIVER_CALL;
-    if (!dptr)
+    if (!pointer)
         return CUDA_SUCCESS;
     block *dead;
-    STANDIN_TRY(find_allocation(__func__, dptr, &dead));
-    STANDIN_TRY(capture_forbid_unsafe(__func__));
-    const standin_range range = whole(__func__, dead);
+    STANDIN_TRY(find_allocation(call, pointer, &dead));
+    STANDIN_TRY(capture_forbid_unsafe(call));
+    if (waits)
+        streams_wait();
+    const standin_range range = whole(call, dead);
     check_use(&range, &host_clock);
     memset(dead->bytes, STANDIN_POISON, dead->size);
     retire(dead);
     return CUDA_SUCCESS;
 }
 
+/* It waits for the device, as the real call does, and so for any kernel that waits for a peer. */
+CUresult cuMemFree_v2(CUdeviceptr dptr)
+{
+    DRIVER_CALL;
+    return free_block(__func__, dptr, true);
+}
+
+CUresult standin_unmap(CUdeviceptr pointer)
+{
+    DRIVER_CALL;
+    return free_block(__func__, pointer, false);
+}
+
+static CUresult allocate_on_stream(const char *call, CUdeviceptr *pointer, size_t size,
+                                   CUstream handle)
+{
+    stream *queue;
+    STANDIN_TRY(stream_find(call, handle, &queue));
+    if (!queue->capture)
+        STANDIN_TRY(capture_forbid_unsafe(call));
+    if (standin_settings.cache_fills_device)
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    STANDIN_TRY(allocate(call, size, pointer));
+    block *fresh = live.items[live.count - 1];
+    fresh->in_graph = queue->capture != NULL;
+    return submit_poison(call, queue, fresh);
+}
+
 CUresult cuMemAllocAsync(CUdeviceptr *dptr, size_t bytesize, CUstream hStream)
 {
     DRIVER_CALL;
-    stream *queue;
-    STANDIN_TRY(stream_find(__func__, hStream, &queue));
-    STANDIN_TRY(allocate(__func__, bytesize, dptr));
-    block *fresh = live.items[live.count - 1];
-    fresh->in_graph = queue->capture != NULL;
-    return submit_poison(__func__, queue, fresh);
+    return allocate_on_stream(__func__, dptr, bytesize, hStream);
+}
+
+struct CUmemPoolHandle_st {
+    int device;
+    bool orders_streams;
+    struct CUmemPoolHandle_st *next;
+};
+
+CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *poolProps)
+{
+    DRIVER_CALL;
+    static CUmemoryPool pools;
+    STANDIN_TRY(capture_forbid_unsafe(__func__));
+    CUmemPoolProps plain;
+    memset(&plain, 0, sizeof plain);
+    plain.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+    plain.location =
+        (CUmemLocation){.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = poolProps->location.id};
+    if (memcmp(&plain, poolProps, sizeof plain) != 0)
+        return standin_refuse(CUDA_ERROR_NOT_SUPPORTED, "%s: only a plain pool is modelled",
+                              __func__);
+    *pool = standin_alloc(sizeof **pool);
+    **pool = (struct CUmemPoolHandle_st){plain.location.id, true, pools};
+    pools = *pool;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attr, void *value)
+{
+    DRIVER_CALL;
+    if (attr == CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES)
+        pool->orders_streams = *(const int *)value != 0;
+    else if (attr != CU_MEMPOOL_ATTR_RELEASE_THRESHOLD)
+        return standin_refuse(CUDA_ERROR_NOT_SUPPORTED, "%s: attribute %d is not modelled",
+                              __func__, attr);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr *dptr, size_t bytesize, CUmemoryPool pool,
+                                 CUstream hStream)
+{
+    DRIVER_CALL;
+    STANDIN_TRY(context_require(__func__, pool->device));
+    if (pool->orders_streams)
+        standin_violation("%s: the pool may make this stream wait for one that waits for a peer",
+                          __func__);
+    return allocate_on_stream(__func__, dptr, bytesize, hStream);
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr dptr, CUstream hStream)
@@ -262,6 +332,8 @@ CUresult cuMemFreeAsync(CUdeviceptr dptr, CUstream hStream)
     if (queue->capture && !dead->in_graph)
         return capture_break(queue->capture, CUDA_ERROR_INVALID_VALUE, __func__,
                              "a graph can free only what a graph allocated");
+    if (!queue->capture)
+        STANDIN_TRY(capture_forbid_unsafe(__func__));
     STANDIN_TRY(submit_poison(__func__, queue, dead));
     retire(dead);
     return CUDA_SUCCESS;

@@ -214,21 +214,23 @@ CUresult cuStreamSynchronize(CUstream hStream)
     return stream_wait(__func__, queue);
 }
 
+void streams_wait(void)
+{
+    task_list after = {0};
+    for (stream *queue = streams; queue; queue = queue->next)
+        if (queue->device == standin_current_device())
+            STANDIN_PUSH(after, queue->tail);
+    wait_for_all(after);
+}
+
 CUresult cuCtxSynchronize(void)
 {
     DRIVER_CALL;
     STANDIN_TRY(context_require(__func__, -1));
-    task_list after = {0};
-    for (stream *queue = streams; queue; queue = queue->next) {
-        if (queue->device != standin_current_device())
-            continue;
-        if (queue->capture) {
-            free(after.items);
+    for (stream *queue = streams; queue; queue = queue->next)
+        if (queue->device == standin_current_device() && queue->capture)
             return capture_break(queue->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, __func__,
                                  "a stream is capturing");
-        }
-        STANDIN_PUSH(after, queue->tail);
-    }
-    wait_for_all(after);
+    streams_wait();
     return CUDA_SUCCESS;
 }

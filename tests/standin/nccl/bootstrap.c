@@ -16,6 +16,7 @@ enum { ROOT = -1, NAME_BYTES = 48 };
 
 typedef struct {
     int rank, size, device, version;
+    uint64_t ids; /* a hash of all unique ids but the first */
     char host[128];
 } member;
 
@@ -107,6 +108,26 @@ ncclResult_t bootstrap_claim_id(const ncclUniqueId *id)
     return ncclSuccess;
 }
 
+/* The first id serves for all ranks. Each further one must be live, and one rank uses it up. */
+ncclResult_t bootstrap_claim_further_ids(const ncclUniqueId *ids, int count, int rank,
+                                         uint64_t *hash)
+{
+    *hash = 0;
+    for (int i = 1; i < count; i++) {
+        STANDIN_TRY(bootstrap_claim_id(&ids[i]));
+        for (size_t at = 0; at < sizeof ids[i].internal; at++)
+            *hash = *hash * 31 + (unsigned char)ids[i].internal[at];
+    }
+    if (rank == 0 || rank >= count)
+        return ncclSuccess;
+    const int root = open_socket(&ids[rank], ROOT, false);
+    if (root < 0)
+        return fail(ncclRemoteError, "init: cannot reach the maker of unique id %d", rank);
+    socket_write(root, &(member){.size = 1}, sizeof(member));
+    close(root);
+    return ncclSuccess;
+}
+
 static ncclResult_t check_members(communicator *comm, const member *self, const member *members,
                                   int count)
 {
@@ -121,6 +142,9 @@ static ncclResult_t check_members(communicator *comm, const member *self, const 
             return fail(ncclInvalidUsage,
                         "Mismatched NCCL version detected : rank %d version %d rank %d version %d",
                         one->rank, one->version, comm->rank, self->version);
+        if (one->ids != self->ids)
+            return refuse(ncclInvalidUsage, "init mismatch: ranks %d and %d have different ids",
+                          comm->rank, one->rank);
         for (const member *other = members; other < one; other++) {
             if (other->rank == one->rank)
                 return refuse(ncclInvalidUsage, "init mismatch: rank %d came twice", one->rank);
@@ -156,7 +180,7 @@ static ncclResult_t check_in(communicator *comm)
     /* NCCL reads the variable once. */
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, read_host_id);
-    member self = {comm->rank, comm->size, comm->device, STANDIN_NCCL_VERSION, ""},
+    member self = {comm->rank, comm->size, comm->device, STANDIN_NCCL_VERSION, comm->ids, ""},
            members[MAX_RANKS];
     memcpy(self.host, host_id, sizeof host_id);
 

@@ -82,7 +82,7 @@ ncclResult_t ncclMemFree(void *ptr)
 {
     STANDIN_TRY(enter(__func__));
     STANDIN_TRY(forget_allocation(ptr));
-    return cuMemFree((CUdeviceptr)ptr) ? ncclUnhandledCudaError : ncclSuccess;
+    return standin_unmap((CUdeviceptr)ptr) ? ncclUnhandledCudaError : ncclSuccess;
 }
 
 static ncclResult_t find_idle(const char *call, ncclComm_t handle, communicator **comm)

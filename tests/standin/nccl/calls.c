@@ -111,6 +111,12 @@ static ncclResult_t check_and_add(operation *op, const void *input, void *output
     if (call->root < 0 || call->root >= comm->size || op->peer < 0 || op->peer >= comm->size)
         return refuse(ncclInvalidArgument, "%s: invalid root or peer %d among %d ranks", name,
                       call->root + op->peer, comm->size);
+    const bool reduces =
+        call->kind == ALL_REDUCE || call->kind == REDUCE || call->kind == REDUCE_SCATTER;
+    if (reduces && call->type >= ncclFloat8e4m3 && standin_settings.capability &&
+        standin_settings.capability < 90)
+        return refuse(ncclInvalidArgument,
+                      "FP8 reduction support begins with sm90 capable devices.");
     /* An empty collective is dropped, but an empty send or receive must still be matched. */
     if (!call->count && call->kind > RECV)
         return ncclSuccess;

@@ -117,7 +117,8 @@ static bool has_room_on_stack(void)
 }
 
 static ncclResult_t start_init(const char *call, ncclComm_t *handle, int size,
-                               const ncclUniqueId *id, int rank, const ncclConfig_t *config)
+                               const ncclUniqueId *id, int id_count, int rank,
+                               const ncclConfig_t *config)
 {
     *handle = NULL;
     STANDIN_TRY(library_enter(call));
@@ -130,7 +131,11 @@ static ncclResult_t start_init(const char *call, ncclComm_t *handle, int size,
         return refuse(ncclInternalError, "%s: a stack of 2 MiB can overflow", call);
     bool blocking;
     STANDIN_TRY(config_read(config, &blocking));
+    if (id_count < 1 || id_count > size)
+        return refuse(ncclInvalidArgument, "%s: %d ids for %d ranks", call, id_count, size);
     STANDIN_TRY(bootstrap_claim_id(id));
+    uint64_t ids;
+    STANDIN_TRY(bootstrap_claim_further_ids(id, id_count, rank, &ids));
     const int wake = eventfd(0, EFD_CLOEXEC);
     if (wake < 0)
         return fail(ncclSystemError, "%s: eventfd: %m", call);
@@ -139,6 +144,7 @@ static ncclResult_t start_init(const char *call, ncclComm_t *handle, int size,
     *comm = (communicator){
         .handle = standin_handle_new(STANDIN_COMM, comm),
         .id = *id,
+        .ids = ids,
         .rank = rank,
         .size = size,
         .device = standin_current_device(),
@@ -163,11 +169,11 @@ static ncclResult_t start_init(const char *call, ncclComm_t *handle, int size,
 }
 
 static ncclResult_t init(const char *call, ncclComm_t *handle, int size, const ncclUniqueId *id,
-                         int rank, const ncclConfig_t *config)
+                         int id_count, int rank, const ncclConfig_t *config)
 {
     STANDIN_LOCKED;
     group_start();
-    const ncclResult_t started = start_init(call, handle, size, id, rank, config);
+    const ncclResult_t started = start_init(call, handle, size, id, id_count, rank, config);
     ncclComm_t made = *handle;
     const ncclResult_t result = group_end(started);
     communicator *comm = standin_handle_find(STANDIN_COMM, made);
@@ -181,14 +187,22 @@ static ncclResult_t init(const char *call, ncclComm_t *handle, int size, const n
 
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank)
 {
-    return init(__func__, comm, nranks, &commId, rank, NULL);
+    return init(__func__, comm, nranks, &commId, 1, rank, NULL);
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t *config)
 {
-    return init(__func__, comm, nranks, &commId, rank, config);
+    return init(__func__, comm, nranks, &commId, 1, rank, config);
 }
+
+#if SINCE(23)
+ncclResult_t ncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, int myrank, int nId,
+                                      ncclUniqueId *commIds, ncclConfig_t *config)
+{
+    return init(__func__, newcomm, nranks, commIds, nId, myrank, config);
+}
+#endif
 
 /* The first poll of a non-blocking call always finds it in progress, and only a later one launches
  * its work. So a caller who does not wait for success is always too early. */

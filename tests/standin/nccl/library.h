@@ -88,6 +88,7 @@ typedef struct {
 typedef struct communicator {
     ncclComm_t handle;
     ncclUniqueId id;
+    uint64_t ids; /* a hash of any further ids */
     int rank, size, device;
     bool blocking;
     bool connecting, finalized, closing, aborted, revoked;
@@ -146,6 +147,8 @@ ncclResult_t config_read(const ncclConfig_t *given, bool *blocking);
 
 /* bootstrap.c */
 ncclResult_t bootstrap_claim_id(const ncclUniqueId *id);
+ncclResult_t bootstrap_claim_further_ids(const ncclUniqueId *ids, int count, int rank,
+                                         uint64_t *hash);
 /* Fills in `comm->links`. Called without the lock. */
 ncclResult_t bootstrap_connect(communicator *comm);
 
