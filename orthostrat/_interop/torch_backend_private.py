@@ -59,7 +59,8 @@ UNSUPPORTED_METHODS = (
 
 def is_default_timeout(timeout: object) -> bool:
     """Whether torch chose this timeout, unlike an equal one that the caller gave."""
-    return timeout is _c10d.default_pg_timeout
+    defaults = _c10d.default_pg_timeout, _c10d.default_pg_nccl_timeout
+    return any(timeout is each for each in defaults if each is not None)
 
 
 def is_timeout_given(function: str = _CREATOR) -> bool:

@@ -68,6 +68,15 @@ def test_a_mesh_that_starts_torch_distributed_is_ours(redirected):
     assert is_ours(init_device_mesh("cpu", (2,)).get_group())
 
 
+@pytest.mark.ranks(1)
+def test_our_timeout_replaces_the_default_of_nccl_but_not_a_given_one(redirected, monkeypatch):
+    # A torch without NCCL has no such default.
+    monkeypatch.setattr(distributed_c10d, "default_pg_nccl_timeout", timedelta(minutes=10))
+    dist.init_process_group("nccl")
+    assert dist.group.WORLD._group.timeout == 55
+    assert dist.new_group(timeout=timedelta(minutes=10))._group.timeout == 600
+
+
 def nccl_options(**fields):
     """torch's, or an object with the same attributes where torch has no NCCL."""
     if dist.is_nccl_available():
