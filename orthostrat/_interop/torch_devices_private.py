@@ -21,7 +21,10 @@ _core: Any = torch._C
 
 Backend: Any = _core._distributed_c10d.Backend
 """The class of the object that serves one device of a process group."""
-DEVICE_BACKEND_METHODS = {"_set_default_timeout": "set_timeout"}
+DEVICE_BACKEND_METHODS = {
+    "_set_default_timeout": "set_timeout",
+    "_get_sequence_number_for_group": "_count_collectives",
+}
 
 
 def _type_of(backend: str) -> Any:

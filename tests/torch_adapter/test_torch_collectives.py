@@ -238,7 +238,6 @@ def test_what_cannot_be_honoured_is_named_and_harms_nothing(device):
         "timeout must be": lambda: dist.group.WORLD.set_timeout(timedelta(seconds=-1)),
         "distinct ranks from 0 to 1": lambda: dist.group.WORLD.split_group([0, 2]),
         "pg_options of type str": lambda: dist.new_group(pg_options="fast"),
-        "cannot share": lambda: dist.new_group(backend="cpu:orthostrat,cuda:gloo"),
     }.items():
         with pytest.raises(ValueError, match=match):
             call()

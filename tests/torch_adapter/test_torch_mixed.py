@@ -108,6 +108,16 @@ def test_our_share_names_culprits_and_keeps_timeouts(monkeypatch, tmp_path):
         dist.all_reduce(torch.ones(1 + dist.get_rank()), async_op=True).wait()
 
 
+@pytest.mark.ranks(2)
+def test_torchs_detailed_debugging_accepts_a_mixed_group():
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    dist.init_process_group("cpu:orthostrat,cuda:gloo", timeout=TIMEOUT)
+    for group in (None, dist.new_group(backend="cpu:gloo,cuda:orthostrat")):
+        dist.all_reduce(tensor := torch.ones(1), group=group)
+        assert tensor.item() == 2
+        dist.barrier(group)
+
+
 @can_split
 @pytest.mark.ranks(3)
 def test_a_split_keeps_each_devices_backend():

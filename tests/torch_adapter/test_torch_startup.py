@@ -36,6 +36,25 @@ def test_torch_finds_the_backend_without_an_import_and_is_otherwise_unchanged():
     assert result.stdout.split() == ["False", "gloo", "gloo", "orthostrat"], result.stderr
 
 
+@needs_torch
+@pytest.mark.slow
+def test_a_newer_torch_finds_the_backend_without_autoloading():
+    if (
+        not {"orthostrat", "gloo"}
+        <= importlib.metadata.entry_points(group="torch.distributed.backends").names
+    ):
+        pytest.skip("needs orthostrat to be installed, and torch 2.14")
+    result = python("""if True:
+        import os
+        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+        import torch.distributed as dist
+        print("orthostrat" in dist.Backend.backend_list)
+        dist.init_process_group("orthostrat", store=dist.HashStore(), rank=0, world_size=1)
+        print(dist.group.WORLD.name(), type(dist.Backend._plugins).__name__)
+        dist.destroy_process_group()""")
+    assert result.stdout.split() == ["False", "orthostrat", "dict"], result.stderr
+
+
 @pytest.mark.parametrize(
     ("module", "needed", "old"),
     [("torch", "torch 2.7", "2.6.0+cu124"), ("paddle", "paddlepaddle 3.0", "2.6.2")],

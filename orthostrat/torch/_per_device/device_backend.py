@@ -16,11 +16,12 @@ from orthostrat._interop import torch_backend_private, torch_devices_private, to
 from orthostrat._interop.frameworks import TORCH_BACKEND, alias_methods
 
 # These take the same arguments on a backend as on a process group.
-_FORWARDED = """abort all_gather_single all_gather_single_coalesced all_to_all_single allgather
+_COLLECTIVES = """all_gather_single all_gather_single_coalesced all_to_all_single allgather
     allgather_coalesced allreduce allreduce_coalesced alltoall barrier broadcast gather
-    gather_single recv recv_anysource reduce reduce_scatter reduce_scatter_single
-    reduce_scatter_single_coalesced scatter send set_timeout shutdown
-    register_mem_pool deregister_mem_pool"""
+    gather_single reduce reduce_scatter reduce_scatter_single reduce_scatter_single_coalesced
+    scatter"""
+_OTHER_METHODS = """abort deregister_mem_pool recv recv_anysource register_mem_pool send set_timeout
+    shutdown"""
 # A batch is the same on every device.
 _ANY_DEVICE = torch.device("cpu")
 _Base: Any = torch_devices_private.Backend
@@ -33,7 +34,7 @@ class DeviceBackend(_Base):  # type: ignore[misc]
 
     def __init__(self, ours: Any) -> None:
         super().__init__(ours.rank(), ours.size())
-        self._ours = ours
+        self._ours, self._collectives = ours, 0
 
     @property
     def supports_coalescing(self) -> bool:
@@ -50,8 +51,12 @@ class DeviceBackend(_Base):  # type: ignore[misc]
     def getBackendName(self) -> str:
         return TORCH_BACKEND
 
+    def _count_collectives(self) -> int:
+        """The members compare this number under `TORCH_DISTRIBUTED_DEBUG=DETAIL`."""
+        return self._collectives
+
     def allreduce_sparse(self, tensors: Any, opts: Any) -> Any:
-        return self._ours.allreduce(tensors, opts)
+        return self.allreduce(tensors, opts)
 
     def start_coalescing(self) -> None:
         self._ours._open_batch(_ANY_DEVICE)
@@ -74,14 +79,17 @@ class DeviceBackend(_Base):  # type: ignore[misc]
         """torch calls this on the ranks outside a new group, from which we need nothing."""
 
 
-def _forwarder(name: str) -> Callable[..., Any]:
+def _forwarder(name: str, is_collective: bool) -> Callable[..., Any]:
     def forward(self: DeviceBackend, *arguments: Any, **named: Any) -> Any:
+        self._collectives += is_collective
         return getattr(self._ours, name)(*arguments, **named)
 
     return forward
 
 
-for _name in _FORWARDED.split():
-    setattr(DeviceBackend, _name, _forwarder(_name))
+for _name in _COLLECTIVES.split():
+    setattr(DeviceBackend, _name, _forwarder(_name, is_collective=True))
+for _name in _OTHER_METHODS.split():
+    setattr(DeviceBackend, _name, _forwarder(_name, is_collective=False))
 alias_methods(DeviceBackend, torch_devices_private.DEVICE_BACKEND_METHODS)
 torch_private.hide_from_compiler(DeviceBackend)
