@@ -24,7 +24,7 @@ from orthostrat._cli.bench.patterns import DTYPES, PERIOD
 from orthostrat._cli.doctor import cases
 from orthostrat._cli.doctor.cuda import Stream
 from orthostrat._cli.doctor.memory import GpuMemory, HostMemory
-from orthostrat._cli.doctor.values import Reduction, first_difference, reductions_of
+from orthostrat._cli.doctor.values import FLOAT8, Reduction, first_difference, reductions_of
 
 # Without site-packages, so with no framework.
 FULL = [sys.executable, "-S", "-m", "orthostrat", "doctor", "--full"]
@@ -97,6 +97,7 @@ def test_without_gpus_it_checks_host_memory_and_says_so():
 def test_it_starts_a_rank_on_each_gpu_or_two_on_the_only_one(devices, version):
     report, failures = examine(on_standin(devices, version) | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
     assert (failures, report["memory"], list(report["checks"])) == ({}, "gpu", ON_GPUS)
+    assert report["checks"]["reductions"]["cases"] == (174 if version == "2.14.3" else 204)
     versions = report["versions"]
     assert (versions["job"], versions["NCCL"]) == (f"{max(devices, 2)} ranks on 1 host", version)
     assert "CUDA_DEVICE_MAX_CONNECTIONS=1" in versions["settings"]
@@ -253,8 +254,9 @@ def test_a_write_past_the_end_shows():
 def test_the_known_values_agree_with_numpy(members):
     functions = {"sum": np.add, "avg": np.add, "prod": np.multiply, "max": np.maximum}
     functions |= {"min": np.minimum, "band": np.bitwise_and, "bor": np.bitwise_or}
-    for name in ("bool", "int8", "uint32", "bfloat16", "complex64"):
-        dtype, kind = DTYPES[name], np.dtype(getattr(ml_dtypes, name, name))
+    for dtype in [*map(DTYPES.get, ("bool", "int8", "uint32", "bfloat16", "complex64")), *FLOAT8]:
+        name = dtype.name
+        kind = np.dtype(getattr(ml_dtypes, name, name))
         for op in reductions_of(dtype, on_gpu=False):
             values = Reduction(dtype, op, members)
             inputs = np.array(

@@ -9,16 +9,19 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import orthostrat
+from orthostrat import nccl
 from orthostrat._cli.bench.patterns import DTYPES, PERIOD, Dtype
 from orthostrat._cli.doctor.cuda import Stream
 from orthostrat._cli.doctor.memory import GUARD, UNWRITTEN, GpuMemory, HostMemory, Tensor
-from orthostrat._cli.doctor.values import Reduction, first_difference, noise, reductions_of
+from orthostrat._cli.doctor.values import FLOAT8, Reduction, first_difference, noise, reductions_of
 
 _WORD, _FLOAT = DTYPES["uint32"], DTYPES["float32"]
 # Elements. Enough for each backend's algorithms for large tensors.
 _LARGE = 1 << 20
 # Long enough that work which fails to wait for a stream runs first.
 _DELAY_SECONDS = 0.05
+# With more, an average of float8 underflows.
+_MOST_RANKS_FOR_FLOAT8 = 256
 
 
 class Trial:
@@ -220,8 +223,17 @@ def _types(trial: Trial) -> None:
         run(trial, dtype, PERIOD)
 
 
+def _can_reduce_float8(trial: Trial) -> bool:
+    memory = trial.memory
+    if isinstance(memory, HostMemory) or trial.group.nranks > _MOST_RANKS_FOR_FLOAT8:
+        return False
+    capability = float(memory.driver.describe(memory.index)["compute_capability"])
+    return all(trial.group.all_gather_object(capability >= 9 and nccl.version() >= 22400))
+
+
 def _reductions(trial: Trial) -> None:
-    for dtype, (name, run) in itertools.product(DTYPES.values(), _REDUCING.items()):
+    dtypes = [*DTYPES.values(), *(FLOAT8 if _can_reduce_float8(trial) else ())]
+    for dtype, (name, run) in itertools.product(dtypes, _REDUCING.items()):
         for op in reductions_of(dtype, isinstance(trial.memory, GpuMemory)):
             trial.begin(f"{name} of {dtype.name} with {op}")
             run(trial, dtype, PERIOD, op)

@@ -4,7 +4,7 @@ import hashlib
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 from orthostrat._cli.bench.patterns import PERIOD, Dtype
@@ -24,9 +24,35 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
 _NEUTRAL = {"sum": 0, "avg": 0, "bxor": 0, "prod": 1}
 # Sums and products of three of these are exact in every float, in any order.
 _FLOATS = (-5, -4, -3, -2, -1, 1, 2, 3, 4, 5)
+_FLOAT8S = (-2, -1, 1, 2)
 _CONTRIBUTORS = 3
 # Of 1/n, of each scaled input and of each sum, where NCCL averages floats.
 _ROUNDINGS = 2 * _CONTRIBUTORS
+
+
+class _Float8(Dtype):
+    """Finite values only."""
+
+    @cache  # noqa: B019  There are two, and they last.
+    def _values(self) -> list[float]:
+        """By their bits."""
+        bits = self.precision - 1
+        scale = 2.0 ** (1 - 2 ** (6 - bits) - bits)
+        fields = (divmod(byte, 1 << bits) for byte in range(128))
+        positive = [scale * (m + (e > 0) * 2**bits) * 2 ** max(e, 1) for e, m in fields]
+        return positive + [-value for value in positive]
+
+    def pack(self, values: Sequence[float]) -> bytes:
+        table = self._values()
+        nearest = {x: min(range(256), key=lambda byte: abs(table[byte] - x)) for x in set(values)}
+        return bytes(nearest[value] for value in values)
+
+    def unpack(self, data: bytes) -> Sequence[float]:
+        return [self._values()[byte] for byte in data]
+
+
+FLOAT8 = (_Float8("float8_e4m3fn", "B", precision=4), _Float8("float8_e5m2", "B", precision=3))
+"""As numbers, for the GPUs that reduce them. The table of all types has them as mere bytes."""
 
 
 def noise(size: int, *label: object) -> bytes:
@@ -61,9 +87,10 @@ class Reduction:
     def __init__(self, dtype: Dtype, op: str, members: int, *label: object) -> None:
         self._dtype, self._op, self._members = dtype, op, members
         length, few = PERIOD * dtype.scalars, min(_CONTRIBUTORS, members)
+        floats = _FLOAT8S if dtype in FLOAT8 else _FLOATS
         drawn: Sequence[float]
         if dtype.precision or dtype.name == "bool":
-            choices = _FLOATS if dtype.precision else (0, 1)
+            choices = floats if dtype.precision else (0, 1)
             drawn = [choices[byte % len(choices)] for byte in noise(length * few, op, *label)]
         else:
             drawn = dtype.unpack(noise(length * few * dtype.size, op, *label))
@@ -74,7 +101,7 @@ class Reduction:
         self.tolerance = 0.0
         """Absolute."""
         if op == "avg" and dtype.precision and members.bit_count() > 1:
-            self.tolerance = _ROUNDINGS * few * max(_FLOATS) / members * 2.0**-dtype.precision
+            self.tolerance = _ROUNDINGS * few * max(floats) / members * 2.0**-dtype.precision
 
     def _repeated(self, period: Sequence[float], first: int, count: int) -> bytes:
         size, first = self._dtype.size, first % PERIOD
