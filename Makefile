@@ -31,7 +31,7 @@ ifeq ($(ALL),1)
 # What is left out would reach no more of the C: tests of Python code and of the stand-ins, and sizes
 # that repeat the same paths. tests/native builds its own programs.
 SANITIZED_TESTS := $(patsubst %,--ignore=tests/%,native project standin) \
-    $(patsubst %,--ignore-glob='*/test_%.py',context_files discovery doctor launchers nvrtc pytest_plugin rng \
+    $(patsubst %,--ignore-glob='*/test_%.py',context_files discovery doctor* launchers nvrtc pytest_plugin rng \
         paddle_differential paddle_training torch_autograd torch_gradients torch_random torch_startup torch_training) \
     -m "not unsanitized" \
     -k "(not test_conformance or shm-1 or shm-3 or standin-1 or standin-2 or standin2.28.9-3) \
