@@ -208,10 +208,10 @@ class OursOnMpi(Ours):
     def __init__(self) -> None:
         self.mpi = Mpi()
         super().__init__("mpi")
-        with tempfile.TemporaryDirectory() as folder:
-            shutil.copytree(sys.modules["orthostrat"].__path__[0], f"{folder}/orthostrat")
-            import_copy(Path(folder), "unchecked")
-            self.unchecked = Ours("mpi", check=False)
+        self.folder = tempfile.TemporaryDirectory()  # Kept, as some modules load at first use.
+        shutil.copytree(sys.modules["orthostrat"].__path__[0], f"{self.folder.name}/orthostrat")
+        import_copy(Path(self.folder.name), "unchecked")
+        self.unchecked = Ours("mpi", check=False)
 
     def bind(self, work: Work, tensor: Array, out: Array) -> Step:
         others = {"nonblocking": self.mpi, "unchecked": self.unchecked}
