@@ -45,7 +45,7 @@ static ost_transport_params params_of(const ost_link *link)
                                   .oob = link->kind == OST_LINK_OOB ? link->store_rendezvous.oob
                                                                     : NULL,
                                   .session_id = link->store_rendezvous.session_id,
-                                  .check = job->settings.check,
+                                  .check = job->settings.check && !link->comm->is_control,
                                   .members = link->members,
                                   .shm_rendezvous = &link->shm_rendezvous,
                                   .hosts = job->bootstrap.never_shm ? NULL : job->hosts,

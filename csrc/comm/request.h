@@ -27,8 +27,8 @@ typedef enum { OST_ORDER_NEVER, OST_ORDER_INTER_NODE, OST_ORDER_ALWAYS } ost_ord
 typedef enum {
     OST_BYPASS_NONE,
     OST_BYPASS_WANTED,   /* the caller could carry the call */
-    OST_BYPASS_OFFERED,  /* it goes through the store, with a vote for the bypass */
-    OST_BYPASS_AGREED,   /* it has done so, and all members voted likewise */
+    OST_BYPASS_OFFERED,  /* it has gone to the store, with a vote for the bypass */
+    OST_BYPASS_AGREED,   /* all voted so: the caller is to connect, and set WANTED or else NONE */
     OST_BYPASS_GRANTED,  /* the caller is to carry it, and then to set DONE, or else NONE */
     OST_BYPASS_RECALLED, /* the caller is to stop, and to set NONE */
     OST_BYPASS_DONE,

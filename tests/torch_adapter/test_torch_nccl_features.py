@@ -126,3 +126,44 @@ def test_nccl_gets_no_factor_that_it_would_round(dtype, factor, is_exact):
     scalar = ScaledSum(factor, mock.Mock(dtype=dtype, is_cuda=True)).nccl_scalar
     expected = bytes(torch.tensor([factor]).to(dtype).view(torch.uint8).tolist())
     assert scalar == (expected if is_exact else None)
+
+
+class Pool:
+    """What a backend sees of a `torch.cuda.MemPool`."""
+
+    def __init__(self):
+        self.tensors = []
+
+    def snapshot(self):
+        return [
+            {"address": each.pointer, "total_size": each.nbytes, "device": each.device}
+            for each in self.tensors
+        ]
+
+
+@pytest.mark.slow
+@on_standin(2)
+def test_a_device_id_connects_at_once_and_pools_are_registered(backend, start):
+    device = torch.device("cuda", backend.device)
+    with (
+        mock.patch("torch.accelerator.current_accelerator", return_value=device),
+        mock.patch("torch.accelerator.device_count", return_value=8),
+    ):
+        world = start(device_id=device)
+    assert (world.bound_device_id, count("communicators")) == (device, 1)
+    group = dist.new_group()
+    assert (group.bound_device_id, count("communicators")) == (device, 2)
+
+    # As Megatron does around each block in which it allocates.
+    pool, theirs = Pool(), group._get_backend(device)
+    assert not theirs.supports_tensor_alloc(device)
+    with pytest.raises(RuntimeError, match="not registered"):
+        theirs.deregister_mem_pool(pool)
+    for segments in (1, 2):
+        pool.tensors.append(full(backend, 1))
+        for _ in range(2):
+            theirs.register_mem_pool(pool, symm=True)
+            assert count("registrations") == segments
+        group.allreduce(pool.tensors[-1], options())
+        theirs.deregister_mem_pool(pool)
+        assert (only_value(pool.tensors[-1]), count("registrations")) == (2, 0)

@@ -6,6 +6,7 @@
 #include "comm/launch.h"
 #include "op/aliasing.h"
 #include "python/collectives/blocking.h"
+#include "python/collectives/bypass.h"
 #include "python/collectives/in_flight.h"
 #include "python/collectives/staging.h"
 #include "python/errors.h"
@@ -130,6 +131,8 @@ static int dispatch_one(ost_py_work *work)
 {
     if (before_posting(work) < 0)
         return -1;
+    if (!ost_op_has_tensors(&work->request.op) && ost_py_may_bypass(work))
+        return ost_py_run_bypassing(work) < 0 ? -1 : check_locality(work);
     ost_py_waiter waiter = ost_py_waiter_begin();
     ost_error error;
     const ost_status status = run_alone(&work->request, &waiter.base, &error);
