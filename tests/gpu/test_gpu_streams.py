@@ -129,6 +129,31 @@ def test_capture_and_replay(backend, world):
 
 
 @on_gpus(2)
+def test_captured_tasks_are_branches_that_need_not_be_joined(backend, world):
+    for framework in each_framework(backend):
+        tensors = [full(backend, 0) for _ in range(5)]
+
+        def step(tensors=tensors):
+            given, total, unawaited, beside, after = tensors
+            task = world.all_reduce(given, out=total, sync_op=False)
+            beside += 1
+            task.wait()
+            after += total
+            world.all_reduce(given, out=unawaited, sync_op=False)
+
+        step()
+        backend.finish()
+        replay = framework.capture(step)
+        for tensor, value in zip(tensors, [3, 0, 0, 0, 0], strict=True):
+            tensor *= 0
+            tensor += value
+        for count in (1, 2):
+            replay()
+            assert [only_value(tensor) for tensor in tensors] == [3, 6, 6, count, 6 * count]
+        del replay
+
+
+@on_gpus(2)
 def test_closing_with_a_graph_alive_returns(backend, world):
     ones, total = full(backend, 1), full(backend, 0)
     replay = Torch().capture(lambda: world.all_reduce(ones, out=total))

@@ -48,8 +48,10 @@ def test_two_ranks_cannot_share_a_device(me):
     with standin.context(0):
         result, comm = me.init()
     me.barrier()  # Rank 0's process serves the id until the other has its answer too.
-    assert (result, comm.value) == (INVALID_USAGE, None)
+    assert result == INVALID_USAGE
     assert b"Duplicate GPU" in me.nccl.ncclGetLastError(None)
+    assert standin.counters()["communicators"] == 1
+    assert me.nccl.ncclCommAbort(comm) == 0
     assert standin.counters()["communicators"] == 0
 
 

@@ -173,16 +173,8 @@ static ncclResult_t init(const char *call, ncclComm_t *handle, int size, const n
 {
     STANDIN_LOCKED;
     group_start();
-    const ncclResult_t started = start_init(call, handle, size, id, id_count, rank, config);
-    ncclComm_t made = *handle;
-    const ncclResult_t result = group_end(started);
-    communicator *comm = standin_handle_find(STANDIN_COMM, made);
-    if (result && result != ncclInProgress) {
-        *handle = NULL;
-        if (comm)
-            tear_down(comm);
-    }
-    return result;
+    /* As in NCCL, a failure after the checks leaves a communicator that the caller must abort. */
+    return group_end(start_init(call, handle, size, id, id_count, rank, config));
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank)
