@@ -73,3 +73,16 @@ ost_status ost_cuda_follow_node(CUstream stream, ost_graph_node node, bool *foll
     return OST_CUDA(error, cuStreamUpdateCaptureDependencies_v2, stream, &(CUgraphNode){node.node},
                     NULL, 1, OST_CU_STREAM_ADD_CAPTURE_DEPENDENCIES);
 }
+
+void ost_cuda_join_branch(int32_t device, CUstream stream, ost_graph_node node, CUstream live)
+{
+    ost_cuda_scope scope;
+    ost_error ignored; /* the end of the capture reports it */
+    if (ost_cuda_scope_enter_device(device, &scope, &ignored) != OST_OK)
+        return;
+    dependencies now;
+    bool follows;
+    const bool is_capturing = find_dependencies(live, &now) && now.capture == node.capture;
+    ost_cuda_scope_leave(
+        &scope, is_capturing ? ost_cuda_follow_node(stream, node, &follows, &ignored) : OST_OK);
+}

@@ -27,4 +27,8 @@ ost_graph_node ost_cuda_last_node(CUstream stream);
 OST_CHECKED ost_status ost_cuda_follow_node(CUstream stream, ost_graph_node node, bool *follows,
                                             ost_error *error);
 
+/* Makes `stream` follow a node that it has captured, if `live` is still in that capture. After the
+ * capture, `stream` may have been destroyed. This one enters the device's context itself. */
+void ost_cuda_join_branch(int32_t device, CUstream stream, ost_graph_node node, CUstream live);
+
 #endif

@@ -62,9 +62,11 @@ def test_work_between_a_call_and_its_wait_does_not_wait_for_the_peer(backend, wo
 @pytest.mark.parametrize("ending", ["nothing", "synchronize", "is_completed"])
 def test_a_captured_task_need_not_be_waited_for(backend, world, ending):
     given, result, copied = (full(backend, 1) for _ in range(3))
+    kept = []
 
     def step():
         task = world.all_reduce(given, out=result, sync_op=False)
+        kept.append(task)
         if ending != "nothing" and getattr(task, ending)() is not False:
             copied.copy_from(result)
 
@@ -76,13 +78,39 @@ def test_a_captured_task_need_not_be_waited_for(backend, world, ending):
 
 
 @on_standin(2)
+@pytest.mark.parametrize("is_awaited_elsewhere", [False, True])
+def test_the_memory_of_a_dropped_task_can_be_reused_in_the_capture(
+    backend, world, is_awaited_elsewhere
+):
+    given, temporary, result, other = (full(backend, 1) for _ in range(4))
+    main, side = standin.Stream(backend.device), standin.Stream(backend.device)
+    world.all_reduce(temporary, out=result)
+    standin.synchronize(backend.device)
+    with standin.capture(main) as graph:
+        temporary.copy_from(given)
+        task = world.all_reduce(temporary, out=result, sync_op=False)
+        if is_awaited_elsewhere:
+            with side:
+                task.wait()
+        del task
+        temporary.copy_from(other)  # as an allocator's next tensor would
+        if is_awaited_elsewhere:
+            main.wait_stream(side)
+    given.fill(4)
+    graph.launch()
+    assert only_value(result) == 8
+    graph.destroy()
+
+
+@on_standin(2)
 def test_a_groups_captured_calls_keep_their_order_with_their_copies_and_kernels(backend, world):
     given = backend.tensor(np.full(4, 200 + 2 * world.rank, "uint8"))
     mean, *parts = (backend.tensor(np.zeros(4, "uint8")) for _ in range(3))
+    kept = []
 
     def step():
-        world.all_reduce(given, "avg", out=mean, sync_op=False)
-        world.all_gather(parts[::-1], mean, sync_op=False)
+        kept.append(world.all_reduce(given, "avg", out=mean, sync_op=False))
+        kept.append(world.all_gather(parts[::-1], mean, sync_op=False))
         world.all_reduce(parts[0], "max", out=mean, sync_op=False).wait()
 
     graph = captured(backend, step)

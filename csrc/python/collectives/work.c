@@ -2,6 +2,7 @@
 #include "python/collectives/work.h"
 
 #include "device/device.h"
+#include "device/graphs.h"
 #include "op/validate.h"
 #include "python/args.h"
 #include "python/backends/backends.h"
@@ -48,9 +49,31 @@ static void destroy(ost_py_work *work)
         spare = work;
 }
 
+/* A captured call lets its tensors go with its task, and their framework may then reuse the memory
+ * on the call's stream. So that stream must follow the call's branch of the graph. Whoever waited
+ * for a call in place has its only tensor, which keeps the overlap of DDP's futures. */
+static void join_before_dropping(const ost_py_work *work)
+{
+    const ost_request *request = &work->request;
+    const ost_op *op = &request->op;
+    if (!request->branch.node || ost_job_is_inherited(request->comm->job) ||
+        (request->was_awaited && op->send.data && op->send.data == op->recv.data))
+        return;
+    PyObject *pending = ost_py_take_exception();
+    void *current;
+    if (ost_py_work_current_stream(work, &current) == 0)
+        ost_cuda_join_branch(op->device, request->stream, request->branch, current);
+    PyErr_Clear();
+    ost_py_restore_exception(pending);
+}
+
 void ost_py_work_release(ost_py_work *work)
 {
-    if (--work->references == 0 && ost_request_abandon(&work->request))
+    if (--work->references > 0)
+        return;
+    if (work->request.captured)
+        join_before_dropping(work);
+    if (ost_request_abandon(&work->request))
         destroy(work);
 }
 
