@@ -14,9 +14,10 @@ from orthostrat.torch import _aliasing
 from orthostrat.torch._aliasing import Region
 from orthostrat.torch._nccl.scaled_sum import ScaledSum
 
-# The keys are the values of torch's enum, as hashing and comparing its members is slow.
+# The keys are the values of torch's enum, as comparing its members is slow. A ReduceOp's hash is
+# that value too, and is quicker to get.
 _RedOpType: Any = type(ReduceOp.SUM)
-_REDUCTIONS: dict[int, str] = {
+REDUCTIONS: dict[int, str] = {
     _RedOpType.SUM.value: "sum",
     _RedOpType.AVG.value: "avg",
     _RedOpType.PRODUCT.value: "prod",
@@ -26,14 +27,16 @@ _REDUCTIONS: dict[int, str] = {
     _RedOpType.BOR.value: "bor",
     _RedOpType.BXOR.value: "bxor",
 }
-_OF_BOOLS = _REDUCTIONS | {_RedOpType.SUM.value: "max", _RedOpType.PRODUCT.value: "min"}
+_OF_BOOLS = REDUCTIONS | {_RedOpType.SUM.value: "max", _RedOpType.PRODUCT.value: "min"}
 
 
 def reduction(options: Any, tensor: Tensor) -> str | ScaledSum:
     """The reduction in `options`: a collective's options, a ReduceOp, or None."""
     op = getattr(options, "reduceOp", options)
+    names = _OF_BOOLS if tensor.dtype is torch.bool else REDUCTIONS
+    if type(op) is ReduceOp and (name := names.get(hash(op))):
+        return name
     kind = getattr(op, "op", op)
-    names = _OF_BOOLS if tensor.dtype is torch.bool else _REDUCTIONS
     if type(kind) is _RedOpType and (name := names.get(kind.value)):
         return name
     if op is None:
@@ -50,7 +53,7 @@ def reduction(options: Any, tensor: Tensor) -> str | ScaledSum:
 
 def only(tensors: Any) -> Any:
     """Unwraps the one-element list in which torch passes most tensors."""
-    if isinstance(tensors, Tensor):
+    if type(tensors) is not list and isinstance(tensors, Tensor):
         return tensors
     if len(tensors) != 1:
         raise ValueError(f"orthostrat takes one tensor for each rank, not {len(tensors)}")

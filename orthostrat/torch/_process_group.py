@@ -19,6 +19,7 @@ from orthostrat.torch import _profiler, _sparse, _transfers
 from orthostrat.torch._group_base import GroupBase
 from orthostrat.torch._nccl import coalescing
 from orthostrat.torch._operands import (
+    REDUCTIONS,
     Staging,
     may_share_elements,
     only,
@@ -97,6 +98,15 @@ class ProcessGroup(GroupBase):
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         tensor = only(tensors)
+        # The commonest call takes a short cut, which halves its time. `_run` handles any refusal.
+        if not (
+            getattr(opts, "asyncOp", True) or opts.timeout > _UNSET or PROFILER_STATE[IS_PROFILING]
+        ) and (name := REDUCTIONS.get(hash(opts.reduceOp))):
+            try:
+                self._group.all_reduce(tensor, name)
+                return FINISHED
+            except ValueError:
+                pass
         op = reduction(opts, tensor)
         if not tensor.is_sparse:
             return self._run(opts, Group.all_reduce, tensor, _IN_PLACE, op)

@@ -269,6 +269,12 @@ def finished(outputs: list[Tensor]) -> Work:
     return work
 
 
-FINISHED = finished([])
+class _BlockingWork(Work):
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
+FINISHED = _BlockingWork([])
 """What every blocking call returns."""
-torch_private.hide_from_compiler(Work, CombinedWork)
+FINISHED.posted((), None)
+torch_private.hide_from_compiler(Work, CombinedWork, _BlockingWork)
