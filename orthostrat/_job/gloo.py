@@ -34,6 +34,12 @@ def use_store(store: Any) -> str:
     return "" if is_torchs else "install torch and set ORTHOSTRAT_STORE"
 
 
+def forget_store() -> None:
+    """A torch store keeps its port or its file for as long as anything refers to it."""
+    global _job_store
+    _job_store = None
+
+
 def explain(error: BaseException) -> str:
     """Leaves out Gloo's place in its source, and its advice."""
     line = str(error).strip().partition("\n")[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from orthostrat import _core
 from orthostrat._errors import BackendError
@@ -180,6 +181,8 @@ class Rendezvous:
             self._oob_thread.join(_OOB_THREAD_GRACE_SECONDS)
         if self.mpi:
             self.mpi.close(finalising_mpi)
+        elif gloo := sys.modules.get("orthostrat._job.gloo"):
+            gloo.forget_store()
 
 
 def _claim(transport: store_transport.Transport) -> None:

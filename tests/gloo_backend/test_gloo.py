@@ -1,13 +1,17 @@
 """CPU tensors between simulated hosts, in a job with torch and no MPI."""
 
+import ctypes
+import gc
 import os
 import signal
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
 from support.backends import Host
+from support.devices import full, on_standin
 from support.jobs import die, fails, wait_for_ranks
 from support.on_mpi import repeat
 from support.processes import wait_until
@@ -177,3 +181,47 @@ def test_a_network_that_gloo_cannot_use_is_named(join, monkeypatch):
         BackendError if rank else PeerLostError, match=r"absent0.*GLOO_SOCKET_IFNAME"
     ):
         total(get_group())
+
+
+@pytest.mark.slow
+@on_standin(2)
+def test_a_failed_comparison_of_device_calls_is_not_touched_once_freed(join, backend):
+    rank = join("ab")
+    orthostrat.init(check=True)
+    world = get_group()
+    transfer = world.recv if rank else world.send
+    transfer(np.zeros(1), 1 - rank)
+    tensors = [full(backend, 1, 4 + rank) for _ in range(8)]
+    # glibc then fills freed memory with a state that says "held by the backend alone".
+    m_perturb = -6
+    ctypes.CDLL(None).mallopt(m_perturb, 4)
+    with pytest.raises(MismatchError), orthostrat.batch():  # noqa: PT012
+        for tensor in tensors:
+            transfer(tensor, 1 - rank)
+    orthostrat.shutdown()
+
+
+@pytest.mark.ranks(2)
+def test_a_job_that_has_ended_lets_go_of_its_store(join, tmp_path, monkeypatch):
+    join("ab")
+    monkeypatch.delenv("ORTHOSTRAT_STORE")
+    store = dist.FileStore(str(tmp_path / "file"), 2)
+    orthostrat.init(store=store)
+    assert total(get_group()) == 3
+    orthostrat.shutdown()
+    remembered = weakref.ref(store)
+    del store
+    wait_until(lambda: (gc.collect(), remembered())[1] is None)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("without", [0, 2])
+def test_objects_reach_a_host_that_has_no_torch(join, without):
+    rank = join("abc")
+    if rank == without:
+        sys.modules["torch"] = None
+    assert get_group().all_gather_object(rank) == [0, 1, 2]
+    if rank != without:
+        assert total(new_group(sorted({0, 1, 2} - {without}))) == 5 - without
+    get_group().barrier()

@@ -135,9 +135,14 @@ static void close_transport(ost_transport *transport, bool abort)
 {
     store_backend->close(transport->on_store, abort);
     ost_msg_hierarchy_free(&transport->schedule.hierarchy);
-    for (size_t i = 0; i < OST_LENGTH(transport->schedule.lanes); i++)
-        if (transport->schedule.lanes[i].request)
-            transport->schedule.lanes[i].request->state |= OST_HELD_BY_BACKEND;
+    for (size_t i = 0; i < OST_LENGTH(transport->schedule.lanes); i++) {
+        ost_msg_lane *lane = &transport->schedule.lanes[i];
+        /* Gloo has none of a comparison's memory, and the caller frees that request at once. */
+        if (lane->request && lane->request->compare_only)
+            lane->request = NULL;
+        if (lane->request)
+            lane->request->state |= OST_HELD_BY_BACKEND;
+    }
     if (transport->connection)
         ost_gloo_close(transport->connection, free_transport, transport);
     else
