@@ -192,11 +192,18 @@ class GroupBase(PythonGroup):
 
     @property
     def _supported_devices(self) -> list[torch.device]:
-        """Lists the CPU only if the group takes CPU tensors: torch would send objects there."""
+        """torch sends objects through the CPU if it is listed, and `async_save` requires it."""
         cpu, cuda = torch.device("cpu"), torch.device("cuda")
         if not torch.cuda.is_available():
             return [cpu]
-        return [cpu, cuda] if takes_cpu_tensors(self._group) else [cuda]
+        return [cpu, cuda] if self._is_meant_for_cpu() or takes_cpu_tensors(self._group) else [cuda]
+
+    def _is_meant_for_cpu(self) -> bool:
+        """Whether the program asked for Gloo, or for no backend on GPUs."""
+        if self not in torch_private.process_group_names():
+            return False
+        config = torch.distributed.get_backend_config(self)
+        return "cpu:gloo" in config or "cuda:" not in config
 
     def get_backend(self, device: torch.device) -> Any:
         return self._device_backend or self

@@ -64,6 +64,22 @@ def test_every_group_is_ours_under_the_name_that_was_asked_for(backend, redirect
 
 
 @pytest.mark.ranks(2)
+def test_between_hosts_with_gpus_a_group_that_asks_for_the_cpu_has_it(
+    redirected, simulate_hosts, monkeypatch
+):
+    simulate_hosts("ab")
+    dist.init_process_group("cpu:gloo,cuda:nccl")
+    on_cpu = [dist.group.WORLD, *(dist.new_group(backend=b) for b in ("gloo", "cpu:orthostrat"))]
+    on_gpu = [dist.new_group(backend=each) for each in ("nccl", "orthostrat")]
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        # `async_save` refuses a group without it, and objects would go through the current GPU.
+        has_cpu = [torch.device("cpu") in group._device_types for group in on_cpu + on_gpu]
+    assert has_cpu == [True, True, True, False, False]
+    dist.barrier()
+
+
+@pytest.mark.ranks(2)
 def test_a_mesh_that_starts_torch_distributed_is_ours(redirected):
     assert is_ours(init_device_mesh("cpu", (2,)).get_group())
 
