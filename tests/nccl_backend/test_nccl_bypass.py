@@ -172,16 +172,39 @@ def test_a_member_that_leaves_is_named(backend, rank, leave):
     new_group(range(3), channel="end").barrier()
 
 
+def check_saves_are_allowed(folder):
+    orthostrat.verify()
+    orthostrat.save_sharded(folder / "saved", {"w": (np.arange(6.0), (None,))}, Layout({"dp": 3}))
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("failing", ["ncclCommInitRankConfig", "ncclAllReduce"])
 @on_standin(3)
-def test_a_control_link_that_cannot_connect_is_done_without(backend, rank):
+def test_a_control_link_that_cannot_connect_is_done_without(backend, rank, failing, tmp_path):
     group = new_group(range(3))
     sum_of_ones(backend, group)
-    standin.plant_error("ncclCommInitRankConfig", SYSTEM_ERROR)
+    standin.plant_error(failing, SYSTEM_ERROR)
     for _ in range(3):
         assert group.all_gather_object(rank) == [0, 1, 2]
     assert launches(group.barrier) == 0
-    orthostrat.verify()
+    check_saves_are_allowed(tmp_path)
+
+
+@pytest.mark.slow
+@on_standin(3)
+def test_a_receive_may_stay_pending_over_a_barrier(backend, rank, tmp_path):
+    group, tensor = bypassing(backend), full(backend, rank)
+    if rank < 2:
+        (group.recv if rank else group.send)(tensor, 1 - rank)
+    task = group.recv(tensor, 0, sync_op=False) if rank == 1 else None
+    group.barrier()
+    if rank == 0:
+        group.send(full(backend, 7), 1)
+    if task:
+        task.wait()
+        assert only_value(tensor) == 7
+    assert sum_of_ones(backend, group) == 3
+    check_saves_are_allowed(tmp_path)
 
 
 @on_standin(3)
