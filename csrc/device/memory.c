@@ -83,11 +83,14 @@ static void *run(void *unused)
 /* It avoids a stream's memory pool, which other GPUs cannot reach unless they are given access. */
 ost_status ost_cuda_allocate(int32_t device, size_t bytes, char **memory, ost_error *error)
 {
-    ost_cuda_finish_frees();
     ost_cuda_scope scope;
     OST_TRY(ost_cuda_scope_enter_device(device, &scope, error));
     CUdeviceptr address = 0;
-    const CUresult result = ost_cuda.cuMemAlloc_v2(&address, bytes);
+    CUresult result = ost_cuda.cuMemAlloc_v2(&address, bytes);
+    if (result == OST_CU_ERROR_OUT_OF_MEMORY) {
+        ost_cuda_finish_frees();
+        result = ost_cuda.cuMemAlloc_v2(&address, bytes);
+    }
     ost_cuda_scope_leave(&scope, OST_OK);
     *memory = (char *)address;
     if (result == OST_CU_ERROR_OUT_OF_MEMORY)

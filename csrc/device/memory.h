@@ -7,7 +7,8 @@
 
 #include "base/error.h"
 
-/* `bytes` is above 0. The contents are undefined. It first calls ost_cuda_finish_frees. */
+/* `bytes` is above 0. The contents are undefined. If the device is full, it calls
+ * ost_cuda_finish_frees and tries again. */
 OST_CHECKED ost_status ost_cuda_allocate(int32_t device, size_t bytes, char **memory,
                                          ost_error *error);
 

@@ -101,9 +101,12 @@ def test_collecting_a_buffer_neither_spoils_a_capture_nor_waits_for_a_receive(ba
             gc.collect()
         graph.destroy()
     elif world.rank == 0:
+        alone, weights = orthostrat.new_group([0]), [backend.tensor(np.ones(6)) for _ in range(2)]
         task = world.recv(tensor, sync_op=False)
         gc.collect()
         assert live()["allocations"] > 0
+        # Nor do new buffers wait for the free that was put off.
+        orthostrat.ShardedParameters(weights[:1], weights[1:], alone, op="sum")
         sync_ranks()
         task.synchronize()
     else:

@@ -24,10 +24,19 @@ static ost_py_buffer *make(ost_py_buffer *owner, int32_t device, ost_type type, 
     return self;
 }
 
+/* It may wait for the device, so it runs without the GIL. */
+static ost_status allocate_on_device(ost_py_buffer *self, size_t bytes, ost_error *error)
+{
+    PyThreadState *saved = PyEval_SaveThread();
+    const ost_status status = ost_cuda_allocate(self->device, bytes, &self->data, error);
+    PyEval_RestoreThread(saved);
+    return status;
+}
+
 static ost_status allocate(ost_py_buffer *self, size_t bytes, ost_error *error)
 {
     if (self->device != OST_CPU)
-        return ost_cuda_allocate(self->device, bytes, &self->data, error);
+        return allocate_on_device(self, bytes, error);
     void *memory;
     if (posix_memalign(&memory, HOST_ALIGNMENT, bytes) != 0)
         return ost_fail_memory(error);
