@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import standin
 from support.devices import OLDEST_AND_NEWEST, full, on_standin, only_value
-from support.torch_jobs import dist, torch
+from support.torch_jobs import assert_equal, device_fixture, dist, on_devices, torch  # noqa: F401
 
 import orthostrat
 from orthostrat.torch import _process_group
@@ -167,3 +167,17 @@ def test_a_device_id_connects_at_once_and_pools_are_registered(backend, start):
         group.allreduce(pool.tensors[-1], options())
         theirs.deregister_mem_pool(pool)
         assert (only_value(pool.tensors[-1]), count("registrations")) == (2, 0)
+
+
+@on_devices()
+def test_torchs_own_pool_is_registered(device):
+    theirs = dist.group.WORLD._get_backend(torch.device(device))
+    pool = torch.cuda.MemPool(theirs.mem_allocator)
+    with torch.cuda.use_mem_pool(pool):
+        whole = torch.zeros(2, 1 << 20)
+    theirs.register_mem_pool(pool, symm=True)
+    whole[dist.get_rank()] = dist.get_rank() + 1
+    dist.all_gather_into_tensor(whole.view(-1), whole[dist.get_rank()])
+    dist.all_reduce(whole)
+    theirs.deregister_mem_pool(pool)
+    assert_equal(whole, torch.tensor([[2.0], [4.0]]).expand_as(whole))

@@ -15,7 +15,8 @@ def allocator() -> Any:
     """For `torch.cuda.MemPool`. It is cached because a pool does not keep its allocator alive."""
     _core._check_registration()
     names = "orthostrat_nccl_allocate", "orthostrat_nccl_free"
-    return torch.cuda.memory.CUDAPluggableAllocator(_core.__file__, *names).allocator()
+    plugged: Any = torch.cuda.memory.CUDAPluggableAllocator(_core.__file__, *names)
+    return plugged.allocator()
 
 
 class RegisteredPools:
