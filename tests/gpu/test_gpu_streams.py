@@ -131,15 +131,15 @@ def test_capture_and_replay(backend, world):
 @on_gpus(2)
 def test_captured_tasks_are_branches_that_need_not_be_joined(backend, world):
     for framework in each_framework(backend):
-        tensors = [full(backend, 0) for _ in range(5)]
+        tensors, kept = [full(backend, 0) for _ in range(5)], []
 
-        def step(tensors=tensors):
+        def step(tensors=tensors, kept=kept):
             given, total, unawaited, beside, after = tensors
             task = world.all_reduce(given, out=total, sync_op=False)
             beside += 1
             task.wait()
             after += total
-            world.all_reduce(given, out=unawaited, sync_op=False)
+            kept.append(world.all_reduce(given, out=unawaited, sync_op=False))
 
         step()
         backend.finish()

@@ -14,7 +14,8 @@ STAGES = {
         torch_adapter/test_torch_collectives torch_adapter/test_torch_training
         project/test_examples""",
     "failures": "gpu/test_gpu_failures failures/test_failures",
-    "features": "nccl_backend/* training/* collectives/* checkpoint/* torch_adapter/*",
+    "features": """gpu/test_gpu_features nccl_backend/* training/* collectives/* checkpoint/*
+        torch_adapter/*""",
     "others": "*",
 }
 REPEATS = "other sizes"
