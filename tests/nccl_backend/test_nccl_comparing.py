@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from support.processes import wait_until
 
 import orthostrat
 from orthostrat import CheckpointError, Layout, MismatchError, get_group, new_group, verify
+from orthostrat._job.store_transport import DirectoryTransport
 
 anywhere = pytest.mark.parametrize("hosts", ["aaa", "abb"])
 
@@ -77,6 +79,26 @@ def test_a_mismatch_is_named_though_a_member_is_slow_to_reply(backend, rank):
             ctypes.PyDLL(None).usleep(1_600_000)
         task.synchronize()
 
+    mismatch("ranks 0, 2 passed op=sum; rank 1 passed op=max; that was in call 4", [1], call)
+
+
+@pytest.mark.parametrize("hosts", ["abb"])
+@on_standin(3)
+def test_a_mismatch_is_named_though_its_report_is_slow(backend, rank, monkeypatch):
+    """Rank 2 hears of it long after rank 1, on the same host, has aborted and begun to regroup."""
+    group, post = new_group(range(3)), DirectoryTransport.post
+    sums(backend, group, 3)
+
+    def post_slowly(self, to, address, message):
+        if to == 2 and b"passed op=max" in message:
+            time.sleep(1.2)
+        post(self, to, address, message)
+
+    def call():
+        task = group.all_reduce(full(backend, 1), "max" if rank == 1 else "sum", sync_op=False)
+        task.synchronize()
+
+    monkeypatch.setattr(DirectoryTransport, "post", post_slowly)
     mismatch("ranks 0, 2 passed op=sum; rank 1 passed op=max; that was in call 4", [1], call)
 
 
