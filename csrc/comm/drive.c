@@ -94,7 +94,8 @@ static ost_step advance(ost_link *link, ost_request *request, ost_error *error)
 {
     if (link->transport) {
         const ost_step step = link->backend->advance(link->transport, request, error);
-        return step == OST_STEP_BLOCKED && request->agreement != OST_CALLS_AGREE
+        return request->agreement == OST_CALLS_DIFFER ||
+                       (step == OST_STEP_BLOCKED && request->agreement != OST_CALLS_AGREE)
                    ? ost_comparison_resolve(request, error)
                    : step;
     }
@@ -145,7 +146,10 @@ bool ost_lane_drive(ost_lane *lane, int64_t now)
         (step = advance(link, request, &cause)) == OST_STEP_BLOCKED) {
         if (ost_failure_check_remote_any(link->comm, link, request))
             return true;
-        step = OST_STEP_FAILED;
+        /* A member that has named the call may abort, regroup or exit before its report is here.
+         * The wait for that report has a limit of its own. */
+        if (request->agreement != OST_CALLS_DIFFER)
+            step = OST_STEP_FAILED;
     }
     if (step == OST_STEP_BLOCKED)
         return false;
