@@ -72,10 +72,13 @@ struct ost_backend {
      * no memory, and is optional if the backend `needs_oob`. */
     bool (*awaits)(const ost_transport *transport, const ost_request *request, int32_t member);
     /* For a pair with no receive pending: whether the peer has begun a send, so that a receive
-     * would match at once. Only for backends that carry CPU tensors. */
+     * would match at once. Not for backends that are `on_device`. */
     bool (*has_message)(ost_transport *transport);
     /* After it, the backend touches no request unless it has set OST_HELD_BY_BACKEND. */
     void (*close)(ost_transport *transport, bool abort);
+    /* No lock is held. Waits a bounded time for closed transports to be torn down. False if the
+     * waiter is interrupted. Optional unless the backend is `on_device`. */
+    bool (*await_teardown)(ost_waiter *waiter);
 
     /* The rest is for backends that are `on_device`, and NULL for the others. There `advance` only
      * finds out whether a launched request has finished. If the members' digests do not add up to
@@ -100,9 +103,6 @@ struct ost_backend {
                             ost_error *error);
     /* OST_STEP_FAILED if a transport with no request has broken, else OST_STEP_BLOCKED. */
     ost_step (*check_async_error)(ost_transport *transport, ost_error *error);
-    /* No lock is held. Waits a bounded time for closed transports to be torn down. False if the
-     * waiter is interrupted. */
-    bool (*await_teardown)(ost_waiter *waiter);
 };
 
 #endif

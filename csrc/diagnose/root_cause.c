@@ -117,9 +117,23 @@ static void describe_activity(const ost_record *record, ost_root_cause *root_cau
 static void describe_inter_node_wait(const ost_chain_query *query, const ost_graph_rank *each,
                                      const ost_stall *stall, ost_root_cause *root_cause)
 {
-    DESCRIBE(root_cause, ", which waits on %s for %s", stall->group,
-             stall->root_cause.culprit_count ? stall->root_cause.description
-                                             : "members on other hosts");
+    const uint32_t *later = stall->root_cause.crossings;
+    root_cause->crossings[0] = (uint32_t)each->rank + 1;
+    size_t count = 0;
+    while (count + 1 < OST_LISTED_RANKS && later[count] && later[count] != *root_cause->crossings)
+        count++;
+    /* The rest of such a chain would only repeat it. */
+    if (count > 0 && later[count] == *root_cause->crossings) {
+        DESCRIBE(root_cause, ", which waits on %s in a deadlock between hosts, with rank %u",
+                 stall->group, later[0] - 1);
+        for (size_t i = 1; i < count; i++)
+            DESCRIBE(root_cause, " and rank %u", later[i] - 1);
+    } else {
+        memcpy(root_cause->crossings + 1, later, count * sizeof *later);
+        DESCRIBE(root_cause, ", which waits on %s for %s", stall->group,
+                 stall->root_cause.culprit_count ? stall->root_cause.description
+                                                 : "members on other hosts");
+    }
     root_cause->is_unfinished = stall->root_cause.is_unfinished || !*stall->root_cause.description;
     if (root_cause->is_unfinished && query->queries_remote)
         each->record->asked_at = ost_now();
@@ -195,6 +209,7 @@ static bool blame_ends(const ost_chain_query *query, const ost_wait_graph *graph
             ost_text_append(root_cause->description, sizeof root_cause->description, "%s",
                             end.description);
             root_cause->has_details |= end.has_details;
+            memcpy(root_cause->crossings, end.crossings, sizeof end.crossings);
             error->culprit_count = 0;
         }
         if (end.is_unfinished == root_cause->is_unfinished)

@@ -71,8 +71,10 @@ typedef struct {
     uint32_t is_unfinished; /* it ends at an inter-node group, whose members are being probed */
     uint32_t is_cycle, is_leaving; /* the latter if its rank was leaving the job */
     uint32_t has_details;          /* the description says more than "rank 3" */
-    char description[640];         /* "rank 2, which waits on 'tp' for rank 3, which ..." */
-    uint64_t strategy;             /* of the chain's first rank: the one built last, or 0 */
+    /* 1 plus each rank at which the chain left a host, the earliest first; then zeros. */
+    uint32_t crossings[OST_LISTED_RANKS];
+    char description[640]; /* "rank 2, which waits on 'tp' for rank 3, which ..." */
+    uint64_t strategy;     /* of the chain's first rank: the one built last, or 0 */
     uint64_t strategy_span;
     char strategy_text[OST_LAYOUT_TEXT_BYTES];
 } ost_root_cause;

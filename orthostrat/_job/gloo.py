@@ -6,6 +6,8 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import os
+import socket
 import sys
 import threading
 from datetime import timedelta
@@ -19,8 +21,11 @@ _NO_LIMIT = timedelta(days=3650)
 # For the sockets alone: by then every member has published its address.
 _CONNECT_LIMIT = timedelta(seconds=60)
 _UNUSED_TAG = 1 << 20
+_CHOOSE_NETWORK = "if it uses the wrong network, set GLOO_SOCKET_IFNAME"
 
 _job_store: Any = None
+_connections: dict[str, set[tuple[int, str]]] = {}
+"""Those that appeared while each live context connected, as Gloo does not list its own."""
 
 
 def use_store(store: Any) -> str:
@@ -44,6 +49,31 @@ def explain(error: BaseException) -> str:
     """Leaves out Gloo's place in its source, and its advice."""
     line = str(error).strip().partition("\n")[0]
     return (line.partition("] ")[2] if line.startswith("[") else line).partition(". This is")[0]
+
+
+def _tcp_connections() -> set[tuple[int, str]]:
+    """Each one's descriptor, and what that refers to."""
+    found = set()
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            target = os.readlink(f"/proc/self/fd/{descriptor}")
+            if target.startswith("socket:"):
+                with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as copy:
+                    if isinstance(copy.getpeername(), tuple):
+                        found.add((descriptor, target))
+    return found
+
+
+def _release_connections() -> None:
+    """A forked child, such as a data loader's worker, would hide its parent's death from peers."""
+    for descriptor, target in set().union(*_connections.values()):
+        with contextlib.suppress(OSError), open(os.devnull, "rb") as nothing:
+            if os.readlink(f"/proc/self/fd/{descriptor}") == target:
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+    _connections.clear()
+
+
+os.register_at_fork(after_in_child=_release_connections)
 
 
 class _FolderStore:
@@ -118,13 +148,17 @@ class Context:
                 else dist.PrefixStore(f"orthostrat/gloo/{self._name}", _job_store)
             )
             self._store = _abortable_store_class()(inner, self._aborted)
+            before = _tcp_connections()
             self._group = dist.ProcessGroupGloo(
                 self._store, self._position, self._size, _CONNECT_LIMIT
             )
+            _connections[self._name] = _tcp_connections() - before
         except Exception as error:
+            interface = os.environ.get("GLOO_SOCKET_IFNAME")
+            advice = f"GLOO_SOCKET_IFNAME is {interface!r}" if interface else _CHOOSE_NETWORK
             raise ConnectionError(
                 f"torch's Gloo, which carries CPU tensors between hosts, cannot connect: "
-                f"{explain(error)}; if it uses the wrong network, set GLOO_SOCKET_IFNAME"
+                f"{explain(error)}; {advice}"
             ) from error
 
     def start(self, sends: bool, memory: memoryview, peer: int, tag: int) -> Any:
@@ -147,6 +181,7 @@ class Context:
                     work.wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
+        _connections.pop(self._name, None)
         self._group = None
         self._pending.clear()
         if self._store and isinstance(self._store.inner, _FolderStore):

@@ -12,7 +12,7 @@ def is_capturing(devices: Iterable[torch.device]) -> bool:
     return any(each.type == "cuda" for each in devices) and torch.cuda.is_current_stream_capturing()
 
 
-def takes_cpu_tensors(group: Group) -> bool:
+def has_fast_cpu_backend(group: Group) -> bool:
     """False between hosts without MPI, where objects need the store or a socket to every member."""
     try:
         return group.backend_for(b"") != "gloo"

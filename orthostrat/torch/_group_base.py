@@ -15,7 +15,7 @@ import orthostrat
 from orthostrat import Group, _job
 from orthostrat._interop import torch_backend_private, torch_devices_private, torch_private
 from orthostrat._interop.frameworks import TORCH_BACKEND, alias_methods
-from orthostrat.torch._devices import takes_cpu_tensors
+from orthostrat.torch._devices import has_fast_cpu_backend
 from orthostrat.torch._nccl import memory_pools
 from orthostrat.torch._per_device.device_backend import DeviceBackend
 from orthostrat.torch._tags import TagChannels
@@ -196,7 +196,9 @@ class GroupBase(PythonGroup):
         cpu, cuda = torch.device("cpu"), torch.device("cuda")
         if not torch.cuda.is_available():
             return [cpu]
-        return [cpu, cuda] if self._is_meant_for_cpu() or takes_cpu_tensors(self._group) else [cuda]
+        return (
+            [cpu, cuda] if self._is_meant_for_cpu() or has_fast_cpu_backend(self._group) else [cuda]
+        )
 
     def _is_meant_for_cpu(self) -> bool:
         """Whether the program asked for Gloo, or for no backend on GPUs."""

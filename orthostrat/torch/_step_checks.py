@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from orthostrat import Group, ShardedParameters
 from orthostrat._interop import torch_private
-from orthostrat.torch._devices import is_capturing, takes_cpu_tensors
+from orthostrat.torch._devices import has_fast_cpu_backend, is_capturing
 from orthostrat.torch._gradient_sync import attached
 from orthostrat.torch._weight_checks import refuse_difference, require_equal
 
@@ -110,7 +110,7 @@ class StepChecks:
         self._options = _options(optimizer)
         self._steps += 1
         # An exchange through a store can take longer than a step on GPUs.
-        if self._steps > 2 and self._steps % _STORE_INTERVAL and not takes_cpu_tensors(group):
+        if self._steps > 2 and self._steps % _STORE_INTERVAL and not has_fast_cpu_backend(group):
             return
         options = {key: each for key, each in self._options.items() if key not in self._counters}
         written = [a != b for a, b in zip(_versions(trained), self._versions, strict=False)]

@@ -139,3 +139,19 @@ def test_a_channels_name_is_escaped_in_messages(tmp_path):
     error = fails(CollectiveTimeoutError, re.escape("'%n%s{0}??[2J通道"), [1], group.barrier)
     assert str(error).isprintable()
     (tmp_path / "done0").touch()
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_a_deadlock_between_hosts_is_described_once(simulate_hosts):
+    rank = simulate_hosts("ab")
+    groups = [orthostrat.new_group([0, 1], channel=name) for name in "xy"]
+    for group in groups:
+        group.barrier()
+    if rank == 1:
+        with pytest.raises(PeerLostError):
+            groups[1].barrier()
+        return
+    with pytest.raises(CollectiveTimeoutError, match="in a deadlock between hosts") as caught:
+        groups[0]._with_timeout(2).barrier()
+    assert str(caught.value).count("waits on") <= 3

@@ -134,8 +134,13 @@ def test_a_death_is_named_though_no_member_shares_the_host(join, tmp_path):
     (tmp_path / f"done{rank}").touch()
     wait_for_ranks(tmp_path, range(3))
     if rank == 2:
+        if os.fork() == 0:  # As a data loader's worker does, it outlives its parent.
+            wait_for_ranks(tmp_path / "raised", [0, 1])
+            os._exit(0)
         die()
     fails(PeerLostError, "rank 2 died, or is cut off", [2], total, world)
+    (tmp_path / "raised").mkdir(exist_ok=True)
+    (tmp_path / "raised" / f"done{rank}").touch()
 
 
 @pytest.mark.ranks(3)
@@ -178,7 +183,7 @@ def test_a_network_that_gloo_cannot_use_is_named(join, monkeypatch):
     if rank == 1:
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
     with pytest.raises(
-        BackendError if rank else PeerLostError, match=r"absent0.*GLOO_SOCKET_IFNAME"
+        BackendError if rank else PeerLostError, match=r"absent0.*GLOO_SOCKET_IFNAME is"
     ):
         total(get_group())
 

@@ -82,6 +82,7 @@ def test_a_mismatch_is_named_though_a_member_is_slow_to_reply(backend, rank):
     mismatch("ranks 0, 2 passed op=sum; rank 1 passed op=max; that was in call 4", [1], call)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", ["abb"])
 @on_standin(3)
 def test_a_mismatch_is_named_though_its_report_is_slow(backend, rank, monkeypatch):
@@ -91,7 +92,7 @@ def test_a_mismatch_is_named_though_its_report_is_slow(backend, rank, monkeypatc
 
     def post_slowly(self, to, address, message):
         if to == 2 and b"passed op=max" in message:
-            time.sleep(1.2)
+            time.sleep(3.2)  # Until rank 2 has asked the others itself.
         post(self, to, address, message)
 
     def call():

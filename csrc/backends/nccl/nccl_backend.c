@@ -95,7 +95,8 @@ static ost_step report_fault(ost_transport *transport, ost_status status, ost_er
     transport->faulted = true;
     if (!transport->report_fault_at)
         transport->report_fault_at =
-            now + (status == OST_ERR_PEER_LOST ? OST_NCCL_GRACE_PERIOD + transport->failure_latency : 0);
+            now +
+            (status == OST_ERR_PEER_LOST ? OST_NCCL_GRACE_PERIOD + transport->failure_latency : 0);
     if (now < transport->report_fault_at)
         return OST_STEP_BLOCKED;
     *error = transport->fault;

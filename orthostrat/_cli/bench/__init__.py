@@ -74,7 +74,7 @@ def add_parser(commands: Any) -> None:
     add(
         "--backend",
         choices=("shm", "mpi", "nccl"),
-        help="nccl uses CUDA memory (default: shm inside a host, and mpi between hosts)",
+        help="nccl uses CUDA memory (default: shm inside a host, and MPI or Gloo between hosts)",
     )
     add(
         "--seconds",
