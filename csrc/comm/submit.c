@@ -232,6 +232,9 @@ static ost_status wait_loop(wait_state *wait, ost_waiter *waiter, ost_error *err
         ost_backoff_step(&backoff, wait->advanced);
         if (!backoff.now)
             continue;
+        /* What it is about to sleep for may be the work of a thread that needs the GIL. */
+        if (backoff.armed_at)
+            waiter->on_slow_call(waiter);
         start = start ? start : backoff.now;
         wait->expired = backoff.now - start >= wait->limit;
         if (!ost_waiter_tick(waiter, backoff.now))
