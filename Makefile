@@ -26,7 +26,8 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-f
 SANITIZED := build/sanitized
 SANITIZED_CFLAGS := -O1 -g1 $(SANITIZERS) $(WARNINGS)
 # A module stays in one worker, so that its fork server starts once.
-SIDE_BY_SIDE := --numprocesses=auto --maxprocesses=4 --dist=loadfile
+# Tests often wait, so there is one more worker than there are cores.
+SIDE_BY_SIDE := --numprocesses=$(shell expr $$(nproc) + 1) --maxprocesses=4 --dist=loadfile
 ifeq ($(ALL),1)
 # What is left out would reach no more of the C: tests of Python code and of the stand-ins, and sizes
 # that repeat the same paths. tests/native builds its own programs.
@@ -42,7 +43,7 @@ SANITIZED_TESTS := tests/failures/test_fuzzing.py::test_array_interfaces \
     $(patsubst %,tests/*/test_%.py,any_source checkpoint_format checkpoint_sizes conformance context copying failures \
         flight_records gradient_sync invalid_calls layout nccl_comparing planner_* regrouping shared_tensors show strategy \
         strategy_fingerprints tasks tensor_protocols) \
-    -k "not test_conformance or shm-3 or standin-2"
+    -k "(not test_conformance or shm-3 or standin-2) and (not failures_across_hosts or aba-mpich) and not a_dtensor"
 endif
 TEST_TOOLS := $(VENV)/has-test $(VENV)/has-references $(VENV)-mpich/has-mpi $(VENV)-openmpi/has-mpi \
     $(if $(filter 1,$(FRAMEWORKS)),$(VENV)/has-frameworks)

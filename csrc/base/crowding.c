@@ -8,6 +8,9 @@
 static const int64_t COSTLY_YIELD = 500 * OST_MICROSECOND;
 /* Trying again costs a time slice, which is under 1% of this. */
 static const int64_t LONGEST_PAUSE = OST_SECOND;
+/* On a shared core, sleeping makes small calls three times slower, and a costly yield may only have
+ * gone to a peer that computes. A few time slices still bound what a busy process gains. */
+static const int64_t LONGEST_SHARED_PAUSE = 16 * OST_MILLISECOND;
 /* Beside a busy process, a costly yield comes within this many. */
 enum { FEW_YIELDS = 64, GROWTH = 8 };
 
@@ -40,7 +43,9 @@ bool ost_crowding_update(ost_crowding *crowding, ost_bell *own)
 /* One costly yield, as after a page fault or an interrupt, pauses them only briefly. */
 bool ost_crowding_try_yield(ost_crowding *crowding, int64_t now)
 {
-    if (now < LOAD(crowding->yields_resume_at))
+    const int64_t longest = LOAD(crowding->shares_core) ? LONGEST_SHARED_PAUSE : LONGEST_PAUSE;
+    const int64_t paused_for = now - LOAD(crowding->paused_at);
+    if (paused_for < LOAD(crowding->pause) && paused_for < longest)
         return false;
     sched_yield();
     const int64_t cost = ost_now() - now;
@@ -50,11 +55,9 @@ bool ost_crowding_try_yield(ost_crowding *crowding, int64_t now)
         return true;
     }
     const int64_t grown = cheap < FEW_YIELDS ? GROWTH * LOAD(crowding->pause) : 0;
-    const int64_t pause = grown < COSTLY_YIELD    ? COSTLY_YIELD
-                          : grown < LONGEST_PAUSE ? grown
-                                                  : LONGEST_PAUSE;
+    const int64_t pause = grown < COSTLY_YIELD ? COSTLY_YIELD : grown < longest ? grown : longest;
     STORE(crowding->cheap_yields, 0);
     STORE(crowding->pause, pause);
-    STORE(crowding->yields_resume_at, now + cost + pause);
+    STORE(crowding->paused_at, now + cost);
     return true;
 }

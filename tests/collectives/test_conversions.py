@@ -230,9 +230,10 @@ def test_a_failed_load_names_the_versions_and_can_be_tried_again(backend):
 def test_a_workspace_is_ordered_between_streams_and_freed_after_its_work(backend):
     param, grad = (backend.tensor(np.full(9, value, "float32")) for value in (1, 2))
     arguments = [param], [grad], orthostrat.get_group()
-    standin.plant_error("cuMemAlloc_v2", 2)
+    standin.plant_error("cuMemAlloc_v2", 2, times=2)
     with pytest.raises(MemoryError, match=r"CUDA device 0 has no room for \d+ bytes"):
         orthostrat.ShardedParameters(*arguments, op="avg")
+    standin.plant_error("cuMemAlloc_v2", 2)  # It tries again once deferred frees are done.
     sharded = orthostrat.ShardedParameters(*arguments, op="avg")
     standin.synchronize()
     standin.set_delay(0.02)

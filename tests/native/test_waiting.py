@@ -73,7 +73,16 @@ def test_beside_a_busy_process_it_stops_yielding_and_later_starts_again(rank):
 def test_on_a_core_with_a_peer_and_a_busy_process_it_sleeps(rank):
     lost = sum(rank.wait(20 * US, TIME_SLICE, peers_core=0) for _ in range(10_000))
     assert rank.sleeps > 9900
-    assert lost < 10_000 * 40 * US
+    assert lost < 10_000 * 45 * US
+
+
+def test_after_a_peer_has_computed_on_its_core_it_soon_yields_again(rank):
+    for _ in range(50):
+        rank.wait(50 * MS, 50 * MS, peers_core=0)
+    before = rank.sleeps
+    for _ in range(10_000):
+        rank.wait(2 * US, 2 * US, peers_core=0)
+    assert rank.sleeps - before < 1000
 
 
 def test_one_costly_yield_is_soon_forgotten(rank):

@@ -34,7 +34,7 @@ Inspecting and injecting faults:
                                 leaving out this package's own live objects
     configs()                   for each communicator, the ncclConfig_t fields that were set
     set_delay(seconds)          a pause before every piece of queued work
-    plant_error(symbol, code)   makes the next call of that symbol fail
+    plant_error(symbol, code)   makes the next call of that symbol fail, or the next `times`
     ignore_mismatches()         calls that differ are no violation, and finish over garbage or hang
     block_queries(True)         cuEventQuery blocks until its event fires, as the driver's calls can
     fill_device(True)           the tensors' cache holds all memory, so the driver's pools get none

@@ -185,5 +185,5 @@ def report_lost_peers(always):
     loaded().settings.report_lost_peers = always
 
 
-def plant_error(symbol, code):
-    loaded().cuda.standin_plant_error(symbol.encode(), code)
+def plant_error(symbol, code, times=1):
+    loaded().cuda.standin_plant_error(symbol.encode(), code, times)

@@ -7,7 +7,7 @@
 typedef struct {
     char name[48];
     long value;
-    int planted;
+    int planted, repeats;
 } counter;
 
 static STANDIN_LIST(counter) counters;
@@ -46,16 +46,18 @@ int standin_enter(const char *name)
     counter *entry = counter_named(name);
     const int planted = entry->planted;
     entry->value++;
-    entry->planted = 0;
+    if (planted && entry->repeats-- == 0)
+        entry->planted = 0;
     return planted;
 }
 
 #pragma GCC visibility push(default)
 
-void standin_plant_error(const char *call, int result)
+void standin_plant_error(const char *call, int result, int times)
 {
     STANDIN_LOCKED;
     counter_named(call)->planted = result;
+    counter_named(call)->repeats = times - 1;
 }
 
 /* One violation a line. */
