@@ -17,8 +17,8 @@ enum { OST_MAX_HOST_RANKS = 1024 };
 
 /* A zeroed one knows of no peer. */
 typedef struct {
-    _Atomic bool shares_core;     /* what ost_crowding_update found last */
-    _Atomic int32_t cheap_yields; /* since the last costly one */
+    _Atomic bool shares_core;         /* what ost_crowding_update found last */
+    _Atomic int32_t cheap_yields;     /* since the last costly one */
     _Atomic int64_t pause, paused_at; /* of yielding */
     _Atomic int32_t peer_count;
     const ost_bell *peers[OST_MAX_HOST_RANKS];
