@@ -17,7 +17,7 @@ CORE = ["base", "layout", "op", "record", "bootstrap", "diagnose", "comm"]
 LEVELS = {
     folder: level
     for level, folders in enumerate(
-        [*CORE, "device messaging", "backends", "checkpoint planner training", "python"]
+        [*CORE, "device messaging pipeline", "backends", "checkpoint planner training", "python"]
     )
     for folder in folders.split()
 }
