@@ -50,6 +50,7 @@ _LAZY = {
         ("Cluster", "Constants", "Device", "Model", "Plan", "estimate", "plan"), "_planner"
     ),
     "GroupStats": "_watch",
+    "Part": "_checkpoint.entries",
     "RNGStatesTracker": "_rng",
     "get_hosts": "_job.hosts",
     "load_sharded": "_checkpoint",
@@ -64,6 +65,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from orthostrat import nccl
     from orthostrat._checkpoint import load_sharded, save_sharded
+    from orthostrat._checkpoint.entries import Part
     from orthostrat._job.flight_record import write_record
     from orthostrat._job.hosts import get_hosts
     from orthostrat._job.regroup import regroup
@@ -109,6 +111,7 @@ __all__ = [
     "OrthogonalStrategy",
     "PPGroup",
     "ParallelContext",
+    "Part",
     "PeerLostError",
     "Plan",
     "RNGStatesTracker",

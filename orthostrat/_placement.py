@@ -10,6 +10,8 @@ Placement = tuple[str | tuple[str, ...] | None, ...]
 Numbers = tuple[int, ...]
 Cuts = tuple[Numbers, ...]
 """For each dimension, a number for each axis that cuts it, outermost first."""
+Box = tuple[Numbers, Numbers]
+"""Where a box starts in a tensor, and its shape."""
 
 
 def _as_axes(entry: Any) -> tuple[Any, ...]:
@@ -43,7 +45,7 @@ def find_cell(placement: Placement, layout: Layout, rank: int) -> tuple[Cuts, Cu
     )
 
 
-def find_box(whole: Numbers, degrees: Cuts, cell: Cuts) -> tuple[Numbers, Numbers]:
+def find_box(whole: Numbers, degrees: Cuts, cell: Cuts) -> Box:
     """A cell's start and shape, as numpy.array_split cuts it out, axis after axis."""
     starts, shape = [0] * len(whole), list(whole)
     for k in range(len(whole)):

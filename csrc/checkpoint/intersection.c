@@ -1,4 +1,4 @@
-/* Finds the runs of bytes that two regions share, and reads them through a checked window. */
+/* Finds the runs of bytes that two regions share, and reads them through a window. */
 #include "checkpoint/intersection.h"
 
 #include <errno.h>
@@ -31,6 +31,7 @@ typedef struct {
 typedef struct {
     char *data;
     int64_t from, to;
+    int64_t alignment; /* a block, or 1 if there are no checksums */
 } window;
 
 typedef struct {
@@ -120,19 +121,23 @@ static int64_t first_run(const runs *all)
     return low;
 }
 
-/* Starts the window at the block of byte `from` of run `number`, and extends it over consecutive
- * blocks that are needed. */
+static window new_window(const ost_saved_parts *parts, char *data)
+{
+    return (window){.data = data, .alignment = parts->checksums ? OST_CHECKSUM_BLOCK : 1};
+}
+
+/* Starts the window at byte `from` of run `number`, and extends it up to a gap of a whole block. */
 static void place_window(const runs *all, int64_t number, int64_t from, window *view)
 {
-    view->from = from - from % OST_CHECKSUM_BLOCK;
+    view->from = from - from % view->alignment;
     view->to = view->from;
     const int64_t farthest = least(view->from + WINDOW_BYTES, all->limit[SAVED]);
     for (; number < all->count && view->to < farthest; number++) {
         const run next = common_run(all, number);
         if (next.bytes <= 0 || next.at[SAVED] >= view->to + OST_CHECKSUM_BLOCK)
             break;
-        const size_t blocks = ost_checksum_count((size_t)(next.at[SAVED] + next.bytes));
-        view->to = least((int64_t)blocks * OST_CHECKSUM_BLOCK, farthest);
+        const int64_t beyond = next.at[SAVED] + next.bytes + view->alignment - 1;
+        view->to = least(beyond - beyond % view->alignment, farthest);
     }
 }
 
@@ -149,6 +154,8 @@ static ost_read_result fill_window(const saved_part *part, const window *view)
             return (ost_read_result){.end = OST_READ_FAILED, .error_number = errno};
         done += got > 0 ? (size_t)got : 0;
     }
+    if (!part->checksums)
+        return (ost_read_result){.end = OST_READ_DONE};
     uint32_t sums[WINDOW_BLOCKS];
     ost_checksums(view->data, bytes, false, sums);
     const char *saved = part->checksums + (size_t)view->from / OST_CHECKSUM_BLOCK * sizeof *sums;
@@ -165,6 +172,15 @@ static ost_read_result read_runs(const saved_part *part, const runs *all, window
         const run each = common_run(all, number);
         if (each.bytes <= 0)
             break;
+        if (into && !part->checksums && each.bytes >= WINDOW_BYTES) {
+            const window target = {.data = into + each.at[WANTED],
+                                   .from = each.at[SAVED],
+                                   .to = each.at[SAVED] + each.bytes};
+            const ost_read_result result = fill_window(part, &target);
+            if (result.end != OST_READ_DONE)
+                return result;
+            continue;
+        }
         for (int64_t done = 0, bytes; done < each.bytes; done += bytes) {
             const int64_t from = each.at[SAVED] + done;
             if (from >= view->to) {
@@ -196,7 +212,7 @@ void ost_prefetch_intersections(const ost_saved_parts *parts, const ost_region *
     /* Adjacent windows share a request, up to a size that the kernel does not cut short. */
     int64_t from = 0, to = 0;
     for (size_t i = 0; i < parts->count; i++) {
-        window view = {0};
+        window view = new_window(parts, NULL);
         for (int64_t number = first; number < all.count; number++) {
             const run each = common_run(&all, number);
             if (each.bytes <= 0)
@@ -226,8 +242,10 @@ ost_read_result ost_read_intersections(const ost_saved_parts *parts, const ost_r
     const size_t sum_bytes = ost_checksum_count((size_t)all.limit[SAVED]) * sizeof(uint32_t);
     ost_read_result result = {.end = OST_READ_DONE};
     for (size_t i = 0; i < parts->count && result.end == OST_READ_DONE; i++) {
-        const saved_part part = {parts->file, parts->offsets[i], parts->checksums + i * sum_bytes};
-        result = read_runs(&part, &all, &(window){.data = data}, into ? into[i] : NULL);
+        const saved_part part = {parts->file, parts->offsets[i],
+                                 parts->checksums ? parts->checksums + i * sum_bytes : NULL};
+        window view = new_window(parts, data);
+        result = read_runs(&part, &all, &view, into ? into[i] : NULL);
         result.part = i;
     }
     free(data);

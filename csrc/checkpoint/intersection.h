@@ -12,7 +12,7 @@ typedef struct {
     int64_t element_bytes;
     size_t count;
     const int64_t *offsets;
-    const char *checksums; /* those of each part in turn */
+    const char *checksums; /* those of each part in turn, or NULL if the file has none */
 } ost_saved_parts;
 
 typedef enum { OST_READ_DONE, OST_READ_FAILED, OST_READ_CUT_SHORT, OST_READ_DAMAGED } ost_read_end;
@@ -25,7 +25,8 @@ typedef struct {
 } ost_read_result;
 
 /* Reads and checks the blocks that hold common elements, and no others. Unless `into` is NULL, it
- * copies each part's common elements to their places in its target, which holds `wanted` packed. */
+ * copies each part's common elements to their places in its target, which holds `wanted` packed.
+ * Without checksums it reads the common elements, and the gaps under a block between them. */
 ost_read_result ost_read_intersections(const ost_saved_parts *parts, const ost_region *wanted,
                                        char *const *into);
 

@@ -30,12 +30,17 @@ def save_sharded(
 
 
 def load_sharded(
-    path: str | os.PathLike[str], tensors: Mapping[str, Any], strategy: OrthogonalStrategy | Layout
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, Any],
+    strategy: OrthogonalStrategy | Layout,
+    *,
+    cast: bool = False,
 ) -> Any:
-    """Fill each name's `(tensor, placement)` from a checkpoint of any layout, and return `extra`.
+    """Fill each name's entry from a checkpoint of any layout, and return its `extra`.
 
-    Every rank of the strategy calls it. If any of them finds a fault, no tensor is changed.
+    `path` may also be a safetensors file or a Hugging Face model folder. `cast` converts between
+    float types. Every rank of the strategy calls it. If any finds a fault, no tensor is changed.
     """
     from orthostrat._checkpoint.load import load
 
-    return load(path, tensors, strategy)
+    return load(path, tensors, strategy, cast)

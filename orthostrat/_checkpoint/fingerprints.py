@@ -69,10 +69,9 @@ class Fingerprints:
 
         def refuse() -> None:
             raise CheckpointError(
-                f"{name!r} differs between ranks {one} and {other}, which its placement makes "
-                "replicas; name the axis that cuts it, or give each rank's tensor a name of its "
-                "own. If it is a buffer such as BatchNorm's, copy it with broadcast_parameters "
-                "first. No other thread may change it"
+                f"{name!r} differs between ranks {one} and {other}, which its entries make "
+                "replicas. If it is a buffer such as BatchNorm's, name it on one rank only. If it "
+                "is cut, say so with a placement or a Part. No other thread may change it"
             )
 
         if difference := _find_difference(participants.share(list_replicas)):

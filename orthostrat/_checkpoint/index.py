@@ -15,7 +15,8 @@ from itertools import pairwise
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any, BinaryIO, NamedTuple
 
-from orthostrat._checkpoint.safetensors import METADATA, TYPES
+from orthostrat._checkpoint.cover import find_miscovered
+from orthostrat._checkpoint.safetensors import METADATA, TYPES, is_possible
 from orthostrat._documents import (
     checked,
     field,
@@ -26,13 +27,12 @@ from orthostrat._documents import (
     require_format,
 )
 from orthostrat._errors import CheckpointError
-from orthostrat._placement import Numbers
+from orthostrat._placement import Box, Numbers
 
 NAME = "orthostrat.index.json"
 PART_FILE = re.compile(r"[0-9a-f]{16}-[0-9]{1,10}-[0-9]{1,10}\.safetensors")
 _VERSION = 1
-_MAX_BYTES = 256 << 20
-_MAX_DIMENSIONS, _MAX_ELEMENTS = 64, 1 << 56
+MAX_BYTES = 256 << 20
 _BEFORE_LINES, _AFTER_NAME = b' "tensors": {\n', b'":{"dtype":'
 _LINES_AT_ONCE = 256
 _compact = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
@@ -138,8 +138,8 @@ def write_index(file: BinaryIO, index: Index) -> None:
 
     def write(text: bytes) -> None:
         nonlocal size
-        if (size := size + len(text)) > _MAX_BYTES:
-            raise CheckpointError(f"the checkpoint's index would pass {_MAX_BYTES >> 20} MiB")
+        if (size := size + len(text)) > MAX_BYTES:
+            raise CheckpointError(f"the checkpoint's index would pass {MAX_BYTES >> 20} MiB")
         file.write(text)
 
     before, after = _around_lines(document)
@@ -191,16 +191,12 @@ def _is_tiled(length: int, ranges: list[tuple[int, int]]) -> bool:
 
 
 def _is_covered_once(shape: Numbers, parts: list[Part]) -> bool:
-    if 0 in shape:
-        return not parts
-    boxes: dict[tuple[Numbers, Numbers], list[tuple[int, int]]] = {}
+    boxes: dict[Box, list[tuple[int, int]]] = {}
     for _, region in parts:
         boxes.setdefault(region[:2], []).append(region[2:])
-    grid = [list({(at[k], at[k] + size[k]) for at, size in boxes}) for k in range(len(shape))]
     return (
-        all(map(_is_tiled, shape, grid))
-        and len(boxes) == math.prod(map(len, grid))
-        and all(_is_tiled(math.prod(size), ranges) for (_, size), ranges in boxes.items())
+        all(_is_tiled(math.prod(size), ranges) for (_, size), ranges in boxes.items())
+        and find_miscovered(shape, boxes) is None
     )
 
 
@@ -210,7 +206,7 @@ def _parse_tensor(name: str, fields: Any, files: dict[str, File]) -> Tensor:
     dtype, shape = field(fields, "dtype", str, where), numbers(fields, "shape", where)
     if dtype not in TYPES:
         raise ValueError(f"'dtype'{where} is the unknown {dtype!r:.40}")
-    if name == METADATA or len(shape) > _MAX_DIMENSIONS or math.prod(shape) > _MAX_ELEMENTS:
+    if name == METADATA or not is_possible(shape):
         raise ValueError(f"there can be no tensor {name!r} of shape {shape!r:.80}")
     listed = field(fields, "parts", list, where)
     parts = [_parse_part(each, where, len(shape), files) for each in listed]
@@ -265,7 +261,7 @@ def _read_lines(file: BinaryIO) -> Index:
 
 
 def _read_whole(file: BinaryIO) -> Index:
-    document = read_document(file, "checkpoint", _VERSION, _MAX_BYTES)
+    document = read_document(file, "checkpoint", _VERSION, MAX_BYTES)
     if field(document, "sha256", str) != _digest(document):
         raise ValueError("its content does not match its checksum, so it was damaged or edited")
     files, tensors = _parse_files(document), {}
@@ -279,7 +275,7 @@ def _read_whole(file: BinaryIO) -> Index:
 
 def read_index(file: BinaryIO) -> Index:
     """Parses and validates an index. Raises ValueError with the reason if it cannot be used."""
-    if os.fstat(file.fileno()).st_size <= _MAX_BYTES:
+    if os.fstat(file.fileno()).st_size <= MAX_BYTES:
         with contextlib.suppress(ValueError):
             return _read_lines(file)
     file.seek(0)

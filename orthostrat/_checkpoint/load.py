@@ -3,81 +3,58 @@
 import contextlib
 import difflib
 from collections import deque
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
 
+from orthostrat import _core
 from orthostrat._checkpoint.channels import CallIdentity
-from orthostrat._checkpoint.entries import Entry, read_entries
+from orthostrat._checkpoint.entries import Entry, drop_tied, find_ties, read_entries, require_type
 from orthostrat._checkpoint.folder import read_path
-from orthostrat._checkpoint.index import Index, Region
+from orthostrat._checkpoint.index import Region
 from orthostrat._checkpoint.participants import Participants
-from orthostrat._checkpoint.reader import (
-    MOST_ATTEMPTS,
-    Reader,
-    Selection,
-    always_replaced,
-    is_replaced,
-    open_index,
-    select,
-)
+from orthostrat._checkpoint.parts import find_box_in
+from orthostrat._checkpoint.pretrained import open_reader
+from orthostrat._checkpoint.reader import MOST_ATTEMPTS, Reader, Selection, always_replaced, select
 from orthostrat._errors import CheckpointError
-from orthostrat._placement import find_box
 
 _AHEAD_BYTES = 128 << 20
 
 
-def _find_region(folder: str, index: Index, name: str, entry: Entry) -> Region:
-    where = f"the checkpoint {folder!r}"
-    if name not in index.tensors:
-        near = difflib.get_close_matches(name, index.tensors, 1)
-        hint = f"; the nearest name is {near[0]!r}" if near else ""
-        raise CheckpointError(f"{where} has no tensor {name!r}{hint}")
-    saved, cell = index.tensors[name], entry.cell
-    if saved.dtype != cell.dtype:
-        raise CheckpointError(f"{name!r} is {cell.dtype}, but {saved.dtype} in {where}")
-    start = shape = saved.shape
-    if len(saved.shape) == len(cell.shape):
-        start, shape = find_box(saved.shape, cell.degrees, cell.coords)
-    if shape != cell.shape:
-        cut = f", of which {entry.placement} gives this rank {shape}" * (shape != saved.shape)
-        raise CheckpointError(
-            f"{name!r} has the shape {cell.shape}, but {saved.shape} in {where}{cut}"
-        )
-    return Region(start, shape, entry.first, entry.last)
-
-
 class _Origin(CallIdentity):
-    """A load's folder. Ranks with other spellings or with copies match on the index's hash."""
+    """A load's path. Ranks with other spellings or with copies match on the index's hash."""
 
     def __init__(self, path: Any) -> None:
-        self.folder = read_path(path)
-        super().__init__(self.folder)
+        self.path = read_path(path)
+        super().__init__(self.path)
 
     def add_keys(self, first_rank_keys: Collection[str] | None) -> None:
         try:
-            self.keys.add(open_index(self.folder).sha256)
+            self.keys.add(open_reader(self.path, ()).index.sha256)
         except (OSError, ValueError) as error:
             self.keys.add(type(error).__name__)
 
 
+class _Request(NamedTuple):
+    path: str
+    entries: dict[str, Entry]
+    ties: list[list[str]]
+    cast: bool
+
+
 class _Load:
-    """One attempt to load the checkpoint that the folder holds when the attempt starts."""
+    """One attempt to load the checkpoint that the path holds when the attempt starts."""
 
     def __init__(
-        self,
-        participants: Participants,
-        folder: str,
-        entries: dict[str, Entry],
-        stack: contextlib.ExitStack,
+        self, participants: Participants, request: _Request, stack: contextlib.ExitStack
     ) -> None:
-        self._participants, self._folder, self._entries, self._stack = (
-            participants,
-            folder,
-            entries,
-            stack,
-        )
+        self._participants, self._stack = participants, stack
+        self._path, self._entries, self._ties, self._cast = request
+        self._where = f"the checkpoint {self._path!r}"
         self._selections: list[Selection] = []
-        self._index: Index | None = None
+        self._tied: list[list[Selection]] = []
+        """For each tensor that the checkpoint has under several names, one for each name."""
+        self._opened: Reader | None = None
 
     def run(self) -> bool:
         """Returns False, on every rank, if it failed and a save has replaced the checkpoint."""
@@ -95,30 +72,50 @@ class _Load:
         return True
 
     def _open(self) -> str:
-        self._index = index = open_index(self._folder)
-        self.extra = index.extra
-        self._reader = self._stack.enter_context(contextlib.closing(Reader(self._folder, index)))
+        self._opened = self._reader = reader = open_reader(self._path, self._entries)
+        self._stack.callback(reader.close)
+        index, self.extra = reader.index, reader.index.extra
         # Files that no rank needs are checked too, each by one rank.
         ranks = self._participants.ranks
         files = set(list(index.files)[ranks.index(self._participants.rank) :: len(ranks)])
+        entries = drop_tied(self._entries, index.tensors)
+        repeats: set[str] = set()
+        for names in self._ties:
+            if len(saved := [name for name in names if name in index.tensors]) > 1:
+                self._tied.append([each for name in saved for each in self._select([name])])
+                repeats.update(saved[1:])
         alike: dict[tuple[int, int, int, int], list[str]] = {}
-        for name, entry in self._entries.items():
-            key = id(index.tensors.get(name)), id(entry.cell), entry.first, entry.last
-            alike.setdefault(key, []).append(name)
+        for name, entry in entries.items():
+            if name not in repeats:
+                key = id(index.tensors.get(name)), id(entry.cell), entry.first, entry.last
+                alike.setdefault(key, []).append(name)
         for names in alike.values():
-            region = _find_region(self._folder, index, names[0], self._entries[names[0]])
-            if region.first < region.last:
-                self._selections += select(index, names, region)
-        files.update(part.file for each in self._selections for part in each.parts)
-        self._reader.hold(sorted(files))
+            self._selections += self._select(names)
+        needed = chain(self._selections, *self._tied)
+        files.update(part.file for each in needed for part in each.parts)
+        reader.hold(sorted(files))
         return index.sha256[:12]
 
-    def _is_outdated(self) -> bool:
-        return self._index is not None and is_replaced(self._folder, self._index)
+    def _select(self, names: list[str]) -> list[Selection]:
+        """The names' entries are alike, and so are their saved tensors."""
+        name, index, where = names[0], self._reader.index, self._where
+        if name not in index.tensors:
+            near = difflib.get_close_matches(name, self._reader.list_names(), 1)
+            hint = f"; the nearest name is {near[0]!r}" if near else ""
+            raise CheckpointError(
+                f"{where} has no tensor {name!r}{hint}. If it is tied to another weight, pass it "
+                "under that weight's name"
+            )
+        saved, entry = index.tensors[name], self._entries[name]
+        require_type(name, entry.cell.dtype, saved.dtype, where, self._cast)
+        region = Region(*find_box_in(name, entry.cell, saved.shape, where), entry.first, entry.last)
+        return list(select(index, names, region)) if region.first < region.last else []
 
-    def _check_blocks(self) -> None:
-        """Verifies checksums. It reads ahead, but not so far that the page cache would overflow."""
-        self._reader.locate(self._selections)
+    def _is_outdated(self) -> bool:
+        return self._opened is not None and self._opened.is_outdated()
+
+    def _read_ahead(self) -> Iterator[Selection]:
+        """The selections, requested early, but not so early that the page cache would overflow."""
         requested: deque[Selection] = deque()
         ahead = 0
         for selection in self._selections:
@@ -126,40 +123,57 @@ class _Load:
             requested.append(selection)
             ahead += selection.bytes
             while ahead > _AHEAD_BYTES:
-                self._reader.read(oldest := requested.popleft(), None)
-                ahead -= oldest.bytes
-        for selection in requested:
-            self._reader.read(selection, None)
+                ahead -= requested[0].bytes
+                yield requested.popleft()
+        yield from requested
+
+    def _check_blocks(self) -> None:
+        reader = self._reader
+        reader.require_current()
+        reader.locate(chain(self._selections, *self._tied))
+        if reader.has_checksums:
+            for selection in self._read_ahead():
+                reader.read(selection, None)
+        for tied in self._tied:
+            found = _core._fingerprints(reader.chunks(each, 0) for each in tied)
+            for each, fingerprint in zip(tied, found, strict=True):
+                if fingerprint != found[0]:
+                    raise CheckpointError(
+                        f"{tied[0].names[0]!r} and {each.names[0]!r} are one tensor, but differ in "
+                        f"{self._where}; untie them, or leave one of the names out"
+                    )
 
     def _fill(self) -> None:
-        for selection in self._selections:
-            entries = [self._entries[name] for name in selection.names]
-            if all(each.memory.is_plain for each in entries):
-                self._reader.read(selection, [each.view(each.first, each.last) for each in entries])
+        reader = self._reader
+        for selection in self._selections if reader.has_checksums else self._read_ahead():
+            entries, dtype = [self._entries[name] for name in selection.names], selection.dtype
+            if entries[0].cell.dtype == dtype and all(each.memory.is_plain for each in entries):
+                reader.read(selection, [each.view(each.first, each.last) for each in entries])
             elif len(entries) == 1:
-                entries[0].fill(self._reader.chunks(selection, 0))
+                entries[0].fill(reader.chunks(selection, 0), dtype)
             else:  # Together they are small.
                 copies = [memoryview(bytearray(selection.bytes // len(entries))) for _ in entries]
-                self._reader.read(selection, copies)
+                reader.read(selection, copies)
                 for entry, copy in zip(entries, copies, strict=True):
-                    entry.fill([copy])
+                    entry.fill([copy], dtype)
+        reader.require_unchanged()
 
 
-def load(path: Any, tensors: Any, strategy: Any) -> Any:
-    folder = ""
-    entries: dict[str, Entry] = {}
+def load(path: Any, tensors: Any, strategy: Any, cast: Any) -> Any:
+    request: _Request | None = None
 
     def prepare() -> None:
-        nonlocal folder
+        nonlocal request
         participants.identity = origin = _Origin(path)
-        folder = origin.folder
-        entries.update(read_entries(tensors, participants, is_written=True))
+        entries = read_entries(tensors, participants, is_written=True)
+        request = _Request(origin.path, entries, find_ties(entries), bool(cast))
 
     with Participants(strategy, "load_sharded", runs_alone_if_dry=True) as participants:
         participants.share(prepare)
+        assert request
         for _ in range(MOST_ATTEMPTS):
             with contextlib.ExitStack() as stack:
-                work = _Load(participants, folder, entries, stack)
+                work = _Load(participants, request, stack)
                 if work.run():
                     return work.extra
-    raise always_replaced(folder)
+    raise always_replaced(request.path)

@@ -11,15 +11,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
+from orthostrat._checkpoint.cover import contains, find_miscovered
 from orthostrat._checkpoint.entries import Cell, Entry
 from orthostrat._checkpoint.index import Region
 from orthostrat._checkpoint.participants import Participants, Shared
 from orthostrat._checkpoint.safetensors import TYPES
 from orthostrat._errors import CheckpointError
-from orthostrat._placement import Cuts, Numbers, find_box
+from orthostrat._placement import Box, Numbers, find_box
 
-_FlatRange = tuple[Cuts, int, int]
-"""Of a flat entry that is not empty: its cell's coordinates, and its first and last element."""
+_FlatRange = tuple[int, int, int]
+"""Of a flat entry that is not empty: its cell's number, and its first and last element."""
 
 
 class Holding(NamedTuple):
@@ -27,13 +28,13 @@ class Holding(NamedTuple):
 
     names: list[str]
     cells: Shared[Cell]
-    ranges: Shared[_FlatRange]
+    ranges: Shared[tuple[Cell, int, int]]
+    """Of the flat entries that are not empty: the cell, and the first and last element."""
 
 
 class GlobalTensor(NamedTuple):
     dtype: str
     shape: Numbers
-    degrees: Cuts
     integrated: bool
 
 
@@ -73,11 +74,11 @@ def share_holdings(
     def list_names() -> tuple[list[str], list[int]]:
         entries = read()
         table.update({id(entry.cell): entry.cell for entry in entries.values()})
+        numbers = {key: number for number, key in enumerate(table)}
         if any(cell.is_flat for cell in table.values()):
             for name, entry in entries.items():
                 if entry.cell.is_flat and entry.first < entry.last:
-                    flat[name] = entry.cell.coords, entry.first, entry.last
-        numbers = {key: number for number, key in enumerate(table)}
+                    flat[name] = numbers[id(entry.cell)], entry.first, entry.last
         return list(entries), [numbers[id(entry.cell)] for entry in entries.values()]
 
     listings = participants.share(list_names)
@@ -107,10 +108,54 @@ def share_holdings(
         found = [(each[cells[at][0]], ranks) for at in key for each, ranks in cells[at][1]]
         return sorted(found, key=lambda held: held[1][0])
 
+    def find_range(each: _FlatRange, number: int) -> tuple[tuple[Cell, int, int], list[int]]:
+        (theirs, _), ranks = details[number]
+        return (theirs[each[0]], each[1], each[2]), ranks
+
     return [
-        Holding(names, find_cells(key), [(each, details[number][1]) for each, number in ranges])
+        Holding(names, find_cells(key), [find_range(*each) for each in ranges])
         for (key, ranges), names in alike.items()
     ]
+
+
+def find_box_in(name: str, cell: Cell, whole: Numbers, where: str) -> Box:
+    """The box of a cell in a tensor whose full shape is known from `where`."""
+    if cell.whole is not None:
+        if cell.whole != whole:
+            raise CheckpointError(
+                f"{name!r} has the full shape {cell.whole}, but {whole} in {where}"
+            )
+        return cell.start, cell.shape
+    start = shape = whole
+    if len(whole) == len(cell.shape):
+        start, shape = find_box(whole, cell.degrees, cell.coords)
+    if shape != cell.shape:
+        cut = f", of which its placement gives this rank {shape}" * (shape != whole)
+        raise CheckpointError(f"{name!r} has the shape {cell.shape}, but {whole} in {where}{cut}")
+    return start, shape
+
+
+def _find_boxes(holding: Holding, whole: Numbers, where: str) -> dict[Cell, Box]:
+    boxes = {}
+    for cell, ranks in holding.cells:
+        try:
+            if cell not in boxes:
+                boxes[cell] = find_box_in(holding.names[0], cell, whole, where)
+        except CheckpointError as error:
+            raise CheckpointError(f"on rank {ranks[0]}: {error}") from None
+    return boxes
+
+
+def find_regions(holding: Holding, whole: Numbers, where: str) -> list[HeldPart]:
+    """What the ranks hold of a tensor of that full shape. It may have overlaps and gaps."""
+    boxes = _find_boxes(holding, whole, where)
+    held: dict[Region, list[int]] = {}
+    for cell, ranks in holding.cells:
+        if not cell.is_flat and 0 not in cell.shape:
+            held.setdefault(Region.of_box(*boxes[cell]), []).extend(ranks)
+    for (cell, first, last), ranks in holding.ranges:
+        held.setdefault(Region(*boxes[cell], first, last), []).extend(ranks)
+    return [HeldPart(*each) for each in held.items()]
 
 
 def find_global_tensor(holding: Holding) -> GlobalTensor:
@@ -120,6 +165,21 @@ def find_global_tensor(holding: Holding) -> GlobalTensor:
         if cell.dtype != model.dtype:
             raise CheckpointError(
                 f"{name!r} is {model.dtype} on rank {model_rank}, but {cell.dtype} on rank {rank}"
+            )
+    if (shape := next((cell.whole for cell, _ in held if cell.whole is not None), None)) is None:
+        shape = _add_up(name, held)
+    return GlobalTensor(model.dtype, shape, any(cell.integrated for cell, _ in held))
+
+
+def _add_up(name: str, held: list[tuple[Cell, int]]) -> Numbers:
+    """The full shape of a tensor of which every rank gives a placement."""
+    model, model_rank = held[0]
+    for cell, rank in held:
+        is_uncut = not any(cell.degrees + model.degrees)
+        if is_uncut and cell.shape != model.shape:
+            raise CheckpointError(
+                f"{name!r} has the shape {cell.shape} on rank {rank}, but {model.shape} on rank "
+                f"{model_rank}; if these are parts of one tensor, give a placement or use Part"
             )
         if cell.degrees != model.degrees:
             raise CheckpointError(
@@ -144,7 +204,7 @@ def find_global_tensor(holding: Holding) -> GlobalTensor:
                 f"{shape}, of which its placement gives that rank {expected}, as "
                 "numpy.array_split cuts"
             )
-    return GlobalTensor(model.dtype, shape, model.degrees, any(cell.integrated for cell, _ in held))
+    return shape
 
 
 def _count_cuts(cell: Cell) -> str:
@@ -169,20 +229,35 @@ def _divide(
         yield part
 
 
-def find_family(holding: Holding) -> Family:
-    tensor = find_global_tensor(holding)
-    held: dict[Cuts, list[tuple[int, int, list[int]]]] = {}
-    for cell, ranks in holding.cells:
-        known = held.setdefault(cell.coords, [])
-        if not cell.is_flat:
-            known.append((0, math.prod(cell.shape), ranks))
-    for (coords, first, last), ranks in holding.ranges:
-        held[coords].append((first, last, ranks))
-    parts = [
-        part
-        for coords, each in held.items()
-        for part in _divide(holding.names[0], *find_box(tensor.shape, tensor.degrees, coords), each)
+def _require_covered_once(
+    name: str, shape: Numbers, held: Mapping[Box, list[tuple[int, int, list[int]]]]
+) -> None:
+    if (index := find_miscovered(shape, held)) is None:
+        return
+    found = [
+        f"rank {spans[0][2][0]} holds {box[1]} from {box[0]}"
+        for box, spans in held.items()
+        if contains(box, index)
     ]
+    if found:
+        raise CheckpointError(
+            f"parts of {name!r} overlap at {index}, but are not the same box: {found[0]}, and "
+            f"{found[1]}"
+        )
+    raise CheckpointError(
+        f"no rank holds the element {index} of {name!r}, whose full shape is {shape}"
+    )
+
+
+def find_family(holding: Holding) -> Family:
+    name, tensor = holding.names[0], find_global_tensor(holding)
+    stating = next((ranks for cell, ranks in holding.cells if cell.whole is not None), None)
+    where = f"the entry of rank {stating[0]}" if stating else "all"
+    held: dict[Box, list[tuple[int, int, list[int]]]] = {}
+    for region, ranks in find_regions(holding, tensor.shape, where):
+        held.setdefault(region[:2], []).append((*region[2:], ranks))
+    _require_covered_once(name, tensor.shape, held)
+    parts = [part for box, spans in held.items() for part in _divide(name, *box, spans)]
     return Family(holding.names, tensor, parts)
 
 

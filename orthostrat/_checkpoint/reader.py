@@ -47,21 +47,21 @@ _OFFSET_BYTES = 8
 _INDEX_BUFFER_BYTES = 128 << 10
 
 
-def _unusable(path: str, reason: object) -> CheckpointError:
+def unusable(path: str, reason: object) -> CheckpointError:
     return CheckpointError(f"the checkpoint's file {path!r} cannot be used: {reason}")
 
 
-def _open_plain_file(path: str) -> int:
+def open_plain_file(path: str) -> int:
     """Opens only a regular file: a link could leave the folder, and a pipe would block."""
     try:
         file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError as error:
         if error.errno != errno.ELOOP:
             raise
-        raise _unusable(path, "it is a symbolic link; copy the folder with cp -rL") from None
+        raise unusable(path, "it is a symbolic link; copy the folder with cp -rL") from None
     if not stat.S_ISREG(os.fstat(file).st_mode):
         os.close(file)
-        raise _unusable(path, "it is not a regular file")
+        raise unusable(path, "it is not a regular file")
     return file
 
 
@@ -77,7 +77,7 @@ def _open_index_file(folder: str, path: str) -> int:
     earlier = None
     while True:
         try:
-            return _open_plain_file(path)
+            return open_plain_file(path)
         except NotADirectoryError:
             raise NotADirectoryError(errno.ENOTDIR, "a checkpoint is a folder", folder) from None
         except FileNotFoundError:
@@ -85,7 +85,7 @@ def _open_index_file(folder: str, path: str) -> int:
         if not _had_index(names):
             raise FileNotFoundError(errno.ENOENT, "there is no checkpoint", folder)
         if names == earlier:  # Otherwise a first save may just have committed.
-            raise _unusable(path, "it is missing, so a save or a copy did not finish")
+            raise unusable(path, "it is missing, so a save or a copy did not finish")
         earlier = names
 
 
@@ -96,7 +96,7 @@ def open_index(folder: str) -> Index:
         try:
             return index_format.read_index(file)
         except (ValueError, RecursionError) as error:
-            raise _unusable(path, error) from None
+            raise unusable(path, error) from None
 
 
 def is_replaced(folder: str, index: Index) -> bool:
@@ -127,17 +127,18 @@ def is_being_read(folder: str, files: Collection[str]) -> bool:
     return False
 
 
-class _Located(NamedTuple):
+class Located(NamedTuple):
     """Where one part lies of each of a selection's tensors, packed as C reads it."""
 
     part: Part
     offsets: bytes
     checksums: bytes
+    """Empty if the file has none."""
 
-    def of_tensor(self, number: int) -> "_Located":
+    def of_tensor(self, number: int) -> "Located":
         size = len(self.checksums) * _OFFSET_BYTES // len(self.offsets)
         offset = self.offsets[number * _OFFSET_BYTES : (number + 1) * _OFFSET_BYTES]
-        return _Located(self.part, offset, self.checksums[number * size : (number + 1) * size])
+        return Located(self.part, offset, self.checksums[number * size : (number + 1) * size])
 
 
 class Selection(NamedTuple):
@@ -148,7 +149,7 @@ class Selection(NamedTuple):
     wanted: Region
     parts: list[Part]
     """The saved parts that may intersect the region."""
-    located: list[_Located]
+    located: list[Located]
     """Filled by `Reader.locate`."""
 
     @property
@@ -171,6 +172,10 @@ def select(index: Index, names: Sequence[str], wanted: Region) -> Iterator[Selec
 
 
 class Reader:
+    """Reads the files that an index of ours lists."""
+
+    has_checksums = True
+
     def __init__(self, folder: str, index: Index) -> None:
         self._folder, self.index = folder, index
         self._open: dict[str, int] = {}
@@ -194,9 +199,22 @@ class Reader:
         is_local = os.major(os.stat(self._folder).st_dev) != 0
         if files and (len(files) > _MOST_OPEN_FILES or not is_local):
             with contextlib.suppress(OSError):
-                self._lock = _open_plain_file(os.path.join(self._folder, min(self.index.files)))
+                self._lock = open_plain_file(os.path.join(self._folder, min(self.index.files)))
                 fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         self.check_files(files)
+
+    def list_names(self) -> Iterable[str]:
+        return self.index.tensors
+
+    def is_outdated(self) -> bool:
+        """Whether the path leads to other content by now, which is worth another attempt."""
+        return is_replaced(self._folder, self.index)
+
+    def require_current(self) -> None:
+        """Called once all ranks hold their files. Our files never change under one name."""
+
+    def require_unchanged(self) -> None:
+        """Called after the last read. In our files, the checksums have shown any change."""
 
     def check_files(self, names: Iterable[str]) -> None:
         """Checks that the files exist and have the length that the index states."""
@@ -247,7 +265,7 @@ class Reader:
                     raise
             if damage:
                 name = selection.names[damage[0]]
-                raise _unusable(self._path(part.file), f"reading {name!r}: {damage[1]}")
+                raise unusable(self._path(part.file), f"reading {name!r}: {damage[1]}")
 
     def _path(self, name: str) -> str:
         return os.path.join(self._folder, name)
@@ -256,18 +274,21 @@ class Reader:
         if name not in self._open:
             if len(self._open) == _MOST_OPEN_FILES:
                 os.close(self._open.popitem()[1])
-            path = self._path(name)
-            try:
-                file = _open_plain_file(path)
-            except FileNotFoundError:
-                raise _unusable(path, "it is missing") from None
-            found, expected = os.fstat(file).st_size, self.index.files[name].bytes
-            if found != expected:
-                os.close(file)
-                fault = "cut short" if found < expected else "too long"
-                raise _unusable(path, f"it is {fault}: it has {found:,} bytes, not {expected:,}")
-            self._open[name] = file
+            self._open[name] = self._open_file(name)
         return self._open[name]
+
+    def _open_file(self, name: str) -> int:
+        path = self._path(name)
+        try:
+            file = open_plain_file(path)
+        except FileNotFoundError:
+            raise unusable(path, "it is missing") from None
+        found, expected = os.fstat(file).st_size, self.index.files[name].bytes
+        if found != expected:
+            os.close(file)
+            fault = "cut short" if found < expected else "too long"
+            raise unusable(path, f"it is {fault}: it has {found:,} bytes, not {expected:,}")
+        return file
 
     def _read_header(self, file: int, expected: File) -> tuple[int, dict[str, Any]]:
         length = int.from_bytes(os.pread(file, LENGTH_BYTES, 0), "little")
@@ -298,8 +319,8 @@ class Reader:
                         raise ValueError("it has the wrong number of checksums")
                     offsets.append(data_start + begin)
                     checksums.append(sums)
-                selection.located.append(_Located(part, offsets.tobytes(), b"".join(checksums)))
+                selection.located.append(Located(part, offsets.tobytes(), b"".join(checksums)))
         except KeyError as error:
-            raise _unusable(path, f"reading {name!r}: its header lacks {error}") from None
+            raise unusable(path, f"reading {name!r}: its header lacks {error}") from None
         except (TypeError, ValueError, RecursionError) as error:
-            raise _unusable(path, f"reading {name!r}: {error}") from None
+            raise unusable(path, f"reading {name!r}: {error}") from None

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 from orthostrat import _core
-from orthostrat._core import Group, OrthogonalStrategy, ParallelContext
+from orthostrat._core import Group, Layout, OrthogonalStrategy, ParallelContext
+from orthostrat._errors import StrategyError
+from orthostrat._placement import find_box, find_cell
 
 
 def _require_group(group: object) -> None:
@@ -16,20 +18,25 @@ def _require_group(group: object) -> None:
 
 
 def batch_rows(
-    context: ParallelContext, rows: SupportsIndex, group: Group | OrthogonalStrategy
+    context: ParallelContext, rows: SupportsIndex, group: Group | OrthogonalStrategy | Layout
 ) -> slice:
     if isinstance(rows, bool) or not hasattr(rows, "__index__"):
         raise TypeError(f"rows must be the number of rows, not {type(rows).__name__}")
     if (rows := operator.index(rows)) < 0:
         raise ValueError(f"rows must be at least 0, not {rows}")
-    if isinstance(group, OrthogonalStrategy):
-        group = group.group("dp")
-    _require_group(group)
+    if isinstance(group, Layout):
+        if "dp" not in group.names:
+            raise StrategyError(f"{group!r} has no axis 'dp'; pass the group that splits the batch")
+        degrees, coords = find_cell(("dp",), group, _core.get_rank())
+    else:
+        if isinstance(group, OrthogonalStrategy):
+            group = group.group("dp")
+        _require_group(group)
+        degrees, coords = ((group.nranks,),), ((group.rank,),)
     if context.full_batch:
         return slice(0, rows)
-    each, more = divmod(rows, group.nranks)
-    start = group.rank * each + min(group.rank, more)
-    return slice(start, start + each + (group.rank < more))
+    (start,), (count,) = find_box((rows,), degrees, coords)
+    return slice(start, start + count)
 
 
 class _Replica(NamedTuple):

@@ -219,7 +219,13 @@ def save_strategy(
 
     def describe() -> dict[str, Any]:
         entries = read_entries(tensors, participants, is_written=False)
-        placed.update((name, (each.placement, each.layout)) for name, each in entries.items())
+        for name, entry in entries.items():
+            if entry.placement is None:
+                raise TypeError(
+                    f"tensors[{name!r}]: a strategy file holds placements, which a Part or a "
+                    "DTensor lacks; pass (tensor, placement)"
+                )
+            placed[name] = entry.placement, entry.layout
         return entries
 
     def write() -> None:

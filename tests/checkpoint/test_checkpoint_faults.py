@@ -211,7 +211,7 @@ def test_what_the_checkpoint_does_not_hold_is_named(saved):
     ("tensors", "extra", "error", "text"),
     [
         ([], None, TypeError, "tensors must map names to entries"),
-        ({"w": np.zeros(2)}, None, TypeError, r"tensors\['w'\]: it must be \(tensor, placement\)"),
+        ({"w": (np.zeros(2),)}, None, TypeError, r"tensors\['w'\]: it must be a tensor, a Part"),
         ({"w": ([1.0], (None,))}, None, TypeError, r"tensors\['w'\]"),
         ({"w": (np.zeros(2), "dp")}, None, TypeError, "placement must be a tuple"),
         ({"w": (np.zeros(2), ())}, None, StrategyError, "an entry for each of 1 dimensions"),

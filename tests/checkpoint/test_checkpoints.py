@@ -2,8 +2,6 @@
 
 import math
 import random
-import re
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +11,7 @@ from support.backends import on_backends
 from support.checkpoints import (
     ALONE,
     assert_holds,
+    bytes_read,
     cut,
     leftovers,
     noise,
@@ -234,10 +233,6 @@ def test_a_save_and_a_load_follow_the_current_stream(backend, tmp_path):
         assert tensor.numpy().tolist() == [7] * 4
 
 
-def bytes_read():
-    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
-
-
 @pytest.mark.parametrize("placement", [("mp", None), (None, "mp")])
 def test_a_rank_reads_only_its_share(placement, tmp_path):
     whole, layout = noise((16, 1 << 16)), Layout({"mp": 16})
@@ -296,9 +291,8 @@ def test_torch_parameters_are_saved_and_loaded(tmp_path):
         model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 2), torch.nn.BatchNorm2d(4)).bfloat16()
         models.append(model.to(memory_format=torch.channels_last) if seed else model)
     states = [model.state_dict(keep_vars=True) for model in models]
-    entries = [{name: (t, (None,) * t.ndim) for name, t in state.items()} for state in states]
-    save_sharded(tmp_path, entries[0], layout)
-    load_sharded(tmp_path, entries[1], layout)
+    save_sharded(tmp_path, states[0], layout)
+    load_sharded(tmp_path, states[1], layout)
     assert all(torch.equal(states[0][name], states[1][name]) for name in states[0])
     with pytest.raises(ValueError, match=r"tensors\['0.bias'\]: .*meta"):
         load_sharded(tmp_path, {"0.bias": (torch.empty(4, device="meta"), (None,))}, layout)

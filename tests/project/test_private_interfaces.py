@@ -52,6 +52,7 @@ ATTRIBUTES = {
         ProcessGroup._set_group_name ProcessGroup._set_group_desc Backend.backend_type_map
         _unregister_process_group _world.pg_to_tag _world.tags_to_pg
         ReduceOp.__getstate__ default_pg_timeout _set_pg_timeout""",
+    "torch.distributed.tensor": "DTensor._local_tensor DTensor._spec",
     "torch.distributed.algorithms.ddp_comm_hooks.default_hooks": "allreduce_hook",
     "paddle": "Tensor._is_initialized",
     "paddle.base": """core.TCPStore core.create_or_get_global_tcp_store core.default_cpu_generator
@@ -97,6 +98,7 @@ MENTIONS = {
         _step_supports_amp_scaling""",
     "torch.fx.experimental.proxy_tensor": "tracer graph",
     "torch._dynamo.eval_frame": "_orig_mod",
+    "torch.distributed.tensor.placement_types": "split_factor",
     "torch.distributed.checkpoint._async_process_executor": "Process target init_process_group",
     "paddle.device": paddle_private.INNER_STREAM,
     "paddle.distributed.communication.batch_isend_irecv": "_start_coalescing _end_coalescing",

@@ -139,7 +139,7 @@ def test_full_batch_decides_the_rows(rank):
     strategy = build("hybrid_parallel", mp=2)
     for rows in (0, 2, 9, 11):
         batch = np.arange(rows)
-        for among in (strategy, strategy.group("dp")):
+        for among in (strategy, strategy.layout, strategy.group("dp")):
             own = batch[ParallelContext().batch_rows(rows, among)]
             assert own.tolist() == np.array_split(batch, 3)[rank // 2].tolist()
             assert ParallelContext(full_batch=True).batch_rows(rows, among) == slice(0, rows)
@@ -153,6 +153,7 @@ def test_batch_rows_refuses_what_is_no_count_or_no_group_of_this_rank():
         (-1, world, ValueError, "at least 0"),
         (4, "dp", TypeError, "must be a Group, not str"),
         (4, orthostrat.new_group([1]), ValueError, "not a member"),
+        (4, orthostrat.Layout({"tp": 2}), StrategyError, "has no axis 'dp'"),
     ]:
         with pytest.raises(error, match=text):
             batch_rows(rows, group)

@@ -3,6 +3,8 @@
 import errno
 import hashlib
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 
@@ -35,6 +37,27 @@ def cut(whole, placement, layout, rank):
         for axis in entry if isinstance(entry, tuple) else filter(None, [entry]):
             whole = np.array_split(whole, degrees[axis], dimension)[coords[axis]]
     return whole.copy()
+
+
+def box_of(start, shape):
+    return (*(slice(at, at + length) for at, length in zip(start, shape, strict=True)), ...)
+
+
+def random_boxes(rng, shape, count):
+    """Starts and shapes that cover a tensor once, and form no grid. A scalar's are all the same."""
+    boxes = [((0,) * len(shape), tuple(shape))]
+    while shape and len(boxes) < count:
+        start, size = boxes.pop(rng.randrange(len(boxes)))
+        k = rng.randrange(len(shape))
+        at = rng.randint(0, size[k])
+        for skipped, length in ((0, at), (at, size[k] - at)):
+            moved = (*start[:k], start[k] + skipped, *start[k + 1 :])
+            boxes.append((moved, (*size[:k], length, *size[k + 1 :])))
+    return boxes if shape else boxes * count
+
+
+def bytes_read():
+    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
 
 
 def uncut(arrays):

@@ -254,7 +254,10 @@ def test_bad_arguments_are_named():
         device_mesh(elsewhere)
     with pytest.raises(ValueError, match="not 'mps'"):
         device_mesh(elsewhere, "mps")
-    for function in (device_mesh, mesh_layout, process_group):
+    assert device_mesh(Layout({"a": 4, "b": 2})).get_coordinate()[0] == 2
+    with pytest.raises(TypeError, match="or a Layout, not dict"):
+        device_mesh({"a": 8})
+    for function in (mesh_layout, process_group):
         with pytest.raises(TypeError, match="not Layout"):
             function(elsewhere.layout)
     dist.destroy_process_group()

@@ -5,6 +5,7 @@
 #include "checkpoint/packing.h"
 #include "checkpoint/strided.h"
 #include "device/device.h"
+#include "op/convert.h"
 #include "python/errors.h"
 #include "python/tensor/view.h"
 
@@ -191,6 +192,58 @@ static PyObject *get_is_plain(PyObject *self, void *Py_UNUSED(closure))
     return PyBool_FromLong(is_plain((tensor_bytes *)self));
 }
 
+static PyObject *get_address(PyObject *self, void *Py_UNUSED(closure))
+{
+    return PyLong_FromVoidPtr(((tensor_bytes *)self)->data);
+}
+
+static PyObject *get_arrangement(PyObject *object, void *Py_UNUSED(closure))
+{
+    const tensor_bytes *self = (tensor_bytes *)object;
+    const Py_ssize_t steps = self->contiguous ? 0 : self->ndim;
+    return Py_BuildValue("iy#", self->device, (const char *)(self->dims + self->ndim),
+                         steps * (Py_ssize_t)sizeof(int64_t));
+}
+
+/* An "O&" converter. */
+static int read_float_type(PyObject *name, ost_dtype *dtype)
+{
+    for (ost_type type = OST_FLOAT16; PyUnicode_Check(name) && type <= OST_FLOAT64; type++) {
+        *dtype = ost_dtype_of(type);
+        if (PyUnicode_CompareWithASCIIString(name, ost_dtype_name(*dtype).text) == 0)
+            return 1;
+    }
+    PyErr_Format(PyExc_ValueError, "there is no cast for %R", name);
+    return 0;
+}
+
+static PyObject *cast(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer from, to;
+    ost_dtype from_type, to_type;
+    if (!PyArg_ParseTuple(args, "y*O&w*O&", &from, read_float_type, &from_type, &to,
+                          read_float_type, &to_type))
+        return NULL;
+    const ost_conversion conversion = {.to = to.buf,
+                                       .from = from.buf,
+                                       .count = (size_t)from.len / from_type.size,
+                                       .to_type = to_type.type,
+                                       .from_type = from_type.type};
+    const bool fits = conversion.count * to_type.size == (size_t)to.len;
+    if (fits) {
+        PyThreadState *saved = PyEval_SaveThread();
+        ost_convert_all(&conversion, 1, 1);
+        PyEval_RestoreThread(saved);
+    } else {
+        PyErr_SetString(PyExc_ValueError, "a cast needs equally many elements on each side");
+    }
+    PyBuffer_Release(&from);
+    PyBuffer_Release(&to);
+    return fits ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyMethodDef functions[] = {{"_cast", cast, METH_VARARGS, NULL}, {0}};
+
 static PyMethodDef methods[] = {
     {"read_into", read_into, METH_VARARGS,
      "read_into($self, start, packed, /)\n--\n\nFill a buffer with the elements from start on."},
@@ -202,6 +255,8 @@ static PyMethodDef methods[] = {
 static PyGetSetDef attributes[] = {
     {"dtype", get_dtype, NULL, "The element type's name, such as 'float32'.", NULL},
     {"shape", get_shape, NULL, NULL, NULL},
+    {"address", get_address, NULL, "That of its first element.", NULL},
+    {"arrangement", get_arrangement, NULL, "Its device, and its steps as bytes.", NULL},
     {"is_plain", get_is_plain, NULL, "Whether it is contiguous CPU memory, and so a buffer.", NULL},
     {0},
 };
@@ -220,5 +275,5 @@ int ost_py_add_tensor_bytes(PyObject *module)
                         .basicsize = sizeof(tensor_bytes),
                         .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE,
                         .slots = slots};
-    return ost_py_add_type(module, &spec, NULL) ? 0 : -1;
+    return ost_py_add_type(module, &spec, NULL) ? PyModule_AddFunctions(module, functions) : -1;
 }

@@ -228,7 +228,7 @@ static PyObject *conclude(ost_read_result result)
 }
 
 /* Reads a (file, offsets, checksums, element size, region) and a region. The offsets are bytes that
- * hold an int64 for each part. */
+ * hold an int64 for each part. The checksums are empty if the file has none. */
 static int read_sides(PyObject *given, PyObject *wanted_region, ost_saved_parts *parts,
                       ost_region *wanted)
 {
@@ -249,9 +249,10 @@ static int read_sides(PyObject *given, PyObject *wanted_region, ost_saved_parts 
     if (wanted->ndim != parts->region.ndim)
         return refuse("number of dimensions");
     const size_t blocks = ost_checksum_count(bytes_of(&parts->region, parts->element_bytes));
-    if ((size_t)PyBytes_GET_SIZE(sums) / parts->count != blocks * sizeof(uint32_t))
+    const size_t sum_bytes = (size_t)PyBytes_GET_SIZE(sums);
+    if (sum_bytes && sum_bytes / parts->count != blocks * sizeof(uint32_t))
         return refuse("number of checksums");
-    parts->checksums = PyBytes_AS_STRING(sums);
+    parts->checksums = sum_bytes ? PyBytes_AS_STRING(sums) : NULL;
     return 0;
 }
 
