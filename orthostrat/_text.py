@@ -10,6 +10,18 @@ def counted(count: int, noun: str, ending: str = "s") -> str:
     return f"{count:,} {noun}{ending * (count != 1)}"
 
 
+def format_bytes(size: int) -> str:
+    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if size >= unit:
+            return f"{size / unit:,.1f} {name}"
+    return f"{size} B"
+
+
+def escaped(line: str) -> str:
+    """Names come from files and programs, and must not control the terminal or start a line."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
+
+
 def format_ranks(ranks: Iterable[int], count: int | None = None, most: int = _MOST_LISTED) -> str:
     """Such as `ranks 0, 2 and 5 more`. `count` is the total, if `ranks` has only the first few."""
     listed = sorted(ranks)

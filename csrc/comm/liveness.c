@@ -11,6 +11,8 @@ static const int64_t DEATH_GRACE = 200 * OST_MILLISECOND;
 static const int64_t SLOWEST_STORE = 3 * OST_SECOND;
 static const char CLOSED[] = "closed the group, or shut down,";
 
+_Atomic int64_t ost_longest_timeout = INT64_MAX;
+
 static ost_peer_state state_of(const ost_link *link, int32_t member)
 {
     const int32_t rank = link->members[member].rank;
@@ -219,7 +221,9 @@ bool ost_liveness_is_overdue(const ost_request *request, int64_t due_at, int64_t
 ost_status ost_liveness_inspect(ost_link *link, const ost_request *request, int64_t now,
                                 ost_error *cause)
 {
-    const int64_t due_at = request->stalled_since + request->timeout;
+    const int64_t longest = ost_longest_timeout;
+    const int64_t timeout = request->timeout < longest ? request->timeout : longest;
+    const int64_t due_at = request->stalled_since + timeout;
     if (link->kind != OST_LINK_NO_RENDEZVOUS) {
         if (link->size > 1 && !link->transport)
             OST_TRY(ost_peers_check(link->comm->job->peers, cause));
@@ -237,7 +241,7 @@ ost_status ost_liveness_inspect(ost_link *link, const ost_request *request, int6
     if (!ost_liveness_is_overdue(request, due_at, now) ||
         ost_remote_query_is_pending(request, due_at, now))
         return OST_OK;
-    ost_liveness_describe_timeout(link, request, request->timeout, cause);
+    ost_liveness_describe_timeout(link, request, timeout, cause);
     return OST_ERR_TIMEOUT;
 }
 

@@ -6,6 +6,10 @@
 
 #include "comm/link.h"
 
+/* No request of this process waits longer, whatever its own timeout. A signal handler may set it.
+ */
+extern _Atomic int64_t ost_longest_timeout;
+
 /* Fails if an awaited member is gone or cannot be reached, or if the request is overdue. */
 OST_CHECKED ost_status ost_liveness_inspect(ost_link *link, const ost_request *request, int64_t now,
                                             ost_error *cause);

@@ -90,19 +90,6 @@ void ost_record_call_posted(const ost_link *link, ost_request *request)
         enter(request, link, &request->call, false);
 }
 
-static size_t count_elements(const ost_op *op)
-{
-    const bool sends = ost_op_sends(op, op->position);
-    const ost_span *span = sends ? &op->send : &op->recv;
-    const ost_side_rule rule = sends ? ost_rules[op->kind].send : ost_rules[op->kind].recv;
-    if (!span->parts)
-        return rule.parted ? span->count * (size_t)op->size : span->count;
-    size_t count = 0;
-    for (int32_t member = 0; member < op->size; member++)
-        count += span->parts[member].count;
-    return count;
-}
-
 static void add_late_arrivals(const ost_link *link, const ost_request *request)
 {
     ost_comm *comm = link->comm;
@@ -128,7 +115,7 @@ OUT_OF_LINE static void update_totals(const ost_link *link, const ost_request *r
     ost_comm *comm = link->comm;
     if (!request->compare_only) {
         comm->totals.calls++;
-        comm->totals.bytes += count_elements(&request->op) * request->op.dtype.size;
+        comm->totals.bytes += ost_op_count_elements(&request->op) * request->op.dtype.size;
     }
     const uint64_t unrecovered_failure = link->record->unrecovered_failure;
     if (unrecovered_failure && request->ordinal >= unrecovered_failure)

@@ -34,3 +34,16 @@ const ost_rule ost_rules[OST_KIND_COUNT] = {
     [OST_ALL_GATHER_OBJECT] = {"all_gather_object", OST_ALL_GATHER, .send = WHOLE(OST_EVERYONE),
                                .recv = PARTED(OST_EVERYONE)},
 };
+
+size_t ost_op_count_elements(const ost_op *op)
+{
+    const bool sends = ost_op_sends(op, op->position);
+    const ost_span *span = sends ? &op->send : &op->recv;
+    const ost_side_rule rule = sends ? ost_rules[op->kind].send : ost_rules[op->kind].recv;
+    if (!span->parts)
+        return rule.parted ? span->count * (size_t)op->size : span->count;
+    size_t count = 0;
+    for (int32_t member = 0; member < op->size; member++)
+        count += span->parts[member].count;
+    return count;
+}

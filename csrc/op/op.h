@@ -128,6 +128,9 @@ static inline size_t ost_op_count(const ost_op *op)
                                           : ost_op_recv_part(op, op->position).count;
 }
 
+/* The elements of all this rank's inputs, or of its outputs if it has no input. */
+size_t ost_op_count_elements(const ost_op *op);
+
 static inline bool ost_op_is_of_objects(const ost_op *op)
 {
     return op->method == OST_BROADCAST_OBJECT || op->method == OST_ALL_GATHER_OBJECT;

@@ -32,6 +32,7 @@ int ost_py_add_job(PyObject *module);
 int ost_py_add_join(PyObject *module);
 int ost_py_add_layout(PyObject *module);
 int ost_py_add_nccl(PyObject *module);
+int ost_py_add_observer(PyObject *module);
 int ost_py_add_pipeline_group(PyObject *module);
 int ost_py_add_planner(PyObject *module);
 int ost_py_add_rank_table(PyObject *module);

@@ -1,8 +1,4 @@
-"""`orthostrat run`: starts a script on several ranks of this host.
-
-The process that the user started only passes signals to a supervisor, which it forks into a
-session of its own. Whichever of the two is killed, the other is left to clean up.
-"""
+"""`orthostrat run`: starts a script on several ranks of this host."""
 
 import argparse
 import math
@@ -10,6 +6,7 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Callable
 from functools import partial
 
 from orthostrat._launch import processes
@@ -18,7 +15,8 @@ from orthostrat._launch.supervisor import (
     MAX_RANKS,
     Rank,
     Supervisor,
-    forwarded_signals,
+    finish_output,
+    in_own_session,
     rank_environments,
 )
 from orthostrat._paths import user_path
@@ -36,10 +34,10 @@ def rank_count(text: str) -> int:
     return int(text)
 
 
-def _size_option(text: str) -> int:
+def _size_option(read: Callable[[str], int], text: str) -> int:
     if text == "p":  # argparse reads mpiexec's -np as -n with this value.
         raise argparse.ArgumentTypeError("write -n N, not -np N")
-    return rank_count(text)
+    return read(text)
 
 
 def _refuse_size_option(text: str) -> NoReturn:
@@ -55,6 +53,19 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"must be a number of seconds, not {text!r}")
 
 
+def add_size_option(parser: argparse.ArgumentParser, read: Callable[[str], int]) -> None:
+    add, size = parser.add_argument, partial(_size_option, read)
+    add("-n", dest="size", metavar="N", type=size, required=True, help="number of ranks")
+    for name in ("--nproc-per-node", "--nproc_per_node", "--np", "--ntasks"):  # Other launchers'.
+        add(name, type=_refuse_size_option, help=argparse.SUPPRESS)
+
+
+def add_script_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    add("script", nargs=argparse.REMAINDER, help="the script, then its own arguments")
+
+
 def add_parser(commands: Any) -> None:
     """Add the `run` subcommand."""
     parser = commands.add_parser(
@@ -65,9 +76,7 @@ def add_parser(commands: Any) -> None:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("-n", dest="size", metavar="N", type=_size_option, required=True, help="number of ranks")
-    for name in ("--nproc-per-node", "--nproc_per_node", "--np", "--ntasks"):  # Other launchers'.
-        add(name, type=_refuse_size_option, help=argparse.SUPPRESS)
+    add_size_option(parser, rank_count)
     add(
         "--torch-backend",
         action="store_true",
@@ -88,21 +97,21 @@ def add_parser(commands: Any) -> None:
         default=_GRACE_SECONDS,
         help="how long a rank that is told to stop has before it is killed (default: 10)",
     )
-    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    add("script", nargs=argparse.REMAINDER, help="the script, then its own arguments")
+    add_script_arguments(parser)
     parser.set_defaults(handler=partial(_run, parser))
 
 
-def _command(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[str]:
+def read_script(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[str]:
+    """Python's arguments: "-m" and a module, or "--" and a script; then its own arguments."""
     if options.module:
         # argparse ends -m's share at a "--", which belongs to the module.
-        return [sys.executable, "-m", *options.module, *options.script]
+        return ["-m", *options.module, *options.script]
     script = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not script:
         parser.error("give a script, or -m and a module")
     if not os.path.exists(script[0]):
         parser.error(f"there is no file {script[0]!r}")
-    return [sys.executable, "--", *script]
+    return ["--", *script]
 
 
 class _ScriptSupervisor(Supervisor):
@@ -148,22 +157,22 @@ class _ScriptSupervisor(Supervisor):
                 self.forwarder.say(f"orthostrat: {exited} exited with code 0, perhaps too early")
             if stopped := [r.number for r in self.ranks if r.code and r not in self.failures]:
                 self.forwarder.say(f"orthostrat: stopped {format_ranks(stopped, most=MAX_RANKS)}")
-        return _shell_code(first.code or 1)
+        return processes.shell_code(first.code or 1)
 
 
 def _was_stopped(rank: Rank) -> bool:
     return rank.code in (-signal.SIGTERM, -signal.SIGKILL) and rank.told_to_stop
 
 
-def _shell_code(code: int) -> int:
-    return code if code >= 0 else 128 - code
+def script_environ(size: int) -> dict[str, str]:
+    """This process's environment, with the defaults for a script on `size` ranks."""
+    threads = str(max(1, processes.usable_cores() // size))
+    # Ranks write to pipes, where Python would hold their output back for kilobytes.
+    return {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": threads, **os.environ}
 
 
 def _supervise(command: list[str], options: argparse.Namespace) -> int:
-    os.setsid()
-    # Ranks write to pipes, where Python would hold their output back for kilobytes.
-    environ = {"PYTHONUNBUFFERED": "1", **os.environ}
-    environ.setdefault("OMP_NUM_THREADS", str(max(1, processes.usable_cores() // options.size)))
+    environ = script_environ(options.size)
     if options.record is not None:
         environ["ORTHOSTRAT_RECORD_DIR"] = os.path.abspath(options.record)
     if options.torch_backend:
@@ -176,10 +185,7 @@ def _supervise(command: list[str], options: argparse.Namespace) -> int:
     except OSError as error:
         forwarder.say(f"orthostrat: cannot run {options.size} ranks: {error}")
         code = 1
-    # Only a slow reader can keep us now, and a signal should end that wait.
-    for number in forwarded_signals():
-        signal.signal(number, signal.SIG_DFL)
-    forwarder.finish()
+    finish_output(forwarder)
     return code
 
 
@@ -197,7 +203,7 @@ def _require_torch_plugin(parser: argparse.ArgumentParser) -> None:
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     if options.torch_backend:
         _require_torch_plugin(parser)
-    return _launch(_command(parser, options), options)
+    return _launch([sys.executable, *read_script(parser, options)], options)
 
 
 def launch(command: list[str], size: int) -> int:
@@ -214,27 +220,4 @@ def launch(command: list[str], size: int) -> int:
 
 
 def _launch(command: list[str], options: argparse.Namespace) -> int:
-    # A pipe must not be given the number of a standard stream that was closed.
-    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(spare, True)
-    os.close(spare)
-
-    signals = forwarded_signals()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    with processes.adopting_orphans():
-        supervisor = processes.fork(lambda: _supervise(command, options))
-
-        def forward(number: int, _: object) -> None:
-            os.kill(supervisor, number)
-            if number == signal.SIGTSTP:
-                os.kill(os.getpid(), signal.SIGSTOP)
-
-        for number in signals:
-            signal.signal(number, forward)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
-        # Leave it unreaped until no handler can signal its process id.
-        os.waitid(os.P_PID, supervisor, os.WEXITED | os.WNOWAIT)
-        for number in signals:
-            signal.signal(number, signal.SIG_IGN)
-        return _shell_code(os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1]))
+    return in_own_session(lambda: _supervise(command, options))

@@ -273,6 +273,17 @@ def find_caller(function: str) -> FrameType | None:
     return None
 
 
+def is_called_by_torch() -> bool:
+    """Whether a part of torch makes the running call, as opposed to the user through c10d."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if not module.startswith(("orthostrat.", _C10D, "torch.distributed.c10d_logger")):
+            return module.startswith("torch.")
+        frame = frame.f_back
+    return False
+
+
 # A partial, because every send and receive calls it and a second Python frame would cost time.
 find_batch_call = partial(find_caller, "batch_isend_irecv")
 """Returns an object that identifies the running call of `batch_isend_irecv`, or None."""

@@ -21,6 +21,8 @@ class _Default(float):
 
 
 DEFAULT_TIMEOUT = _Default(1800.0)
+ignores_backend = False
+"""Set in a rank of `orthostrat check`, which uses shared memory whatever the script asks for."""
 
 
 def variable(name: str) -> str | None:
@@ -42,7 +44,7 @@ def choose_backend(given: str | None) -> str | None:
     backend = given if given is not None else variable(source)
     if backend is not None and backend not in _BACKENDS:
         raise ValueError(f"{source} must be one of {', '.join(_BACKENDS)}, not {backend!r}")
-    return backend
+    return None if ignores_backend else backend
 
 
 def choose_timeout(given: float | None) -> float:

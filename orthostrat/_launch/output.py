@@ -30,10 +30,18 @@ class _Destination:
         self._write_bytes = _BACKLOG_BYTES if is_file else select.PIPE_BUF
         self._line_owner: object = None
         self._line_is_bar = self._at_line_start = False
+        self._status = b""
+
+    def set_status(self, text: bytes) -> None:
+        """Draw a line that the next text erases, unless another line is unfinished."""
+        if text != self._status and self._line_owner is None and not self.broken:
+            self.backlog += b"\r\x1b[K" + text
+            self._status = text
 
     def add(self, source: object, text: bytes | bytearray) -> None:
         if self.broken or not text:
             return
+        self.set_status(b"")
         if self._line_owner not in (None, source) and not self._is_redrawn_by(text):
             self.backlog += b"\n"
         self.backlog += text
@@ -64,6 +72,8 @@ class Source:
         self.descriptor, self.write_end = os.pipe()
         os.set_blocking(self.descriptor, False)
         self.closed = False
+        self.is_muted = False
+        """Only `tail` gets what comes."""
         self.tail = b""
         """The last few kilobytes that came."""
         self.show_at = math.inf
@@ -100,7 +110,8 @@ class Source:
 
     def show(self) -> None:
         """Pass on whatever is held back."""
-        self.destination.add(self, self._line)
+        if not self.is_muted:
+            self.destination.add(self, self._line)
         self._line.clear()
         self.show_at = math.inf
 
@@ -130,6 +141,12 @@ class OutputForwarder:
     def say(self, line: str) -> None:
         """Add a line of our own to stderr."""
         self._stderr.add(self, os.fsencode(line) + b"\n")
+
+    def set_status(self, line: str) -> None:
+        """Show progress on stderr's last line, if that is a terminal. "" erases it."""
+        if self._stderr.is_terminal:
+            columns = os.get_terminal_size(self._stderr.descriptor).columns or 80
+            self._stderr.set_status(line[: columns - 1].encode())
 
     def pump(self, until: float, wake_on: list[int]) -> None:
         """Wait for output to move, a descriptor to be readable or a time, and move what can be."""

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from orthostrat._launch.cpu_quota import limit_cores
+from orthostrat._launch.limits import limit_cores
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -107,3 +107,8 @@ def signal_name(number: int) -> str:
 def describe_exit(code: int) -> str:
     """What became of a process, from its exit code or negated signal."""
     return f"exited with code {code}" if code >= 0 else f"was killed by {signal_name(-code)}"
+
+
+def shell_code(code: int) -> int:
+    """An exit code or negated signal, as a shell reports it."""
+    return code if code >= 0 else 128 - code

@@ -1,4 +1,4 @@
-"""Starts the ranks of one job, watches them and ends them, for `orthostrat run` and for pytest."""
+"""Starts the ranks of one job, watches them and ends them, for the commands and for pytest."""
 
 import math
 import os
@@ -43,6 +43,49 @@ def forwarded_signals() -> list[int]:
     """The signals that we pass on to the ranks. Ignored ones, as under nohup, stay ignored."""
     signals = _ENDING_SIGNALS + _OTHER_SIGNALS
     return [number for number in signals if signal.getsignal(number) != signal.SIG_IGN]
+
+
+def in_own_session(supervise: Callable[[], int]) -> int:
+    """Fork `supervise` into a session of its own, pass signals on to it, and return its exit code.
+
+    Whichever of the two processes is killed, the other is left to clean up.
+    """
+
+    def main() -> int:
+        os.setsid()
+        return supervise()
+
+    # A pipe must not be given the number of a standard stream that was closed.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
+
+    signals = forwarded_signals()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    with processes.adopting_orphans():
+        supervisor = processes.fork(main)
+
+        def forward(number: int, _: object) -> None:
+            os.kill(supervisor, number)
+            if number == signal.SIGTSTP:
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+        for number in signals:
+            signal.signal(number, forward)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+        # Leave it unreaped until no handler can signal its process id.
+        os.waitid(os.P_PID, supervisor, os.WEXITED | os.WNOWAIT)
+        for number in signals:
+            signal.signal(number, signal.SIG_IGN)
+        return processes.shell_code(os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1]))
+
+
+def finish_output(forwarder: OutputForwarder) -> None:
+    """For a job that has ended. Only a slow reader can keep us now, and a signal ends that wait."""
+    for number in forwarded_signals():
+        signal.signal(number, signal.SIG_DFL)
+    forwarder.finish()
 
 
 def _free_port() -> int:

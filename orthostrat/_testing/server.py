@@ -12,7 +12,6 @@ import signal
 import socket
 import sys
 import time
-import warnings
 from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
@@ -20,8 +19,8 @@ from typing import NoReturn
 
 import pytest
 
-import orthostrat
 from orthostrat._launch import processes
+from orthostrat._launch.forking import can_fork
 from orthostrat._launch.output import OutputForwarder
 from orthostrat._launch.supervisor import Rank, Supervisor, rank_environments
 from orthostrat._pytest_plugin import IN_SERVER
@@ -86,27 +85,6 @@ class _TestSupervisor(Supervisor):
             self.fail(rank, lost_peer=False)
 
 
-def _can_fork() -> bool:
-    """Whether a fork of this process is as good as a new one."""
-    if orthostrat.is_initialized() or _has_opened_gpu():
-        return False
-    # Pools that can cope with a fork, such as OpenBLAS's, end their threads at the first one.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        os.waitpid(processes.fork(lambda: 0), 0)
-    for _ in range(20):  # A thread is listed for a moment after it has been joined.
-        if len(os.listdir("/proc/self/task")) == 1:
-            return True
-        time.sleep(0.001)
-    return False
-
-
-def _has_opened_gpu() -> bool:
-    """Even `torch.cuda.is_available()` initialises the driver, which no fork can then use."""
-    descriptors = Path("/proc/self/fd").iterdir()
-    return any(os.path.realpath(each).startswith("/dev/nvidia") for each in descriptors)
-
-
 class _Server:
     """Turns a pytest into a fork server or, given an assignment, into one rank."""
 
@@ -151,7 +129,7 @@ class _Server:
         session.config._tmp_path_factory.getbasetemp()  # type: ignore[attr-defined]
         if self._assignment:
             self._run_test(*self._assignment, self._channel)
-        self._forks = _can_fork()
+        self._forks = can_fork()
         gc.freeze()  # A collection in a rank would copy every page that holds an object.
         with socket.socket(fileno=self._channel) as channel, suppress(EOFError, ConnectionError):
             requests = channel.makefile("rb")

@@ -76,7 +76,7 @@ class TagChannels:
     def _sweep(self) -> None:
         """Forgets completed transfers that failed or that the program never waited for."""
         for work in list(self._unfinished):
-            if work.is_completed():
+            if work._poll() is not None:
                 self._forget(work)
         self._next_sweep = 2 * len(self._unfinished) + 1
 

@@ -188,7 +188,9 @@ class Work(torch.distributed.Work):
 
     def is_completed(self) -> bool:
         """A failed work counts as completed, as on Gloo; `wait` raises its error."""
-        outcome = self._poll()
+        if outcome := self._poll():
+            # Unlike `_poll`, this tells `orthostrat check` that the program has seen the end.
+            outcome = all(task.is_completed() for task in self._posted_tasks())
         return outcome is False or bool(outcome and all(each.is_set() for each in self.callbacks))
 
     def is_success(self) -> bool:

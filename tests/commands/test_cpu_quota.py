@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.processes import clean_environ, started
 
-from orthostrat._launch.cpu_quota import limit_cores
+from orthostrat._launch.limits import limit_cores
 
 V1 = "30 25 0:27 {root} {mount}/cpu,cpuacct rw shared:9 - cgroup cgroup rw,cpu,cpuacct\n"
 V2 = "31 25 0:28 {root} {mount}/unified rw - cgroup2 cgroup2 rw,nsdelegate\n"

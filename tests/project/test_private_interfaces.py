@@ -112,7 +112,8 @@ DOCUMENTED_MODULES = set(
 )
 UNDOCUMENTED_MODULES = {"paddle.base", *ATTRIBUTES} - DOCUMENTED_MODULES
 STANDARD_LIBRARY = {"_asdict", "_replace", "_fields", "_make", "_exit", "_flush_std_streams"}
-STANDARD_LIBRARY |= {"_args_from_interpreter_flags"}
+STANDARD_LIBRARY |= {"_args_from_interpreter_flags", "_run_exitfuncs", "_run_module_as_main"}
+STANDARD_LIBRARY |= {"_shutdown"}
 # Only the pytest plugin may use these.
 PYTEST = {"_tmp_path_factory", "_setupstate"}
 FRAME_INSPECTION = {"_getframe", "currentframe", "f_locals", "f_globals", "f_code", "gi_frame"}

@@ -8,7 +8,9 @@
 #include "python/collectives/blocking.h"
 #include "python/collectives/bypass.h"
 #include "python/collectives/in_flight.h"
+#include "python/collectives/observer.h"
 #include "python/collectives/staging.h"
+#include "python/collectives/task.h"
 #include "python/errors.h"
 #include "python/gil.h"
 #include "python/group/locality.h"
@@ -171,10 +173,8 @@ __attribute__((noinline)) static int dispatch_any(ost_py_work *const *works, siz
     return 0;
 }
 
-int ost_py_dispatch(ost_py_work *const *works, size_t count, bool sync)
+static inline int dispatch(ost_py_work *const *works, size_t count, bool sync)
 {
-    if (count == 0)
-        return 0;
     const ost_request *first = &works[0]->request;
     const void **entered = NULL;
     if (sync && ost_py_blocking_begin(works[0]->group, first->comm, first->op.method,
@@ -185,4 +185,15 @@ int ost_py_dispatch(ost_py_work *const *works, size_t count, bool sync)
                            : dispatch_any(works, count, sync);
     ost_py_blocking_end(entered);
     return result;
+}
+
+int ost_py_dispatch(ost_py_work *const *works, size_t count, bool sync)
+{
+    if (count == 0)
+        return 0;
+    const bool is_observed = ost_py_observer != NULL;
+    if (is_observed && ost_py_observe_post(works, count, sync, ost_py_task_new) < 0)
+        return -1;
+    const int result = dispatch(works, count, sync);
+    return is_observed ? ost_py_observe_return(result) : result;
 }

@@ -5,6 +5,7 @@
 #include "comm/launch.h"
 #include "device/device.h"
 #include "python/args.h"
+#include "python/collectives/observer.h"
 #include "python/errors.h"
 #include "python/gil.h"
 #include "python/job/job.h"
@@ -100,8 +101,12 @@ static int block_on(const task *self, size_t count, int64_t limit)
                                              "still open, or ended in an exception");
         return -1;
     }
+    const bool is_observed = ost_py_observer != NULL;
+    if (is_observed && ost_py_observe_wait(self->requests, count) < 0)
+        return -1;
     ost_error error;
-    return ost_py_check(await_requests(self, count, limit, &error), &error);
+    const int result = ost_py_check(await_requests(self, count, limit, &error), &error);
+    return is_observed ? ost_py_observe_return(result) : result;
 }
 
 static int order_current_stream(ost_py_work *work)
@@ -187,6 +192,9 @@ static PyObject *is_completed(PyObject *object, PyObject *Py_UNUSED(none))
     const task *self = (task *)object;
     if (!has_ended(self))
         Py_RETURN_FALSE;
+    /* It returns at once, and shows the observer that the program knows of the end. */
+    if (ost_py_observer && block_on(self, length_of(self), OST_FOREVER) < 0)
+        return NULL;
     const ost_request *failed = find_failed(self);
     ost_error error;
     if (failed && ost_py_check(ost_outcome(failed, &error), &error) < 0)
@@ -211,9 +219,14 @@ static PyObject *await_end(PyObject *object, PyObject *timeout)
     int64_t limit = OST_FOREVER;
     if (timeout != Py_None && ost_py_read_timeout(timeout, &limit) < 0)
         return NULL;
-    if (is_posted(self))
-        await_requests(self, count_on_host(self), limit, &(ost_error){0});
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    if (!is_posted(self))
+        Py_RETURN_NONE;
+    const bool is_observed = ost_py_observer != NULL;
+    if (is_observed && ost_py_observe_wait(self->requests, count_on_host(self)) < 0)
+        return NULL;
+    await_requests(self, count_on_host(self), limit, &(ost_error){0});
+    const int result = PyErr_Occurred() ? -1 : 0;
+    return (is_observed ? ost_py_observe_return(result) : result) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 /* The position of the member that a receive has received from, or None until it has succeeded. */

@@ -1,29 +1,18 @@
 """A rank's two tensors, which serve every size."""
 
-from contextlib import suppress
 from typing import NamedTuple
 
 from orthostrat import _core
 from orthostrat._cli.bench.workload import Workload
 from orthostrat._cli.options import UsageError
 from orthostrat._errors import BackendError
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from orthostrat._launch.limits import available_memory
 
 
 class Tensors(NamedTuple):
     tensor: _core._Buffer
     out: _core._Buffer
     on_gpu: bool
-
-
-def _available_bytes() -> int:
-    with open("/proc/meminfo") as lines:
-        available = next(int(line.split()[1]) << 10 for line in lines if "MemAvailable" in line)
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError), open(path) as limit:
-            available = min(available, int(limit.read()))
-    return available
 
 
 def _gibibytes(size: int) -> str:
@@ -35,7 +24,7 @@ def allocate(workload: Workload, on_gpu: bool, ranks_on_host: int) -> Tensors:
     dtype, counts = workload.dtype, workload.largest()
     need = sum(counts) * dtype.size
     # Linux would grant it all, and kill a rank once the pages were used.
-    if not on_gpu and need * ranks_on_host > (available := _available_bytes()):
+    if not on_gpu and need * ranks_on_host > (available := available_memory()):
         raise UsageError(
             f"--sizes: the tensors of {ranks_on_host} ranks take {_gibibytes(need * ranks_on_host)}"
             f", but their host has {_gibibytes(available)} available"

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from orthostrat._paths import user_path
+from orthostrat._text import escaped
 
 
 def add_parser(commands: Any) -> None:
@@ -25,16 +26,11 @@ def add_parser(commands: Any) -> None:
     parser.set_defaults(handler=_run)
 
 
-def _escaped(line: str) -> str:
-    """Names come from files and programs, and must not control the terminal or start a line."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
-
-
 def _run(options: argparse.Namespace) -> int:
     from orthostrat._cli.explain import findings, reader, timeline
 
     def say(line: str) -> None:
-        print(_escaped(line))
+        print(escaped(line))
 
     try:
         job = reader.read_job(options.folder, options.job, say)
@@ -44,6 +40,6 @@ def _run(options: argparse.Namespace) -> int:
             timeline.write(job, options.trace)
             say(f"Wrote the timeline to {options.trace}.")
     except (OSError, reader.NoRecordsError) as error:
-        print(f"orthostrat explain: {_escaped(str(error))}", file=sys.stderr)
+        print(f"orthostrat explain: {escaped(str(error))}", file=sys.stderr)
         return 1
     return 0
