@@ -6,6 +6,7 @@
 
 PyObject *ost_py_StrategyError;
 PyObject *ost_py_BackendError;
+void (*ost_py_before_raising)(void);
 static PyObject *CollectiveError, *MismatchError, *PeerLostError, *CollectiveTimeoutError;
 
 static PyObject **const CLASS_OF_STATUS[] = {
@@ -45,6 +46,8 @@ void ost_py_raise(const ost_error *error)
     /* Write the flight record now, since the exception may end the process. */
     if (error->status >= OST_ERR_BACKEND)
         ost_recorder_flush();
+    if (ost_py_before_raising)
+        ost_py_before_raising();
     /* A signal handler's exception, which is what interrupted the wait, takes precedence. */
     if (PyErr_Occurred())
         return;

@@ -31,4 +31,8 @@ static inline int ost_py_check(ost_status status, const ost_error *error)
     return -1;
 }
 
+/* NULL, or waits until a backend has let go of the tensors of failed calls, since whoever catches
+ * the exception may use them again. */
+extern void (*ost_py_before_raising)(void);
+
 #endif

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -25,6 +26,7 @@ from orthostrat import (
     get_group,
     new_group,
 )
+from orthostrat._job import gloo
 
 dist = pytest.importorskip("torch.distributed", reason="torch is not installed")
 
@@ -161,6 +163,28 @@ def test_a_timeout_names_the_missing_member_and_frees_the_tensor(join, tmp_path)
     (tmp_path / f"done{rank}").touch()
     orthostrat.shutdown()
     assert sys.getrefcount(tensor) == references
+
+
+@pytest.mark.ranks(2)
+def test_gloo_has_let_go_of_an_output_when_its_call_raises(join, tmp_path):
+    rank, world = join("ab"), get_group()
+    assert total(world) == 3
+    if rank == 1:
+        wait_for_ranks(tmp_path, [0])
+        return
+    abort, is_aborted = gloo.Context.abort, threading.Event()
+
+    def abort_slowly(context):
+        time.sleep(0.3)
+        abort(context)
+        is_aborted.set()
+
+    gloo.Context.abort = abort_slowly
+    with pytest.raises(CollectiveTimeoutError):
+        total(world._with_timeout(0.3))
+    assert is_aborted.is_set()
+    assert listening_ports() == []
+    (tmp_path / "done0").touch()
 
 
 @pytest.mark.ranks(2)

@@ -46,6 +46,7 @@ struct ost_gloo_connection {
     lane_state lanes[2];
     void (*on_closed)(void *);
     void *argument;
+    bool was_transferring; /* when it was closed */
 
     pthread_mutex_t lock; /* guards the rest; a leaf */
     pthread_cond_t changed;
@@ -53,7 +54,19 @@ struct ost_gloo_connection {
     ost_bell *bell; /* NULL once it is closed */
 };
 
-static _Atomic int closing;
+/* The connections that are being torn down, and those of them that were closed in a transfer. */
+static _Atomic int closing, aborting;
+
+/* A forked child has none of the threads that would end those teardowns. */
+static void forget_teardowns(void)
+{
+    closing = aborting = 0;
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, forget_teardowns);
+}
 
 /* Needs the lock. */
 static void finish(const ost_gloo_connection *connection, work_item *work, ost_status status)
@@ -256,10 +269,7 @@ static void *tear_down(void *argument)
     ost_gloo_connection *connection = argument;
     pthread_mutex_lock(&connection->lock);
     void *context = connection->context;
-    bool is_busy = connection->connecting.state == RUNNING;
-    for (size_t i = 0; i < OST_LENGTH(connection->lanes); i++)
-        is_busy |=
-            connection->lanes[i].work.state == RUNNING || connection->lanes[i].work.state == FAILED;
+    const bool is_busy = connection->connecting.state == RUNNING || connection->was_transferring;
     pthread_mutex_unlock(&connection->lock);
     if (context && is_busy)
         connection->binding->abort(context);
@@ -269,6 +279,7 @@ static void *tear_down(void *argument)
     if (connection->context)
         connection->binding->destroy(connection->context);
     connection->on_closed(connection->argument);
+    aborting -= connection->was_transferring;
     free_connection(connection);
     closing--;
     return NULL;
@@ -280,14 +291,33 @@ void ost_gloo_close(ost_gloo_connection *connection, void (*on_closed)(void *), 
     connection->argument = argument;
     pthread_mutex_lock(&connection->lock);
     connection->bell = NULL;
+    for (size_t i = 0; i < OST_LENGTH(connection->lanes); i++) {
+        const int state = connection->lanes[i].work.state;
+        connection->was_transferring |= state == RUNNING || state == FAILED;
+    }
     pthread_mutex_unlock(&connection->lock);
     pthread_cond_broadcast(&connection->changed);
     closing++;
+    aborting += connection->was_transferring;
     /* The binding takes the GIL, which the holder of a communicator's lock must not. So if there is
      * no thread to be had, the connection stays for good. */
     ost_error error;
-    if (ost_thread_start(NULL, "ost-gloo-close", tear_down, connection, &error) != OST_OK)
+    if (ost_thread_start(NULL, "ost-gloo-close", tear_down, connection, &error) != OST_OK) {
         closing--;
+        aborting -= connection->was_transferring;
+    }
+}
+
+bool ost_gloo_is_aborting(void)
+{
+    return aborting > 0;
+}
+
+void ost_gloo_await_aborts(void)
+{
+    const int64_t deadline = ost_now() + TEARDOWN_LIMIT;
+    while (ost_gloo_is_aborting() && ost_now() < deadline)
+        nanosleep(&(struct timespec){.tv_nsec = OST_MILLISECOND}, NULL);
 }
 
 static bool is_torn_down(void *deadline)

@@ -25,6 +25,11 @@ bool ost_gloo_probe(ost_gloo_connection *connection);
  * calls `on_closed`. */
 void ost_gloo_close(ost_gloo_connection *connection, void (*on_closed)(void *), void *argument);
 
+/* Whether Gloo may still write to the output of a call that has failed. */
+bool ost_gloo_is_aborting(void);
+/* Waits a bounded time for that to end. The abort takes the GIL, so the caller must not hold it. */
+void ost_gloo_await_aborts(void);
+
 /* As a backend's `await_teardown`. */
 bool ost_gloo_await_teardown(ost_waiter *waiter);
 

@@ -2,6 +2,7 @@
  * threads hold the GIL only inside these functions, and torch gives it up while Gloo waits. */
 #include "python/backends/backends.h"
 
+#include "backends/gloo/connection.h"
 #include "backends/gloo/gloo_backend.h"
 #include "backends/store/store.h"
 #include "python/errors.h"
@@ -92,9 +93,19 @@ static void destroy(void *context)
     leave(state, none, &(ost_error){0});
 }
 
+static void await_aborts(void)
+{
+    if (!ost_gloo_is_aborting())
+        return;
+    PyThreadState *saved = PyEval_SaveThread();
+    ost_gloo_await_aborts();
+    PyEval_RestoreThread(saved);
+}
+
 const ost_backend *ost_py_gloo_backend(void)
 {
     static const ost_gloo_binding BINDING = {create, connect_context, exchange, abort_context,
                                              destroy};
+    ost_py_before_raising = await_aborts;
     return ost_gloo_backend(&BINDING, &ost_store_backend);
 }
