@@ -2,12 +2,13 @@
 
 #include "op/reduce.h"
 
-enum { LINE = 64 };
+enum { LINE = 64, AHEAD = 1024 };
 
 void ost_copy_out_and_in(char *out, char *buffer, const char *in, size_t bytes)
 {
     size_t at = 0;
     for (; at + LINE <= bytes; at += LINE) {
+        __builtin_prefetch(in + at + AHEAD);
         memcpy(out + at, buffer + at, LINE);
         memcpy(buffer + at, in + at, LINE);
     }

@@ -25,6 +25,16 @@ typedef struct {
  */
 void ost_reduce(const ost_reduction *reduction);
 
+/* Starts to fetch a cache line that this core is about to write. */
+static inline void ost_prefetch_for_write(const void *address)
+{
+#if defined(__x86_64__)
+    __asm__("prefetchw (%0)" : : "r"(address)); /* the builtin needs a flag to mean this */
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 /* For buffers that do not overlap, or are the same. Where glibc's memcpy uses `rep movsb`, AMD's
  * Zen 3 runs it five times slower if the two addresses lie close modulo the page size. */
 static inline void ost_copy(char *to, const char *from, size_t bytes)

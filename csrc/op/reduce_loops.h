@@ -217,6 +217,35 @@ INLINE void reduce_block(ost_type type, ost_redop redop, const ost_reduction *re
         store(type, reduction->second_output + at + v * step, results[v]);
 }
 
+/* Intel's processors fetch ahead for loads, but hardly for stores. There, an output that is in
+ * memory or that another core has read is written up to 1.6 times as fast if it is prefetched.
+ * AMD's gain nothing, and lose between cores that share no cache. */
+INLINE bool prefetches_output(void)
+{
+#ifdef __x86_64__
+    return __builtin_cpu_is("intel");
+#else
+    return false;
+#endif
+}
+
+INLINE size_t reduce_blocks(ost_type type, ost_redop redop, const ost_reduction *reduction,
+                            size_t at)
+{
+    enum { LINE = 64, AHEAD = 1024 };
+    const size_t block = UNROLL * step_bytes(type);
+    const size_t prefetch_end = prefetches_output() ? reduction->bytes : 0;
+    for (; at + block <= reduction->bytes; at += block) {
+        if (at + AHEAD + block <= prefetch_end) {
+#pragma GCC unroll 4
+            for (size_t line = 0; line < block; line += LINE)
+                ost_prefetch_for_write(reduction->output + at + AHEAD + line);
+        }
+        reduce_block(type, redop, reduction, at, UNROLL);
+    }
+    return at;
+}
+
 INLINE lanes load_tail(ost_type type, const char *from, size_t bytes)
 {
     /* For a few scalars, such as a loss or a norm. Reading a vector straight after writing a part
@@ -249,19 +278,19 @@ INLINE void reduce_as(ost_type type, ost_redop redop, const ost_reduction *given
 {
     /* A local copy, so that the compiler need not reread it after every store. */
     const ost_reduction reduction = *given;
-    const size_t step = step_bytes(type);
     if (type >= OST_FLOAT16 && (redop == OST_SUM || redop == OST_AVG) &&
         reduction.input_count == 2) {
         /* As a constant, the commonest count leaves no inner loop, and no division. */
         ost_reduction pair = reduction;
         pair.input_count = 2;
         pair.inputs = (const char *[]){reduction.inputs[0], reduction.inputs[1]};
-        for (; at + UNROLL * step <= reduction.bytes; at += UNROLL * step)
-            reduce_block(type, redop, &pair, at, UNROLL);
+        at = reduce_blocks(type, redop, &pair, at);
     }
-    for (; at + UNROLL * step <= reduction.bytes; at += UNROLL * step)
-        reduce_block(type, redop, &reduction, at, UNROLL);
-#ifndef ONLY_BLOCKS
+#ifdef ONLY_BLOCKS
+    reduce_blocks(type, redop, &reduction, at);
+#else
+    at = reduce_blocks(type, redop, &reduction, at);
+    const size_t step = step_bytes(type);
     for (; at + step <= reduction.bytes; at += step)
         reduce_block(type, redop, &reduction, at, 1);
     /* As constants, the commonest sizes need no call to memcpy. */

@@ -97,7 +97,7 @@ class ProcessGroup(GroupBase):
         return work
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
-        tensor = only(tensors)
+        tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else only(tensors)
         # The commonest call takes a short cut, which halves its time. `_run` handles any refusal.
         if not (
             getattr(opts, "asyncOp", True) or opts.timeout > _UNSET or PROFILER_STATE[IS_PROFILING]

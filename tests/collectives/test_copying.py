@@ -51,3 +51,28 @@ def test_uneven_parts_are_right_on_both_sides_of_the_inline_limit():
         assert all(np.array_equal(received[a], sent[a][world.rank]) for a in range(3)), counts
         if seed % 3 == 0:  # Uses the slots, but not the pair buffers.
             world.broadcast(np.zeros(100_000, "uint8"), seed % 2)
+
+
+@pytest.mark.ranks(2)
+def test_a_pair_never_writes_to_a_buffer_that_is_still_being_read():
+    world, rng = orthostrat.get_group(), np.random.default_rng(0)
+    rank, (part, inline) = world.rank, orthostrat._core._shm_part_bytes(2)
+    sizes = [0, inline, inline + 1, 16384, 16385, 16384 + inline, 70_000, part, part + 1, 600_001]
+    data = [noise(member, max(sizes) + 600) for member in range(2)]
+    for step in range(600):
+        kind, size, root = rng.integers(4), rng.choice(sizes), rng.integers(2)
+        sent = [each[step : step + size] for each in data]
+        out, expected = sent[rank].copy(), sent[root]
+        if kind == 0:
+            world.send(out) if rank == root else world.recv(out)
+        elif kind == 1:
+            world.broadcast(out, root)
+        elif kind == 2:
+            world.all_reduce(out, "max")
+            expected = np.maximum(*sent)
+        else:
+            with orthostrat.batch():
+                world.send(sent[rank])
+                world.recv(out)
+            expected = sent[1 - rank]
+        assert np.array_equal(out, expected), step

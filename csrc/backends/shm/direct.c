@@ -24,6 +24,8 @@ static bool uses_pair_buffers(const ost_op *op)
 
 static size_t capacity_for(const ost_shm_rounds *rounds, const ost_op *op)
 {
+    if (op->kind == OST_BROADCAST)
+        return rounds->chunking.bytes;
     return is_parted(op) || uses_pair_buffers(op) ? rounds->part_bytes : rounds->slot_bytes;
 }
 
@@ -44,11 +46,18 @@ static inline char *address_of(const ost_shm_rounds *rounds, const ost_op *op, i
         return slot->inline_data + (is_parted(op) ? (size_t)(to - (to > from)) * capacity : 0);
     if (uses_pair_buffers(op))
         return ost_shm_rounds_pair_buffer(rounds, from, to);
+    if (op->kind == OST_BROADCAST && rounds->chunking.is_in_pair_buffer)
+        return ost_shm_rounds_pair_buffer(rounds, from, to) +
+               rounds->round * rounds->chunking.bytes;
     return ost_shm_share_of(rounds, slot, is_parted(op) ? to : 0);
 }
 
 static size_t count_rounds(ost_shm_rounds *rounds, const ost_op *op, size_t longest)
 {
+    if (op->kind == OST_BROADCAST && op->position != op->root)
+        rounds->chunking = longest > OST_SHM_INLINE_BYTES
+                               ? ost_shm_rounds_slot(rounds, op->root, 0)->chunking
+                               : (ost_shm_chunking){.bytes = OST_SHM_INLINE_BYTES};
     rounds->output_bytes = ost_shm_output_bytes(op, longest);
     return ost_shm_count_chunks(longest, capacity_for(rounds, op));
 }
@@ -63,8 +72,23 @@ static inline void put_for(ost_shm_rounds *rounds, const ost_op *op, int32_t mem
         ost_shm_copy_in(&rounds->copier, place, sent.data, sent.bytes);
 }
 
+static void choose_chunking(ost_shm_rounds *rounds, const ost_op *op)
+{
+    const size_t total = op->send.count * op->dtype.size;
+    const bool is_inline = total <= OST_SHM_INLINE_BYTES;
+    rounds->chunking = (ost_shm_chunking){
+        total > rounds->slot_bytes
+            ? rounds->slot_bytes
+            : ost_shm_choose_chunk(total, rounds->slot_bytes, rounds->shares_core),
+        .is_in_pair_buffer = op->size == 2 && !is_inline && total <= rounds->part_bytes};
+    if (!is_inline)
+        ost_shm_rounds_slot(rounds, op->position, 0)->chunking = rounds->chunking;
+}
+
 static void put(ost_shm_rounds *rounds, const ost_op *op)
 {
+    if (op->kind == OST_BROADCAST && op->position == op->root && rounds->round == 0)
+        choose_chunking(rounds, op);
     const bool only_to_itself = op->size == 1 || (ost_rules[op->kind].recv.who == OST_ROOT_ONLY &&
                                                   op->position == op->root);
     if (!ost_op_sends(op, op->position) || only_to_itself)
@@ -87,16 +111,16 @@ static inline const char *source_of(const ost_shm_rounds *rounds, const ost_op *
 
 static void take_copies(ost_shm_rounds *rounds, const ost_op *op)
 {
-    if (!ost_op_receives(op, op->position))
-        return;
-    for (int32_t member = 0; member < op->size; member++) {
+    for (int32_t member = 0; ost_op_receives(op, op->position) && member < op->size; member++) {
         if (!ost_op_sends(op, member))
             continue;
         const chunk received = chunk_of(rounds, op, ost_op_recv_part(op, member));
         ost_shm_copy_out(received.data, source_of(rounds, op, member, received.bytes),
                          received.bytes, rounds->output_bytes);
     }
-    rounds->swaps += uses_pair_buffers(op);
+    rounds->swaps += op->kind == OST_BROADCAST
+                         ? rounds->chunking.is_in_pair_buffer && rounds->round + 1 == rounds->rounds
+                         : uses_pair_buffers(op);
 }
 
 static void take_reduction(ost_shm_rounds *rounds, const ost_op *op)

@@ -1,9 +1,10 @@
 #include "backends/shm/ring.h"
 
 #include "backends/shm/slot.h"
+#include "comm/comm.h"
 
-enum { SLOTS = 8, CHUNK_BYTES = 64 << 10, FINE_CHUNK_BYTES = 16 << 10 };
-enum { ZERO_COPY_BYTES = 2 * OST_SHM_ZERO_COPY_BYTES };
+enum { SLOTS = 8, CHUNK_BYTES = 64 << 10, PAIR_BUFFER_BYTES = 128 << 10 };
+enum { ZERO_COPY_BYTES = 4 * OST_SHM_ZERO_COPY_BYTES };
 
 _Static_assert(sizeof(ost_arena_address) <= OST_SHM_INLINE_BYTES,
                "an address must fit in the slot's header");
@@ -17,21 +18,28 @@ typedef struct {
     } slots[SLOTS];
 } ring;
 
-size_t ost_shm_ring_bytes(void)
+size_t ost_shm_rings_bytes(int32_t size)
 {
-    return sizeof(ring);
+    return PAIR_BUFFER_BYTES + (size_t)size * sizeof(ring);
+}
+
+/* Each member writes into the ring at its own position. */
+void ost_shm_rings_init(ost_shm_rings *rings, const ost_transport_params *params)
+{
+    const int32_t partner = params->size - 1 - params->position;
+    ring *shared = (ring *)((char *)params->area + PAIR_BUFFER_BYTES);
+    rings->pair_buffer = (ost_shm_pair_buffer){params->area, .is_held = params->position == 0};
+    rings->outgoing = rings->incoming =
+        (ost_shm_ring_end){.pair_buffer = &rings->pair_buffer,
+                           .own_rank = params->members[params->position].rank,
+                           .peer = params->members[partner]};
+    rings->outgoing.ring = shared + params->position;
+    rings->incoming.ring = shared + partner;
 }
 
 static size_t message_bytes(const ost_request *request, const ost_span *span)
 {
     return request->compare_only ? 0 : span->count * request->op.dtype.size;
-}
-
-/* A short message is cut into smaller chunks, so that its receiver can start sooner. It still fits
- * in the ring. */
-static size_t chunk_for(size_t total)
-{
-    return total <= (size_t)SLOTS * FINE_CHUNK_BYTES ? FINE_CHUNK_BYTES : CHUNK_BYTES;
 }
 
 static ost_step finish(ost_shm_ring_end *end)
@@ -96,6 +104,21 @@ static ost_step send_jointly(ost_shm_ring_end *end)
     return finish(end);
 }
 
+static void choose_chunking(ost_shm_ring_end *end, size_t total, bool shares_core)
+{
+    const bool suits = total > OST_SHM_INLINE_BYTES && total <= PAIR_BUFFER_BYTES;
+    end->chunking = (ost_shm_chunking){ost_shm_choose_chunk(total, CHUNK_BYTES, shares_core),
+                                       .is_in_pair_buffer = suits && end->pair_buffer->is_held};
+    if (end->chunking.is_in_pair_buffer)
+        end->pair_buffer->is_held = false;
+}
+
+static char *chunk_address(const ost_shm_ring_end *end, size_t bytes)
+{
+    return end->chunking.is_in_pair_buffer ? end->pair_buffer->data + end->offset
+                                           : ost_shm_slot_data(next_slot(end), bytes);
+}
+
 ost_step ost_shm_ring_send(ost_shm_ring_end *end, const ost_request *request)
 {
     ring *shared = end->ring;
@@ -113,10 +136,17 @@ ost_step ost_shm_ring_send(ost_shm_ring_end *end, const ost_request *request)
     if (is_first_chunk && total >= ZERO_COPY_BYTES && make_offer(end, &request->op, total))
         return OST_STEP_ADVANCED;
     ost_shm_slot *slot = next_slot(end);
-    const size_t bytes = ost_shm_chunk_bytes(total, end->offset, chunk_for(total));
-    if (bytes)
-        ost_shm_copy_in(&end->copier, ost_shm_slot_data(slot, bytes),
+    if (end->offset == 0)
+        choose_chunking(end, total, request->comm->job->crowding->shares_core);
+    const size_t bytes = ost_shm_chunk_bytes(total, end->offset, end->chunking.bytes);
+    if (end->chunking.is_in_pair_buffer)
+        ost_copy(chunk_address(end, bytes), request->op.send.data + end->offset, bytes);
+    else if (bytes)
+        ost_shm_copy_in(&end->copier, chunk_address(end, bytes),
                         request->op.send.data + end->offset, bytes);
+    /* Last, as the receiver polls this cache line. */
+    if (end->offset == 0 && total > OST_SHM_INLINE_BYTES)
+        slot->chunking = end->chunking;
     if (is_first_chunk)
         slot->call = ost_call_of(&request->op);
     end->offset += bytes;
@@ -169,13 +199,19 @@ ost_step ost_shm_ring_receive(ost_shm_ring_end *end, const ost_request *request,
     const size_t total = message_bytes(request, &request->op.recv);
     if (total >= ZERO_COPY_BYTES && end->next == end->first && slot->offered_in == end->next + 1)
         return answer_offer(end, &request->op, total);
-    const size_t bytes = ost_shm_chunk_bytes(total, end->offset, chunk_for(total));
+    if (end->offset == 0)
+        end->chunking =
+            total > OST_SHM_INLINE_BYTES ? slot->chunking : (ost_shm_chunking){.bytes = total};
+    const size_t bytes = ost_shm_chunk_bytes(total, end->offset, end->chunking.bytes);
     if (bytes)
-        ost_shm_copy_out(request->op.recv.data + end->offset, ost_shm_slot_data(slot, bytes), bytes,
+        ost_shm_copy_out(request->op.recv.data + end->offset, chunk_address(end, bytes), bytes,
                          total);
     end->offset += bytes;
     release_slot(end);
-    return end->offset == total ? finish(end) : OST_STEP_ADVANCED;
+    if (end->offset < total)
+        return OST_STEP_ADVANCED;
+    end->pair_buffer->is_held |= end->chunking.is_in_pair_buffer;
+    return finish(end);
 }
 
 void ost_shm_ring_free(ost_shm_ring_end *end)

@@ -1,4 +1,4 @@
-/* Sends and receives in one direction, through a ring of slots.
+/* Sends and receives between a pair of ranks, through a ring of slots for each direction.
  *
  * A send finishes only when its receive has accepted it. So both sides learn of a mismatch, and
  * a program that works with small messages also works with large ones and on a GPU.
@@ -13,20 +13,37 @@
 #include "backends/shm/joint_copy.h"
 #include "comm/backend.h"
 
-/* One rank's end of a ring. Set the first three fields and zero the rest. */
+/* It serves both directions. Only the rank that last read a message from it may write to it, so an
+ * answer goes into cache lines that its sender holds already. */
+typedef struct {
+    char *data;
+    bool is_held; /* by this rank */
+} ost_shm_pair_buffer;
+
+/* One rank's end of a ring. */
 typedef struct {
     void *ring;
+    ost_shm_pair_buffer *pair_buffer;
     int32_t own_rank;
     ost_member peer;
     uint64_t next;  /* counts the slots that this end has written or read */
     uint64_t first; /* the current message's first slot */
     size_t offset;  /* bytes of the current message copied so far */
+    ost_shm_chunking chunking;
     ost_shm_copier copier;
     bool awaits_answer; /* to its offer */
     ost_shm_joint_copy joint;
 } ost_shm_ring_end;
 
-size_t ost_shm_ring_bytes(void);
+typedef struct {
+    ost_shm_ring_end outgoing, incoming;
+    ost_shm_pair_buffer pair_buffer;
+} ost_shm_rings;
+
+/* `size` is 1 for a rank that is paired with itself. */
+size_t ost_shm_rings_bytes(int32_t size);
+/* The rings must not move afterwards. */
+void ost_shm_rings_init(ost_shm_rings *rings, const ost_transport_params *params);
 ost_step ost_shm_ring_send(ost_shm_ring_end *end, const ost_request *request);
 /* Whether the sender has written the slot that this end reads next. */
 bool ost_shm_ring_is_readable(const ost_shm_ring_end *end);

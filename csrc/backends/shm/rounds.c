@@ -5,6 +5,7 @@
 #include "backends/shm/algorithms.h"
 #include "backends/shm/offers.h"
 #include "backends/shm/shm.h"
+#include "comm/comm.h"
 
 static const size_t KIB = 1 << 10, MIB = 1 << 20;
 
@@ -174,6 +175,7 @@ ost_step ost_shm_rounds_advance(ost_shm_rounds *rounds, const ost_request *reque
     if (!rounds->algorithm) {
         rounds->algorithm = propose_algorithm(rounds, request);
         rounds->round = 0;
+        rounds->shares_core = request->comm->job->crowding->shares_core;
         publish(rounds, request);
         /* The caller has other work to do while the sequence numbers reach the other cores. */
         if (request->on_fast_path || !is_last_to_arrive(rounds))
@@ -190,7 +192,8 @@ ost_step ost_shm_rounds_advance(ost_shm_rounds *rounds, const ost_request *reque
             settle_algorithm(rounds, request);
         rounds->rounds = rounds->algorithm->count_rounds(rounds, op, longest);
     }
-    ost_shm_slot_prefetch(ost_shm_rounds_slot(rounds, op->position, 1));
+    /* All members have finished reading this rank's other slot. */
+    ost_prefetch_for_write(ost_shm_rounds_slot(rounds, op->position, 1));
     if (!rounds->restarts)
         rounds->algorithm->take(rounds, op);
     if (rounds->restarts) {

@@ -43,8 +43,10 @@ typedef struct {
     /* The operation under way; `algorithm` is NULL between operations. */
     const ost_shm_algorithm *algorithm;
     size_t round, rounds;
-    size_t output_bytes; /* on all members */
-    bool restarts;       /* it is to start again, with the algorithm for ordinary tensors */
+    size_t output_bytes;       /* on all members */
+    bool shares_core;          /* with a peer, as it began */
+    ost_shm_chunking chunking; /* of a broadcast */
+    bool restarts;             /* it is to start again, with the algorithm for ordinary tensors */
 
     /* For zero_copy.c. */
     ost_shm_peer *peers; /* one per member */
