@@ -14,6 +14,7 @@ The data and the check against one process are those of train_torch.py.
 import argparse
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +22,8 @@ from torch.nn.functional import cross_entropy, gelu, linear, scaled_dot_product_
 from train_torch import BATCH, CONTEXT, VOCAB, batches, choose_device, compare, gradients, weights
 
 import orthostrat
-from orthostrat import Group, Layout, OrthogonalStrategy, PPGroup
-from orthostrat.torch import all_to_all, exchange_counts
+from orthostrat import Group, Layout, OrthogonalStrategy
+from orthostrat.torch import Pipeline, all_to_all, exchange_counts
 
 HEADS, HEAD_SIZE, HIDDEN, BLOCKS, EXPERTS, CHOSEN = 4, 8, 32, 2, 8, 2
 WIDTH = HEADS * HEAD_SIZE
@@ -119,49 +120,42 @@ def train_alone(device: torch.device) -> Iterator[float]:
         yield loss.item()
 
 
-def run_stage(model: Model, pp: PPGroup, rows: Tensor, span: slice) -> Tensor:
-    """One forward and one backward pass. Returns the loss on the last stage, and zero elsewhere."""
-    if pp.is_first_stage:
-        x = model.embed(rows, span)
-    else:
-        x = model.head.new_empty(*rows[:, span].shape, WIDTH).requires_grad_()
-        pp.recv_forward(x)
-    y = model.blocks(x).contiguous()
-    if pp.is_last_stage:
-        loss = model.loss(y, rows, span)
-        torch.autograd.backward(loss)
-    else:
-        loss, dy = y.new_zeros(()), torch.empty_like(y)
-        pp.send_forward(y)
-        pp.recv_backward(dy)
-        torch.autograd.backward(y, dy)
-    if not pp.is_first_stage:
-        pp.send_backward(x.grad)
-    return loss.detach()
+class Stage(nn.Module):
+    """The model's blocks, after its embedding on the first stage."""
+
+    def __init__(self, model: Model, span: slice, is_first: bool) -> None:
+        super().__init__()
+        self.model, self.span, self.is_first = model, span, is_first
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.model.blocks(self.model.embed(x, self.span) if self.is_first else x)
+        return y
 
 
 def train_parallel(
     dense: OrthogonalStrategy, sparse: OrthogonalStrategy, device: torch.device
 ) -> Iterator[float]:
     pp, dp, sp = dense.strategy_group("pp"), dense.group("dp"), dense.group("sp")
-    stage, edp, world = dense.group("dp", "sp"), sparse.group("edp"), orthostrat.get_group()
+    stage, edp = dense.group("dp", "sp"), sparse.group("edp")
     model = Model(sp, sparse.group("ep")).to(device, DTYPE)
     share, length = BLOCKS // pp.world_size, CONTEXT // sp.nranks
     model.blocks = nn.Sequential(*list(model.blocks)[pp.stage * share :][:share])
     span = slice(sp.rank * length, (sp.rank + 1) * length)
+    pipeline = Pipeline(Stage(model, span, pp.is_first_stage), pp, partial(model.loss, span=span))
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM)
     experts, others = list[Tensor](), list[Tensor]()
     for name, weight in model.named_parameters():
         (experts if name.endswith((".up", ".down")) else others).append(weight)
     for batch in batches(device):
         optimizer.zero_grad()
-        loss = run_stage(model, pp, batch.chunk(dp.nranks)[dp.rank], span)
+        rows = batch.chunk(dp.nranks)[dp.rank]
+        loss = pipeline.step(inputs=[rows], targets=[rows])
         # An expert already has the gradients of its whole ep group, so only its replicas are left.
         for replicas, parameters in ((edp, experts), (stage, others)):
             for grad in gradients(parameters):
                 replicas.all_reduce(grad)
         optimizer.step()
-        world.all_reduce(loss)
+        stage.all_reduce(loss)
         yield loss.item()
 
 

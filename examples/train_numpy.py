@@ -10,7 +10,6 @@ trains the whole model by itself, prints both losses, and fails unless they agre
 import argparse
 import math
 import sys
-from collections import deque
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 from typing import Any
@@ -102,10 +101,10 @@ def train_alone() -> Iterator[float]:
 
 
 class Stage:
-    """This rank's part of the model. Micro-batches go backward in the order they went forward."""
+    """This rank's part of the model."""
 
     def __init__(self, mp: orthostrat.Group, pp: PPGroup) -> None:
-        self.mp, self.first, self.last = mp, pp.is_first_stage, pp.is_last_stage
+        self.mp, self.pp, self.first, self.last = mp, pp, pp.is_first_stage, pp.is_last_stage
         self.blocks = np.split(np.arange(BLOCKS), pp.world_size)[pp.stage]
         whole, self.weights = initial_weights(), Weights()
         for i in self.blocks:
@@ -116,17 +115,22 @@ class Stage:
             self.weights["embedding"] = whole["embedding"]
         if self.last:
             self.weights["head"] = whole["head"]
-        self.in_flight: deque[tuple[Array, Array, list[tuple[int, Array, Array]]]] = deque()
+        self.micro_batches: list[Array] = []
+        self.in_flight: dict[int, tuple[Array, list[tuple[int, Array, Array]]]] = {}
         self.loss = np.zeros(1)
         self.grads = {name: np.zeros_like(weight) for name, weight in self.weights.items()}
 
-    def zero_grads(self) -> None:
+    def compute_grads(self, batch: Array) -> None:
+        """Run the batch through the pipeline, on the one-forward-one-backward schedule."""
         for array in (self.loss, *self.grads.values()):
             array.fill(0)
+        self.micro_batches = np.split(batch, MICRO_BATCHES)
+        self.pp.run(self.forward, self.backward, MICRO_BATCHES, empty=np.empty)
 
-    def forward(self, batch: Array, x: Array | None) -> Array | None:
+    def forward(self, x: Array | None, micro_batch: int, chunk: int) -> Array | None:
         """Take the previous stage's output, if there is one, and return the next one's input."""
         if x is None:
+            batch = self.micro_batches[micro_batch]
             x = self.weights["embedding"][batch[:, :-1]].reshape(-1, WIDTH)
         saved = []
         for i in self.blocks:
@@ -135,12 +139,12 @@ class Stage:
             partial = hidden @ self.weights[f"down{i}"]
             self.mp.all_reduce(partial)
             x = x + partial
-        self.in_flight.append((batch, x, saved))
+        self.in_flight[micro_batch] = x, saved
         return None if self.last else x
 
-    def backward(self, dx: Array | None) -> Array | None:
+    def backward(self, dx: Array | None, micro_batch: int, chunk: int) -> Array | None:
         """Take the next stage's gradient, if there is one, and return the previous one's."""
-        batch, output, saved = self.in_flight.popleft()
+        batch, (output, saved) = self.micro_batches[micro_batch], self.in_flight.pop(micro_batch)
         if dx is None:
             loss, dlogits = cross_entropy(output @ self.weights["head"], batch[:, -1])
             self.loss += loss / MICRO_BATCHES
@@ -159,26 +163,6 @@ class Stage:
         return None if self.first else dx
 
 
-def run_1f1b(stage: Stage, pp: PPGroup, batch: Array) -> None:
-    """Fill the pipeline, alternate one forward with one backward pass, then drain it."""
-    micro_batches = iter(np.split(batch, MICRO_BATCHES))
-    shape = (len(batch) // MICRO_BATCHES, WIDTH)
-    warmup = min(pp.world_size - 1 - pp.stage, MICRO_BATCHES)
-    y = dx = None
-    for turn in "F" * warmup + "FB" * (MICRO_BATCHES - warmup) + "B" * warmup:
-        # Neighbours send to each other at the same moment, and a send waits for its receive. So
-        # one exchange posts the last pass's result together with the receive for the next pass.
-        if turn == "F":
-            x = None if pp.is_first_stage else np.empty(shape, np.float32)
-            pp.exchange(send_forward=y, send_backward=dx, recv_forward=x)
-            y, dx = stage.forward(next(micro_batches), x), None
-        else:
-            dy = None if pp.is_last_stage else np.empty(shape, np.float32)
-            pp.exchange(send_forward=y, send_backward=dx, recv_backward=dy)
-            y, dx = None, stage.backward(dy)
-    pp.exchange(send_backward=dx)
-
-
 def train_parallel(strategy: OrthogonalStrategy) -> Iterator[float]:
     dp, mp = strategy.strategy_group("dp").group, strategy.strategy_group("mp").group
     pp, model = strategy.strategy_group("pp"), strategy.fused_strategy_group("model").group
@@ -186,8 +170,7 @@ def train_parallel(strategy: OrthogonalStrategy) -> Iterator[float]:
     # All mp ranks hold the same embedding and head, which must count once in the gradient's norm.
     counted = [name for name in stage.weights if mp.rank == 0 or name not in ("embedding", "head")]
     for batch in batches():
-        stage.zero_grads()
-        run_1f1b(stage, pp, np.split(batch, dp.nranks)[dp.rank])
+        stage.compute_grads(np.split(batch, dp.nranks)[dp.rank])
         for array in (*stage.grads.values(), stage.loss):
             dp.all_reduce(array, "avg")
         squared_norm = np.array([sum(np.sum(stage.grads[name] ** 2) for name in counted)])

@@ -82,8 +82,7 @@ class Trainer:
 
     def train(self, stop: int) -> Iterator[float]:
         for batch in islice(train_numpy.batches(), self.steps_done, stop):
-            self.stage.zero_grads()
-            train_numpy.run_1f1b(self.stage, self.pp, np.split(batch, self.dp.nranks)[self.dp.rank])
+            self.stage.compute_grads(np.split(batch, self.dp.nranks)[self.dp.rank])
             self.sharded.reduce()
             self.steps_done += 1
             self.adam.update(np.from_dlpack(self.sharded.grad_shard), self.steps_done)

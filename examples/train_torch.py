@@ -12,7 +12,6 @@ import argparse
 import math
 import os
 import sys
-from collections import deque
 from collections.abc import Iterable, Iterator
 from pydoc_data.topics import topics
 
@@ -22,7 +21,7 @@ from torch.nn.functional import cross_entropy, gelu, linear, scaled_dot_product_
 
 import orthostrat
 from orthostrat import DPGroup, Group, MPGroup, OrthogonalStrategy, PPGroup
-from orthostrat.torch import copy_to_group, reduce_from_group
+from orthostrat.torch import Pipeline, copy_to_group, reduce_from_group
 
 VOCAB, CONTEXT, HEADS, HEAD_SIZE, HIDDEN, BLOCKS = 256, 8, 8, 4, 96, 8
 WIDTH = HEADS * HEAD_SIZE
@@ -55,7 +54,7 @@ class Ends(nn.Module):
         self.tokens, self.positions = weights(VOCAB, WIDTH, scale=0.1), weights(CONTEXT, WIDTH)
         self.norm = nn.LayerNorm(WIDTH)
 
-    def embed(self, rows: Tensor) -> Tensor:
+    def forward(self, rows: Tensor) -> Tensor:
         return self.tokens[rows[:, :-1]] + self.positions
 
     def loss(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -102,7 +101,7 @@ def train_alone(device: torch.device, dp: int = 1) -> Iterator[float]:
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM)
     for batch in batches(device, dp):
         optimizer.zero_grad()
-        loss = ends.loss(body(ends.embed(batch)), batch)
+        loss = ends.loss(body(ends(batch)), batch)
         torch.autograd.backward(loss)
         nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
         optimizer.step()
@@ -127,40 +126,6 @@ class ParallelBlock(nn.Module):
         return x + reduce_from_group(block.mlp(copy_to_group(block.mlp_norm(x), mp)), mp)
 
 
-def run_1f1b(ends: Ends, body: nn.Module, pp: PPGroup, batch: Tensor) -> Tensor:
-    """Fill the pipeline, alternate one forward with one backward pass, then drain it.
-
-    Returns the batch's loss on the last stage, and zero on the others.
-    """
-    micro_batches = iter(batch.chunk(MICRO_BATCHES))
-    shape = (len(batch) // MICRO_BATCHES, CONTEXT, WIDTH)
-    warmup = min(pp.world_size - 1 - pp.stage, MICRO_BATCHES)
-    in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
-    loss = torch.zeros(1, device=batch.device)
-    y = dx = None
-    for turn in "F" * warmup + "FB" * (MICRO_BATCHES - warmup) + "B" * warmup:
-        # Neighbours send to each other at the same moment, and a send waits for its receive. So
-        # one exchange posts the last pass's result together with the receive for the next pass.
-        if turn == "F":
-            x = None if pp.is_first_stage else torch.empty(shape, device=batch.device)
-            pp.exchange(send_forward=y, send_backward=dx, recv_forward=x)
-            rows = next(micro_batches)
-            output = body(ends.embed(rows) if x is None else x.requires_grad_())
-            if pp.is_last_stage:
-                output = ends.loss(output, rows) / MICRO_BATCHES
-                loss += output.detach()
-            in_flight.append((x, output))
-            y, dx = None if pp.is_last_stage else output, None
-        else:
-            dy = None if pp.is_last_stage else torch.empty(shape, device=batch.device)
-            pp.exchange(send_forward=y, send_backward=dx, recv_backward=dy)
-            x, output = in_flight.popleft()
-            torch.autograd.backward(output, dy)
-            y, dx = None, None if x is None else x.grad
-    pp.exchange(send_backward=dx)
-    return loss
-
-
 def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     """The gradients that exist: a stage has them only for the parameters that it used."""
     return [weight.grad for weight in parameters if weight.grad is not None]
@@ -174,6 +139,7 @@ def train_parallel(strategy: OrthogonalStrategy, device: torch.device) -> Iterat
     blocks = blocks[pp.stage * share :][:share]
     body = nn.Sequential(*(ParallelBlock(block, mp) for block in blocks))
     stage = nn.ModuleList([ends, body]).to(device)
+    pipeline = Pipeline(nn.Sequential(ends, body) if pp.is_first_stage else body, pp, ends.loss)
     optimizer = torch.optim.SGD(stage.parameters(), LEARNING_RATE, MOMENTUM)
     # What several ranks hold must count once in the gradient's norm: all that mp does not split,
     # and the table of tokens, which the first and last stages share.
@@ -182,7 +148,8 @@ def train_parallel(strategy: OrthogonalStrategy, device: torch.device) -> Iterat
         counted = [w for w in stage.parameters() if pp.is_first_stage or w is not ends.tokens]
     for batch in batches(device, dp.nranks):
         optimizer.zero_grad()
-        loss = run_1f1b(ends, body, pp, batch.chunk(dp.nranks)[dp.rank])
+        micro_batches = batch.chunk(dp.nranks)[dp.rank].chunk(MICRO_BATCHES)
+        loss = pipeline.step(inputs=micro_batches, targets=micro_batches)
         if pp.embedding_group is not None:
             pp.embedding_group.all_reduce(ends.tokens.grad)
         for tensor in (*gradients(stage.parameters()), loss):
@@ -191,7 +158,6 @@ def train_parallel(strategy: OrthogonalStrategy, device: torch.device) -> Iterat
         model.all_reduce(square)
         nn.utils.clip_grads_with_norm_(stage.parameters(), MAX_NORM, square.sqrt())
         optimizer.step()
-        pp.group.broadcast(loss, root=pp.world_size - 1)
         yield loss.item()
 
 

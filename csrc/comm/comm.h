@@ -69,6 +69,7 @@ struct ost_comm {
     _Alignas(8) char options[OST_OPTIONS_BYTES];
     ost_totals totals;
     ost_error failure;
+    size_t cause_at; /* where the cause begins in its message, after the call and the group */
     ost_failure_site failure_site;
 };
 

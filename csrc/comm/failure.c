@@ -192,6 +192,8 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
     comm->failure = *cause;
     comm->failure.unhandled = 0;
     ost_error_prefix_group(comm, request ? request->group_name : "", call, &comm->failure);
+    const char *cause_text = strstr(comm->failure.message, cause->message);
+    comm->cause_at = cause_text ? (size_t)(cause_text - comm->failure.message) : 0;
     ost_record_comm_failed(comm, request);
     note_if_unhandled(comm, cause);
     comm->failed = true;

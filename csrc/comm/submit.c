@@ -106,32 +106,63 @@ ost_status ost_outcome(const ost_request *request, ost_error *error)
     return ost_request_has_failed(request) ? ost_failure_get(request->comm, error) : OST_OK;
 }
 
-static void give_up(ost_comm *comm, const ost_request *request, const char *why)
+static void give_up(ost_comm *comm, const ost_request *request, const ost_error *cause)
 {
-    ost_error cause;
-    ost_error_set(&cause, OST_ERR_INTERRUPTED, "rank %d %s", comm->job->settings.rank, why);
-    ost_error_blame(&cause, comm->job->settings.rank);
-    ost_failure_declare(comm, request, &cause);
+    ost_failure_declare(comm, request, cause);
     /* The program knows: it has asked for this, or is about to get an exception. */
     ost_unhandled_note_raised(comm->failure.unhandled);
+}
+
+static void blame_self(const ost_comm *comm, const char *why, ost_error *cause)
+{
+    ost_error_set(cause, OST_ERR_INTERRUPTED, "rank %d %s", comm->job->settings.rank, why);
+    ost_error_blame(cause, comm->job->settings.rank);
 }
 
 void ost_cancel(ost_request *request, const char *why)
 {
     ost_comm_lock(request->comm);
-    if (ost_request_is_queued(request))
-        give_up(request->comm, request, why);
+    if (ost_request_is_queued(request)) {
+        ost_error cause;
+        blame_self(request->comm, why, &cause);
+        give_up(request->comm, request, &cause);
+    }
     ost_comm_unlock(request->comm);
 }
 
-void ost_abort(ost_comm *comm)
+void ost_abort_with(ost_comm *comm, const ost_error *cause)
 {
     if (ost_job_is_inherited(comm->job))
         return;
     ost_comm_lock(comm);
     if (!comm->closed)
-        give_up(comm, NULL, "aborted the group");
+        give_up(comm, NULL, cause);
     ost_comm_unlock(comm);
+}
+
+void ost_abort(ost_comm *comm)
+{
+    ost_error cause;
+    blame_self(comm, "aborted the group", &cause);
+    ost_abort_with(comm, &cause);
+}
+
+bool ost_find_cause(ost_comm *comm, ost_error *cause)
+{
+    if (ost_job_is_inherited(comm->job))
+        return false;
+    ost_comm_lock(comm);
+    if (!comm->closed)
+        ost_failure_check_remote_any(comm, NULL, NULL);
+    const bool has_failed = comm->failed;
+    ost_comm_unlock(comm);
+    if (has_failed) {
+        *cause = comm->failure;
+        cause->unhandled = 0;
+        memmove(cause->message, cause->message + comm->cause_at,
+                sizeof cause->message - comm->cause_at);
+    }
+    return has_failed;
 }
 
 typedef struct {

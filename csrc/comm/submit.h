@@ -27,6 +27,12 @@ void ost_cancel(ost_request *request, const char *why);
 
 /* Fails the communicator and all that is pending on it, on the other members too. */
 void ost_abort(ost_comm *comm);
+/* The same with a cause of the caller's. The failure counts as raised, also if it is an earlier
+ * one. */
+void ost_abort_with(ost_comm *comm, const ost_error *cause);
+/* Whether the communicator has failed, here or by a peer's report. If so, `cause` is its error
+ * without the names of the call and the group, for ost_abort_with on another communicator. */
+bool ost_find_cause(ost_comm *comm, ost_error *cause);
 
 /* Posts one request and waits for it. It is not queued when this returns. */
 OST_CHECKED ost_status ost_run(ost_request *request, ost_waiter *waiter, ost_error *error);

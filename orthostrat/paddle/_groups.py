@@ -186,7 +186,7 @@ class PPGroup(StrategyGroupBase):
     __twin: orthostrat.PPGroup | None = None
 
     def send_forward(self, tensor: Any, **options: Any) -> Any:
-        """As in `orthostrat.PPGroup`, like the four below. They do not use `p2p_groups`."""
+        """As in `orthostrat.PPGroup`, like the five below. They do not use `p2p_groups`."""
         return self.__native_pipeline().send_forward(tensor, **options)
 
     def recv_forward(self, tensor: Any, **options: Any) -> Any:
@@ -200,3 +200,6 @@ class PPGroup(StrategyGroupBase):
 
     def exchange(self, **transfers_and_options: Any) -> Any:
         return self.__native_pipeline().exchange(**transfers_and_options)
+
+    def run(self, *passes_and_count: Any, **options: Any) -> None:
+        self.__native_pipeline().run(*passes_and_count, **options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -56,7 +56,7 @@ class _HookedGradient(TorchGradient):
             "use GradientSync(module.parameters(), ...), which reduces only in finish()"
         )
         # A pass that began after the running one and has already ended was nested inside it.
-        if self.backward_pass > torch_private.backward_pass_id():
+        if self.backward_pass > torch_private.backward_pass_id() >= 0:
             return f"{start}: {shared}"
         if torch_private.is_in_custom_backward():
             return f"{start}: unless backward ran twice with no finish() between, {shared}"
@@ -80,6 +80,18 @@ class AttachedSync(GradientSync):
     _unreduced: Unreduced
     """The gradients that a backward pass has reached since the last reduction."""
     _first_forward: FirstForward | None = None
+    _has_reduced = False
+    _deferred: set[int] | None = None
+    """In a pipeline's step: the gradients that have been reached, and are not yet called ready."""
+    _defers = False
+
+    def _on_finished(self, index: int) -> None:
+        if self._deferred is not None and self._defers:
+            self._deferred.add(index)
+            return
+        if self._deferred:
+            self._deferred.discard(index)
+        self.ready(index)
 
     def _divide_reduced(self, added_to: _HookedGradient, earlier: Tensor) -> None:
         """Scales down gradients that are already reduced, so the next sum counts them once."""
@@ -125,6 +137,7 @@ class AttachedSync(GradientSync):
     def finish(self, *, force: bool = False) -> bool:
         reduced = super().finish(force=force)
         if reduced:
+            self._has_reduced = True
             self._unreduced.labels.clear()
             self._broadcast_buffers()
             first_forward, self._first_forward = self._first_forward, None
@@ -141,10 +154,51 @@ class AttachedSync(GradientSync):
         self._module, self._sources, self._first_forward = nn.Module(), [], None
         self._unreduced.labels.clear()
         attached.discard(self)
+        _open.pop(id(self), None)
 
 
 attached: weakref.WeakSet[AttachedSync] = weakref.WeakSet()
 """The syncs that are open and have more than one member."""
+_open: weakref.WeakValueDictionary[int, AttachedSync] = weakref.WeakValueDictionary()
+"""All that are open, in the order in which they were made, which is the same on every member."""
+
+
+def _parameter_ids(modules: Iterable[nn.Module]) -> set[int]:
+    return {id(parameter) for module in modules for parameter in module.parameters()}
+
+
+class DeferredReductions:
+    """Makes all the backward passes of a pipeline's step count as one, for the modules' syncs."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        ids = _parameter_ids(modules) if _open else set()
+        self._syncs = [sync for sync in _open.values() if not sync._listed.isdisjoint(ids)]
+
+    def __enter__(self) -> DeferredReductions:
+        for sync in self._syncs:
+            sync._deferred, sync._defers = set(), True
+        return self
+
+    def begin_last_pass(self, finished: Iterable[nn.Module], unfinished: nn.Module) -> None:
+        """Lets the reductions overlap with the stage's last backward pass, which is `unfinished`'s.
+
+        A first reduction does not. It waits for the other members to connect, and meanwhile the
+        earlier stages would wait for this one.
+        """
+        syncs = [sync for sync in self._syncs if sync._has_reduced]
+        ids = _parameter_ids(finished) - _parameter_ids([unfinished]) if syncs else set()
+        for sync in syncs:
+            sync._defers = False
+            for index in sorted(sync._deferred or ()):
+                if id(sync._sources[index].parameter) in ids:
+                    sync._on_finished(index)
+
+    def __exit__(self, raised: object, *_: object) -> None:
+        pending = [(sync, index) for sync in self._syncs for index in sorted(sync._deferred or ())]
+        for sync in self._syncs:
+            sync._deferred = None
+        for sync, index in pending if raised is None else ():
+            sync.ready(index)
 
 
 def _before_adding(source: weakref.ref[_HookedGradient], _: Tensor) -> None:
@@ -174,7 +228,7 @@ def _on_gradient(
         sync._divide_reduced(gradient, earlier)
     if sync in attached:
         sync._unreduced.labels[id(gradient.parameter)] = repr(gradient.name)
-    sync.ready(index)
+    sync._on_finished(index)
     gradient.backward_pass = torch_private.backward_pass_id()
 
 
@@ -221,5 +275,6 @@ def sync_gradients(
         sync._first_forward = FirstForward(module, sync._checksum) if sync._peers else None
     if sync._peers:
         attached.add(sync)
+    _open[id(sync)] = sync
     sync._hooks = [hook for index, each in enumerate(sources) for hook in _hook(sync, each, index)]
     return sync

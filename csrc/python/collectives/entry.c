@@ -87,10 +87,10 @@ PyObject *ost_py_run(PyObject *group, const ost_py_call *call)
     return work ? start(&work, 1, call->sync_op) : run_premultiplied(group, call);
 }
 
-PyObject *ost_py_run_p2p(const ost_py_p2p_op *ops, size_t count, PyObject *sync_op,
-                         PyObject *stream)
+/* `works` has room for all. */
+static PyObject *run_p2p(const ost_py_p2p_op *ops, ost_py_work **works, size_t count,
+                         PyObject *sync_op, PyObject *stream)
 {
-    ost_py_work *works[OST_PY_MAX_P2P_OPS] = {0};
     for (size_t i = 0; i < count; i++) {
         const ost_py_call call = {.method = ops[i].sends ? OST_SEND : OST_RECV,
                                   .tensor = ops[i].tensor,
@@ -104,4 +104,15 @@ PyObject *ost_py_run_p2p(const ost_py_p2p_op *ops, size_t count, PyObject *sync_
         }
     }
     return start(works, count, sync_op);
+}
+
+PyObject *ost_py_run_p2p(const ost_py_p2p_op *ops, size_t count, PyObject *sync_op,
+                         PyObject *stream)
+{
+    ost_py_work *few[4] = {0};
+    ost_py_work **works = count <= OST_LENGTH(few) ? few : calloc(count, sizeof(ost_py_work *));
+    PyObject *result = works ? run_p2p(ops, works, count, sync_op, stream) : PyErr_NoMemory();
+    if (works != few)
+        free(works);
+    return result;
 }

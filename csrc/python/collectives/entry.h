@@ -15,11 +15,9 @@ typedef struct {
     bool sends;
 } ost_py_p2p_op;
 
-enum { OST_PY_MAX_P2P_OPS = 4 };
-
 /* Validates all the sends and receives, then posts them together; inside `with batch():` it adds
  * them to that batch. Returns None, or one Task for all of them if `sync_op` is false. `sync_op`
- * and `stream` are the caller's arguments, or NULL. `count` is from 0 to OST_PY_MAX_P2P_OPS. */
+ * and `stream` are the caller's arguments, or NULL. `count` may be 0. */
 PyObject *ost_py_run_p2p(const ost_py_p2p_op *ops, size_t count, PyObject *sync_op,
                          PyObject *stream);
 

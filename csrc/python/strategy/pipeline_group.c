@@ -3,9 +3,9 @@
 
 #include "python/args.h"
 #include "python/collectives/entry.h"
-#include "python/errors.h"
 #include "python/strategy/overridable.h"
 #include "python/strategy/pipeline_links.h"
+#include "python/strategy/pipeline_step.h"
 
 /* `tensors` has one entry per link, NULL where it is not used. `options` is wrap, sync_op and
  * stream, each NULL where it was not given. */
@@ -16,11 +16,9 @@ static PyObject *post(ost_py_strategy_group *self, PyObject *const tensors[OST_L
     if (wrap < 0)
         return NULL;
     PyObject *const *fields = self->state.fields;
-    PyObject *links = fields[OST_FIELD_LINKS];
+    PyObject *links = ost_py_pipeline_links((PyObject *)self);
     if (!links)
-        return ost_py_uninitialised((PyObject *)self);
-    if (links == Py_None)
-        return PyErr_Format(ost_py_StrategyError, "this rank is in no pipeline of the PPGroup");
+        return NULL;
     ost_py_p2p_op ops[OST_LINK_COUNT];
     size_t count = 0;
     for (int link = 0; link < OST_LINK_COUNT; link++) {
@@ -121,6 +119,14 @@ static PyMethodDef methods[] = {
     {"exchange", OST_PY_METHOD(exchange), METH_FASTCALL | METH_KEYWORDS,
      "exchange($self, /, *, send_forward=None, recv_forward=None, send_backward=None, "
      "recv_backward=None, " OPTIONS "Post transfers together, so that none waits for another."},
+    {"run", OST_PY_METHOD(ost_py_pipeline_run), METH_FASTCALL | METH_KEYWORDS,
+     "run($self, /, forward, backward, micro_batches, *, empty, chunks=1, schedule='1f1b')\n--\n\n"
+     "Run one step of the pipeline. Every stage calls it.\n\n"
+     "forward(x, micro_batch, chunk) returns the output, and backward(dy, micro_batch, chunk)\n"
+     "the input's gradient; the model's ends get None. backward=None leaves out the backward\n"
+     "passes. empty(shape, dtype_name) makes a new tensor to receive into."},
+    {"_run", OST_PY_METHOD(ost_py_pipeline_run_for_adapter), METH_FASTCALL | METH_KEYWORDS, NULL},
+    {"_refuse", ost_py_pipeline_refuse, METH_O, NULL},
     {0},
 };
 

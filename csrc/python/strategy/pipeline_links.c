@@ -1,4 +1,4 @@
-/* Builds a PPGroup's stage, its four links and its embedding group. */
+/* Builds a PPGroup's stage, its four links, its embedding group and its control group. */
 #include "python/strategy/pipeline_links.h"
 
 #include "python/errors.h"
@@ -30,8 +30,7 @@ static PyObject *new_link(const ost_py_membership *member, int link, int32_t nei
                                ? pair_of(member, member->rank, neighbour)
                                : pair_of(member, neighbour, member->rank);
     *peer = ost_ranks_find(&pair, neighbour);
-    const char *direction =
-        ost_py_link_roles[link].sends == ost_py_link_roles[link].with_next ? "forward" : "backward";
+    const char *direction = ost_direction_name(ost_py_link_direction(&ost_py_link_roles[link]));
     PyObject *channel =
         PyUnicode_FromFormat(OST_PY_LINK_CHANNEL "%s.%d", direction,
                              ost_py_link_roles[link].sends ? member->rank : neighbour);
@@ -68,6 +67,14 @@ static PyObject *new_embedding_group(const ost_py_membership *member)
     return group;
 }
 
+static PyObject *new_control_group(const ost_py_membership *member)
+{
+    PyObject *channel = PyUnicode_FromString("orthostrat.step");
+    PyObject *group = channel ? ost_py_group_new(&member->row, channel, member->name) : NULL;
+    Py_XDECREF(channel);
+    return group;
+}
+
 /* Replaces a field by `value`, a new reference or NULL. */
 static int set_field(ost_py_group_state *state, ost_py_group_field field, PyObject *value)
 {
@@ -84,6 +91,7 @@ static int build_stage(ost_py_group_state *state, const ost_py_membership *membe
         set_field(state, OST_FIELD_IS_FIRST_STAGE, PyBool_FromLong(stage == 0)) < 0 ||
         set_field(state, OST_FIELD_IS_LAST_STAGE, PyBool_FromLong(stage == degree - 1)) < 0 ||
         set_field(state, OST_FIELD_EMBEDDING_GROUP, new_embedding_group(member)) < 0 ||
+        set_field(state, OST_FIELD_CONTROL, new_control_group(member)) < 0 ||
         set_field(state, OST_FIELD_LINKS, new_links(member, prev, next, state->peers)) < 0)
         return -1;
     if (degree == 1)

@@ -22,7 +22,8 @@ typedef enum {
     OST_FIELD_NEXT_RANK,
     OST_FIELD_P2P_GROUPS,
     OST_FIELD_EMBEDDING_GROUP,
-    OST_FIELD_LINKS, /* for sends and receives: p2p_groups, or groups of one at degree 1 */
+    OST_FIELD_LINKS,   /* for sends and receives: p2p_groups, or groups of one at degree 1 */
+    OST_FIELD_CONTROL, /* for `run`: the stages in order, on a channel of their own */
     OST_FIELD_COUNT,
 } ost_py_group_field;
 
