@@ -24,7 +24,7 @@ void ost_text_append(char *text, size_t capacity, const char *format, ...)
 void ost_error_set(ost_error *error, ost_status status, const char *format, ...)
 {
     error->status = status;
-    error->unhandled = 0;
+    error->unhandled = error->late_call = 0;
     error->is_late = error->names_call = error->culprit_count = 0;
     va_list args;
     va_start(args, format);

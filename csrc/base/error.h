@@ -24,13 +24,14 @@ typedef enum {
     OST_ERR_INTERRUPTED, /* this rank gave up on an operation */
 } ost_status;
 
-enum { OST_MESSAGE_BYTES = 1536, OST_MAX_CULPRITS = 1024 };
+enum { OST_MESSAGE_BYTES = 2816, OST_MAX_CULPRITS = 1024 };
 
 /* Holds no pointers, so it can be copied and placed in shared memory. */
 typedef struct {
     ost_status status;
     int32_t is_late;    /* it concerns calls on a device that may have finished long ago */
     uint64_t unhandled; /* in a failed communicator's error: its handle in unhandled.h; else 0 */
+    uint64_t late_call; /* the number of the collective on a device that differed, or 0 */
     int32_t names_call; /* the message says in which call the failure began */
     int32_t culprit_count;
     int32_t culprits[OST_MAX_CULPRITS]; /* global ranks */

@@ -7,7 +7,7 @@
 #include "bootstrap/oob.h"
 
 /* Changes with the header, or with the meaning of any message. */
-enum { OST_OOB_PROTOCOL = 4, OST_OOB_BUCKETS = 128 };
+enum { OST_OOB_PROTOCOL = 5, OST_OOB_BUCKETS = 128 };
 
 typedef struct {
     ost_oob_message *first, *last;

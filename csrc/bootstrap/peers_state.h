@@ -11,7 +11,7 @@
 #include "bootstrap/peers.h"
 
 /* Changes with the messages here, the layout of any shared memory, or the algorithms on it. */
-enum { PROTOCOL = 6 };
+enum { PROTOCOL = 7 };
 
 /* What a rank shares with all others. */
 typedef struct {

@@ -9,6 +9,7 @@
 #include "comm/record_hooks.h"
 #include "comm/remote_query.h"
 #include "comm/unhandled.h"
+#include "diagnose/member_sites.h"
 
 static void translate_remote_error(const ost_comm *comm, const ost_error *posted, int32_t reporter,
                                    ost_error *cause)
@@ -163,12 +164,46 @@ static void notify_peers(ost_comm *comm, const ost_request *request, const char 
     ost_error passed_on = *cause;
     if (request && !cause->names_call) {
         ost_error_append(&passed_on, "; that was in %s of rank %d", call, comm->job->settings.rank);
+        ost_site_describe(&comm->job->record->lines, request->site, " at ", passed_on.message,
+                          sizeof passed_on.message);
         passed_on.names_call = true;
     }
     const ost_link *own = request && request->lane ? request->lane->link : NULL;
     for (ost_link *link = comm->links; link; link = link->next)
         ost_shm_rendezvous_leave(&link->shm_rendezvous, link == own ? cause : &passed_on);
     ost_failure_announce(comm, &passed_on);
+}
+
+/* The call about which the members' sites tell most. */
+static ost_own_call find_call_at_fault(const ost_comm *comm, const ost_request *request,
+                                       const ost_error *cause)
+{
+    const ost_link *on_device = comm->device_routes.whole;
+    if (cause->late_call && on_device)
+        return (ost_own_call){.link = on_device->serial, .number = cause->late_call};
+    if (!request || !request->lane)
+        return (ost_own_call){0};
+    const ost_link *link = request->lane->link;
+    return (ost_own_call){.link = link->serial,
+                          .lane = request->op.kind == OST_RECV,
+                          .number = request->number,
+                          .is_named = true,
+                          .was_compared = cause->status == OST_ERR_MISMATCH && !cause->names_call &&
+                                          link->ready && link->backend->has_fast_path};
+}
+
+/* Puts this rank's site before the communicator's error, and the other members' behind it. */
+static void add_sites(ost_comm *comm, const ost_request *request, const ost_error *cause)
+{
+    char site[OST_SITE_TEXT_BYTES] = "";
+    if (request)
+        ost_site_describe(&comm->job->record->lines, request->site, "", site, sizeof site);
+    if (*site)
+        ost_error_prepend(&comm->failure, "%s: ", site);
+    if (comm->peers && (request || cause->status == OST_ERR_MISMATCH)) {
+        const ost_own_call call = find_call_at_fault(comm, request, cause);
+        ost_member_sites_explain(comm->peers, comm->job->settings.rank, &call, &comm->failure);
+    }
 }
 
 void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_error *cause)
@@ -192,6 +227,7 @@ void ost_failure_declare(ost_comm *comm, const ost_request *request, const ost_e
     comm->failure = *cause;
     comm->failure.unhandled = 0;
     ost_error_prefix_group(comm, request ? request->group_name : "", call, &comm->failure);
+    add_sites(comm, request, cause);
     const char *cause_text = strstr(comm->failure.message, cause->message);
     comm->cause_at = cause_text ? (size_t)(cause_text - comm->failure.message) : 0;
     ost_record_comm_failed(comm, request);

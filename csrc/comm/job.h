@@ -19,6 +19,7 @@ typedef struct {
     const ost_backend *cpu_backend, *device_backend;
     /* Prints a failure that no caller is waiting for. Called from any thread, with a lock held. */
     void (*print_failure)(const ost_error *failure);
+    ost_stack_taker take_stack; /* may be NULL */
 } ost_job_settings;
 
 /* How a rank reaches the others. */
@@ -62,6 +63,7 @@ typedef struct ost_job {
 
     ost_record *record; /* NULL until it has joined, unless it has a unique id */
     ost_segment private_record;
+    ost_stack_server stack_server;
     ost_bell *bell;
     ost_crowding *crowding;
     uint64_t world_hash;

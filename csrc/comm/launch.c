@@ -20,6 +20,7 @@ static void make_preliminary(ost_request *preliminary, const ost_request *reques
     preliminary->group_name = request->group_name;
     preliminary->timeout = request->timeout;
     preliminary->strategy = request->strategy;
+    preliminary->site = request->site;
     preliminary->compare_only = to == COMPARE;
     preliminary->backend =
         to == COMPARE ? request->comm->job->settings.cpu_backend : request->backend;

@@ -152,6 +152,9 @@ ost_status ost_job_start(ost_job **started, const ost_job_settings *settings, os
 static void find_root_cause(ost_oob *oob, const ost_oob_settings *own, bool queries_remote,
                             ost_root_cause *found)
 {
+    const int64_t since = ost_now() - OST_SECOND;
+    while (ost_root_cause_ask_for_stacks(own->peers, &own->rank, 1, since))
+        ost_sleep(OST_MILLISECOND);
     ost_root_cause_of_self(
         &(ost_chain_query){
             .peers = own->peers, .oob = oob, .own = own->rank, .queries_remote = queries_remote},
@@ -199,6 +202,9 @@ ost_status ost_job_join(ost_job *job, const ost_bootstrap_params *params, ost_er
     }
     if (job->peers && params->address)
         OST_TRY(open_oob(job, params, error));
+    if (job->peers && job->settings.take_stack)
+        OST_TRY(ost_stack_server_start(&job->stack_server, &job->record->stack,
+                                       job->settings.take_stack, error));
     job->joined = true;
     return OST_OK;
 }
@@ -248,6 +254,7 @@ void ost_jobs_stop(ost_job *const *jobs, size_t count, ost_waiter *waiter)
             announce_root_cause(job);
         ost_comms_close(job);
         ost_recorder_stop(job);
+        ost_stack_server_stop(&job->stack_server);
         ost_progress_stop(&job->progress);
         const ost_backend *inter_node = job->bootstrap.inter_node_backend;
         if (inter_node && inter_node->await_teardown)

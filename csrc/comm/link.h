@@ -15,6 +15,7 @@ struct ost_lane {
     ost_probe probe;
     ost_stall_slot *stall; /* where its oldest request is published while it is stalled, or NULL */
     int64_t republish_at;
+    int64_t suspect_at;  /* when to look next for a suspected deadlock; see stalls.c */
     _Atomic int waiters; /* threads that drive it themselves; changed without the lock */
     /* On a device; see device_comparison.h. */
     ost_digest total;       /* of all its calls */

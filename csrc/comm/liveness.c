@@ -238,7 +238,10 @@ ost_status ost_liveness_inspect(ost_link *link, const ost_request *request, int6
         if (is_lost)
             return OST_ERR_PEER_LOST;
     }
-    if (!ost_liveness_is_overdue(request, due_at, now) ||
+    if (now < due_at)
+        return OST_OK;
+    const bool awaits_stacks = ost_wait_chain_awaits_stacks(request, due_at, now);
+    if (!ost_liveness_is_overdue(request, due_at, now) || awaits_stacks ||
         ost_remote_query_is_pending(request, due_at, now))
         return OST_OK;
     ost_liveness_describe_timeout(link, request, timeout, cause);

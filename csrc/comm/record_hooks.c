@@ -72,6 +72,7 @@ static inline void enter(ost_request *request, const ost_link *link, const ost_c
         memcpy(&word, (const char *)call + i * sizeof word, sizeof word);
         SET(entry->call[i], word);
     }
+    SET(record->sites[ordinal % OST_RECORDED_CALLS], request->site);
     SET(entry->ordinal, ordinal);
     SET(link->slot->calls[receives], number);
 }

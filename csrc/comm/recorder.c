@@ -102,10 +102,13 @@ static void handle(int number)
     errno = saved;
 }
 
-static void *serve(void *job)
+static void *serve(void *argument)
 {
+    const ost_job *job = argument;
     while (recorded) {
         sem_wait(&wakeup);
+        if (is_signalled || is_terminated)
+            ost_stack_await(&job->record->stack);
         ost_recorder_flush();
         if (!atomic_exchange(&is_signalled, false))
             continue;

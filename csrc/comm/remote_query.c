@@ -96,6 +96,16 @@ bool ost_remote_query_is_pending(const ost_request *request, int64_t due_at, int
     return root_cause.is_unfinished;
 }
 
+bool ost_wait_chain_awaits_stacks(const ost_request *request, int64_t due_at, int64_t now)
+{
+    if (!request->comm->peers || now > due_at + OST_SECOND)
+        return false;
+    ost_error missing = {0};
+    ost_link_blame_awaited(request->lane->link, request, &missing);
+    return ost_root_cause_ask_for_stacks(request->comm->peers, missing.culprits,
+                                         missing.culprit_count, due_at);
+}
+
 static bool blames(const ost_error *error, int32_t rank)
 {
     for (int32_t i = 0; i < error->culprit_count; i++)

@@ -18,6 +18,10 @@ bool ost_remote_query_publish_stall(const ost_request *request, int64_t due_at, 
  * seconds at most. */
 bool ost_remote_query_is_pending(const ost_request *request, int64_t due_at, int64_t now);
 
+/* Asks the ranks at the ends of an overdue request's wait chains for their stacks. Returns whether
+ * to wait for the answers, which it does for a second at most. */
+bool ost_wait_chain_awaits_stacks(const ost_request *request, int64_t due_at, int64_t now);
+
 /* These take an error that blames missing members, append the wait chain, and blame the ranks at
  * its end instead. */
 void ost_wait_chain_explain_timeout(const ost_request *request, ost_error *error);

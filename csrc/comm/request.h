@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 
 #include "op/digest.h"
+#include "record/site.h"
 
 typedef struct ost_backend ost_backend;
 typedef struct ost_comm ost_comm;
@@ -54,6 +55,7 @@ typedef struct ost_request {
     ost_ordering ordering;
     ost_bypass bypass;
     uint64_t strategy; /* that made its group, or 0; see fingerprint.h */
+    ost_site site;     /* in the lines of its job's record */
 
     _Atomic unsigned state;
     struct ost_request *next;
@@ -91,7 +93,7 @@ static inline void ost_request_init(ost_request *request)
     request->overlaps = request->compare_only = request->captured = false;
     request->ordering = OST_ORDER_NEVER;
     request->bypass = OST_BYPASS_NONE;
-    request->strategy = 0;
+    request->strategy = request->site = 0;
     request->on_fast_path = request->finished_at_once = false;
     request->is_ordered = request->awaits_order = request->was_awaited = false;
     request->agreement = OST_CALLS_AGREE;

@@ -1,5 +1,7 @@
 #include "comm/stalls.h"
 
+#include <stdio.h>
+
 #include "base/clock.h"
 #include "comm/record_hooks.h"
 #include "diagnose/deadlock.h"
@@ -7,6 +9,8 @@
 static const int64_t PUBLISH_AFTER = 20 * OST_MILLISECOND;
 static const int64_t REPUBLISH_INTERVAL = 200 * OST_MILLISECOND;
 static const int64_t SEARCH_INTERVAL = 500 * OST_MILLISECOND;
+/* By then a certain deadlock has failed its calls. */
+static const int64_t SUSPECT_AFTER = 4 * OST_SECOND;
 
 static ost_stall_slot *take_slot(ost_record *record)
 {
@@ -70,6 +74,22 @@ static void list_possible_senders(const ost_link *link, ost_stall *stall)
     }
 }
 
+/* The call that closes a cycle looks for it, so an older stall need look only now and then. */
+static void print_suspected_deadlock(ost_lane *lane, int64_t now)
+{
+    const ost_comm *comm = lane->link->comm;
+    const int64_t waited = now - lane->head->stalled_since;
+    if (waited < SUSPECT_AFTER || now < lane->suspect_at)
+        return;
+    lane->suspect_at = now + waited / 4;
+    ost_error suspicion;
+    if (ost_deadlock_suspect(comm->peers, comm->job->settings.rank, now, &suspicion))
+        fprintf(stderr,
+                "orthostrat: suspected %s. The ranks go on waiting until their timeout, since "
+                "some thread of theirs may yet make the missing call.\n",
+                suspicion.message);
+}
+
 bool ost_stall_publish(ost_lane *lane, const ost_root_cause *root_cause, int64_t now)
 {
     const ost_link *link = lane->link;
@@ -86,6 +106,7 @@ bool ost_stall_publish(ost_lane *lane, const ost_root_cause *root_cause, int64_t
                            .tag = link->tag,
                            .number = request->number,
                            .strategy = request->strategy,
+                           .site = request->site,
                            .peer_lane = ost_request_peer_lane(request),
                            .pairwise = link->pairwise,
                            .on_device = link->backend->on_device,
@@ -104,8 +125,10 @@ bool ost_stall_publish(ost_lane *lane, const ost_root_cause *root_cause, int64_t
             stall.root_cause = *root_cause;
         ost_seqlock_write(&lane->stall->stall, &stall);
     }
-    if (lane->stall)
+    if (lane->stall) {
         lane->stall->looked_at = now;
+        print_suspected_deadlock(lane, now);
+    }
     return is_due;
 }
 
@@ -114,7 +137,7 @@ void ost_stall_clear(ost_lane *lane)
     lane->stall->looked_at = 0;
     lane->stall->is_taken = false;
     lane->stall = NULL;
-    lane->republish_at = 0;
+    lane->republish_at = lane->suspect_at = 0;
 }
 
 static bool is_regrouping(const ost_record *record)

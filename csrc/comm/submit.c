@@ -5,6 +5,7 @@
 #include "comm/failure.h"
 #include "comm/liveness.h"
 #include "comm/queue.h"
+#include "comm/remote_query.h"
 #include "comm/route.h"
 #include "comm/stalls.h"
 #include "comm/unhandled.h"
@@ -169,7 +170,7 @@ typedef struct {
     ost_request *const *requests;
     size_t count;
     int64_t limit;
-    bool expired;
+    int64_t expired_at; /* 0 until the limit is reached */
     bool advanced;
     bool over;
     /* Of any link's backend. With neither, other threads do the work, and need the core. */
@@ -216,7 +217,8 @@ static void drive(wait_state *wait, ost_request *request, int64_t armed_at)
         advanced |= ost_lane_drive(lane, armed_at);
     wait->advanced |= advanced;
     note_backend(wait, lane->link->backend);
-    if (wait->expired && !advanced && ost_request_is_queued(request))
+    if (wait->expired_at && !advanced && ost_request_is_queued(request) &&
+        !ost_wait_chain_awaits_stacks(lane->head, wait->expired_at, ost_now()))
         time_out(lane, wait->limit);
     ost_comm_unlock(request->comm);
 }
@@ -267,7 +269,7 @@ static ost_status wait_loop(wait_state *wait, ost_waiter *waiter, ost_error *err
         if (backoff.armed_at)
             waiter->on_slow_call(waiter);
         start = start ? start : backoff.now;
-        wait->expired = backoff.now - start >= wait->limit;
+        wait->expired_at = backoff.now - start >= wait->limit ? start + wait->limit : 0;
         if (!ost_waiter_tick(waiter, backoff.now))
             return ost_fail(error, OST_ERR_INTERRUPTED, "the wait was interrupted");
         if (waiter->asked == backoff.now && waiter->started != backoff.now)

@@ -133,14 +133,17 @@ void ost_cycle_describe(const ost_wait_graph *graph, ost_peers *peers, int32_t o
         is_seen[start] = true;
     ost_describe_rank(peers, own, graph->ranks[start].rank, text, capacity);
     for (int32_t at = start, steps = 0; steps == 0 || at != start; steps++) {
-        const ost_stall *stall = &step(graph, &at)->stall;
+        const ost_graph_wait *wait = step(graph, &at);
         if (steps >= STEPS_SHOWN) {
             ost_text_append(text, capacity, ", and so on back to rank %d",
                             graph->ranks[start].rank);
             return;
         }
-        ost_text_append(text, capacity, "%s waits in %s on %s for ", steps ? ", which" : "",
-                        stall->call, stall->group);
+        ost_text_append(text, capacity, "%s waits in %s on %s", steps ? ", which" : "",
+                        wait->stall.call, wait->stall.group);
+        ost_site_describe(&graph->ranks[wait->owner].record->lines, wait->stall.site, " at ", text,
+                          capacity);
+        ost_text_append(text, capacity, " for ");
         if (at == start)
             ost_text_append(text, capacity, "rank %d", graph->ranks[at].rank);
         else

@@ -16,7 +16,8 @@ bool ost_cycles_isolate(ost_wait_graph *graph);
  * out; if not, they are the ranks that disagree. */
 bool ost_cycles_blame(ost_wait_graph *graph, ost_error *error);
 
-/* Appends one of the isolated cycles: "rank 0 waits in recv(...) on 'pp' for rank 1, which ...". */
+/* Appends one of the isolated cycles: "rank 0 waits in recv(...) on 'pp' at train.py:12 for rank 1,
+ * which ...". */
 void ost_cycle_describe(const ost_wait_graph *graph, ost_peers *peers, int32_t own, char *text,
                         size_t capacity);
 

@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "diagnose/cycles.h"
+#include "diagnose/member_sites.h"
 #include "diagnose/root_cause.h"
 
 static bool cannot_finish(const ost_wait_graph *graph, const ost_graph_wait *wait)
@@ -17,12 +18,15 @@ static bool cannot_finish(const ost_wait_graph *graph, const ost_graph_wait *wai
     return true;
 }
 
-static bool are_all_threads_held(const ost_wait_graph *graph, const ost_graph_rank *each)
+/* For a suspicion, one wait that cannot finish is enough. For certainty, each thread needs one. */
+static bool is_held(const ost_wait_graph *graph, const ost_graph_rank *each, ost_wait_filter filter)
 {
     uint32_t stalls = 0;
     for (int32_t w = each->first_wait; w < each->first_wait + each->wait_count; w++)
         if (cannot_finish(graph, &graph->waits[w]))
             stalls |= 1U << graph->waits[w].slot;
+    if (filter == OST_WAITS_SUSPECT)
+        return stalls != 0;
     int32_t held = 0;
     for (size_t i = 0; stalls && i < OST_BLOCKED_THREADS; i++)
         held += (each->record->blocked_threads[i] & stalls) != 0;
@@ -30,9 +34,9 @@ static bool are_all_threads_held(const ost_wait_graph *graph, const ost_graph_ra
 }
 
 /* A graph in which the ranks of a deadlock that includes `own` are marked, or NULL. */
-static ost_wait_graph *find(ost_peers *peers, int32_t own, int64_t now)
+static ost_wait_graph *find(ost_peers *peers, int32_t own, ost_wait_filter filter, int64_t now)
 {
-    ost_wait_graph *graph = ost_wait_graph_build(peers, &own, 1, OST_WAITS_CERTAIN, now);
+    ost_wait_graph *graph = ost_wait_graph_build(peers, &own, 1, filter, now);
     if (!graph)
         return NULL;
     for (int32_t i = 0; i < graph->rank_count; i++)
@@ -41,7 +45,7 @@ static ost_wait_graph *find(ost_peers *peers, int32_t own, int64_t now)
         has_changed = false;
         for (int32_t i = graph->rank_count; i-- > 0;) {
             ost_graph_rank *each = &graph->ranks[i];
-            if (each->is_stuck && !are_all_threads_held(graph, each)) {
+            if (each->is_stuck && !is_held(graph, each, filter)) {
                 each->is_stuck = false;
                 has_changed = true;
             }
@@ -68,7 +72,7 @@ static bool is_confirmed(const ost_wait_graph *graph, ost_peers *peers, int32_t 
     uint64_t posted[OST_GRAPH_RANKS] = {0};
     for (int32_t i = 0; i < graph->rank_count; i++)
         posted[i] = graph->ranks[i].is_stuck ? graph->ranks[i].record->posted : 0;
-    ost_wait_graph *second = find(peers, own, ost_now());
+    ost_wait_graph *second = find(peers, own, OST_WAITS_CERTAIN, ost_now());
     const bool confirmed = second && have_posted_nothing(graph, posted);
     free(second);
     return confirmed;
@@ -100,7 +104,7 @@ static bool is_reported_already(const ost_wait_graph *graph)
 
 void ost_deadlock_search(ost_peers *peers, int32_t own, int64_t now)
 {
-    ost_wait_graph *graph = find(peers, own, now);
+    ost_wait_graph *graph = find(peers, own, OST_WAITS_CERTAIN, now);
     if (graph && is_confirmed(graph, peers, own) && !is_reported_already(graph)) {
         ost_error deadlock;
         describe_deadlock(graph, peers, own, &deadlock);
@@ -118,4 +122,29 @@ void ost_deadlock_search(ost_peers *peers, int32_t own, int64_t now)
                 ost_bell_ring(ost_peers_bell(peers, graph->ranks[i].rank));
     }
     free(graph);
+}
+
+/* Every rank of the cycle chooses the same wait: the oldest of the lowest rank. */
+static bool claim_suspicion(const ost_wait_graph *graph)
+{
+    const ost_graph_wait *chosen = NULL;
+    for (const ost_graph_wait *each = graph->waits; each < graph->waits + graph->wait_count; each++)
+        if (ost_cycle_holds(graph, each) &&
+            (!chosen || graph->ranks[each->owner].rank < graph->ranks[chosen->owner].rank ||
+             (each->owner == chosen->owner && each->stall.since < chosen->stall.since)))
+            chosen = each;
+    return chosen && atomic_exchange(&slot_of(graph, chosen)->suspected_since,
+                                     chosen->stall.since) != chosen->stall.since;
+}
+
+bool ost_deadlock_suspect(ost_peers *peers, int32_t own, int64_t now, ost_error *suspicion)
+{
+    ost_wait_graph *graph = find(peers, own, OST_WAITS_SUSPECT, now);
+    const bool is_new = graph && !is_reported_already(graph) && claim_suspicion(graph);
+    if (is_new) {
+        describe_deadlock(graph, peers, own, suspicion);
+        ost_member_sites_explain(peers, own, &(ost_own_call){0}, suspicion);
+    }
+    free(graph);
+    return is_new;
 }

@@ -11,4 +11,8 @@
  * its rank next polls it. No lock is held. */
 void ost_deadlock_search(ost_peers *peers, int32_t own, int64_t now);
 
+/* Describes a cycle of long waits that includes rank `own`, though some thread of its ranks is not
+ * known to be waiting. It fails no call, and is true for only one caller in each cycle. */
+bool ost_deadlock_suspect(ost_peers *peers, int32_t own, int64_t now, ost_error *suspicion);
+
 #endif

@@ -87,6 +87,26 @@ static bool has_blocked_thread(const ost_record *record)
     return false;
 }
 
+static void describe_site(const ost_record *record, ost_site site, ost_root_cause *root_cause)
+{
+    ost_site_describe(&record->lines, site, " at ", root_cause->description,
+                      sizeof root_cause->description);
+}
+
+static void describe_stack(const ost_record *record, ost_root_cause *root_cause)
+{
+    ost_stack stack;
+    if (ost_stack_is_overdue(&record->stack)) {
+        DESCRIBE(
+            root_cause,
+            "; it gives no stack, so it is stopped, starved, or in native code that holds the GIL");
+    } else if (ost_record_read_stack(record, &stack)) {
+        char text[OST_STACK_TEXT_BYTES] = "";
+        ost_stack_describe(&stack, text, sizeof text);
+        DESCRIBE(root_cause, "; it is now at %s", text);
+    }
+}
+
 static void describe_activity(const ost_record *record, ost_root_cause *root_cause)
 {
     ost_identity identity;
@@ -96,6 +116,7 @@ static void describe_activity(const ost_record *record, ost_root_cause *root_cau
             DESCRIBE(root_cause,
                      ", which has been outside any call for %.1f s, ever since it joined",
                      seconds_since(identity.joined_at.time));
+        describe_stack(record, root_cause);
         return;
     }
     const ost_tick_scale scale = ost_record_scale(record);
@@ -111,6 +132,10 @@ static void describe_activity(const ost_record *record, ost_root_cause *root_cau
     ost_link_description link;
     if (ost_record_read_link(record, last.link, &link))
         DESCRIBE(root_cause, " on %s", link.label);
+    describe_site(record, last.site, root_cause);
+    /* Its last call may be an asynchronous one that has only just been posted. */
+    if (!has_blocked_thread(record) && (!is_inside || !ost_stack_is_overdue(&record->stack)))
+        describe_stack(record, root_cause);
 }
 
 /* For a rank whose wait spans hosts, and is not known to await anyone on this one. */
@@ -122,15 +147,16 @@ static void describe_inter_node_wait(const ost_chain_query *query, const ost_gra
     size_t count = 0;
     while (count + 1 < OST_LISTED_RANKS && later[count] && later[count] != *root_cause->crossings)
         count++;
+    DESCRIBE(root_cause, ", which waits on %s", stall->group);
+    describe_site(each->record, stall->site, root_cause);
     /* The rest of such a chain would only repeat it. */
     if (count > 0 && later[count] == *root_cause->crossings) {
-        DESCRIBE(root_cause, ", which waits on %s in a deadlock between hosts, with rank %u",
-                 stall->group, later[0] - 1);
+        DESCRIBE(root_cause, " in a deadlock between hosts, with rank %u", later[0] - 1);
         for (size_t i = 1; i < count; i++)
             DESCRIBE(root_cause, " and rank %u", later[i] - 1);
     } else {
         memcpy(root_cause->crossings + 1, later, count * sizeof *later);
-        DESCRIBE(root_cause, ", which waits on %s for %s", stall->group,
+        DESCRIBE(root_cause, " for %s",
                  stall->root_cause.culprit_count ? stall->root_cause.description
                                                  : "members on other hosts");
     }
@@ -180,11 +206,14 @@ static void describe_chain(const ost_wait_graph *graph, int32_t end, ost_root_ca
         way[steps] = graph->ranks[at].via;
     for (int32_t described = 0; described < steps; described++) {
         const ost_graph_wait *wait = &graph->waits[way[steps - 1 - described]];
-        if (described < STEPS_SHOWN || described == steps - 1)
-            DESCRIBE(root_cause, "rank %d, which waits on %s for ", graph->ranks[wait->owner].rank,
-                     wait->stall.group);
-        else if (described == STEPS_SHOWN)
+        if (described < STEPS_SHOWN || described == steps - 1) {
+            const ost_graph_rank *owner = &graph->ranks[wait->owner];
+            DESCRIBE(root_cause, "rank %d, which waits on %s", owner->rank, wait->stall.group);
+            describe_site(owner->record, wait->stall.site, root_cause);
+            DESCRIBE(root_cause, " for ");
+        } else if (described == STEPS_SHOWN) {
             DESCRIBE(root_cause, "others, and in the end for ");
+        }
     }
 }
 
@@ -275,6 +304,22 @@ void ost_root_cause_find(const ost_chain_query *query, ost_error *error, ost_roo
             break;
     }
     take_culprits(error, root_cause);
+}
+
+bool ost_root_cause_ask_for_stacks(ost_peers *peers, const int32_t *ranks, int32_t count,
+                                   int64_t since)
+{
+    ost_wait_graph *graph =
+        ost_wait_graph_build(peers, ranks, count, OST_WAITS_WITH_DEVICES, ost_now());
+    bool is_pending = false;
+    for (int32_t i = 0; graph && i < graph->rank_count; i++) {
+        const ost_graph_rank *each = &graph->ranks[i];
+        if (each->record && each->wait_count == 0 && !has_blocked_thread(each->record) &&
+            ost_peers_state(peers, each->rank) == OST_PEER_ALIVE)
+            is_pending |= ost_stack_ask(&each->record->stack, since);
+    }
+    free(graph);
+    return is_pending;
 }
 
 void ost_root_cause_of_self(const ost_chain_query *query, ost_root_cause *root_cause)

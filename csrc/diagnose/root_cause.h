@@ -25,6 +25,11 @@ void ost_root_cause_find(const ost_chain_query *query, ost_error *error,
 /* The wait chain that starts at this rank, for a peer on another host. */
 void ost_root_cause_of_self(const ost_chain_query *query, ost_root_cause *root_cause);
 
+/* Asks the ranks on this host at which the wait chains from `ranks` end for their stacks, which a
+ * description then gives. Returns whether to wait; see ost_stack_ask. */
+bool ost_root_cause_ask_for_stacks(ost_peers *peers, const int32_t *ranks, int32_t count,
+                                   int64_t since);
+
 /* As ost_cycles_blame, unless one of the stuck ranks is only dealing with an earlier failure. */
 bool ost_root_cause_blame_cycles(ost_wait_graph *graph, ost_peers *peers, int32_t own,
                                  ost_error *error);

@@ -8,6 +8,8 @@
 /* A shorter wait is not called a deadlock: the program may have set a short timeout, and may go on
  * after it. */
 static const int64_t LONG_WAIT = 2500 * OST_MILLISECOND;
+/* Long enough for the search for certain deadlocks to come first. */
+static const int64_t SUSPECT_WAIT = 3500 * OST_MILLISECOND;
 
 static int32_t find_or_add(ost_wait_graph *graph, ost_peers *peers, int32_t rank, int32_t via)
 {
@@ -28,6 +30,10 @@ static bool is_followed(const ost_stall *stall, int32_t slot, uint32_t awaited_s
     if (filter == OST_WAITS_CERTAIN)
         return has_waiter && now - stall->since >= LONG_WAIT && !stall->all_posted &&
                !stall->spans_hosts;
+    if (filter == OST_WAITS_SUSPECT)
+        return (has_waiter || (stall->on_device && !stall->overlaps)) &&
+               now - stall->since >= SUSPECT_WAIT && !stall->all_posted &&
+               !(stall->spans_hosts && stall->from_any);
     return has_waiter || (stall->is_ordered && awaited_stalls) ||
            (stall->on_device && (!stall->overlaps || filter == OST_WAITS_WITH_DEVICES));
 }

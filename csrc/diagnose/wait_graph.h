@@ -13,6 +13,8 @@ typedef enum {
     OST_WAITS_NONE,
     /* Stalls that a thread has long been waiting for, and that only an absent member can end. */
     OST_WAITS_CERTAIN,
+    /* Those, and the ones that have long held up a stream, and that lack a member on this host. */
+    OST_WAITS_SUSPECT,
     OST_WAITS_BLOCKING,     /* all that hold up a thread or its stream */
     OST_WAITS_WITH_DEVICES, /* and asynchronous ones on a device, which it may wait for unseen */
 } ost_wait_filter;

@@ -82,6 +82,7 @@ static void name_call(const ost_member_call *calls, uint64_t number, ost_error *
         ost_error_append(error, "; that was in send %" PRIu64 " of the pair", number);
         return;
     }
+    error->late_call = number;
     ost_error_append(error, "; that was in call %" PRIu64 ", which on rank %d was ", number,
                      calls->rank);
     ost_call_describe(calls->call, error->message, sizeof error->message);

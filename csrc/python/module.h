@@ -43,6 +43,7 @@ int ost_py_add_settings(PyObject *module);
 int ost_py_add_sharded(PyObject *module);
 int ost_py_add_shared_tensors(PyObject *module);
 int ost_py_add_shutdown(PyObject *module);
+int ost_py_add_sites(PyObject *module);
 int ost_py_add_strategy(PyObject *module);
 int ost_py_add_strategy_group(PyObject *module);
 int ost_py_add_task(PyObject *module);

@@ -80,6 +80,7 @@ bool ost_record_read_call(const ost_record *record, uint64_t ordinal, ost_record
     call->number = entry->number;
     call->link = entry->link;
     call->flags = entry->flags;
+    call->site = record->sites[ordinal % OST_RECORDED_CALLS];
     const uint64_t words[] = {entry->call[0], entry->call[1], entry->call[2]};
     memcpy(&call->call, words, sizeof words);
     return entry->ordinal == ordinal;
@@ -89,6 +90,26 @@ bool ost_record_read_link(const ost_record *record, uint32_t serial, ost_link_de
 {
     return ost_seqlock_read(&record->links[serial % OST_LISTED_LINKS].description, link) &&
            link->serial == serial;
+}
+
+uint32_t ost_record_find_link(const ost_record *record, uint64_t tag, uint64_t epoch)
+{
+    const uint32_t last = record->links_listed;
+    ost_link_description link;
+    for (uint32_t serial = last; serial > 0 && last - serial < OST_LISTED_LINKS; serial--)
+        if (ost_seqlock_read(&record->links[serial % OST_LISTED_LINKS].description, &link) &&
+            link.tag == tag && link.epoch == epoch)
+            return link.serial;
+    return 0;
+}
+
+bool ost_record_read_stack(const ost_record *record, ost_stack *stack)
+{
+    const ost_tick_scale scale = ost_record_scale(record);
+    ost_recorded_call last;
+    return ost_stack_read(&record->stack, stack) &&
+           (!ost_record_read_call(record, record->posted, &last) ||
+            ost_ticks_to_time(&scale, last.began_at) < stack->taken_at);
 }
 
 int64_t ost_record_find_arrival(const ost_record *record, uint64_t tag, bool lane, uint64_t number)

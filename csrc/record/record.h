@@ -10,6 +10,8 @@
 #include "base/ticks.h"
 #include "layout/ranks.h"
 #include "op/call.h"
+#include "record/site.h"
+#include "record/stack.h"
 
 enum {
     OST_RECORDED_CALLS = 1024,
@@ -48,6 +50,7 @@ typedef struct {
     uint64_t number;
     uint32_t link, flags;
     ost_call call;
+    ost_site site;
 } ost_recorded_call;
 
 typedef struct {
@@ -73,8 +76,8 @@ typedef struct {
     uint32_t has_details;          /* the description says more than "rank 3" */
     /* 1 plus each rank at which the chain left a host, the earliest first; then zeros. */
     uint32_t crossings[OST_LISTED_RANKS];
-    char description[640]; /* "rank 2, which waits on 'tp' for rank 3, which ..." */
-    uint64_t strategy;     /* of the chain's first rank: the one built last, or 0 */
+    char description[1536]; /* "rank 2, which waits on 'tp' for rank 3, which ..." */
+    uint64_t strategy;      /* of the chain's first rank: the one built last, or 0 */
     uint64_t strategy_span;
     char strategy_text[OST_LAYOUT_TEXT_BYTES];
 } ost_root_cause;
@@ -83,6 +86,7 @@ typedef struct {
 typedef struct {
     int64_t since;
     uint64_t tag, number, strategy;
+    ost_site site;
     bool peer_lane; /* where the members post their side of it */
     bool pairwise, on_device, overlaps, is_ordered;
     bool needs_everyone; /* it cannot finish before every member has posted */
@@ -103,6 +107,7 @@ typedef struct {
     /* Written by the rank that detects a deadlock: its own rank, then the `since` of the stall. */
     _Atomic int32_t detected_by;
     _Atomic int64_t deadlocked_since;
+    _Atomic int64_t suspected_since; /* likewise, by the rank that reports a suspected one */
     OST_SEQLOCKED(ost_stall) stall;
 } ost_stall_slot;
 
@@ -137,6 +142,7 @@ typedef struct {
 
 typedef struct ost_record {
     _Alignas(128) ost_call_entry ring[OST_RECORDED_CALLS];
+    _Atomic ost_site sites[OST_RECORDED_CALLS]; /* part of each entry, which has no room for it */
     _Atomic uint64_t posted;
     /* 1 plus `posted` at the time of a failure, until a later call succeeds; then 0. */
     _Atomic uint64_t unrecovered_failure;
@@ -165,6 +171,9 @@ typedef struct ost_record {
     _Atomic int32_t fingerprint_count; /* beyond OST_FINGERPRINTS they are only counted */
     ost_fingerprint fingerprints[OST_FINGERPRINTS];
     OST_SEQLOCKED(ost_strategy_position) place;
+
+    ost_stack_slot stack;
+    _Alignas(64) ost_lines lines; /* of its sites */
 } ost_record;
 
 enum { OST_THREAD_BLOCKED = 1U << OST_STALLS };
@@ -191,6 +200,12 @@ bool ost_record_has_posted(const ost_record *record, uint64_t tag, bool lane, ui
 /* These are false once the call or the link's slot has been overwritten. */
 bool ost_record_read_call(const ost_record *record, uint64_t ordinal, ost_recorded_call *call);
 bool ost_record_read_link(const ost_record *record, uint32_t serial, ost_link_description *link);
+
+/* The serial of that link, open or closed; or 0 if the record does not list it. */
+uint32_t ost_record_find_link(const ost_record *record, uint64_t tag, uint64_t epoch);
+
+/* False unless the record has a recent stack, and its rank has posted no call since. */
+bool ost_record_read_stack(const ost_record *record, ost_stack *stack);
 
 /* The tick at which the rank posted that call, if it is one of its last few; else 0. */
 int64_t ost_record_find_arrival(const ost_record *record, uint64_t tag, bool lane, uint64_t number);

@@ -15,15 +15,21 @@
 static const int64_t BLOCKED_THREAD_DELAY = 300 * OST_MILLISECOND;
 
 typedef struct {
+    int32_t count;
+    ost_site sites[OST_RECORDED_CALLS];
+} written_sites;
+
+typedef struct {
     FILE *file;
+    written_sites *written;
     const ost_record *record;
     ost_tick_scale scale;
     int64_t clock_offset; /* turns ost_now's times into those of the calendar */
 } writer;
 
-static void put_text(const writer *out, const char *key, const char *text)
+static void put_string(const writer *out, const char *text)
 {
-    fprintf(out->file, ", \"%s\": \"", key);
+    putc('"', out->file);
     for (const char *at = text; *at; at++) {
         if ((unsigned char)*at < ' ' || *at == '"' || *at == '\\')
             fprintf(out->file, "\\u%04x", *at);
@@ -31,6 +37,12 @@ static void put_text(const writer *out, const char *key, const char *text)
             putc(*at, out->file);
     }
     putc('"', out->file);
+}
+
+static void put_text(const writer *out, const char *key, const char *text)
+{
+    fprintf(out->file, ", \"%s\": ", key);
+    put_string(out, text);
 }
 
 static void put_number(const writer *out, const char *key, int64_t number)
@@ -92,6 +104,59 @@ static void put_failure(const writer *out)
     put_number(out, "number", (int64_t)failure.site.number);
     put_flag(out, "recovered", !out->record->unrecovered_failure);
     fputs("}\n", out->file);
+}
+
+/* Leaves its object open. */
+static void put_source_line(const writer *out, bool is_first, const char *path, uint32_t number)
+{
+    fputs(is_first ? "{\"file\": " : ", {\"file\": ", out->file);
+    put_string(out, path);
+    put_number(out, "number", number);
+}
+
+static void put_stack(const writer *out)
+{
+    ost_stack stack;
+    if (!ost_record_read_stack(out->record, &stack))
+        return;
+    char text[OST_STACK_TEXT_BYTES] = "";
+    ost_stack_describe(&stack, text, sizeof text);
+    fputs("{\"line\": \"stack\"", out->file);
+    put_number(out, "time", out->clock_offset + stack.taken_at);
+    put_text(out, "text", text);
+    fputs(", \"frames\": [", out->file);
+    for (int32_t i = 0; i < stack.depth; i++) {
+        put_source_line(out, i == 0, stack.frames[i].path, stack.frames[i].line);
+        put_text(out, "function", stack.frames[i].function);
+        putc('}', out->file);
+    }
+    fputs("]}\n", out->file);
+}
+
+/* Returns the site's number in this file, from 1. Writes the site unless an earlier call had it. */
+static int64_t put_site(const writer *out, ost_site site)
+{
+    written_sites *written = out->written;
+    for (int32_t i = 0; i < written->count; i++)
+        if (written->sites[i] == site)
+            return i + 1;
+    written->sites[written->count++] = site;
+    const ost_lines *lines = &out->record->lines;
+    char text[OST_SITE_TEXT_BYTES] = "";
+    ost_site_describe(lines, site, "", text, sizeof text);
+    fputs("{\"line\": \"site\"", out->file);
+    put_number(out, "site", written->count);
+    put_text(out, "text", text);
+    fputs(", \"lines\": [", out->file);
+    const char *path;
+    for (uint32_t which = 0, number;
+         which < OST_SITE_USER_LINES && (number = ost_site_line(lines, site, which, &path));
+         which++) {
+        put_source_line(out, which == 0, path, number);
+        putc('}', out->file);
+    }
+    fputs("]}\n", out->file);
+    return written->count;
 }
 
 static void put_link(const writer *out, uint32_t place)
@@ -158,9 +223,12 @@ static void put_call(const writer *out, uint64_t ordinal)
         return;
     char text[192] = "";
     ost_call_describe(&call.call, text, sizeof text);
+    const int64_t site = call.site ? put_site(out, call.site) : 0;
     fputs("{\"line\": \"call\"", out->file);
     put_text(out, "call", text);
     fprintf(out->file, ", \"signature\": \"%016" PRIx64 "\"", signature_of(&call.call));
+    if (site)
+        put_number(out, "site", site);
     put_number(out, "link", call.link);
     put_number(out, "number", (int64_t)call.number);
     put_number(out, "began", out->clock_offset + ost_ticks_to_time(&out->scale, call.began_at));
@@ -179,6 +247,7 @@ static void put_all(const writer *out, const ost_identity *identity, const char 
     const uint64_t last = out->record->posted;
     put_header(out, identity, occasion);
     put_failure(out);
+    put_stack(out);
     for (uint32_t place = 1; place < OST_LISTED_LINKS; place++)
         put_link(out, place);
     /* Newest first, so that a file that is cut short keeps what matters most. */
@@ -203,6 +272,7 @@ bool ost_record_write(const ost_record *record, const char *folder, const char *
     clock_gettime(CLOCK_REALTIME, &today);
     const int64_t clock_offset = today.tv_sec * OST_SECOND + today.tv_nsec - ost_now();
     const writer out = {.file = fopen(temporary, "wxe"),
+                        .written = &(written_sites){0},
                         .record = record,
                         .scale = ost_record_scale(record),
                         .clock_offset = clock_offset};

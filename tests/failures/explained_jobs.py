@@ -25,6 +25,8 @@ for step in range(12 if way in ("straggler", "healthy") else 3):
         if way == "hang":  # As a scheduler or a user would end the job.
             os.kill(os.getppid(), signal.SIGTERM)
         time.sleep(60)
+    elif way == "stray" and rank == 3 and step == 1:
+        tp.all_reduce(np.ones(4, "float32"))
     tp.all_reduce(np.ones(4 + (is_due and way == "size"), "float32"))
     (pp.recv if pp.rank else pp.send)(np.ones(2))
 odd.barrier()

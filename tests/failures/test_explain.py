@@ -19,6 +19,8 @@ from orthostrat import _cli
 JOBS = Path(__file__).parent / "explained_jobs.py"
 # Never regenerate it: it stands for what users have stored. Rank 3 slept, and the others timed out.
 VERSION_1 = STORED / "records-1"
+# The same, from the first release with source lines. Rank 3 made a stray call, and later hung.
+WITH_LINES = STORED / "records-1-lines"
 RANK_3 = r"rank 3 \(pp=1, tp=1, pid \d+ on \S+\)"
 
 
@@ -57,11 +59,22 @@ def record(way, folder):
     [
         (
             "hang",
-            rf"No error was raised.* for rank 3\.\n  {RANK_3} was terminated outside any call",
+            rf"No error was raised.* for rank 3\.\n  {RANK_3} was terminated outside any call"
+            r".* at explained_jobs.py:31\.\n    It was at explained_jobs.py:2[67] in <module>\.\n"
+            r"Last calls: .*rank 3 past explained_jobs.py:31",
         ),
         # The launcher may end the others before any of them has raised.
         ("death", rf"(At fault: rank 3|No error was raised.*)\.\n  {RANK_3} died outside any"),
-        ("size", r"First error[^\n]*\n  all_reduce.*disagree on the size.*At fault: ranks 2, 3"),
+        (
+            "size",
+            r"First error[^\n]*\n  \w+.py:30: all_reduce.*on the size.*At fault: ranks 2, 3",
+        ),
+        pytest.param(
+            "stray",
+            r"lines parted at call 2 on 'tp' and never rejoined: rank 2 was at \w+.py:30, "
+            r"and rank 3 was at explained_jobs.py:29",
+            marks=pytest.mark.slow,
+        ),
         ("straggler", rf"no error.*Straggler: {RANK_3} came last"),
         ("healthy", "The records show no error, and no unfinished call"),
     ],
@@ -71,13 +84,26 @@ def test_the_root_cause_is_reported_in_a_few_lines(explain, tmp_path, way, told)
     text = explain(tmp_path)
     assert re.search(told, text, re.S), text
     assert "4 ranks, 4 with a record" in text
-    assert text.count("\n") <= 8
+    assert text.count("\n") <= 10
 
 
 def test_the_first_format_is_read_whole(explain):
     text = explain(VERSION_1)
     assert re.search(rf"At fault: rank 3\.\n  {RANK_3} was terminated .* call 2 on 'pp'", text)
     assert not re.search("Left out|Truncated|No record", text)
+
+
+def test_the_first_format_with_lines_is_read_whole(explain, tmp_path):
+    text = explain(WITH_LINES, "--trace", trace := tmp_path / "trace.json")
+    parted = "parted at call 3 on 'world' and never rejoined: rank 3 was at train.py:19, and ranks"
+    assert parted in text
+    assert "It was at train.py:10 in load, from train.py:17 in <module>." in text
+    assert not re.search("Left out|Truncated|No record", text)
+    events = json.loads(trace.read_text())["traceEvents"]
+    assert all("train.py:" in event["args"]["line"] for event in events if event["ph"] == "X")
+    assert sum(parted in event["args"].get("message", "") for event in events) == 4
+    stacks = [each for each in events if each["name"] == "stack" and each["pid"] - 1 == 3]
+    assert [each["args"]["frames"][0] for each in stacks] == ["/job/train.py:10 in load"]
 
 
 @pytest.mark.parametrize("missing", [[3], [0, 2], [0, 1, 3]])

@@ -139,7 +139,7 @@ def test_a_bystander_is_told_which_call_failed():
     group = orthostrat.get_group()
     group.barrier()
     if group.rank == 2:
-        text = r"^barrier.*expects 2; that was in (send|recv)\(. x uint8, peer=.\), call 1 of rank"
+        text = r": barrier.*expects 2; that was in \w+\(. x uint8, peer=.\), call 1 of rank . at "
         fails(MismatchError, text, [0, 1], group.barrier)
     else:
         call = group.recv if group.rank else group.send

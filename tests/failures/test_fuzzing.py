@@ -117,8 +117,9 @@ def test_checkpoints(tmp_path):
     fuzz(with_a_mutated_file, CheckpointError)
 
 
-def test_flight_records(tmp_path):
-    files = {path.name: path.read_bytes() for path in sorted((STORED / "records-1").iterdir())}
+@pytest.mark.parametrize("stored", ["records-1", "records-1-lines"])
+def test_flight_records(tmp_path, stored):
+    files = {path.name: path.read_bytes() for path in sorted((STORED / stored).iterdir())}
 
     def attempt(rng):
         is_hang = rng.random() < 0.5

@@ -16,6 +16,7 @@ from support.timing import let_run
 import orthostrat
 from orthostrat import CollectiveTimeoutError, Group, Layout, PeerLostError, new_group
 
+AT = r"at \S+\.py:\d+(?: \(from [^)]+\))?"
 ASLEEP = r"rank 3 \(pp=1, tp=1, pid \d+ on \S+\), which has been outside any call for \d+\.\d s"
 
 splits_the_tensor_axis = pytest.mark.filterwarnings("ignore:the tensor-parallel group")
@@ -36,7 +37,7 @@ def run_the_chain(folder, timeouts, call=Group.barrier):
     """Rank 0 waits on pp for rank 2, which waits on tp for rank 3, which sleeps."""
     (pp, tp), rank = grid(timeouts, call), orthostrat.get_rank()
     if rank == 0:
-        waits = f"waits on 'tp' for {ASLEEP}"
+        waits = f"waits on 'tp' {AT} for {ASLEEP}"
         has_failed = r"timed out on 'tp' because of rank 3 \(pp=1, tp=1"
         through = waits if 2 not in timeouts else f"({waits}|{has_failed})"
         text = f"rank 0 waits on 'pp' for rank 2.*, which {through}"
@@ -84,7 +85,7 @@ def a_wait_chain_on_mpi(tmp_path):
     tp.barrier()
     sync_ranks()
     if rank == 0:
-        text = f"for rank 2, which waits on 'tp' for {ASLEEP}"
+        text = f"for rank 2, which waits on 'tp' {AT} for {ASLEEP}"
         fails(CollectiveTimeoutError, text, [3], new_group([0, 2], timeout=1).barrier)
         (tmp_path / "done0").touch()
     elif rank == 3:

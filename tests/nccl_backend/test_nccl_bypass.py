@@ -148,7 +148,7 @@ def test_a_missing_member_is_named(backend, rank, tmp_path):
     if rank == 1:
         wait_until((tmp_path / "over").exists)
     else:
-        with pytest.raises(CollectiveTimeoutError, match=r"^barrier.., call 3 on group") as caught:
+        with pytest.raises(CollectiveTimeoutError, match=r": barrier.., call 3 on group") as caught:
             group._with_timeout(1).barrier()
         assert caught.value.culprits == [1]
         (tmp_path / "over").touch()

@@ -11,6 +11,7 @@
 #include "python/collectives/staging.h"
 #include "python/errors.h"
 #include "python/settings/context.h"
+#include "python/sites.h"
 #include "python/tensor/redop.h"
 
 /* Most calls end before the next begins, so one spare work saves nearly every allocation. */
@@ -85,6 +86,17 @@ void ost_py_work_reclaim(void)
     }
 }
 
+/* The job's record must have a site's lines before it has the site. */
+static ost_site find_site(const ost_job *job)
+{
+    if (!OST_SITES_ENABLED || ost_job_is_inherited(job))
+        return 0;
+    const ost_site site = ost_py_site();
+    if (job->record->lines.count != ost_py_lines.count)
+        ost_lines_update(&job->record->lines, &ost_py_lines);
+    return site;
+}
+
 static ost_py_work *allocate(ost_py_group *group, ost_comm *comm)
 {
     ost_py_work *work = spare ? spare : PyMem_Malloc(sizeof *work);
@@ -108,6 +120,7 @@ static ost_py_work *allocate(ost_py_group *group, ost_comm *comm)
     work->extra = NULL;
     work->staging = NULL;
     work->place = NULL;
+    work->request.site = find_site(comm->job);
     return work;
 }
 

@@ -139,6 +139,7 @@ static PyObject *write_record(PyObject *Py_UNUSED(module), PyObject *args)
     char path[PATH_MAX];
     ost_job_retain(job);
     PyThreadState *saved = PyEval_SaveThread();
+    ost_stack_await(&job->record->stack);
     const bool is_written = ost_record_write(job->record, folder, "request", path);
     PyEval_RestoreThread(saved);
     PyObject *result = is_written ? PyUnicode_DecodeFSDefault(path)

@@ -14,6 +14,7 @@ static const char JOB_CAPSULE[] = "orthostrat.job";
 typedef struct {
     ost_store_transport base;
     PyObject *mailbox;
+    PyObject *collected; /* the last list of messages, which is freed when the GIL is next held */
     PyThreadState *saved;
 } python_transport;
 
@@ -21,13 +22,14 @@ static PyObject *enter(ost_store_transport *base)
 {
     python_transport *transport = (python_transport *)base;
     PyEval_RestoreThread(transport->saved);
+    Py_CLEAR(transport->collected);
     return transport->mailbox;
 }
 
 /* Takes over `result`, and turns a pending exception into the status. */
-static ost_status leave(ost_store_transport *base, PyObject *result, ost_status status,
-                        ost_error *error)
+static ost_status leave(ost_store_transport *base, PyObject *result, ost_error *error)
 {
+    ost_status status = OST_OK;
     python_transport *transport = (python_transport *)base;
     Py_XDECREF(result);
     PyObject *exception = ost_py_take_exception();
@@ -48,7 +50,7 @@ static ost_status find(ost_store_transport *transport, int32_t rank, uint64_t *a
 {
     PyObject *found = PyObject_CallMethod(enter(transport), "find", "i", rank);
     *address = found ? PyLong_AsUnsignedLongLong(found) : 0;
-    return leave(transport, found, OST_OK, error);
+    return leave(transport, found, error);
 }
 
 static ost_status post(ost_store_transport *transport, int32_t rank, uint64_t address,
@@ -56,21 +58,24 @@ static ost_status post(ost_store_transport *transport, int32_t rank, uint64_t ad
 {
     PyObject *none = PyObject_CallMethod(enter(transport), "post", "iKy#", rank,
                                          (unsigned long long)address, bytes, (Py_ssize_t)length);
-    return leave(transport, none, OST_OK, error);
+    return leave(transport, none, error);
 }
 
+/* The messages are received without the GIL, as a reply may wait for this rank's stack. */
 static ost_status collect(ost_store_transport *transport, ost_oob *oob, ost_error *error)
 {
     PyObject *messages = PyObject_CallMethod(enter(transport), "collect", NULL);
-    ost_status status = OST_OK;
-    for (Py_ssize_t i = 0; messages && status == OST_OK && i < PyList_Size(messages); i++) {
-        char *bytes;
-        Py_ssize_t length;
-        if (PyBytes_AsStringAndSize(PyList_GET_ITEM(messages, i), &bytes, &length) < 0)
-            break;
-        status = ost_oob_receive(oob, bytes, (size_t)length, error);
+    ((python_transport *)transport)->collected = messages;
+    const Py_ssize_t count = messages ? PyList_Size(messages) : 0;
+    for (Py_ssize_t i = 0; i < count && PyBytes_Size(PyList_GET_ITEM(messages, i)) >= 0;)
+        i++;
+    OST_TRY(leave(transport, NULL, error));
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *message = PyList_GET_ITEM(messages, i);
+        OST_TRY(ost_oob_receive(oob, PyBytes_AS_STRING(message), (size_t)PyBytes_GET_SIZE(message),
+                                error));
     }
-    return leave(transport, messages, status, error);
+    return OST_OK;
 }
 
 static PyObject *run_oob_thread(PyObject *Py_UNUSED(module), PyObject *args)
@@ -86,7 +91,7 @@ static PyObject *run_oob_thread(PyObject *Py_UNUSED(module), PyObject *args)
     ost_py_own_threads++;
     transport.saved = PyEval_SaveThread();
     ost_oob_thread_run(job->oob, &transport.base);
-    PyEval_RestoreThread(transport.saved);
+    enter(&transport.base);
     ost_py_own_threads--;
     Py_RETURN_NONE;
 }

@@ -7,6 +7,7 @@
 #include "python/backends/backends.h"
 #include "python/errors.h"
 #include "python/gil.h"
+#include "python/sites.h"
 
 static ost_job *running;
 /* The jobs of joined groups. The array has room to append `running`, so that all can stop
@@ -82,7 +83,8 @@ static PyObject *start_job(PyObject *Py_UNUSED(module), PyObject *args, PyObject
     static char *keywords[] = {"rank", "world_size", "local_rank", "timeout", "check", "log", NULL};
     ost_job_settings settings = {.cpu_backend = ost_py_node_local_backend,
                                  .device_backend = ost_py_device_backend,
-                                 .print_failure = ost_py_report_failure};
+                                 .print_failure = ost_py_report_failure,
+                                 .take_stack = ost_py_take_stack};
     PyObject *timeout, *check, *log;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iiiOOO", keywords, &settings.rank,
                                      &settings.size, &settings.local_rank, &timeout, &check,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from orthostrat._cli.explain import matching
+from orthostrat._cli.explain import matching, parting
 from orthostrat._cli.explain.matching import MatchedCall
 from orthostrat._cli.explain.records import Call, Job, Record, format_time
 from orthostrat._text import counted, format_ranks
@@ -53,10 +53,44 @@ def _describe_rank(job: Job, rank: int) -> str:
     return f"{record} {ending} outside any call, {seconds:.1f} s after {after}{last.where}."
 
 
+def _describe_culprit(job: Job, rank: int, told: str = "") -> Iterator[str]:
+    yield f"  {_describe_rank(job, rank)}"
+    record = job.records.get(rank)
+    if record and record.stack and record.stack.text not in told and not _awaited(record):
+        yield f"    It was at {record.stack.text}."
+
+
+def _describe_sites(job: Job) -> Iterator[str]:
+    """Folds the ranks by the call that each waits in, or failed in, or else made last."""
+    by_site: dict[str, list[int]] = {}
+    for rank, record in sorted(job.records.items()):
+        call = next(iter(_awaited(record) + record.calls), None)
+        if call and call.site:
+            state = "at" if _awaited(record) or call.has_failed else "past"
+            by_site.setdefault(f"{state} {call.site.text}", []).append(rank)
+    fewest_first = sorted(by_site.items(), key=lambda each: len(each[1]))
+    parts = [f"{format_ranks(ranks)} {site}" for site, ranks in fewest_first]
+    if len(parts) > 2 * _MOST_SHOWN:
+        parts[2 * _MOST_SHOWN - 1 : -1] = ["others elsewhere"]
+    if parts:
+        yield f"Last calls: {'; '.join(parts)}."
+
+
+def _describe_parting(job: Job, *, is_recovered: bool) -> Iterator[str]:
+    """A group from whose failure the job recovered matters only if that failure is the one told."""
+    for each in parting.find_partings(job):
+        if is_recovered or not each.is_recovered:
+            yield str(each)
+            return
+
+
 def _describe_mismatch(matched: MatchedCall) -> str:
     agreeing = matching.group_by_signature(matched)
     call = matched[agreeing[0][0]]
-    parts = (f"{format_ranks(ranks)} called {matched[ranks[0]].text}" for ranks in agreeing)
+    parts = (
+        f"{format_ranks(ranks)} called {matched[ranks[0]].text}{matched[ranks[0]].at}"
+        for ranks in agreeing
+    )
     return (
         f"members disagree on call {call.number} on {call.link.group if call.link else ''}: "
         f"{'; '.join(islice(parts, _MOST_SHOWN))}."
@@ -123,7 +157,7 @@ def _describe_hang(job: Job, waiters: list[Record], dead: list[int]) -> Iterator
     # The chain may end at a call that was only slow when the launcher ended the job.
     for rank in dict.fromkeys([root, *dead[:_MOST_SHOWN]]):
         if rank is not None:
-            yield f"  {_describe_rank(job, rank)}"
+            yield from _describe_culprit(job, rank)
 
 
 def _describe_problems(job: Job, matches: list[MatchedCall]) -> Iterator[str]:
@@ -150,13 +184,19 @@ def _describe_problems(job: Job, matches: list[MatchedCall]) -> Iterator[str]:
         yield f"  {failure.message}"
         if failure.culprits:
             yield f"At fault: {format_ranks(failure.culprits)}."
-        yield from (f"  {_describe_rank(job, rank)}" for rank in failure.culprits[:_MOST_SHOWN])
+        for rank in failure.culprits[:_MOST_SHOWN]:
+            yield from _describe_culprit(job, rank, failure.message)
         if later := [record.rank for _, record in failures[1:]]:
             yield f"Errors on {format_ranks(later)} too."
     elif dead:
         yield from (_describe_rank(job, rank) for rank in dead[:_MOST_SHOWN])
     elif not unnoticed:
         yield "The records show no error, and no unfinished call."
+        return
+    is_recovered = bool(failures) and not standing and not waiters
+    if not is_recovered:
+        yield from _describe_sites(job)
+    yield from _describe_parting(job, is_recovered=is_recovered)
 
 
 def _is_noticed(job: Job, matched: MatchedCall) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from orthostrat import _documents
-from orthostrat._cli.explain.records import Call, Failure, Job, Link, Record
+from orthostrat._cli.explain.records import Call, Failure, Job, Link, Record, Site, Stack
 
 _VERSION = 1
 _MAX_BYTES = 4 << 20
@@ -77,15 +77,33 @@ def _parse_link(fields: dict[str, Any], world_size: int) -> Link:
     return Link(_text(fields, "id"), _text(fields, "group"), size, members, *flags, posted)
 
 
-def _parse_call(fields: dict[str, Any], links: dict[int, Link]) -> Call:
-    text, link = _text(fields, "call"), links.get(_number(fields, "link"))
+def _objects(fields: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    return [_documents.checked(each, dict, key) for each in _documents.field(fields, key, list)]
+
+
+def _parse_site(fields: dict[str, Any]) -> Site:
+    lines = ((_text(each, "file"), _number(each, "number")) for each in _objects(fields, "lines"))
+    return Site(_text(fields, "text"), tuple(lines))
+
+
+def _parse_stack(fields: dict[str, Any]) -> Stack:
+    frames = (
+        (_text(each, "file"), _number(each, "number"), _text(each, "function"))
+        for each in _objects(fields, "frames")
+    )
+    return Stack(_number(fields, "time"), _text(fields, "text"), tuple(frames))
+
+
+def _parse_call(fields: dict[str, Any], record: Record) -> Call:
+    text, link = _text(fields, "call"), record.links.get(_number(fields, "link"))
     times = _number(fields, "began"), _number(fields, "ended") if "ended" in fields else None
     flags = "receive" in fields, "check" in fields, "failed" in fields, "background" in fields
     if "signature" in fields:
         signature = _text(fields, "signature"), "uneven" in fields
     else:
         signature = _read_call_text(text, link)
-    return Call(text, link, _number(fields, "number"), *times, *flags, *signature)
+    site = record.sites.get(_number(fields, "site")) if "site" in fields else None
+    return Call(text, link, _number(fields, "number"), *times, *flags, *signature, site)
 
 
 def _parse_failure(fields: dict[str, Any]) -> Failure:
@@ -102,9 +120,13 @@ def _parse_failure(fields: dict[str, Any]) -> Failure:
 def _add_line(record: Record, fields: dict[str, Any]) -> None:
     kind = fields.get("line")
     if kind == "call":
-        record.calls.append(_parse_call(fields, record.links))
+        record.calls.append(_parse_call(fields, record))
     elif kind == "link":
         record.links[_number(fields, "link")] = _parse_link(fields, record.world_size)
+    elif kind == "site":
+        record.sites[_number(fields, "site")] = _parse_site(fields)
+    elif kind == "stack":
+        record.stack = _parse_stack(fields)
     elif kind == "failure":
         record.failure = _parse_failure(fields)
     elif kind == "end":

@@ -19,6 +19,20 @@ class Link(NamedTuple):
     """How many collectives or sends this rank has posted, and how many receives."""
 
 
+class Site(NamedTuple):
+    text: str
+    """Such as `utils.py:5 (from train.py:14)`, and equal on ranks that are at the same lines."""
+    lines: tuple[tuple[str, int], ...]
+    """The path and number of the user's line, and then of the user's lines that called it."""
+
+
+class Stack(NamedTuple):
+    time: int
+    text: str
+    frames: tuple[tuple[str, int, str], ...]
+    """The path, line and function of each, innermost first."""
+
+
 class Call(NamedTuple):
     text: str
     link: Link | None
@@ -33,10 +47,16 @@ class Call(NamedTuple):
     signature: str
     """What the members must agree on. A send and its receive have the same signature."""
     has_uneven_parts: bool
+    site: Site | None
 
     @property
     def where(self) -> str:
-        return f"{self.text}, call {self.number}" + (f" on {self.link.group}" if self.link else "")
+        group = f" on {self.link.group}" if self.link else ""
+        return f"{self.text}, call {self.number}{group}{self.at}"
+
+    @property
+    def at(self) -> str:
+        return f" at {self.site.text}" if self.site else ""
 
 
 class Failure(NamedTuple):
@@ -64,7 +84,9 @@ class Record:
     written: int
     occasion: str
     failure: Failure | None = None
+    stack: Stack | None = None
     links: dict[int, Link] = field(default_factory=dict)
+    sites: dict[int, Site] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     """Newest first."""
     is_whole: bool = False

@@ -4,10 +4,15 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from orthostrat._cli.explain import parting
 from orthostrat._cli.explain.records import Job, Record
 
 
-def _events(record: Record, start: int) -> Iterator[dict[str, Any]]:
+def _moment(rank: int, time: int, name: str, details: dict[str, Any]) -> dict[str, Any]:
+    return {"ph": "i", "s": "p", "pid": rank + 1, "ts": time / 1e3, "name": name, "args": details}
+
+
+def _rank_events(record: Record, start: int) -> Iterator[dict[str, Any]]:
     # Perfetto takes process and thread 0 for the kernel's, and thread ids for global ones.
     process = record.rank + 1
     yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": str(record)}}
@@ -27,19 +32,33 @@ def _events(record: Record, start: int) -> Iterator[dict[str, Any]]:
         state = "failed" if call.has_failed else "finished" if call.ended else "unfinished"
         times = {"ts": (began - start) / 1e3, "dur": (ended - began) / 1e3}
         details = {"group": group, "call": call.number, "state": state}
+        if call.site:
+            details["line"] = call.site.text
         yield {"ph": "X", "name": call.text, "cat": state, **place, **times, "args": details}
     if failure := record.failure:
-        moment = {"ph": "i", "s": "p", "pid": process, "ts": (failure.time - start) / 1e3}
-        yield {**moment, "name": "error", "args": {"message": failure.message}}
+        yield _moment(record.rank, failure.time - start, "error", {"message": failure.message})
+    if stack := record.stack:
+        frames = [f"{path}:{line} in {function}" for path, line, function in stack.frames]
+        yield _moment(record.rank, stack.time - start, "stack", {"frames": frames})
+
+
+def _events(job: Job) -> Iterator[dict[str, Any]]:
+    records = job.records.values()
+    start = min(record.joined for record in records)
+    for _, record in sorted(job.records.items()):
+        yield from _rank_events(record, start)
+    if any(each.failure or any(not call.ended for call in each.calls) for each in records):
+        for found in parting.find_partings(job):
+            details = {"message": str(found)}
+            for rank, call in found.calls.items():
+                yield _moment(rank, call.began - start, "lines parted", details)
 
 
 def write(job: Job, path: str) -> None:
-    start = min(record.joined for record in job.records.values())
     with open(path, "wb") as file:
         file.write(b'{"traceEvents": [')
         separator = b"\n"
-        for _, record in sorted(job.records.items()):
-            for event in _events(record, start):
-                file.write(separator + json.dumps(event).encode())
-                separator = b",\n"
+        for event in _events(job):
+            file.write(separator + json.dumps(event).encode())
+            separator = b",\n"
         file.write(b"\n]}\n")
