@@ -18,8 +18,8 @@ from orthostrat.torch._autograd import (
 from orthostrat.torch._backend import process_group
 from orthostrat.torch._gradient_sync import sync_gradients
 from orthostrat.torch._mesh import device_mesh, mesh_layout
+from orthostrat.torch._optimizer.sharded import ShardedOptimizer
 from orthostrat.torch._pipeline import Pipeline
-from orthostrat.torch._sharded_optimizer import ShardedOptimizer
 
 _register()
 

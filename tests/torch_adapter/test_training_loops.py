@@ -207,7 +207,7 @@ def test_mistakes_in_a_loop_give_the_right_result_or_an_error():
 @pytest.mark.ranks(2)
 def test_options_cross_a_store_only_now_and_then(monkeypatch, tmp_path):
     """Only GPUs could train here, so the checks run by themselves."""
-    from orthostrat.torch._step_checks import StepChecks
+    from orthostrat.torch._optimizer.step_checks import StepChecks
 
     monkeypatch.setenv("ORTHOSTRAT_HOST_ID", os.environ["RANK"])
     orthostrat.init(store=tmp_path)

@@ -16,10 +16,10 @@ from orthostrat._interop import torch_private
 from orthostrat._interop.gradients import TorchGradient
 from orthostrat._interop.parameters import listed
 from orthostrat._interop.torch_memory import memory_order
-from orthostrat.torch._elementwise import refuse_by_experiment, refuse_by_name
-from orthostrat.torch._grad_scaler import ScaledStep, find_scaled_step
-from orthostrat.torch._gradient_snapshot import GradientSnapshot
-from orthostrat.torch._step_checks import StepChecks
+from orthostrat.torch._optimizer.elementwise import refuse_by_experiment, refuse_by_name
+from orthostrat.torch._optimizer.grad_scaler import ScaledStep, find_scaled_step
+from orthostrat.torch._optimizer.gradient_snapshot import GradientSnapshot
+from orthostrat.torch._optimizer.step_checks import StepChecks
 
 
 class _Gradient(TorchGradient):

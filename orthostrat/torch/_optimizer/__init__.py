@@ -1,0 +1,1 @@
+"""`ShardedOptimizer`, and the clipping of gradients by the norm of a whole model."""
