@@ -74,6 +74,16 @@ def norms(tensors: Sequence[Any], dtype: Any) -> list[Any]:
     return list(sys.modules["torch"]._foreach_norm(tensors, 2, dtype=dtype))
 
 
+def multiply_all(tensors: Sequence[Any], factor: Any) -> None:
+    """Multiplies each tensor in place by a scalar tensor, in few kernels."""
+    sys.modules["torch"]._foreach_mul_(tensors, factor)
+
+
+def view_base(tensor: Any) -> Any:
+    """The tensor that this one is a view of, or None."""
+    return tensor._base
+
+
 def weak_identity(tensor: Any) -> object:
     """A weak reference that compares tensors by identity, not element by element."""
     return import_module("torch.utils.weak").WeakIdRef(tensor)

@@ -18,6 +18,7 @@ from orthostrat.torch._autograd import (
 from orthostrat.torch._backend import process_group
 from orthostrat.torch._gradient_sync import sync_gradients
 from orthostrat.torch._mesh import device_mesh, mesh_layout
+from orthostrat.torch._optimizer.clipping import clip_grad_norm_
 from orthostrat.torch._optimizer.sharded import ShardedOptimizer
 from orthostrat.torch._pipeline import Pipeline
 
@@ -28,6 +29,7 @@ __all__ = [
     "ShardedOptimizer",
     "all_gather",
     "all_to_all",
+    "clip_grad_norm_",
     "copy_to_group",
     "device_mesh",
     "exchange_counts",

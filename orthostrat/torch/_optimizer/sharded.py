@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.dlpack import from_dlpack
 
 from orthostrat import Group, ParallelContext, ShardedParameters, auto_parallel_context
 from orthostrat._interop import torch_private
 from orthostrat._interop.gradients import TorchGradient
 from orthostrat._interop.parameters import listed
 from orthostrat._interop.torch_memory import memory_order
+from orthostrat.torch._optimizer import norms
 from orthostrat.torch._optimizer.elementwise import refuse_by_experiment, refuse_by_name
 from orthostrat.torch._optimizer.grad_scaler import ScaledStep, find_scaled_step
 from orthostrat.torch._optimizer.gradient_snapshot import GradientSnapshot
+from orthostrat.torch._optimizer.shards import Piece, Shard
+from orthostrat.torch._optimizer.state_entries import StateEntries
 from orthostrat.torch._optimizer.step_checks import StepChecks
+
+open_optimizers: weakref.WeakSet[ShardedOptimizer] = weakref.WeakSet()
 
 
 class _Gradient(TorchGradient):
@@ -31,33 +36,6 @@ class _Gradient(TorchGradient):
 
     def is_frozen(self) -> bool:
         return not self.is_trained
-
-
-class _Piece(NamedTuple):
-    """This rank's elements of one parameter, as views of the shards."""
-
-    position: int
-    """The parameter's index in its ShardedParameters."""
-    parameter: Tensor
-    master: Tensor
-    gradient: Tensor
-
-
-class _Shard:
-    """The parameters that began to train at the same time. A shard cannot grow."""
-
-    def __init__(
-        self, sharded: ShardedParameters, parameters: list[Any], trained: list[Tensor]
-    ) -> None:
-        self.sharded, self.trained = sharded, trained
-        masters = from_dlpack(sharded.param_shard)
-        self.gradients = from_dlpack(sharded.grad_shard)
-        self.pieces = []
-        for index, start, stop, offset in sharded.segments:
-            held = slice(offset, offset + stop - start)
-            self.pieces.append(
-                _Piece(index, parameters[index], masters[held], self.gradients[held])
-            )
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +62,8 @@ class ShardedOptimizer(Optimizer):
     """Runs `optimizer_class` on this rank's shard of the parameters, as ZeRO's first stage does.
 
     `step()` reduces the gradients, updates the shard and gathers the parameters. The parameters'
-    `.grad` stay this rank's own, so clip with `clip_grad_norm_` of this class.
+    `.grad` stay this rank's own, so clip with `clip_grad_norm_` of this class, or pass the
+    optimizer to `orthostrat.torch.clip_grad_norm_`.
     """
 
     # Tells the step guard that this optimizer may step on unreduced gradients.
@@ -110,8 +89,9 @@ class ShardedOptimizer(Optimizer):
         self._group, self._op = group, op
         context = auto_parallel_context() if context is None else context
         self._context = copy.copy(context)
-        self._shards: list[_Shard] = []
+        self._shards: list[Shard] = []
         self._checks = StepChecks()
+        self._entries: StateEntries | None = None
         self._inner: Optimizer | None = None
         self._reduced: GradientSnapshot | None = None
         """A snapshot of the gradients that clipping has reduced, until a step uses them."""
@@ -124,8 +104,13 @@ class ShardedOptimizer(Optimizer):
     def _all_parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
-    def _pieces(self) -> Iterator[_Piece]:
+    def _pieces(self) -> Iterator[Piece]:
         return (piece for shard in self._shards for piece in shard.pieces)
+
+    def _piece_of(self) -> dict[Tensor, Piece]:
+        """This rank's piece, which may be empty, of each parameter that the members update."""
+        pieces = {key: each for shard in self._shards for key, each in shard.piece_of.items()}
+        return {each: pieces[each] for each in self._all_parameters() if each in pieces}
 
     def _require_elementwise(self, group: dict[str, Any]) -> None:
         if group["params"]:
@@ -141,7 +126,16 @@ class ShardedOptimizer(Optimizer):
             grads: list[Any] = [_Gradient(each, is_trained(each)) for each in parameters]
             sharded = ShardedParameters(parameters, grads, self._group, self._context, op=self._op)
             trained = [each.parameter for each in grads if each.is_trained]
-            self._shards.append(_Shard(sharded, parameters, trained))
+            self._shards.append(Shard(sharded, parameters, trained))
+            open_optimizers.add(self)
+
+    def _shard_unfrozen(self) -> None:
+        held = {parameter for shard in self._shards for parameter in shard.trained}
+        self._add_shard([p for p in self._all_parameters() if p not in held and _is_trained(p)])
+
+    def _reconcile_entries(self) -> None:
+        if self._entries:
+            self._entries.reconcile(self)
 
     def _sync_inner(self) -> Optimizer:
         """Copies our groups and state to the inner optimizer, with pieces for parameters."""
@@ -177,6 +171,7 @@ class ShardedOptimizer(Optimizer):
         self._take_options()
         owners = {piece.master: piece.parameter for piece in self._pieces()}
         self.state.update(_rekeyed(inner.state, owners))
+        self._reconcile_entries()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Every member calls it at the same point. The new parameters get a shard of their own."""
@@ -202,9 +197,10 @@ class ShardedOptimizer(Optimizer):
             self._all_parameters(), self._channel()
         ):
             return False
-        held = {parameter for shard in self._shards for parameter in shard.trained}
-        self._add_shard([p for p in self._all_parameters() if p not in held and _is_trained(p)])
+        self._shard_unfrozen()
         for shard in self._shards:
+            if self._entries and shard.has_masters:  # A load may have filled the masters.
+                shard.sharded._prefer_weights()
             shard.sharded._reduce_now()
             unused = set(shard.sharded.unused)
             for piece in shard.pieces:
@@ -218,25 +214,26 @@ class ShardedOptimizer(Optimizer):
         Every member calls it. With a GradScaler, call `unscale_` first, as in one process.
         """
         self._reduce()
-        listed_here = set(self._all_parameters())
+        if not self._shards:
+            return torch.zeros(())
+        listed_here, first = set(self._all_parameters()), self._shards[0].gradients
         squares = []
         for shard in self._shards:
-            dtype = torch.promote_types(shard.gradients.dtype, torch.float32)
-            own = [piece.gradient for piece in shard.pieces if piece.parameter in listed_here]
-            norms = torch_private.norms(own or [shard.gradients[:0]], dtype)
-            squares.append(torch.stack(norms).double().square().sum())
+            own = (piece.gradient for piece in shard.pieces if piece.parameter in listed_here)
+            squares.append(norms.sum_squares(own, shard.gradients.device))
             shard.sharded.shard_group.all_reduce(squares[-1])
-        if not squares:
-            return torch.zeros(())
-        norm = torch.stack([each.to(squares[0].device) for each in squares]).sum().sqrt()
-        norm = norm.to(torch.promote_types(self._shards[0].gradients.dtype, torch.float32))
+        norm = torch.stack([each.to(first.device) for each in squares]).sum().sqrt()
         # Clip this rank's own gradients too, in case they have to be reduced again.
-        torch.nn.utils.clip_grads_with_norm_(self._all_parameters(), max_norm, norm)
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1)
-        for shard in self._shards:
-            shard.gradients.mul_(factor.to(shard.gradients.device))
-        self._reduced = GradientSnapshot(self._all_parameters(), self._shards[0].gradients.device)
-        return norm
+        unreduced = [each.grad for each in self._all_parameters() if each.grad is not None]
+        norms.clip([*unreduced, *(shard.gradients for shard in self._shards)], max_norm, norm)
+        self._keep_reduced()
+        return norm.to(torch.promote_types(first.dtype, torch.float32))
+
+    def _keep_reduced(self) -> None:
+        """Lets the next step use the shards' gradients, unless the parameters' own change."""
+        if self._shards:
+            device = self._shards[0].gradients.device
+            self._reduced = GradientSnapshot(self._all_parameters(), device)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Reduce the gradients, update this rank's shard and gather. Every member calls it."""
@@ -261,6 +258,7 @@ class ShardedOptimizer(Optimizer):
             gradients = [shard.gradients for shard in self._shards]
             if scaled and gradients and scaled.unscale(gradients, self._channel()):
                 return
+        self._reconcile_entries()
         inner = self._sync_inner()
         inner.step()
         self._take_state(inner)
@@ -270,6 +268,18 @@ class ShardedOptimizer(Optimizer):
             else:
                 shard.sharded.gather()  # The program has run since, and may have changed weights.
         self._checks.after(self, trained)
+
+    def entries(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        """The state as entries for `save_sharded` and `load_sharded`, under any layout.
+
+        `parameters` is the model's dict of entries, and the names are "NAME.optimizer.KEY". The
+        entries can be loaded before the first step, and stay valid from step to step.
+        """
+        self._shard_unfrozen()
+        self._sync_inner()
+        integrated = self._context.optimizer_weight_shard_integrated_save
+        self._entries = self._entries or StateEntries(self._class, self._given_defaults, integrated)
+        return self._entries.make(self, parameters, self._piece_of())
 
     def _owner(self) -> dict[str, int]:
         group = self._group
@@ -294,6 +304,7 @@ class ShardedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's shard of the state, with the float32 masters of 16-bit weights."""
+        self._reconcile_entries()
         partition, numbers = self._partition(), self._numbers()
         masters = {
             numbers[piece.parameter]: piece.master.detach()
@@ -326,7 +337,7 @@ class ShardedOptimizer(Optimizer):
         super().load_state_dict(state_dict | {"state": {}})
         if shard["partition"] != self._partition():
             self.close()
-            self._shards = []
+            self._shards, self._entries = [], None
             for held in shard["partition"]:
                 self._add_shard([parameters[number] for number in held], lambda _: True)
         inner = self._sync_inner()
@@ -346,6 +357,7 @@ class ShardedOptimizer(Optimizer):
 
     def close(self) -> None:
         """Free the channels and buffers. Members call it at the same point."""
+        open_optimizers.discard(self)
         for shard in self._shards:
             shard.sharded.close()
 

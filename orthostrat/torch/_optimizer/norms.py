@@ -1,0 +1,34 @@
+"""The arithmetic of clipping, on the gradients that one rank holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from orthostrat._interop import torch_private
+
+
+def _alike(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+    lists: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        lists.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    return lists.values()
+
+
+def sum_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    """The sum of the squares of all elements, as a float64 on `device`."""
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for alike in _alike(tensors):
+        norms = torch_private.norms(alike, torch.promote_types(alike[0].dtype, torch.float32))
+        total += torch.stack(norms).double().square().sum().to(device)
+    return total
+
+
+def clip(tensors: Iterable[Tensor], max_norm: float, norm: Tensor) -> None:
+    """Scales the tensors as `torch.nn.utils.clip_grad_norm_` would, given their norm."""
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+    for alike in _alike(tensors):
+        dtype = torch.promote_types(alike[0].dtype.to_real(), torch.float32)
+        torch_private.multiply_all(alike, factor.to(alike[0].device, dtype))
