@@ -125,14 +125,14 @@ def run_rank(folder: Path, trials: int) -> None:
     dist.destroy_process_group()
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def launch(run: Callable[[Path, int], None], description: str | None, trials: int) -> int:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--trials", type=int, default=15)
+    parser.add_argument("--trials", type=int, default=trials)
     parser.add_argument("--folder", help="on the disk to measure; by default the temporary one")
     options = parser.parse_args()
     if "RANK" in os.environ:
-        run_rank(Path(options.folder, "run"), options.trials)
+        run(Path(options.folder, "run"), options.trials)
         return 0
     command = [sys.executable, "-m", "orthostrat", "run", "-n", str(options.ranks), *sys.argv]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -142,4 +142,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(launch(run_rank, __doc__, trials=15))

@@ -53,6 +53,8 @@ _LAZY = {
     "GroupStats": "_watch",
     "Part": "_checkpoint.entries",
     "RNGStatesTracker": "_rng",
+    "SaveTask": "_checkpoint.background",
+    "compare_replicas": "_checkpoint",
     "get_hosts": "_job.hosts",
     "load_sharded": "_checkpoint",
     "nccl": "nccl",
@@ -65,7 +67,8 @@ _LAZY = {
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from orthostrat import nccl
-    from orthostrat._checkpoint import load_sharded, save_sharded
+    from orthostrat._checkpoint import compare_replicas, load_sharded, save_sharded
+    from orthostrat._checkpoint.background import SaveTask
     from orthostrat._checkpoint.entries import Part
     from orthostrat._job.flight_record import write_record
     from orthostrat._job.hosts import get_hosts
@@ -118,6 +121,7 @@ __all__ = [
     "RNGStatesTracker",
     "RankTable",
     "ReduceOp",
+    "SaveTask",
     "Schedule",
     "ShardedParameters",
     "ShardingGroup",
@@ -126,6 +130,7 @@ __all__ = [
     "Task",
     "auto_parallel_context",
     "batch",
+    "compare_replicas",
     "estimate",
     "get_auto_parallel_context",
     "get_group",

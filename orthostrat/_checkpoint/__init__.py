@@ -6,9 +6,12 @@ are imported at first use, which keeps hashlib and json out of the start of a jo
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orthostrat._core import Layout, OrthogonalStrategy
+
+if TYPE_CHECKING:
+    from orthostrat._checkpoint.background import SaveTask
 
 
 def save_sharded(
@@ -18,15 +21,17 @@ def save_sharded(
     *,
     extra: Any = None,
     replace: bool = False,
-) -> None:
+    sync_op: bool = True,
+) -> "SaveTask | Any":
     """Save each name's `(tensor, placement)` in a folder, with the JSON values `extra`.
 
     Every rank of the strategy calls it. The folder's previous checkpoint stays whole until the new
-    one is. Without `replace`, a save that would drop one of its tensors is refused.
+    one is. Without `replace`, a save that would drop one of its tensors is refused. With
+    `sync_op=False` it returns a task once it has copied the tensors, and goes on in the background.
     """
     from orthostrat._checkpoint.save import save
 
-    save(path, tensors, strategy, extra, replace)
+    return save(path, tensors, strategy, extra, replace, sync_op)
 
 
 def load_sharded(
@@ -41,6 +46,18 @@ def load_sharded(
     `path` may also be a safetensors file or a Hugging Face model folder. `cast` converts between
     float types. Every rank of the strategy calls it. If any finds a fault, no tensor is changed.
     """
+    from orthostrat._checkpoint.background import wait_for_earlier
     from orthostrat._checkpoint.load import load
 
+    wait_for_earlier(path, with_this_threads=False)
     return load(path, tensors, strategy, cast)
+
+
+def compare_replicas(tensors: Mapping[str, Any], strategy: OrthogonalStrategy | Layout) -> None:
+    """Raise MismatchError, naming the tensor and the ranks, unless all replicas have the same bits.
+
+    Every rank of the strategy calls it, with the entries that a save would take.
+    """
+    from orthostrat._checkpoint.replicas import compare
+
+    compare(tensors, strategy)

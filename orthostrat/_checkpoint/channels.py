@@ -26,6 +26,8 @@ class CallIdentity:
 
     def __init__(self, key: str = "") -> None:
         self.keys = {key}
+        self.is_main = threading.current_thread() is threading.main_thread()
+        """Whether the main thread made the call, though another may carry it out."""
 
     def add_keys(self, first_rank_keys: Collection[str] | None) -> None:
         """Called while no call matches, with the first rank's keys, or with None on that rank."""
@@ -54,7 +56,7 @@ class _Call:
 
     def offer(self, timeout: float) -> _Offer:
         """Describes the call. It is overdue once no other thread is likely to make a match."""
-        is_main = self.thread is threading.main_thread()
+        is_main = self.identity.is_main
         limit = min(timeout, _MAIN_THREAD_SECONDS) if is_main else timeout
         is_overdue = (is_main and threading.active_count() == 1) or (
             self.unmatched_since is not None and time.monotonic() - self.unmatched_since > limit
@@ -111,9 +113,12 @@ class Channels:
     def of(ranks: list[int]) -> "Channels":
         channels: Channels = _job.checkpoint_channels().setdefault(tuple(ranks), Channels(ranks))
         # A rank hears that a peer has aborted only if its own handle exists.
-        with channels._changed:
-            channels._open_control()
+        channels.control()
         return channels
+
+    def control(self) -> Group:
+        with self._changed:
+            return self._open_control()
 
     def take(self, function: str, identity: CallIdentity) -> Channel:
         """Waits until every rank has made this call. One waiting thread exchanges for all."""

@@ -26,14 +26,13 @@ def _changed(name: str) -> CheckpointError:
     )
 
 
-def _find_difference(shared: Shared[Mapping[_Key, object]]) -> tuple[_Key, int, int] | None:
-    """A key whose value differs between ranks, and two such ranks."""
-    first: dict[_Key, tuple[object, int]] = {}
-    for theirs, ranks in shared:
+def _find_difference(shared: Shared[Mapping[_Key, object]]) -> _Key | None:
+    """A key whose value differs between ranks."""
+    first: dict[_Key, object] = {}
+    for theirs, _ in shared:
         for key, found in theirs.items():
-            expected, rank = first.setdefault(key, (found, ranks[0]))
-            if found != expected:
-                return key, rank, ranks[0]
+            if found != first.setdefault(key, found):
+                return key
     return None
 
 
@@ -52,7 +51,11 @@ class Fingerprints:
         self._divided: set[str] = set()
         """Entries of several parts, whose bounds are known only after the first exchange."""
 
-    def compare_replicas(self, participants: Participants, families: list[Family]) -> None:
+    def find_difference(
+        self, participants: Participants, families: list[Family]
+    ) -> tuple[str, dict[int, int]] | None:
+        """A tensor whose replicas differ, and the fingerprint on each rank that holds that part."""
+
         def list_replicas() -> Mapping[tuple[int, int], bytes]:
             digests = {}
             for number, (names, _, parts) in enumerate(families):
@@ -67,6 +70,16 @@ class Fingerprints:
             found = self._of_parts.get((number, families[number].parts[place].region))
             return dict(zip(families[number].names, found, strict=True)) if found else {}
 
+        if not (difference := _find_difference(participants.share(list_replicas))):
+            return None
+        number, place = difference
+        suspects = participants.share(list_suspects)
+        name = _find_difference(suspects)
+        assert name is not None
+        found = ((rank, each[name]) for each, ranks in suspects if each for rank in ranks)
+        return name, dict(sorted(found))
+
+    def compare_replicas(self, participants: Participants, families: list[Family]) -> None:
         def refuse() -> None:
             raise CheckpointError(
                 f"{name!r} differs between ranks {one} and {other}, which its entries make "
@@ -74,11 +87,10 @@ class Fingerprints:
                 "is cut, say so with a placement or a Part. No other thread may change it"
             )
 
-        if difference := _find_difference(participants.share(list_replicas)):
-            number, place = difference[0]
-            culprit = _find_difference(participants.share(list_suspects))
-            assert culprit
-            name, one, other = culprit
+        if difference := self.find_difference(participants, families):
+            name, by_rank = difference
+            one = min(by_rank)
+            other = next(rank for rank in by_rank if by_rank[rank] != by_rank[one])
             participants.share(lambda: self._read_again([name] * (name in self._of_entries)))
             participants.run_locally(refuse)
 

@@ -11,11 +11,16 @@ from orthostrat._core import Layout
 from orthostrat._errors import CheckpointError, CollectiveError, MismatchError, StrategyError
 
 _Value = TypeVar("_Value")
+_Error = TypeVar("_Error", bound=Exception)
 Shared = list[tuple[_Value, list[int]]]
 """Values, each with the ranks that returned it. Equal values usually appear once."""
 
 _DIGEST_BYTES = 32
 _PASSED_ON = (CheckpointError, StrategyError, TypeError, ValueError, MemoryError)
+
+
+class CheckpointMismatchError(CheckpointError, MismatchError):
+    """The tensors cannot be used, because of something on which the ranks disagree."""
 
 
 def _as_seen_by_others(error: Exception, rank: int) -> Exception:
@@ -71,6 +76,11 @@ class Participants:
         """Whether a step has raised `error` on every rank, so that no rank has gone further."""
         return error is self._common_failure
 
+    def on_all_ranks(self, error: _Error) -> _Error:
+        """Marks an error that every rank is about to raise, so that the channel stays usable."""
+        self._common_failure = error
+        return error
+
     def run_locally(self, step: Callable[[], _Value]) -> _Value:
         """Runs a step that depends only on what was shared, and so fails everywhere or nowhere."""
         try:
@@ -88,8 +98,7 @@ class Participants:
                         key for key in first | value if first.get(key, ...) != value.get(key, ...)
                     ]
                     message += f": {keys[0]!r} differs"
-                self._common_failure = CheckpointError(message)
-                raise self._common_failure
+                raise self.on_all_ranks(CheckpointError(message))
 
     def share(self, step: Callable[[], _Value]) -> Shared[_Value]:
         """Runs a step, and exchanges the results once every rank has finished it."""
@@ -105,8 +114,7 @@ class Participants:
         by_digest: dict[bytes, list[int]] = {}
         for rank, digest in zip(self.ranks, self._compare(_digest(pickled)), strict=True):
             if isinstance(digest, Exception):
-                self._common_failure = digest
-                raise digest
+                raise self.on_all_ranks(digest)
             by_digest.setdefault(digest, []).append(rank)
         if all(len(digest) < _DIGEST_BYTES for digest in by_digest):
             return [(pickle.loads(digest), ranks) for digest, ranks in by_digest.items()]
@@ -119,10 +127,14 @@ class Participants:
         result: Any = self.share(step if self.rank == self.ranks[0] else lambda: None)[0][0]
         return result  # type: ignore[no-any-return]
 
-    def compare_issued(self) -> None:
-        """Compares the GPU calls issued so far. Call it after a step that all have finished."""
+    def summarise_issued(self) -> bytes:
+        """Describes the GPU calls that this rank has issued so far."""
+        return _core._summarise_issued(self._channels.control(), True) if self._channels else b""
+
+    def compare_issued(self, summary: bytes) -> None:
+        """Compares the ranks' summaries. Call it after a step that all have finished."""
         if self._channel:
-            _core._compare_issued(self._channel.group, True)
+            _core._compare_issued(self._channel.group, summary)
 
     def _gather(self, value: Any) -> list[Any]:
         if not self._channels:

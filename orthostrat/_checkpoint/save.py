@@ -7,15 +7,17 @@ import os
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from orthostrat import _core
+from orthostrat._checkpoint import background
 from orthostrat._checkpoint import folder as folders
 from orthostrat._checkpoint.entries import Entry, read_entries
 from orthostrat._checkpoint.fingerprints import Fingerprints
 from orthostrat._checkpoint.index import Index, Part, Region, Tensor, temporary_index_name
-from orthostrat._checkpoint.participants import Participants
+from orthostrat._checkpoint.participants import CheckpointMismatchError, Participants
 from orthostrat._checkpoint.parts import (
     Batch,
     HeldPart,
@@ -24,6 +26,7 @@ from orthostrat._checkpoint.parts import (
     share_holdings,
 )
 from orthostrat._checkpoint.reader import Reader, select
+from orthostrat._checkpoint.snapshot import Snapshot
 from orthostrat._checkpoint.writer import Writer, Written
 from orthostrat._errors import CheckpointError, Error, MismatchError
 
@@ -52,37 +55,59 @@ def _as_json(extra: Any) -> Any:
         raise kind(f"extra must hold only JSON values: {error}") from None
 
 
-class SaveAfterMismatchError(CheckpointError, MismatchError):
-    """A save is refused, as the members of some group have made different calls."""
-
-
 def _refuse_after_failure() -> None:
     try:
         _core._check_issued(False)
     except Error as error:
-        kind = SaveAfterMismatchError if isinstance(error, MismatchError) else CheckpointError
+        kind = CheckpointMismatchError if isinstance(error, MismatchError) else CheckpointError
         refusal = kind(f"the save is refused, as an operation failed in the background: {error}")
         vars(refusal).update(vars(error))
         raise refusal from None
 
 
 class _Save:
-    """The steps of a save, in their order. Each ends with an exchange."""
+    """The steps of a save, in their order. Each but the first ends with an exchange."""
 
     def __init__(self, participants: Participants) -> None:
         self._participants = participants
         self._bytes_assigned: Counter[int] = Counter()
+        self._failures: list[Exception] = []
 
-    def prepare(self, path: Any, tensors: Any, extra: Any, replace: Any) -> None:
-        def describe() -> dict[str, Entry]:
+    def read(
+        self, path: Any, tensors: Any, extra: Any, replace: Any, stack: contextlib.ExitStack | None
+    ) -> None:
+        """Takes all that the save needs from its caller. With a stack, that includes a snapshot."""
+        participants = self._participants
+        try:
             participants.identity = destination = folders.Destination(path)
             self._folder, self._extra = destination.folder, _as_json(extra)
             self._replace = bool(replace)
             self._entries = read_entries(tensors, participants, is_written=False)
+            # The snapshot must match this first reading, which shows that it is of one moment.
             self._fingerprints = Fingerprints(self._entries)
+            if stack:
+                stack.callback(Snapshot(self._entries).close)
             # This comes last: reading the tensors waited for their streams, so any failure has
             # happened.
             _refuse_after_failure()
+            self._issued = participants.summarise_issued()
+        except Exception as error:
+            self._failures.append(error)  # The first exchange raises it on every rank.
+            if stack:  # The caller's frames would keep the task alive.
+                error.__traceback__ = error.__context__ = None
+
+    def finish(self, outer: contextlib.ExitStack) -> None:
+        with outer, contextlib.ExitStack() as stack:
+            self.prepare()
+            self.claim(stack)
+            self.write()
+            self.integrate()
+            self.commit(release=stack.close)
+
+    def prepare(self) -> None:
+        def describe() -> dict[str, Entry]:
+            if self._failures:
+                raise self._failures.pop()
             return self._entries
 
         def list_options() -> tuple[bool, Any]:
@@ -91,7 +116,7 @@ class _Save:
 
         participants = self._participants
         holdings = share_holdings(participants, describe)
-        participants.compare_issued()
+        participants.compare_issued(self._issued)
         options = participants.share(list_options)
         replaces = [(each[0], ranks) for each, ranks in options]
         participants.require_same(replaces, "passed different values as replace")
@@ -216,11 +241,20 @@ class _Save:
         return Index({each.name: each.file for each in self._written}, tensors, self._extra)
 
 
-def save(path: Any, tensors: Any, strategy: Any, extra: Any, replace: Any) -> None:
-    with Participants(strategy, "save_sharded") as participants, contextlib.ExitStack() as stack:
-        work = _Save(participants)
-        work.prepare(path, tensors, extra, replace)
-        work.claim(stack)
-        work.write()
-        work.integrate()
-        work.commit(release=stack.close)
+def save(
+    path: Any, tensors: Any, strategy: Any, extra: Any, replace: Any, sync_op: Any
+) -> background.SaveTask | None:
+    with contextlib.ExitStack() as stack:
+        work = _Save(stack.enter_context(Participants(strategy, "save_sharded")))
+        background.wait_for_earlier(path, with_this_threads=True)
+        abandoned = background.find_abandoned()
+        work.read(path, tensors, extra, replace, None if sync_op else stack)
+        task = None
+        if sync_op:
+            work.finish(stack.pop_all())
+        else:
+            task = background.SaveTask(path, partial(work.finish, stack.pop_all()))
+    # Only now, so that this checkpoint is not lost too, and no other rank is left waiting.
+    if abandoned:
+        background.raise_failure(abandoned)
+    return task

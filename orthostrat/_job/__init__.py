@@ -37,7 +37,7 @@ class _State:
         self.rendezvous: Rendezvous | None = None
         self.jobs_run: dict[str, int] = {}
         self.torch_groups: dict[tuple[int, ...], int] = {}
-        self.checkpoint_channels: dict[tuple[int, ...], Any] = {}
+        self.checkpoint_channels: dict[tuple[object, ...], Any] = {}
         self.survivors: list[int] | None = None
         """The ranks that the last `regroup` returned."""
 
@@ -51,13 +51,24 @@ def _start(settings: Settings) -> None:
     rank, size, local_rank = settings.place[:3]
     _core._start_job(rank, size, local_rank, settings.timeout, settings.check, choose_log())
     _state.settings, _state.torch_groups, _state.survivors = settings, {}, None
-    # A child of multiprocessing may end by os._exit, and then runs only these finalizers.
+    watch_exit_of_child()
+
+
+def watch_exit_of_child() -> None:
+    """A child of multiprocessing may end by os._exit, and then runs only its finalizers."""
     util = sys.modules.get("multiprocessing.util")
     if util and sys.modules["multiprocessing"].parent_process():
         util.Finalize(None, _exit_child_if_failed, exitpriority=-100)
 
 
+def _finish_saves() -> None:
+    """Call it without the lock, which a background save may need."""
+    if background := sys.modules.get("orthostrat._checkpoint.background"):
+        background.finish()
+
+
 def _exit_child_if_failed() -> None:
+    _finish_saves()
     error = sys.exc_info()[1]
     is_failing = error.code if isinstance(error, SystemExit) else error
     if not is_failing and _core._must_exit_with_failure():
@@ -83,13 +94,18 @@ def _stop(
                 rendezvous.close(finalising_mpi)
 
 
+def _stop_for_mpi() -> None:
+    _finish_saves()
+    _stop(finalising_mpi=True)
+
+
 def _join(settings: Settings) -> None:
     if _state.rendezvous:
         return
     from orthostrat._job.rendezvous import Rendezvous
 
     generation = _state.jobs_run.get(settings.place.identity, 0)
-    _state.rendezvous = Rendezvous(settings, generation, lambda: _stop(finalising_mpi=True))
+    _state.rendezvous = Rendezvous(settings, generation, _stop_for_mpi)
     try:
         folder = None if settings.backend == "dry" else make_record_folder(None)
         _state.rendezvous.open()
@@ -192,6 +208,7 @@ def join_for_torch(rank: int, world_size: int, get_store: Callable[[], Any]) -> 
         _join(settings)
 
     def leave() -> None:
+        _finish_saves()
         with _state.lock:
             if _state.settings is settings:
                 _stop()
@@ -211,8 +228,8 @@ def count_torch_group(ranks: tuple[int, ...]) -> int:
     return earlier
 
 
-def checkpoint_channels() -> dict[tuple[int, ...], Any]:
-    """The checkpoints' channels, keyed by their ranks. They are dropped when the job ends."""
+def checkpoint_channels() -> dict[tuple[object, ...], Any]:
+    """What calls on entries keep for each set of ranks, until the job ends or regroups."""
     return _state.checkpoint_channels
 
 
@@ -234,10 +251,13 @@ def mpi_comm(group: _core.Group) -> Any:
 def shutdown() -> None:
     """End the job and all joined groups, in bounded time whatever the peers do. It runs at exit.
 
-    Operations still pending get to finish as long as one does every two seconds. Old groups then
-    raise, and `init` works again.
+    It first waits for background saves. Operations still pending get to finish as long as one does
+    every two seconds. Old groups then raise, and `init` works again.
     """
-    _stop(everything=True)
+    try:
+        _finish_saves()
+    finally:
+        _stop(everything=True)
 
 
 @atexit.register

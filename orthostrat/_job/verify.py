@@ -24,7 +24,7 @@ def verify() -> None:
     try:
         group = _job.verifying_group()
         # First, since a call that does not match may never finish.
-        _core._compare_issued(group, False)
+        _core._compare_issued(group, _core._summarise_issued(group, False))
         own = _find_failure(waits=True)
         failures = group.all_gather_object(own)
     except Error as error:

@@ -389,30 +389,38 @@ def model_at(step):
     return {name: np.full((6, 3000), step + n) for n, name in enumerate("abc")}
 
 
-def save_until_killed(rank, store, folder, begun, ended):
+def save_until_killed(rank, store, folder, begun, ended, sync_op):
     orthostrat.init(rank=rank, world_size=2, store=store, timeout=DEADLINE)
     cuts = {"a": ("mp", None), "b": (None, "mp"), "c": (None, None)}
     for step in range(int(begun[rank]) + 1, 2**62):
         own = {k: (cut(w, cuts[k], PAIR, rank), cuts[k]) for k, w in model_at(step).items()}
         begun[rank] = step
         try:
-            save_sharded(folder, own, PAIR, extra=step)
+            if task := save_sharded(folder, own, PAIR, extra=step, sync_op=sync_op):
+                while not task.is_completed():  # As training would.
+                    for tensor, _ in own.values():
+                        tensor += 1
+                    time.sleep(0.0005)
         except CollectiveError:
             return
         ended[rank] = step
 
 
 @pytest.mark.unsanitized("its hundred rounds repeat the same paths")
+@pytest.mark.parametrize(
+    ("kills", "sync_op"),
+    [(100, True), (10, False), pytest.param(100, False, marks=pytest.mark.slow)],
+)
 @pytest.mark.ranks(1)
-def test_after_each_of_100_kills_the_old_or_the_new_checkpoint_is_whole(tmp_path, monkeypatch):
+def test_after_each_kill_the_old_or_the_new_checkpoint_is_whole(kills, sync_op, tmp_path, monkeypatch):
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
         monkeypatch.delenv(name)
     rng, folder, fork = random.Random(0), tmp_path / "run", multiprocessing.get_context("fork")
     begun, ended = np.frombuffer(mmap.mmap(-1, 32), "int64").reshape(2, 2)
     cut_short = 0
-    for kill in range(100):
+    for kill in range(kills):
         begun[:] = start = begun.max()
-        arguments = tmp_path / f"store{kill}", folder, begun, ended
+        arguments = tmp_path / f"store{kill}", folder, begun, ended, sync_op
         ranks = [fork.Process(target=save_until_killed, args=(n, *arguments)) for n in range(2)]
         for process in ranks:
             process.start()
@@ -427,7 +435,7 @@ def test_after_each_of_100_kills_the_old_or_the_new_checkpoint_is_whole(tmp_path
         assert ended.max() <= step <= begun.min()
         assert_holds(folder, model_at(step), step)
         cut_short += bool(leftovers(folder))
-    assert cut_short > 10
+    assert cut_short > 10 or kills < 100
     save_alone(folder, ARRAYS, replace=True)
     assert leftovers(folder) == set()
 

@@ -9,11 +9,19 @@
 #include "python/group/group.h"
 #include "python/job/job.h"
 
-/* Takes over `items`, and returns a bytearray of all members' items, concatenated. */
-static PyObject *gather_items(PyObject *group, void *items, size_t bytes)
+/* The background saves that have not ended, or whose errors the program has not received. */
+static _Atomic long unsettled_saves;
+
+static PyObject *take_items(void *items, size_t bytes)
 {
     PyObject *own = items ? PyBytes_FromStringAndSize(items, (Py_ssize_t)bytes) : PyErr_NoMemory();
     free(items);
+    return own;
+}
+
+/* Takes over the bytes `own`, and returns a bytearray of all members' bytes, concatenated. */
+static PyObject *gather_items(PyObject *group, PyObject *own)
+{
     PyObject *all = own ? ost_py_all_gather_object(group, own) : NULL;
     PyObject *empty = all ? PyByteArray_FromStringAndSize(NULL, 0) : NULL;
     PyObject *joined = empty ? PyObject_CallMethod(empty, "join", "O", all) : NULL;
@@ -31,7 +39,7 @@ static int compare_lanes(PyObject *group, ost_job *job, PyObject *summaries)
     size_t excerpt_count = 0;
     if (ost_verify_is_inconclusive(all, count)) {
         ost_lane_excerpt *own = ost_verify_excerpts(job, all, count, &excerpt_count);
-        if (!(excerpts = gather_items(group, own, excerpt_count * sizeof *own)))
+        if (!(excerpts = gather_items(group, take_items(own, excerpt_count * sizeof *own))))
             return -1;
         excerpt_count = (size_t)PyByteArray_GET_SIZE(excerpts) / sizeof *own;
     }
@@ -42,22 +50,38 @@ static int compare_lanes(PyObject *group, ost_job *job, PyObject *summaries)
     return ost_py_check(status, &error);
 }
 
-static PyObject *compare_issued(PyObject *Py_UNUSED(module), PyObject *args)
+/* The group keeps its job alive. */
+static ost_job *running_job_of(PyObject *group)
+{
+    if (!ost_py_is_group(group)) {
+        PyErr_Format(PyExc_TypeError, "%R is no Group", group);
+        return NULL;
+    }
+    ost_job *job = ((ost_py_group *)group)->comm->job;
+    ost_error error;
+    return ost_py_check(ost_job_check(job, &error), &error) < 0 ? NULL : job;
+}
+
+static PyObject *summarise_issued(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *group;
     int only_blocking;
-    if (!PyArg_ParseTuple(args, "Op", &group, &only_blocking))
-        return NULL;
-    if (!ost_py_is_group(group))
-        return PyErr_Format(PyExc_TypeError, "%R is no Group", group);
-    /* The group keeps its job alive. */
-    ost_job *job = ((ost_py_group *)group)->comm->job;
-    ost_error error;
-    if (ost_py_check(ost_job_check(job, &error), &error) < 0)
+    ost_job *job = PyArg_ParseTuple(args, "Op", &group, &only_blocking) ? running_job_of(group) : NULL;
+    if (!job)
         return NULL;
     size_t count = 0;
     ost_lane_summary *own = ost_verify_summarise(job, only_blocking, &count);
-    PyObject *summaries = gather_items(group, own, count * sizeof *own);
+    return take_items(own, count * sizeof *own);
+}
+
+/* Another thread may call this, after the one that made the summary has issued more. */
+static PyObject *compare_issued(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *group, *own;
+    ost_job *job = PyArg_ParseTuple(args, "OS", &group, &own) ? running_job_of(group) : NULL;
+    if (!job)
+        return NULL;
+    PyObject *summaries = gather_items(group, Py_NewRef(own));
     const int result = summaries ? compare_lanes(group, job, summaries) : -1;
     Py_XDECREF(summaries);
     return result < 0 ? NULL : Py_NewRef(Py_None);
@@ -100,7 +124,20 @@ static bool must_fail(void)
         fputs("orthostrat: exiting with status 1, as no call has raised the error of an operation "
               "that failed\n",
               stderr);
-    return fails;
+    else if (unsettled_saves)
+        fputs("orthostrat: exiting with status 1, as a background save has not succeeded, and no "
+              "call has raised its error\n",
+              stderr);
+    return fails || unsettled_saves;
+}
+
+static PyObject *set_unsettled_saves(PyObject *Py_UNUSED(module), PyObject *given)
+{
+    long count;
+    if (!PyArg_Parse(given, "l", &count))
+        return NULL;
+    unsettled_saves = count;
+    Py_RETURN_NONE;
 }
 
 static PyObject *must_exit_with_failure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
@@ -117,8 +154,10 @@ static void change_status(int status, void *Py_UNUSED(argument))
 }
 
 static PyMethodDef functions[] = {
+    {"_summarise_issued", summarise_issued, METH_VARARGS, NULL},
     {"_compare_issued", compare_issued, METH_VARARGS, NULL},
     {"_check_issued", check_issued, METH_O, NULL},
+    {"_set_unsettled_saves", set_unsettled_saves, METH_O, NULL},
     {"_must_exit_with_failure", must_exit_with_failure, METH_NOARGS, NULL},
     {0},
 };

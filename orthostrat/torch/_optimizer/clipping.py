@@ -139,19 +139,18 @@ class _Plans:
             has_gpu = any(each.is_cuda for each in parameters)
             return find_tied_names(gradients), max_norm, are_trainable, has_gpu
 
-        def refuse_detached() -> None:
-            raise ValueError(
-                "no entry is a parameter or has a gradient; the tensors of state_dict() are "
-                "detached, so make the entries from named_parameters()"
-            )
-
         shared = participants.share(describe)
         assert not isinstance(gradients, Exception)
         ties, _, are_trainable, have_gpus = zip(*(each for each, _ in shared), strict=True)
         limits = [(each[1], ranks) for each, ranks in shared]
         participants.require_same(limits, "passed different values as max_norm")
         if set().union(*are_trainable) == {False}:
-            participants.share(refuse_detached)
+            raise participants.on_all_ranks(
+                ValueError(
+                    "no entry is a parameter or has a gradient; the tensors of state_dict() are "
+                    "detached, so make the entries from named_parameters()"
+                )
+            )
         common = _join_names(names for each in ties for names in each)
         plan = _Plan(_key_of(gradients), _choose_counted(participants, gradients, common))
         self._plans = [*self._plans, plan] if len(self._plans) < _MOST_PLANS else [plan]
