@@ -69,7 +69,9 @@ class Trials:
             for part in self.parts:
                 part.zero_()
             wait()
-        stalls, ends = zip(*world.all_gather_object((stall, time.perf_counter() - begun)), strict=True)
+        stalls, ends = zip(
+            *world.all_gather_object((stall, time.perf_counter() - begun)), strict=True
+        )
         if wait:
             self.verify(name)
         return max(stalls), max(ends)
@@ -103,7 +105,12 @@ def run_rank(folder: Path, count: int) -> None:
         title = f"{dist.get_world_size()} ranks with {size / 1e6:.0f} MB each: median ms"
         print_table(title, ["", "stall", "until on disk"], table)
         ratios = [
-            ("stall / the faster async_save's", OURS, min(TORCH, TORCH_KEPT, key=stall.__getitem__), 1),
+            (
+                "stall / the faster async_save's",
+                OURS,
+                min(TORCH, TORCH_KEPT, key=stall.__getitem__),
+                1,
+            ),
             (f"stall / {COPY}", OURS, COPY, 2),
             ("first stall / async_save's", FIRST, TORCH, 1),
             (f"first stall / {CLONE}", FIRST, CLONE, 2),

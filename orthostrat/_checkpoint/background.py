@@ -134,9 +134,8 @@ def find_abandoned() -> _Running | None:
 
 def raise_failure(save: _Running) -> None:
     _settle(save)
-    raise CheckpointError(
-        f"this save went ahead, but nothing waited for an earlier one, and {save.describe_failure()}"
-    ) from save.error
+    text = "this save went ahead, but nothing waited for an earlier one, and "
+    raise CheckpointError(text + save.describe_failure()) from save.error
 
 
 def finish() -> None:

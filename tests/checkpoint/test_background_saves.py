@@ -54,7 +54,7 @@ def hold_next_save(monkeypatch):
 @on_backends(2)
 def test_every_kind_of_entry_is_saved_as_it_was_at_the_call(backend, tmp_path, monkeypatch):
     world, whole = orthostrat.get_group(), noise((6, 3000), "int32").astype("float32")
-    rank, tall = world.rank, noise((1 << 20 | 5, 2), "int32")
+    rank, tall = world.rank, noise((2100, 1000), "int32")
     rows, replica = backend.tensor(whole[3 * rank :][:3]), backend.tensor(whole)
     state, strided = backend.tensor(whole.reshape(2, -1)[rank]), backend.tensor(tall)
     entries = {
@@ -62,7 +62,7 @@ def test_every_kind_of_entry_is_saved_as_it_was_at_the_call(backend, tmp_path, m
         "part": Part(rows, (3 * rank, 0), whole.shape),
         "replica": replica,
         "tied": replica,
-        "strided": strided[:, 0],
+        "strided": strided[::2],
         "scalar": backend.tensor(np.int8(3)),
         "empty": backend.tensor(np.zeros((0, 2))),
     }
@@ -81,7 +81,7 @@ def test_every_kind_of_entry_is_saved_as_it_was_at_the_call(backend, tmp_path, m
     task.wait()
     assert task.is_completed()
     expected = dict.fromkeys(["cut", "part", "replica", "tied", "flat", "joined"], whole)
-    expected |= {"strided": tall[:, 0].copy(), "scalar": np.array(3, "int8")}
+    expected |= {"strided": tall[::2].copy(), "scalar": np.array(3, "int8")}
     assert_holds(tmp_path, expected | {"empty": np.zeros((0, 2))}, {"step": [1]})
 
 
@@ -112,6 +112,7 @@ def test_wait_raises_on_every_rank_what_a_save_would_have(tmp_path, monkeypatch)
         sync_ranks()
         return caught.value
 
+    monkeypatch.setattr("orthostrat._checkpoint.channels._MAIN_THREAD_SECONDS", 0.05)
     fails(TypeError, "must map names", **{"tensors": None} if rank else {})
     fails(TypeError, "expected str", **{"path": None} if rank else {})
     fails(CheckpointError, "different values as extra", extra=rank)
@@ -122,8 +123,9 @@ def test_wait_raises_on_every_rank_what_a_save_would_have(tmp_path, monkeypatch)
     if rank:  # As another thread might, in the middle of the call.
         before_first_call(monkeypatch, snapshot, "_copy", lambda: w[:5].fill(1))
     fails(CheckpointError, "'w' changed during the save")
-    monkeypatch.setattr("orthostrat._checkpoint.channels._MAIN_THREAD_SECONDS", 0.05)
-    fails(CheckpointError, "is not the folder", path=tmp_path.parent / "other" if rank else tmp_path)
+    fails(
+        CheckpointError, "is not the folder", path=tmp_path.parent / "other" if rank else tmp_path
+    )
     save_sharded(strategy=PAIR, sync_op=False, **good).wait()
 
 

@@ -412,7 +412,9 @@ def save_until_killed(rank, store, folder, begun, ended, sync_op):
     [(100, True), (10, False), pytest.param(100, False, marks=pytest.mark.slow)],
 )
 @pytest.mark.ranks(1)
-def test_after_each_kill_the_old_or_the_new_checkpoint_is_whole(kills, sync_op, tmp_path, monkeypatch):
+def test_after_each_kill_the_old_or_the_new_checkpoint_is_whole(
+    kills, sync_op, tmp_path, monkeypatch
+):
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
         monkeypatch.delenv(name)
     rng, folder, fork = random.Random(0), tmp_path / "run", multiprocessing.get_context("fork")

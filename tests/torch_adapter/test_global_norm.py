@@ -41,7 +41,9 @@ class Model:
         entries["head"] = own["embed"], ("mp", None)
         if coord.pp == 0:
             entries["embed"], entries["thin"] = entries["head"], (own["thin"], ["mp", None])
-            entries |= {k: (v, ("mp", None)) for k, v in zip("qkv", own["fused"].chunk(3), strict=True)}
+            entries |= {
+                k: (v, ("mp", None)) for k, v in zip("qkv", own["fused"].chunk(3), strict=True)
+            }
         if "last" in own:
             start = 0, self.mp * -(-7 // self.degree)
             entries |= {"norm": own["norm"], "last": Part(own["last"], start, (4, 7))}
@@ -73,11 +75,15 @@ def test_each_element_counts_once_on_any_layout(monkeypatch):
             norm = clip_grad_norm_(model.entries, most, strategy)
             assert_close(norm, norm_of(whole.values()))
             for name, parameter in model.own.items():
-                assert_close(parameter.grad, model.cut(name, whole[name]) * min(1, most / (norm + 1e-6)))
+                assert_close(
+                    parameter.grad, model.cut(name, whole[name]) * min(1, most / (norm + 1e-6))
+                )
         assert len(planned) == 1
 
         context = ParallelContext(optimizer_weight_shard_size=min(dp.nranks, 2))
-        optimizer = ShardedOptimizer(model.own.values(), torch.optim.SGD, dp, context, op="sum", lr=1)
+        optimizer = ShardedOptimizer(
+            model.own.values(), torch.optim.SGD, dp, context, op="sum", lr=1
+        )
         for passes in (1, 2):
             for parameter in model.own.values():
                 parameter.data.zero_()
@@ -89,7 +95,9 @@ def test_each_element_counts_once_on_any_layout(monkeypatch):
                 parameter.grad *= 2  # The step has to reduce them again.
             optimizer.step()
             for name, parameter in model.own.items():
-                assert_close(parameter.data, model.cut(name, whole[name]) * -0.5 * passes / (norm + 1e-6))
+                assert_close(
+                    parameter.data, model.cut(name, whole[name]) * -0.5 * passes / (norm + 1e-6)
+                )
         assert len(planned) == 2
         optimizer.close()
 
@@ -117,7 +125,9 @@ def check_changing_entries(rank):
 
 def check_kinds_of_gradients(rank):
     half = parameter_with(torch.full((4,), 300.0, dtype=torch.float16))
-    sparse = parameter_with(torch.sparse_coo_tensor([[0, 0]], [400.0, 400.0], (3,), check_invariants=True))
+    sparse = parameter_with(
+        torch.sparse_coo_tensor([[0, 0]], [400.0, 400.0], (3,), check_invariants=True)
+    )
     columns = parameter_with(torch.tensor([[3j, 0], [0, 4]]))
     entries = {"half": half, "sparse": sparse, "unused": nn.Parameter(torch.ones(1))}
     assert_close(clip_grad_norm_(entries, 10, PAIR), torch.tensor(1000.0))
@@ -153,7 +163,11 @@ def check_refusals(rank):
         ({"w": w * 1}, ValueError, "was computed from other tensors"),
         ({"w": w, "half": w[:2]}, ValueError, "'half' overlaps .*'w'"),
         ({"w": Part(w, (0,), (8,))}, CheckpointError, "'w' has the shape"),
-        ({"w": w, "gap": Part(parameter_with(w.grad), (0,), (8,))}, CheckpointError, "no rank holds"),
+        (
+            {"w": w, "gap": Part(parameter_with(w.grad), (0,), (8,))},
+            CheckpointError,
+            "no rank holds",
+        ),
     ]:
         assert clip_grad_norm_({"w": w}, 2.5, PAIR) == 2
         with pytest.raises(error, match=text):

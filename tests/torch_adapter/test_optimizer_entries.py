@@ -109,7 +109,9 @@ def test_training_resumes_under_other_layouts(tmp_path):
     strategies = make_strategies((2, 1, 2), (1, 2, 2), (1, 4, 1), (2, 2, 1))
     check_resuming(tmp_path / "adamw", strategies, optim.AdamW, lr=0.1, weight_decay=0.2)
     context = ParallelContext(optimizer_weight_shard_integrated_save=True)
-    check_resuming(tmp_path / "half", strategies, optim.Adam, dtype=torch.bfloat16, context=context)
+    check_resuming(
+        tmp_path / "half", strategies, optim.Adam, dtype=torch.bfloat16, context=context, lr=0.1
+    )
     check_resuming(tmp_path / "sgd", strategies, optim.SGD, lr=0.1, momentum=0.5, dampening=0.5)
     check_resuming(tmp_path / "counting", strategies, Counting)
 
@@ -147,7 +149,9 @@ def check_entries_follow_the_state(folder, strategy, kind, **options):
         each.optimizer.state.clear()
     assert_equal(run.train([6]).own, plain.train([6]).own)
     load_sharded(folder / "start", state, strategy)
-    assert_equal(run.train([1]).own, Run(strategy, kind, torch.bfloat16, 50, **options).train([1]).own)
+    assert_equal(
+        run.train([1]).own, Run(strategy, kind, torch.bfloat16, 50, **options).train([1]).own
+    )
 
 
 class Shared(Counting):
@@ -168,7 +172,9 @@ def check_names_and_refusals(world):
     optimizer = make(optim.AdamW, w, late)
     named = {"w": w, "tied": w, "late": late, "buffer": torch.ones(1)}
     keys = ["step", "exp_avg", "exp_avg_sq"]
-    assert set(optimizer.entries(named)) == {f"{n}.optimizer.{k}" for n in ("w", "tied") for k in keys}
+    assert set(optimizer.entries(named)) == {
+        f"{n}.optimizer.{k}" for n in ("w", "tied") for k in keys
+    }
     late.requires_grad_()
     assert "late.optimizer.exp_avg" in optimizer.entries(named)
     for odd, error, text in [

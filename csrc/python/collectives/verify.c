@@ -66,7 +66,8 @@ static PyObject *summarise_issued(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *group;
     int only_blocking;
-    ost_job *job = PyArg_ParseTuple(args, "Op", &group, &only_blocking) ? running_job_of(group) : NULL;
+    ost_job *job =
+        PyArg_ParseTuple(args, "Op", &group, &only_blocking) ? running_job_of(group) : NULL;
     if (!job)
         return NULL;
     size_t count = 0;

@@ -44,7 +44,9 @@ class _Plan(NamedTuple):
 
 
 def _key_of(gradients: Gradients) -> list[Any]:
-    return [(name, g.entry.cell, g.span, g.first, g.last, g.is_flat) for name, g in gradients.items()]
+    return [
+        (name, g.entry.cell, g.span, g.first, g.last, g.is_flat) for name, g in gradients.items()
+    ]
 
 
 def _join_names(sets: Iterable[list[str]]) -> dict[str, str]:

@@ -70,19 +70,19 @@ class ParameterFinder:
     """Finds the dense parameter that a tensor is or views, also if it was detached."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self._parameters = set(parameters)
+        self._known = set(parameters)
 
     @cached_property
     def _by_address(self) -> list[Tensor]:
-        return sorted((each for each in self._parameters if each.numel()), key=Tensor.data_ptr)
+        return sorted((each for each in self._known if each.numel()), key=Tensor.data_ptr)
 
     def find(self, tensor: Tensor) -> Tensor | None:
-        if tensor in self._parameters:
+        if tensor in self._known:
             return tensor
-        if not (self._parameters and is_plain(tensor)):
+        if not (self._known and is_plain(tensor)):
             return None
         if not tensor.numel():
-            return base if (base := torch_private.view_base(tensor)) in self._parameters else None
+            return base if (base := torch_private.view_base(tensor)) in self._known else None
         if after := bisect_right(self._by_address, tensor.data_ptr(), key=Tensor.data_ptr):
             found = self._by_address[after - 1]
             is_alike = (found.device, found.dtype) == (tensor.device, tensor.dtype)

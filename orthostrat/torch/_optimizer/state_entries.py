@@ -89,7 +89,11 @@ class _Slots:
     def reconcile(self, state: State) -> None:
         """Takes the values that have been replaced in `state`. If none has, a load may have run."""
         seen = self._seen
-        if seen is None or len(seen) != len(state) or any(state.get(k) is not seen[k] for k in seen):
+        if (
+            seen is None
+            or len(seen) != len(state)
+            or any(state.get(k) is not seen[k] for k in seen)
+        ):
             self._take(state)
         if self.started is None or self.started:
             for key, tensor in self.tensors.items():
