@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from orthostrat import __version__
 
-_COMMANDS = ("run", "plan", "show", "doctor", "bench", "explain", "merge")
+_COMMANDS = ("run", "check", "plan", "show", "doctor", "bench", "explain", "merge")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -53,6 +53,7 @@ def test_sessions_print_what_they_show(page, tmp_path):
         for page in PAGES
         if page.name != "tools.md"  # tests/torch_adapter/test_tool_recipes.py runs these.
         for index, script in enumerate(blocks(page, "python"))
+        if not script.startswith("# orthostrat check")  # tests/check runs these.
     ],
 )
 def test_scripts_run(script, tmp_path):

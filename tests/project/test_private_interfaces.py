@@ -108,7 +108,7 @@ MENTIONS = {
 DOCUMENTED_MODULES = set(
     """torch torch.amp torch.distributed torch.distributed.device_mesh torch.futures torch.optim
     torch.optim.optimizer torch.utils.dlpack torch.utils.hooks paddle paddle.distributed numpy
-    mpi4py mpi4py.MPI""".split()  # noqa: SIM905
+    numpy.random mpi4py mpi4py.MPI""".split()  # noqa: SIM905
 )
 UNDOCUMENTED_MODULES = {"paddle.base", *ATTRIBUTES} - DOCUMENTED_MODULES
 STANDARD_LIBRARY = {"_asdict", "_replace", "_fields", "_make", "_exit", "_flush_std_streams"}

@@ -1,0 +1,63 @@
+"""No alarm on correct programs and on the examples, and every planted fault is found."""
+
+import importlib.util
+import re
+import sys
+
+import pytest
+from support.checking import check, check_file
+from support.paths import BENCHMARKS, ROOT
+from support.processes import clean_environ, run_together
+
+slow = pytest.mark.slow
+# The others take seconds, as they end in a wait.
+AT_ONCE = ["kill", "exit", "exception", "reordered tasks"]
+AT_ONCE += [f"wrong {what}" for what in ("size", "type", "root", "reduction")]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--correct=10", "--trials=1", "--ranks=0", *(f"--only={each}" for each in AT_ONCE)],
+        pytest.param(["--correct=50", "--trials=3", "--ranks=64"], marks=slow),
+    ],
+    ids=["short", "longer"],
+)
+def test_random_programs(options):
+    command = [sys.executable, BENCHMARKS / "check.py", *options]
+    (result,) = run_together([command], clean_environ(), timeout=240)
+    assert (result.returncode, result.stderr) == (0, ""), result.stdout
+    assert f"{options[0].partition('=')[2]} passed" in result.stdout
+
+
+def test_survivors_that_regroup_are_a_note(tmp_path):
+    note = check_file(tmp_path, 4, ROOT / "examples/survive.py").only(0, "recovered")
+    assert note["culprits"] == [3]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "needs", "options"),
+    [
+        ("train_numpy", "numpy", ""),
+        ("train_sharded", "numpy", "--save run --stop 5"),
+        ("train_torch", "torch", ""),
+        ("train_moe", "torch", ""),
+        ("train_paddle", "paddle", ""),
+    ],
+)
+def test_the_examples_raise_no_alarm(tmp_path, name, needs, options):
+    if not importlib.util.find_spec(needs):
+        pytest.skip(f"needs {needs}")
+    size, script = 4 if needs == "paddle" else 8, ROOT / f"examples/{name}.py"
+    check_file(tmp_path, size, "--calls=400", script, *options.split()).assert_clean()
+
+
+def test_the_docs_show_what_is_printed(tmp_path):
+    page = (ROOT / "docs/check.md").read_text("utf-8")
+    script = re.search(r"^```python\n(.*?)^```", page, re.M | re.S)[1]
+    faulty, clean = re.findall(r"^```text\n(.*?)^```", page, re.M | re.S)[:2]
+    assert faulty.partition("\n\n")[0] in (ROOT / "README.md").read_text("utf-8")
+    for source, shown in ((script, faulty), (script.replace("dp.rank == 0 and ", ""), clean)):
+        printed = check(tmp_path, source, 8).text
+        assert re.sub(r"made .* s\b", "", printed) == re.sub(r"made .* s\b", "", shown)
