@@ -55,6 +55,7 @@ _LAZY = {
     "RNGStatesTracker": "_rng",
     "SaveTask": "_checkpoint.background",
     "compare_replicas": "_checkpoint",
+    "Reshard": "_checkpoint.reshard",
     "get_hosts": "_job.hosts",
     "load_sharded": "_checkpoint",
     "nccl": "nccl",
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
     from orthostrat._checkpoint import compare_replicas, load_sharded, save_sharded
     from orthostrat._checkpoint.background import SaveTask
     from orthostrat._checkpoint.entries import Part
+    from orthostrat._checkpoint.reshard import Reshard
     from orthostrat._job.flight_record import write_record
     from orthostrat._job.hosts import get_hosts
     from orthostrat._job.regroup import regroup
@@ -121,6 +123,7 @@ __all__ = [
     "RNGStatesTracker",
     "RankTable",
     "ReduceOp",
+    "Reshard",
     "SaveTask",
     "Schedule",
     "ShardedParameters",

@@ -17,13 +17,15 @@ enum { SAVED, WANTED, SIDES };
 /* The common box, as equally long runs that are contiguous on both sides. Offsets are in bytes from
  * the start of each side's region, and rise from run to run. */
 typedef struct {
-    int64_t count, bytes;
-    int32_t ndim; /* of the grid of runs, innermost first */
+    int64_t bytes;
+    int64_t from, to;    /* the common elements, as bytes of all runs end to end */
+    int64_t first, last; /* the runs that have some of those */
+    int32_t ndim;        /* of the grid of runs, innermost first */
     int64_t dims[OST_MAX_DIMS], steps[SIDES][OST_MAX_DIMS];
-    int64_t origin[SIDES], limit[SIDES];
+    int64_t origin[SIDES], saved_bytes;
 } runs;
 
-/* The part of a run that both regions hold. It is empty unless `bytes` is above 0. */
+/* The part of a run that both regions hold. */
 typedef struct {
     int64_t at[SIDES], bytes;
 } run;
@@ -52,40 +54,40 @@ static int64_t most(int64_t a, int64_t b)
 
 static void find_runs(const ost_region *const sides[SIDES], int64_t element_bytes, runs *all)
 {
+    all->first = all->last = 0;
+    all->saved_bytes = (sides[SAVED]->last - sides[SAVED]->first) * element_bytes;
+    ost_region common;
+    if (!ost_regions_intersect(sides[SAVED], sides[WANTED], &common))
+        return;
     int64_t step[SIDES] = {element_bytes, element_bytes};
-    all->count = 1;
     all->bytes = element_bytes;
     all->ndim = 0;
-    for (int side = 0; side < SIDES; side++) {
+    for (int side = 0; side < SIDES; side++)
         all->origin[side] = -sides[side]->first * element_bytes;
-        all->limit[side] = (sides[side]->last - sides[side]->first) * element_bytes;
-    }
-    for (int32_t k = sides[SAVED]->ndim - 1; k >= 0; k--) {
-        const int64_t from = most(sides[SAVED]->start[k], sides[WANTED]->start[k]);
-        const int64_t to = least(sides[SAVED]->start[k] + sides[SAVED]->shape[k],
-                                 sides[WANTED]->start[k] + sides[WANTED]->shape[k]);
-        if (to <= from) {
-            all->count = 0;
-            return;
-        }
+    for (int32_t k = common.ndim - 1; k >= 0; k--) {
         if (step[SAVED] == all->bytes && step[WANTED] == all->bytes) {
-            all->bytes *= to - from;
+            all->bytes *= common.shape[k];
         } else {
-            all->count *= to - from;
             all->steps[SAVED][all->ndim] = step[SAVED];
             all->steps[WANTED][all->ndim] = step[WANTED];
-            all->dims[all->ndim++] = to - from;
+            all->dims[all->ndim++] = common.shape[k];
         }
         for (int side = 0; side < SIDES; side++) {
-            all->origin[side] += (from - sides[side]->start[k]) * step[side];
+            all->origin[side] += (common.start[k] - sides[side]->start[k]) * step[side];
             step[side] *= sides[side]->shape[k];
         }
     }
+    all->from = common.first * element_bytes;
+    all->to = common.last * element_bytes;
+    all->first = all->from / all->bytes;
+    all->last = (all->to - 1) / all->bytes + 1;
 }
 
-static run whole_run(const runs *all, int64_t number)
+static run common_run(const runs *all, int64_t number)
 {
-    run found = {{all->origin[SAVED], all->origin[WANTED]}, all->bytes};
+    const int64_t skipped = most(0, all->from - number * all->bytes);
+    run found = {{all->origin[SAVED] + skipped, all->origin[WANTED] + skipped},
+                 least(all->bytes, all->to - number * all->bytes) - skipped};
     for (int32_t k = 0; k < all->ndim; k++) {
         const int64_t index = k + 1 < all->ndim ? number % all->dims[k] : number;
         found.at[SAVED] += index * all->steps[SAVED][k];
@@ -94,31 +96,6 @@ static run whole_run(const runs *all, int64_t number)
             number /= all->dims[k];
     }
     return found;
-}
-
-static run common_run(const runs *all, int64_t number)
-{
-    const run whole = whole_run(all, number);
-    const int64_t skipped = most(0, -least(whole.at[SAVED], whole.at[WANTED]));
-    const int64_t end = least(whole.bytes, least(all->limit[SAVED] - whole.at[SAVED],
-                                                 all->limit[WANTED] - whole.at[WANTED]));
-    return (run){{whole.at[SAVED] + skipped, whole.at[WANTED] + skipped}, end - skipped};
-}
-
-/* The first run that ends inside or beyond both regions. From it on, once a run has nothing in
- * common, no later one has. */
-static int64_t first_run(const runs *all)
-{
-    int64_t low = 0, high = all->count;
-    while (low < high) {
-        const int64_t middle = low + (high - low) / 2;
-        const run whole = whole_run(all, middle);
-        if (least(whole.at[SAVED], whole.at[WANTED]) + whole.bytes > 0)
-            high = middle;
-        else
-            low = middle + 1;
-    }
-    return low;
 }
 
 static window new_window(const ost_saved_parts *parts, char *data)
@@ -131,10 +108,10 @@ static void place_window(const runs *all, int64_t number, int64_t from, window *
 {
     view->from = from - from % view->alignment;
     view->to = view->from;
-    const int64_t farthest = least(view->from + WINDOW_BYTES, all->limit[SAVED]);
-    for (; number < all->count && view->to < farthest; number++) {
+    const int64_t farthest = least(view->from + WINDOW_BYTES, all->saved_bytes);
+    for (; number < all->last && view->to < farthest; number++) {
         const run next = common_run(all, number);
-        if (next.bytes <= 0 || next.at[SAVED] >= view->to + OST_CHECKSUM_BLOCK)
+        if (next.at[SAVED] >= view->to + OST_CHECKSUM_BLOCK)
             break;
         const int64_t beyond = next.at[SAVED] + next.bytes + view->alignment - 1;
         view->to = least(beyond - beyond % view->alignment, farthest);
@@ -168,10 +145,8 @@ static ost_read_result fill_window(const saved_part *part, const window *view)
 
 static ost_read_result read_runs(const saved_part *part, const runs *all, window *view, char *into)
 {
-    for (int64_t number = first_run(all); number < all->count; number++) {
+    for (int64_t number = all->first; number < all->last; number++) {
         const run each = common_run(all, number);
-        if (each.bytes <= 0)
-            break;
         if (into && !part->checksums && each.bytes >= WINDOW_BYTES) {
             const window target = {.data = into + each.at[WANTED],
                                    .from = each.at[SAVED],
@@ -208,15 +183,12 @@ void ost_prefetch_intersections(const ost_saved_parts *parts, const ost_region *
 {
     runs all;
     find_runs((const ost_region *const[]){&parts->region, wanted}, parts->element_bytes, &all);
-    const int64_t first = first_run(&all);
     /* Adjacent windows share a request, up to a size that the kernel does not cut short. */
     int64_t from = 0, to = 0;
     for (size_t i = 0; i < parts->count; i++) {
         window view = new_window(parts, NULL);
-        for (int64_t number = first; number < all.count; number++) {
+        for (int64_t number = all.first; number < all.last; number++) {
             const run each = common_run(&all, number);
-            if (each.bytes <= 0)
-                break;
             while (view.to < each.at[SAVED] + each.bytes) {
                 place_window(&all, number, most(each.at[SAVED], view.to), &view);
                 if (parts->offsets[i] + view.from != to ||
@@ -236,10 +208,10 @@ ost_read_result ost_read_intersections(const ost_saved_parts *parts, const ost_r
 {
     runs all;
     find_runs((const ost_region *const[]){&parts->region, wanted}, parts->element_bytes, &all);
-    char *data = malloc((size_t)least(WINDOW_BYTES, all.limit[SAVED]));
+    char *data = malloc((size_t)least(WINDOW_BYTES, all.saved_bytes));
     if (!data)
         return (ost_read_result){.end = OST_READ_FAILED, .error_number = ENOMEM};
-    const size_t sum_bytes = ost_checksum_count((size_t)all.limit[SAVED]) * sizeof(uint32_t);
+    const size_t sum_bytes = ost_checksum_count((size_t)all.saved_bytes) * sizeof(uint32_t);
     ost_read_result result = {.end = OST_READ_DONE};
     for (size_t i = 0; i < parts->count && result.end == OST_READ_DONE; i++) {
         const saved_part part = {parts->file, parts->offsets[i],

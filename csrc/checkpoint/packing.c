@@ -26,11 +26,11 @@ static ost_status copy_bytes(int32_t device, char *on_device, char *on_host, siz
 }
 
 /* Copies between a box and its compact form. */
-static ost_status copy_planes(const ost_tensor *box, char *compact_data, bool is_upload,
-                              void *stream, ost_error *error)
+static ost_status copy_planes(const ost_tensor *box, const ost_tensor *compact, char *compact_data,
+                              bool is_upload, void *stream, ost_error *error)
 {
     char *memory = box->data + ost_strided_extent(box, 0, box->count).first;
-    const ost_planes planes = ost_strided_planes(box);
+    const ost_planes planes = ost_strided_planes(box, compact->steps);
     for (size_t number = 0; number < planes.count; number++) {
         const ost_distance at = ost_planes_offset(&planes, number);
         const ost_cuda_rows rows = {memory + at.strided,  compact_data + at.compact,
@@ -46,10 +46,13 @@ static ost_status copy_planes(const ost_tensor *box, char *compact_data, bool is
 /* Unless the gaps are wide, one copy of all that a box spans is faster than copying its rows. */
 static bool downloads_extent(const ost_tensor *box)
 {
-    return ost_strided_may_alias(box) ||
-           ost_strided_extent(box, 0, box->count).bytes <=
-               4 * box->count * box->dtype.size +
-                   (ost_strided_planes(box).count - 1) * BYTES_PER_WAIT;
+    if (ost_strided_may_alias(box))
+        return true;
+    ost_tensor compact = *box;
+    ost_strided_compact(&compact);
+    return ost_strided_extent(box, 0, box->count).bytes <=
+           4 * box->count * box->dtype.size +
+               (ost_strided_planes(box, compact.steps).count - 1) * BYTES_PER_WAIT;
 }
 
 static ost_status copy_box(const ost_tensor *box, ost_packed packed, bool is_write, void *stream,
@@ -66,7 +69,7 @@ static ost_status copy_box(const ost_tensor *box, ost_packed packed, bool is_wri
     if (is_write)
         copy_on_host(&on_host, packed, data, true);
     const ost_status status = is_compact
-                                  ? copy_planes(box, data, is_write, stream, error)
+                                  ? copy_planes(box, &on_host, data, is_write, stream, error)
                                   : ost_cuda_download(box->device, data, box->data + extent.first,
                                                       extent.bytes, stream, error);
     if (status == OST_OK && !is_write)
@@ -92,6 +95,50 @@ ost_status ost_packed_copy(const ost_tensor *tensor, ost_packed packed, bool is_
         ost_strided_box(tensor, at, packed.stop, &box);
         char *data = packed.data + (at - packed.start) * tensor->dtype.size;
         OST_TRY(copy_box(&box, (ost_packed){0, box.count, data}, is_write, stream, error));
+    }
+    return OST_OK;
+}
+
+bool ost_packs_on_device(const ost_tensor *tensor)
+{
+    for (int32_t k = 0; !tensor->contiguous && k < tensor->ndim; k++)
+        if (tensor->steps[k] < 0)
+            return false;
+    return !ost_strided_may_alias(tensor);
+}
+
+static ost_status queue_box(const ost_tensor *box, char *packed, bool is_write, void *stream,
+                            ost_error *error)
+{
+    int64_t steps[OST_MAX_DIMS], step = box->dtype.size;
+    for (int32_t k = box->ndim - 1; k >= 0; step *= box->dims[k--])
+        steps[k] = step;
+    const ost_planes planes = ost_strided_planes(box, steps);
+    for (size_t number = 0; number < planes.count; number++) {
+        const ost_distance at = ost_planes_offset(&planes, number);
+        const ost_cuda_pitched strided = {box->data + at.strided, planes.pitch.strided};
+        const ost_cuda_pitched compact = {packed + at.compact, planes.pitch.compact};
+        OST_TRY(ost_cuda_queue_rows(box->device, is_write ? strided : compact,
+                                    is_write ? compact : strided, planes.width, planes.height,
+                                    stream, error));
+    }
+    return OST_OK;
+}
+
+ost_status ost_packed_queue(const ost_tensor *tensor, ost_packed packed, bool is_write,
+                            void *stream, ost_error *error)
+{
+    if (tensor->contiguous) {
+        const ost_byte_range extent = ost_strided_extent(tensor, packed.start, packed.stop);
+        const ost_cuda_pitched own = {tensor->data + extent.first, 0}, other = {packed.data, 0};
+        return ost_cuda_queue_rows(tensor->device, is_write ? own : other, is_write ? other : own,
+                                   extent.bytes, 1, stream, error);
+    }
+    ost_tensor box;
+    for (size_t at = packed.start; at < packed.stop; at += box.count) {
+        ost_strided_box(tensor, at, packed.stop, &box);
+        char *data = packed.data + (at - packed.start) * tensor->dtype.size;
+        OST_TRY(queue_box(&box, data, is_write, stream, error));
     }
     return OST_OK;
 }

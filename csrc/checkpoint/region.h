@@ -1,4 +1,4 @@
-/* Regions of a tensor: the geometry of its saved parts, and of what a rank wants of it. */
+/* Regions of a tensor: the geometry of its parts, and of what a rank wants of it. */
 #ifndef OST_CHECKPOINT_REGION_H
 #define OST_CHECKPOINT_REGION_H
 
@@ -11,8 +11,8 @@ typedef struct {
     int64_t first, last;
 } ost_region;
 
-/* Whether the smallest boxes around two regions intersect. Neither region may be empty. The answer
- * is exact for whole boxes. */
-bool ost_regions_may_intersect(const ost_region *a, const ost_region *b);
+/* Finds the elements that two regions of one tensor share, or returns false if there are none. They
+ * are a region too, as all boxes list their common elements in the same order. */
+bool ost_regions_intersect(const ost_region *a, const ost_region *b, ost_region *common);
 
 #endif

@@ -32,6 +32,49 @@ bool ost_strided_may_alias(const ost_tensor *tensor)
     return false;
 }
 
+/* What the dimensions with steps below some limit span, and the longest of those steps. */
+typedef struct {
+    int64_t bytes, pitch;
+} inner_extent;
+
+static inner_extent extent_below(const ost_tensor *tensor, int64_t limit)
+{
+    if (tensor->contiguous)
+        return (inner_extent){(int64_t)(tensor->count * tensor->dtype.size), 0};
+    inner_extent extent = {tensor->dtype.size, 0};
+    for (int32_t k = 0; k < tensor->ndim; k++) {
+        const int64_t step = llabs(tensor->steps[k]);
+        if (step < limit) {
+            extent.bytes += (tensor->dims[k] - 1) * step;
+            extent.pitch = step > extent.pitch ? step : extent.pitch;
+        }
+    }
+    return extent;
+}
+
+bool ost_strided_may_overlap(const ost_tensor *a, const ost_tensor *b)
+{
+    int64_t distance = (intptr_t)b->data + ost_strided_extent(b, 0, b->count).first -
+                       (intptr_t)a->data - ost_strided_extent(a, 0, a->count).first;
+    inner_extent one = extent_below(a, INT64_MAX), other = extent_below(b, INT64_MAX);
+    if (a->device != b->device || distance >= one.bytes || -distance >= other.bytes)
+        return false;
+    /* Both repeat with the longest step, so it is enough to compare them within one period. */
+    while (one.pitch || other.pitch) {
+        const int64_t period = one.pitch > other.pitch ? one.pitch : other.pitch;
+        one = extent_below(a, period);
+        other = extent_below(b, period);
+        distance = (distance % period + period) % period;
+        const bool meets_this = distance < one.bytes, meets_next = period - distance < other.bytes;
+        if (one.bytes > period || other.bytes > period || (meets_this && meets_next))
+            return true;
+        if (!meets_this && !meets_next)
+            return false;
+        distance -= meets_next ? period : 0;
+    }
+    return true;
+}
+
 /* The dimension with the shortest step above `step`, or -1. */
 static int32_t next_dimension(const ost_tensor *tensor, int64_t step)
 {
@@ -54,23 +97,23 @@ void ost_strided_compact(ost_tensor *tensor)
     }
 }
 
-ost_planes ost_strided_planes(const ost_tensor *tensor)
+ost_planes ost_strided_planes(const ost_tensor *tensor, const int64_t *compact_steps)
 {
     ost_planes planes = {.count = 1, .width = tensor->dtype.size, .height = 1};
-    size_t compact = planes.width;
     for (int32_t k = next_dimension(tensor, 0); k >= 0;
          k = next_dimension(tensor, llabs(tensor->steps[k]))) {
         const size_t length = (size_t)tensor->dims[k], step = (size_t)llabs(tensor->steps[k]);
+        const size_t compact = (size_t)llabs(compact_steps[k]);
         const int32_t last = planes.ndim - 1;
-        if (step == planes.width) {
+        if (step == planes.width && compact == planes.width) {
             planes.width *= length;
-        } else if (last >= 0 && step == planes.steps[last].strided * planes.dims[last]) {
+        } else if (last >= 0 && step == planes.steps[last].strided * planes.dims[last] &&
+                   compact == planes.steps[last].compact * planes.dims[last]) {
             planes.dims[last] *= length;
         } else {
             planes.steps[planes.ndim] = (ost_distance){step, compact};
             planes.dims[planes.ndim++] = length;
         }
-        compact *= length;
     }
     /* The longest dimension gives the rows, so that there are few planes. */
     int32_t rows = -1;

@@ -18,6 +18,10 @@ ost_byte_range ost_strided_extent(const ost_tensor *tensor, size_t start, size_t
 /* Whether two elements may share memory, as those of a broadcast view do. */
 bool ost_strided_may_alias(const ost_tensor *tensor);
 
+/* Whether two tensors that are not empty may share memory. It is never wrongly false, and it tells
+ * interleaved slices of one tensor apart. */
+bool ost_strided_may_overlap(const ost_tensor *a, const ost_tensor *b);
+
 /* Sets `box` to a view of the first elements of a range, as many as form a box, in a tensor that is
  * not contiguous. */
 void ost_strided_box(const ost_tensor *tensor, size_t start, size_t stop, ost_tensor *box);
@@ -27,7 +31,7 @@ void ost_strided_box(const ost_tensor *tensor, size_t start, size_t stop, ost_te
  * whose elements do not alias each other. */
 void ost_strided_compact(ost_tensor *tensor);
 
-/* A distance in bytes in a tensor's extent, and in that of its compact form. */
+/* A distance in bytes in a tensor's extent, and in that of a form of it that has no gaps. */
 typedef struct {
     size_t strided, compact;
 } ost_distance;
@@ -41,7 +45,8 @@ typedef struct {
     ost_distance steps[OST_MAX_DIMS];
 } ost_planes;
 
-ost_planes ost_strided_planes(const ost_tensor *tensor);
+/* `compact_steps` are those of the form without gaps, and have the same signs as the tensor's. */
+ost_planes ost_strided_planes(const ost_tensor *tensor, const int64_t *compact_steps);
 
 /* Where a plane starts. */
 ost_distance ost_planes_offset(const ost_planes *planes, size_t number);

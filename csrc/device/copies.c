@@ -73,3 +73,28 @@ ost_status ost_cuda_copy_rows(int32_t device, const ost_cuda_rows *rows, bool is
     OST_TRY(ost_cuda_scope_enter_device(device, &scope, error));
     return ost_cuda_scope_leave(&scope, copy_rows_and_wait(&copy, stream, error));
 }
+
+ost_status ost_cuda_queue_rows(int32_t device, ost_cuda_pitched to, ost_cuda_pitched from,
+                               size_t width, size_t height, void *stream, ost_error *error)
+{
+    const CUDA_MEMCPY2D copy = {.srcMemoryType = OST_CU_MEMORYTYPE_DEVICE,
+                                .srcDevice = (uintptr_t)from.data,
+                                .srcPitch = from.pitch,
+                                .dstMemoryType = OST_CU_MEMORYTYPE_DEVICE,
+                                .dstDevice = (uintptr_t)to.data,
+                                .dstPitch = to.pitch,
+                                .WidthInBytes = width,
+                                .Height = height};
+    ost_cuda_scope scope;
+    OST_TRY(ost_cuda_scope_enter_device(device, &scope, error));
+    return ost_cuda_scope_leave(
+        &scope, height == 1 ? ost_cuda_copy(to.data, from.data, width, stream, error)
+                            : OST_CUDA(error, cuMemcpy2DAsync_v2, &copy, stream));
+}
+
+ost_status ost_cuda_await_copies(int32_t device, void *stream, ost_error *error)
+{
+    ost_cuda_scope scope;
+    OST_TRY(ost_cuda_scope_enter_device(device, &scope, error));
+    return ost_cuda_scope_leave(&scope, OST_CUDA(error, cuStreamSynchronize, stream));
+}

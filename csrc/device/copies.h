@@ -27,4 +27,18 @@ typedef struct {
 OST_CHECKED ost_status ost_cuda_copy_rows(int32_t device, const ost_cuda_rows *rows, bool is_upload,
                                           void *stream, ost_error *error);
 
+/* Rows in device memory. The pitch is as above, or any value for one row. */
+typedef struct {
+    char *data;
+    size_t pitch;
+} ost_cuda_pitched;
+
+/* Queues a copy of rows within a device. */
+OST_CHECKED ost_status ost_cuda_queue_rows(int32_t device, ost_cuda_pitched to,
+                                           ost_cuda_pitched from, size_t width, size_t height,
+                                           void *stream, ost_error *error);
+
+/* Waits for the work that is queued on `stream`. No signal ends the wait. */
+OST_CHECKED ost_status ost_cuda_await_copies(int32_t device, void *stream, ost_error *error);
+
 #endif

@@ -39,6 +39,7 @@ int ost_py_add_rank_table(PyObject *module);
 int ost_py_add_redop(PyObject *module);
 int ost_py_add_registration(PyObject *module);
 int ost_py_add_schedule(PyObject *module);
+int ost_py_add_reshard(PyObject *module);
 int ost_py_add_settings(PyObject *module);
 int ost_py_add_sharded(PyObject *module);
 int ost_py_add_shared_tensors(PyObject *module);

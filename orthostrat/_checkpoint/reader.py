@@ -148,7 +148,7 @@ class Selection(NamedTuple):
     dtype: str
     wanted: Region
     parts: list[Part]
-    """The saved parts that may intersect the region."""
+    """The saved parts that intersect the region."""
     located: list[Located]
     """Filled by `Reader.locate`."""
 
@@ -164,7 +164,7 @@ def select(index: Index, names: Sequence[str], wanted: Region) -> Iterator[Selec
         alike.setdefault(id(index.tensors[name]), []).append(name)
     for each in alike.values():
         dtype, _, saved = index.tensors[each[0]]
-        parts = [part for part in saved if _core._may_intersect(part.region, wanted)]
+        parts = [part for part in saved if _core._intersect(part.region, wanted)]
         fitting = _SELECTION_BYTES // (wanted.count_elements() * TYPES[dtype].size)
         step = max(1, min(fitting, _SELECTION_TENSORS))
         for at in range(0, len(each), step):
@@ -246,7 +246,7 @@ class Reader:
         for first, last in chunk_ranges(wanted.first, wanted.last, dtype):
             region = Region(wanted.start, wanted.shape, first, last)
             chunk = buffer[: (last - first) * size]
-            near = [each for each in located if _core._may_intersect(each.part.region, region)]
+            near = [each for each in located if _core._intersect(each.part.region, region)]
             parts = [each.part for each in near]
             self.read(Selection([names[number]], dtype, region, parts, near), [chunk])
             yield chunk

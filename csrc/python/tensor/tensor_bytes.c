@@ -1,6 +1,6 @@
 /* _TensorBytes: reads and writes a tensor of any framework, strides and device as bytes in C order.
  */
-#include "python/module.h"
+#include "python/tensor/tensor_bytes.h"
 
 #include "checkpoint/packing.h"
 #include "checkpoint/strided.h"
@@ -114,6 +114,17 @@ static void dealloc(PyObject *object)
     PyTypeObject *type = Py_TYPE(object);
     type->tp_free(object);
     Py_DECREF(type);
+}
+
+int ost_py_tensor_bytes_read(PyObject *object, ost_tensor *tensor, void **stream)
+{
+    if (Py_TYPE(object)->tp_dealloc != dealloc) {
+        PyErr_Format(PyExc_TypeError, "expected _TensorBytes, not %s", Py_TYPE(object)->tp_name);
+        return -1;
+    }
+    *tensor = tensor_of((tensor_bytes *)object);
+    *stream = ((tensor_bytes *)object)->stream;
+    return 0;
 }
 
 static bool is_plain(const tensor_bytes *tensor)

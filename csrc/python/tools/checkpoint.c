@@ -1,5 +1,5 @@
 /* The checksums, reads and writes that orthostrat._checkpoint calls. */
-#include "python/module.h"
+#include "python/tools/checkpoint.h"
 
 #include <errno.h>
 
@@ -168,8 +168,7 @@ static PyObject *write_parts(PyObject *Py_UNUSED(module), PyObject *args)
     return outcome;
 }
 
-/* Reads a (start, shape, first, last), and refuses one whose arithmetic could overflow. */
-static int read_region(PyObject *given, int64_t element_bytes, ost_region *region)
+int ost_py_read_region(PyObject *given, int64_t element_bytes, ost_region *region)
 {
     PyObject *start, *shape;
     if (!PyArg_Parse(given, "(O!O!nn)", &PyTuple_Type, &start, &PyTuple_Type, &shape,
@@ -200,14 +199,14 @@ static size_t bytes_of(const ost_region *region, int64_t element_bytes)
     return (size_t)((region->last - region->first) * element_bytes);
 }
 
-static PyObject *may_intersect(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *intersect(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *one, *other;
-    ost_region a, b;
-    if (!PyArg_ParseTuple(args, "OO", &one, &other) || read_region(one, 1, &a) < 0 ||
-        read_region(other, 1, &b) < 0)
+    ost_region a, b, common;
+    if (!PyArg_ParseTuple(args, "OO", &one, &other) || ost_py_read_region(one, 1, &a) < 0 ||
+        ost_py_read_region(other, 1, &b) < 0)
         return NULL;
-    return PyBool_FromLong(ost_regions_may_intersect(&a, &b));
+    return PyBool_FromLong(ost_regions_intersect(&a, &b, &common));
 }
 
 /* Returns None, or the number of a part that is damaged and the reason. */
@@ -243,8 +242,8 @@ static int read_sides(PyObject *given, PyObject *wanted_region, ost_saved_parts 
             return refuse("offset");
     if (parts->element_bytes < 1 || parts->count == 0)
         return refuse("element size or number of parts");
-    if (read_region(region, parts->element_bytes, &parts->region) < 0 ||
-        read_region(wanted_region, parts->element_bytes, wanted) < 0)
+    if (ost_py_read_region(region, parts->element_bytes, &parts->region) < 0 ||
+        ost_py_read_region(wanted_region, parts->element_bytes, wanted) < 0)
         return -1;
     if (wanted->ndim != parts->region.ndim)
         return refuse("number of dimensions");
@@ -321,7 +320,7 @@ static PyMethodDef functions[] = {
     {"_checksums", checksums, METH_VARARGS, NULL},
     {"_fingerprints", fingerprints, METH_O, NULL},
     {"_write_parts", write_parts, METH_VARARGS, NULL},
-    {"_may_intersect", may_intersect, METH_VARARGS, NULL},
+    {"_intersect", intersect, METH_VARARGS, NULL},
     {"_read_intersections", read_intersections, METH_VARARGS, NULL},
     {"_prefetch_intersections", prefetch_intersections, METH_VARARGS, NULL},
     {0},

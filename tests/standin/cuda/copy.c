@@ -99,15 +99,31 @@ CUresult cuMemcpyHtoD_v2(CUdeviceptr dstDevice, const void *srcHost, size_t Byte
     return standin_is_pinned(srcHost, ByteCount) ? stream_wait(__func__, queue) : CUDA_SUCCESS;
 }
 
-/* Only between the host and a device, and from the start of each. */
+static CUresult copy_on_device(const char *call, CUdeviceptr to, CUdeviceptr from, size_t size,
+                               stream *queue)
+{
+    standin_range target, source;
+    STANDIN_TRY(find_range(call, to, size, true, &target));
+    STANDIN_TRY(find_range(call, from, size, false, &source));
+    if (to < from + size && from < to + size)
+        return standin_refuse(CUDA_ERROR_INVALID_VALUE, "%s: source and target overlap", call);
+    copy *job = copy_new(target.bytes, source.bytes, size, false);
+    copy_touches(job, &target);
+    copy_touches(job, &source);
+    return stream_submit(call, queue, &job->work, NULL);
+}
+
+/* Only from or to a device, and from the start of each side. */
 CUresult cuMemcpy2DAsync_v2(const CUDA_MEMCPY2D *pCopy, CUstream hStream)
 {
     DRIVER_CALL;
     stream *queue;
     STANDIN_TRY(stream_find(__func__, hStream, &queue));
     const bool is_upload = pCopy->srcMemoryType == CU_MEMORYTYPE_HOST;
+    const bool is_download = pCopy->dstMemoryType == CU_MEMORYTYPE_HOST;
     if ((!is_upload && pCopy->srcMemoryType != CU_MEMORYTYPE_DEVICE) ||
-        pCopy->dstMemoryType != (is_upload ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST) ||
+        (!is_download && pCopy->dstMemoryType != CU_MEMORYTYPE_DEVICE) ||
+        (is_upload && is_download) ||
         (pCopy->srcXInBytes | pCopy->srcY | pCopy->dstXInBytes | pCopy->dstY))
         return standin_refuse(CUDA_ERROR_NOT_SUPPORTED, "%s: not such a copy", __func__);
     if (pCopy->srcPitch < pCopy->WidthInBytes || pCopy->dstPitch < pCopy->WidthInBytes ||
@@ -115,11 +131,16 @@ CUresult cuMemcpy2DAsync_v2(const CUDA_MEMCPY2D *pCopy, CUstream hStream)
         return standin_refuse(CUDA_ERROR_INVALID_VALUE, "%s: a pitch is out of range", __func__);
     for (size_t row = 0; row < pCopy->Height; row++) {
         const size_t to = row * pCopy->dstPitch, from = row * pCopy->srcPitch;
-        STANDIN_TRY(is_upload
-                        ? upload(__func__, pCopy->dstDevice + to,
-                                 (const char *)pCopy->srcHost + from, pCopy->WidthInBytes, queue)
-                        : download(__func__, (char *)pCopy->dstHost + to, pCopy->srcDevice + from,
-                                   pCopy->WidthInBytes, queue));
+        const size_t width = pCopy->WidthInBytes;
+        if (is_upload)
+            STANDIN_TRY(upload(__func__, pCopy->dstDevice + to, (const char *)pCopy->srcHost + from,
+                               width, queue));
+        else if (is_download)
+            STANDIN_TRY(download(__func__, (char *)pCopy->dstHost + to, pCopy->srcDevice + from,
+                                 width, queue));
+        else
+            STANDIN_TRY(copy_on_device(__func__, pCopy->dstDevice + to, pCopy->srcDevice + from,
+                                       width, queue));
     }
     return CUDA_SUCCESS;
 }
@@ -148,16 +169,8 @@ CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size
 {
     DRIVER_CALL;
     stream *queue;
-    standin_range target, source;
     STANDIN_TRY(stream_find(__func__, hStream, &queue));
-    STANDIN_TRY(find_range(__func__, dstDevice, ByteCount, true, &target));
-    STANDIN_TRY(find_range(__func__, srcDevice, ByteCount, false, &source));
-    if (dstDevice < srcDevice + ByteCount && srcDevice < dstDevice + ByteCount)
-        return standin_refuse(CUDA_ERROR_INVALID_VALUE, "%s: source and target overlap", __func__);
-    copy *job = copy_new(target.bytes, source.bytes, ByteCount, false);
-    copy_touches(job, &target);
-    copy_touches(job, &source);
-    return stream_submit(__func__, queue, &job->work, NULL);
+    return copy_on_device(__func__, dstDevice, srcDevice, ByteCount, queue);
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream)
