@@ -79,7 +79,7 @@ def train(options: argparse.Namespace, config: Any, text: Tensor) -> dict[str, A
     pipeline, saving = Pipeline(model, pp, next_token_loss), None
     for step in range(done + 1, options.stop + 1):
         rows = draw_batch(text, step).chunk(dp.nranks)[dp.rank]
-        loss = pipeline.step(rows[:, :-1].split(1), rows[:, 1:].split(1))
+        loss = pipeline.step(rows[:, :-1].chunk(len(rows)), rows[:, 1:].chunk(len(rows)))
         if config.tie_word_embeddings and pp.embedding_group is not None:
             pp.embedding_group.all_reduce(model.table.grad)
         norm = clip_grad_norm_(weights, MAX_NORM, strategy, optimizer=optimizer)
@@ -115,7 +115,7 @@ def generate(model: Stage, tokens: Tensor) -> Tensor:
 def export(out: Path, config: Any, tokenizer: Any) -> None:
     config.save_pretrained(out / "export")
     tokenizer.save_pretrained(out / "export")
-    files = [out.absolute() / "checkpoint", out.absolute() / "export/model.safetensors"]
+    files = [str(out.absolute() / name) for name in ("checkpoint", "export/model.safetensors")]
     merge = ["-m", "orthostrat", "merge", "--force", "--exclude", "*.optimizer.*", *files]
     subprocess.run([sys.executable, *merge], check=True)
 
