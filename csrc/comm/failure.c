@@ -200,7 +200,7 @@ static void add_sites(ost_comm *comm, const ost_request *request, const ost_erro
         ost_site_describe(&comm->job->record->lines, request->site, "", site, sizeof site);
     if (*site)
         ost_error_prepend(&comm->failure, "%s: ", site);
-    if (comm->peers && (request || cause->status == OST_ERR_MISMATCH)) {
+    if (comm->peers && (request || cause->is_late)) {
         const ost_own_call call = find_call_at_fault(comm, request, cause);
         ost_member_sites_explain(comm->peers, comm->job->settings.rank, &call, &comm->failure);
     }

@@ -1,7 +1,7 @@
 /* Reads a thread's Python frames. Every reference is borrowed, and valid until Python code runs.
  *
  * From Python 3.11 on, the public functions make an object for each frame that they return, which
- * would add a third to a small call. So on the releases whose internal header has been checked,
+ * takes several times as long. So on the releases whose internal header has been checked,
  * this reads the interpreter's own frames. */
 #ifndef OST_PYTHON_FRAMES_H
 #define OST_PYTHON_FRAMES_H
@@ -13,6 +13,7 @@
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wconversion"
 #pragma GCC diagnostic ignored "-Wsign-conversion"
+#pragma GCC diagnostic ignored "-Wunused-parameter"
 #define Py_BUILD_CORE
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>

@@ -67,7 +67,7 @@ def test_a_synchronous_call_that_times_out_frees_its_stream_and_is_reported(back
     if group.rank == 0:
         group.all_reduce(full(backend, 1))
         standin.synchronize(backend.device)
-        assert "its output is not valid: all_reduce(4 x int32" in capfd.readouterr().err
+        assert re.search(r"is not valid: \S+: all_reduce\(4 x int32", capfd.readouterr().err)
         with pytest.raises(CollectiveTimeoutError, match=r"call 2 on .* for rank 1"):
             group.all_reduce(full(backend, 1))
     sync_ranks()
@@ -267,8 +267,9 @@ def test_check_finds_the_mismatches_that_shared_memory_finds_in_the_same_words(b
         return str(caught.value).replace(channel, ""), caught.value.culprits
 
     for index, call in enumerate(mismatched_calls(world.rank)):
-        on_host = complaint(call, f"host{index}", np.array)
-        assert complaint(call, f"device{index}", backend.tensor) == on_host
+        places = {f"host{index}": np.array, f"device{index}": backend.tensor}
+        on_host, on_device = [complaint(call, *each) for each in places.items()]
+        assert on_device == on_host
     assert standin.counters()["communicators_made"] == 1
     sync_ranks()
 

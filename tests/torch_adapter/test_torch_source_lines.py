@@ -27,7 +27,7 @@ def test_collectives_ddp_and_fsdp(device, tmp_path):
     seen = []
     dist.all_reduce(torch.ones(2))
     check_lines(tmp_path, seen)
-    dist.all_gather_into_tensor(torch.ones(4), torch.ones(2), async_op=True).wait()
+    dist.broadcast(torch.ones(2), 0, async_op=True).wait()
     check_lines(tmp_path, seen)
     dist.all_gather_object([None, None], "text")
     check_lines(tmp_path, seen)
@@ -35,7 +35,7 @@ def test_collectives_ddp_and_fsdp(device, tmp_path):
     check_lines(tmp_path, seen)
     model(torch.ones(4)).sum().backward()
     check_lines(tmp_path, seen)
-    loss = fully_shard(torch.nn.Linear(4, 4))(torch.ones(4)).sum()
+    loss = fully_shard(torch.nn.Linear(4, 4))(torch.ones(1, 4)).sum()
     check_lines(tmp_path, seen)
     loss.backward()
     check_lines(tmp_path, seen)
