@@ -207,21 +207,24 @@ static void search_link(parting_search *search, const suspects *first,
     }
 }
 
-/* A closed link counts only for another rank whose failure has closed it. */
+/* A closed link counts only for another rank, whose call on it has failed with none finished
+ * since. */
 static void search_links(parting_search *search, const suspects *first, int32_t index)
 {
     const ost_record *record = ost_peers_record(first->peers, first->ranks[index]);
     if (!record)
         return;
-    const bool has_failed = index > 0 && record->unrecovered_failure;
+    bool has_recovered = index == 0;
     bool is_seen[OST_LISTED_LINKS] = {0};
     ost_recorded_call call;
     for (uint64_t ordinal = after_last_call(record);
          search->link_count < MOST_LINKS && ost_record_read_call(record, --ordinal, &call);) {
         const uint32_t place = call.link % OST_LISTED_LINKS;
+        const bool has_failed = call.flags & OST_RECORDED_FAILED;
+        has_recovered |= call.ended_at && !has_failed;
         ost_link_description link;
         if (!is_seen[place] && ost_record_read_link(record, call.link, &link) && !link.pairwise &&
-            (has_failed || record->open_tags[place] == link.tag))
+            ((has_failed && !has_recovered) || record->open_tags[place] == link.tag))
             search_link(search, first, &link);
         is_seen[place] = true;
     }

@@ -11,9 +11,10 @@ import standin
 from support.backends import on_backends
 from support.devices import on_standin
 from support.jobs import sync_ranks
+from support.processes import wait_until
 
 import orthostrat
-from orthostrat import MismatchError, PeerLostError, _core
+from orthostrat import MismatchError, PeerLostError, _cli, _core
 
 
 def parting(*members, first=1):
@@ -143,6 +144,24 @@ def test_a_parting_is_named_in_the_failure_of_another_group():
         other.all_reduce(np.ones(1 + world.rank))
     sync_ranks()
     orthostrat.regroup()
+
+
+@pytest.mark.ranks(2)
+def test_a_parting_that_the_job_got_over_is_not_named_again(tmp_path, capsys):
+    world, other = orthostrat.get_group(), orthostrat.new_group([0, 1], channel="other")
+    with pytest.raises(MismatchError, match="parted at call 1"):  # noqa: PT012
+        if world.rank:
+            world.barrier()
+        world.barrier()
+        world.all_reduce(np.ones(1))
+    other.barrier()
+    with pytest.raises(MismatchError, match=r"2 elements$"):
+        other.all_reduce(np.ones(1 + world.rank))
+    orthostrat.write_record(tmp_path)
+    wait_until(lambda: len(list(tmp_path.glob("*.jsonl"))) == 2)
+    assert _cli.main(["explain", str(tmp_path)]) == 0
+    told = capsys.readouterr().out
+    assert ("2 elements" in told, "parted" in told) == (True, False)
 
 
 @pytest.mark.ranks(3)
