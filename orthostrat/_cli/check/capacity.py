@@ -18,7 +18,7 @@ _RANK_BYTES = {
 }
 # The kernel's memory for a socket to a peer, and for mapping that peer's record.
 _PEER_BYTES = 10 << 10
-_THREADS_PER_RANK = 3
+_THREADS_PER_RANK = 4
 _SPARE_FILES = 64
 _MOST_RESERVE_BYTES = 512 << 20
 

@@ -24,6 +24,11 @@ from orthostrat._interop.frameworks import TORCH_BACKEND
 
 # Importing these reads no rank's variables, as the user's own modules might.
 _PRELOADED = {"numpy", "orthostrat", "paddle", "torch", "transformers"}
+_USED_BY_EVERY_RANK = (
+    "orthostrat._job.resolve",
+    "orthostrat._job.rendezvous",
+    "orthostrat._interop.tensors",
+)
 _WITHOUT_TORCH = {"numpy", "orthostrat", "ml_dtypes", "mpi4py", *sys.stdlib_module_names}
 # These make torch import its compiler, which takes longer than torch itself.
 _NEEDS_COMPILER = re.compile(rb"\b(nn|optim|fsdp|pipelining|DTensor|transformers)\b")
@@ -89,7 +94,7 @@ def preload(names: list[str], source: bytes) -> None:
                 torch = importlib.import_module("torch")
                 if _NEEDS_COMPILER.search(source):
                     torch.compiler.disable(print)
-        for name in names:
+        for name in (*names, *_USED_BY_EVERY_RANK):
             if name.partition(".")[0] in _PRELOADED:
                 module, _, attribute = name.rpartition(".")
                 with suppress(Exception):

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterable
 
 import orthostrat
+from orthostrat import _core
 
 Line = tuple[str, int]
 """A file's path, and a line's number."""
@@ -41,7 +42,11 @@ def _of_user(lines: Iterable[Line]) -> Stack:
 
 
 def current() -> Stack:
-    return _of_frames(traceback.extract_stack())
+    """As errors give it, unless the script itself is in an installed package."""
+    lines = _core._site()[1]
+    if lines and lines[-1][0] == _COMMAND:
+        lines = lines[:-1]
+    return lines or _of_frames(traceback.extract_stack())
 
 
 def _of_frames(frames: traceback.StackSummary) -> Stack:
