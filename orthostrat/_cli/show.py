@@ -22,7 +22,7 @@ def add_parser(commands: Any) -> None:
         "show",
         help="draw a layout's ranks on their hosts, coloured by group",
         description="Draw a layout's ranks on their hosts, coloured by group, and mark the axes "
-        "that cross hosts. It needs no job and no GPU.",
+        "that cross hosts and should not. It needs no job and no GPU.",
         allow_abbrev=False,
     )
     add = parser.add_argument

@@ -26,7 +26,7 @@ class Cell(NamedTuple):
     group: int
     colour: int
     is_marked: bool
-    """Its group crosses hosts, along an axis where some do not."""
+    """Its group crosses hosts, along a per-layer axis where some do not."""
     is_followed: bool
     """It is in the group of `Summary.followed`."""
 
@@ -99,7 +99,7 @@ class Grid:
         ranks = [rank for row in rows for rank in row.ranks if rank in layout]
         groups = {rank: layout._group_number(axis.names, rank) for rank in ranks}
         colours = _colours(groups, rows)
-        members = {group: rank for rank, group in groups.items()} if axis.is_mixed else {}
+        members = {group: rank for rank, group in groups.items()} if axis.has_marks else {}
         marked = {
             group for group, rank in members.items() if len(summary.hosts_of(rank, axis.names)) > 1
         }

@@ -11,6 +11,10 @@ from orthostrat._text import counted, format_series, split_fused_axes
 # Counting the hosts of every group visits every rank.
 MOST_RANKS = 2**20
 
+# These communicate in every layer, and with nothing or little to overlap.
+_TENSOR_AXES = frozenset(("tp", "mp", "etp", "tensor", "model"))
+_PER_LAYER_AXES = _TENSOR_AXES | {"cp", "sp", "ep"}
+
 Namer = Callable[[str], str]
 """Makes a user's name fit where it is shown."""
 
@@ -36,19 +40,31 @@ class Axis(NamedTuple):
         return 0 < self.crossing < self.groups
 
     @property
+    def is_slow(self) -> bool:
+        """Whether a tensor axis crosses hosts, or only some groups of a per-layer axis do, for
+        which all the others then wait. Other axes are meant to cross hosts."""
+        slow = _PER_LAYER_AXES if self.is_mixed else _TENSOR_AXES
+        return self.crossing > 0 and all(name.lower() in slow for name in self.names)
+
+    @property
+    def has_marks(self) -> bool:
+        return self.is_mixed and self.is_slow
+
+    @property
     def locality(self) -> str:
-        return "crosses hosts" if self.crossing else "inside a host"
+        return ("crosses hosts" if self.crossing else "inside a host") + "!" * self.is_slow
 
     @property
     def locality_detail(self) -> str:
         if not self.crossing:
             return self.locality
+        remark = " (slow)" * self.is_slow
         if self.is_mixed:
             span = f"span{'s' * (self.crossing == 1)}{' up to' * (self.most_hosts > 2)}"
             share = f"{self.crossing:,} of {self.groups:,} groups"
-            return f"{self.locality}: {share} {span} {self.most_hosts:,} hosts"
+            return f"crosses hosts: {share} {span} {self.most_hosts:,} hosts{remark}"
         fewest = f"{self.fewest_hosts:,} to " * (self.fewest_hosts < self.most_hosts)
-        return f"{self.locality}: each group spans {fewest}{self.most_hosts:,} hosts"
+        return f"crosses hosts: each group spans {fewest}{self.most_hosts:,} hosts{remark}"
 
 
 class Table(NamedTuple):
@@ -56,7 +72,7 @@ class Table(NamedTuple):
 
     head: list[str]
     rows: list[list[str]]
-    crosses: list[bool]
+    slow: list[bool]
     """For each row."""
 
 
@@ -124,6 +140,12 @@ class Summary:
             return f"{text}; the last has {self.per_host - spare:,}"
         return f"{text}, with room for {spare:,} more"
 
+    def warning(self) -> str:
+        """A sentence for the legend, or nothing."""
+        if not any(axis.is_slow for axis in self.panels):
+            return ""
+        return " ! marks an axis that waits for the network in every layer."
+
     def axes_table(self, namer: Namer) -> Table:
         rows = [
             [
@@ -135,8 +157,8 @@ class Summary:
             ]
             for axis in self.axes
         ]
-        crosses = [axis.crossing > 0 for axis in self.axes]
-        return Table(["axis", "size", "groups", "stride", "locality"], rows, crosses)
+        slow = [axis.is_slow for axis in self.axes]
+        return Table(["axis", "size", "groups", "stride", "locality"], rows, slow)
 
     def rank_title(self, rank: int, namer: Namer) -> str:
         host, local = divmod(rank, self.per_host)
@@ -153,5 +175,5 @@ class Summary:
                 f"{format_series(members)} on host{'s' * (len(hosts) > 1)} {format_series(hosts)}"
             )
             table.rows.append([namer(axis.label), str(number), f"{len(hosts):,}", where])
-            table.crosses.append(len(hosts) > 1)
+            table.slow.append(axis.is_slow and len(hosts) > 1)
         return table

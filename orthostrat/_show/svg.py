@@ -18,7 +18,7 @@ _DARK = ["#2563b0", "#b4530f", "#23794a", "#b83262", "#0f7480", "#856c00", "#6f4
 _PALE = ["#d6e8fb", "#ffe3c7", "#d8f3de", "#fddbe5", "#d2f5f6", "#fbf3c2", "#e9defc", "#ebe3d6"]
 _VIVID = ["#4d9bec", "#f58a2e", "#4fb873", "#ee6f98", "#2fb8c0", "#d4b012", "#a885ec", "#a89478"]
 _FILLS = [*_LIGHT, *_DARK, *_PALE, *_VIVID]
-_CROSSES, _INSIDE, _HOST, _UNCHOSEN = "#c0301c", "#1c7040", "#f1f3f6", "#e4e7ec"
+_SLOW, _HEALTHY, _HOST, _UNCHOSEN = "#c0301c", "#1c7040", "#f1f3f6", "#e4e7ec"
 
 _USUAL_WIDTH = 1240
 _LEAST_PANEL_WIDTH = 256
@@ -32,8 +32,8 @@ def _name(name: str) -> str:
     return shorten(name, _LONGEST_NAME)
 
 
-def _locality_colour(crosses: bool) -> str:
-    return _CROSSES if crosses else _INSIDE
+def _locality_colour(is_slow: bool) -> str:
+    return _SLOW if is_slow else _HEALTHY
 
 
 class _Picture:
@@ -61,14 +61,14 @@ class _Picture:
     def _table(self, table: Table) -> None:
         rows = [table.head, *table.rows]
         widths = column_widths(rows, lambda text: text_width(text, is_bold=True))
-        for (name, *numbers, prose), crosses in zip(rows, [None, *table.crosses], strict=True):
+        for (name, *numbers, prose), is_slow in zip(rows, [None, *table.slow], strict=True):
             self._y += _LINE
             y, x = self._y - 5, MARGIN + widths[0]
-            if crosses is None:
+            if is_slow is None:
                 ink = last_ink = PALE_INK
                 self._canvas.write(MARGIN, y, name, fill=ink)
             else:
-                ink, last_ink = INK, _locality_colour(crosses)
+                ink, last_ink = INK, _locality_colour(is_slow)
                 self._canvas.write(MARGIN, y, name, font_weight="bold")
             for number, width in zip(numbers, widths[1:], strict=False):
                 x += width + 16
@@ -84,9 +84,9 @@ class _Picture:
 
     def _heading(self, axis: Axis, x: int, y: int) -> None:
         self._canvas.write(x, y + 14, _name(axis.label), font_size=15, font_weight="bold")
-        width, colour = self._badge_width(axis), _locality_colour(axis.crossing > 0)
+        width, colour = self._badge_width(axis), _locality_colour(axis.is_slow)
         x += self._heading_width(axis) - width
-        fill, ink = (colour, PAPER) if axis.crossing else (PAPER, colour)
+        fill, ink = (colour, PAPER) if axis.is_slow else (PAPER, colour)
         self._canvas.add("rect", x=x, y=y, width=width, height=18, rx=9, fill=fill, stroke=colour)
         self._canvas.write(
             x + width / 2,
@@ -186,7 +186,7 @@ class _Picture:
         if summary.rank is not None:
             left, middle = place(bisect_left(hosts, rank // summary.per_host) // per_square)
             ring = {"cx": left + (pitch - 1) / 2, "cy": middle, "r": pitch / 2 + 3}
-            self._canvas.add("circle", None, fill="none", stroke=_CROSSES, stroke_width=1.5, **ring)
+            self._canvas.add("circle", None, fill="none", stroke=INK, stroke_width=1.5, **ring)
         return round(top + -(-count // columns) * pitch)
 
     def _band(self, band: Sequence[Axis]) -> None:
@@ -205,8 +205,8 @@ class _Picture:
 
     def _legend(self) -> str:
         summary = self._summary
-        legend = "Each cell is a rank, above the number of its group."
-        if any(axis.is_mixed for axis in summary.panels):
+        legend = "Each cell is a rank, above the number of its group." + summary.warning()
+        if any(axis.has_marks for axis in summary.panels):
             legend += " A triangle marks the groups that cross hosts."
         if summary.rank is not None:
             legend += f" Rank {summary.rank} is dark blue, and the rest of its group light blue."

@@ -18,7 +18,7 @@ _CELL_STYLES = [
     for fill in fills
 ]
 _PEER, _ASKED = _CELL_STYLES[0], _CELL_STYLES[8]
-_BOLD, _FAINT, _CROSSES, _INSIDE = "1", "2", "1;31", "32"
+_BOLD, _FAINT, _SLOW, _HEALTHY = "1", "2", "1;31", "32"
 
 _NARROWEST = 40
 _LONGEST_NAME = 24
@@ -54,7 +54,7 @@ class _Page:
     def _table(self, table: Table) -> Iterator[str]:
         rows = [table.head, *table.rows]
         widths = column_widths(rows)
-        styles = [_FAINT, *(_CROSSES if crosses else _INSIDE for crosses in table.crosses)]
+        styles = [_FAINT, *(_SLOW if is_slow else _HEALTHY for is_slow in table.slow)]
         for (*cells, prose), style in zip(rows, styles, strict=True):
             start = format_row(cells, widths[:-1], left=1)
             indent = width(start) + 2
@@ -70,7 +70,7 @@ class _Page:
         return f"{host:>{self._host_width}} {ranks:>{self._ranks_width}}  "
 
     def _cell_width(self, axis: Axis) -> int:
-        has_marks = axis.is_mixed or self._summary.rank is not None
+        has_marks = axis.has_marks or self._summary.rank is not None
         return len(str(axis.groups - 1)) + 1 + has_marks
 
     def _panel_width(self, axis: Axis) -> int:
@@ -94,7 +94,7 @@ class _Page:
     def _panel(self, axis: Axis, rows: Sequence[Row]) -> Iterator[str]:
         """Two lines of heading and one for each row, all of one width."""
         columns, cells = self._panel_width(axis), self._grid.cells(axis, rows)
-        locality_style = _CROSSES if axis.crossing else _INSIDE
+        locality_style = _SLOW if axis.is_slow else _HEALTHY
         for text, style in [(self._name(axis.label), _BOLD), (axis.locality, locality_style)]:
             yield self._paint(text, style) + " " * (columns - width(text))
         for row in rows:
@@ -122,8 +122,8 @@ class _Page:
         return in_bands(panels, 1)
 
     def _legend(self) -> str:
-        legend = "Each cell is a rank, and shows the number of its group."
-        if any(axis.is_mixed for axis in self._summary.panels):
+        legend = "Each cell is a rank, and shows the number of its group." + self._summary.warning()
+        if any(axis.has_marks for axis in self._summary.panels):
             legend += " * marks the groups that cross hosts."
         if self._summary.rank is not None:
             legend += f" [n] is rank {self._summary.rank}, and (n) the rest of its group."

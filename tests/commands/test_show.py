@@ -111,7 +111,9 @@ def test_cells_show_each_rank_on_its_host_in_its_group(layout, per_host):
         for rank, cell in cells.items():
             assert rank in groups[cell["group"]]
             assert cell["fill"] == cells[groups[cell["group"]][0]]["fill"]
-            assert cell["is_marked"] == (crosses[cell["group"]] and not all(crosses))
+            assert cell["is_marked"] == (
+                label == "mp" and crosses[cell["group"]] and not all(crosses)
+            )
             above = max(each for each in host_labels if each[0] < cell["place"][1] + 28)
             assert above[1] == rank // per_host
 
@@ -131,11 +133,11 @@ def test_neighbouring_groups_differ_in_colour(layout, per_host):
         ("dp=4 pp=2 mp=8", "dp 4 16 16 crosses hosts: each group spans 4 hosts"),
         ("dp=4,pp=2, mp=8", "mp 8 8 1 inside a host"),
         ("dp=4 pp=2 mp=8 --per-host 16", "pp 2 32 8 inside a host"),
-        ("dp=-1 mp=6 -n 96", "mp 6 16 1 crosses hosts: 8 of 16 groups span 2 hosts"),
-        ("dp=3 mp=3", "mp 3 3 1 crosses hosts: 1 of 3 groups spans 2 hosts"),
+        ("dp=-1 mp=6 -n 96", "mp 6 16 1 crosses hosts: 8 of 16 groups span 2 hosts (slow)"),
+        ("dp=3 mp=3", "mp 3 3 1 crosses hosts: 1 of 3 groups spans 2 hosts (slow)"),
         ("dp=3 mp=3", "dp=3 mp=3: 9 ranks on 2 hosts, 8 per host; the last has 1"),
-        ("dp=4 mp=10", "mp 10 4 1 crosses hosts: each group spans 2 hosts"),
-        ("dp=8 mp=11", "mp 11 8 1 crosses hosts: each group spans 2 to 3 hosts"),
+        ("dp=4 mp=10", "mp 10 4 1 crosses hosts: each group spans 2 hosts (slow)"),
+        ("dp=8 mp=11", "mp 11 8 1 crosses hosts: each group spans 2 to 3 hosts (slow)"),
         ("dp=1 mp=4", "dp 1 4 - inside a host"),
         (
             "dp=4 pp=2 mp=8 --axis dp+mp",
@@ -327,6 +329,26 @@ def test_a_notebook_falls_back_to_text_past_the_limit():
     assert layout._repr_svg_() is None
     with pytest.raises(StrategyError, match="at most 1,048,576"):
         layout.to_svg()
+
+
+@pytest.mark.parametrize(
+    ("line", "slow"),
+    [
+        ("pp=4 dp=8 cp=2 tp=8", []),
+        ("pp=2 edp=2 ep=32 etp=1", []),
+        ("dp=3 pp=3", []),
+        ("dp=2 mp=8 --axis dp+mp", []),
+        ("dp=2 tp=16", ["tp"]),
+        ("mp=2 dp=8", ["mp"]),
+        ("dp=4 ep=6", ["ep"]),
+    ],
+)
+def test_only_unhealthy_axes_are_marked(show, monkeypatch, line, slow):
+    text = show(line)
+    assert [row.split()[0] for row in text.splitlines() if row.endswith("(slow)")] == slow
+    assert ("!" in text, "#c0301c" in show(line, "--svg", "-")) == (bool(slow), bool(slow))
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert ("\x1b[1;31m" in show(line, "--rank", "7")) == bool(slow)
 
 
 def test_the_manual_is_current(show):
