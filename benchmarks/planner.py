@@ -1,9 +1,11 @@
 """How well the planner predicts measured training runs, and how fast it searches.
 
-    python benchmarks/planner.py vtrain_single_node.csv vtrain_multi_node.csv llm_foundry_fsdp.csv
+    python benchmarks/planner.py [TABLE.csv ... | FOLDER]
 
-A problem is one model, number of GPUs and global batch. One set of constants is fitted on alternate
-problems of every file and judged on the others; then the halves swap.
+docs/cost-model.md says where the tables are published. Runs with fused kernels are judged with a
+whole model held out: the constants are fitted on all other models of all tables. The older runs are
+judged by problem, which is one model, number of GPUs and global batch: the constants are fitted on
+alternate problems of every table and judged on the others, and then the halves swap.
 """
 
 import argparse
@@ -12,13 +14,15 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from common.measured_runs import Run, read_runs
-from common.report import print_table
+from common.published_models import make_model
+from common.report import Target, print_table, print_targets
 from scipy.optimize import least_squares
 
 from orthostrat import Cluster, Constants, Model, Plan, estimate, plan
@@ -39,9 +43,19 @@ FIRST_GUESS = {
     "launch_seconds": 30e-6,
     "collective_seconds": 20e-6,
     "hop_seconds": 3e-6,
-    "h100_sustained": 0.8,
 }
-ONLY_IN_SHARDED_RUNS = ("attention_efficiency", "overlap_efficiency", "h100_sustained")
+ONLY_IN_SHARDED_RUNS = ("attention_efficiency", "overlap_efficiency")
+# The other constants keep their defaults, which no run with fused kernels has touched.
+FIRST_GUESS_FUSED = {
+    "attention_efficiency": 0.6,
+    "fp8_efficiency": 0.9,
+    "link_efficiency": 0.8,
+    "overlap_efficiency": 0.8,
+    "routing_seconds": 3e-3,
+    "h100_sustained": 0.8,
+    "b200_sustained": 0.8,
+    "gb200_sustained": 0.8,
+}
 # Two measurements of one run differ by about this much. Beyond it, errors count linearly.
 NOISE = 0.02
 # Layers, hidden, heads, pp, global batch, micro-batch, interleave, and the seconds of two steps.
@@ -52,21 +66,23 @@ LARGER_RUNS = (
     (128, 25600, 160, 64, 512, 1, 1, (94.42, 71.49)),
 )
 
+# GPUs, cp, dp, sequence length and TFLOP/s of each GPU, all with mp=8, pp=16 and 16 Mi tokens.
+LLAMA_RUNS = ((8192, 1, 64, 8192, 430), (16384, 1, 128, 8192, 400), (16384, 16, 8, 131072, 380))
+
 
 def predict(runs: Sequence[Run], values: Values | None) -> list[Plan]:
     """With None, from the constants that the planner comes with."""
 
     @functools.cache
-    def cluster_of(device: str, devices: int, network_gbps: int) -> Cluster:
+    def cluster_of(device: str, devices: int, network_gbps: int | None) -> Cluster:
         cluster = Cluster(device=device, devices=devices, network_gbps=network_gbps)
         if values is None:
             return cluster
         constants = dict(values)
-        sustained = constants.pop("h100_sustained")
-        constants["link_hop_seconds"] = constants["network_hop_seconds"] = constants.pop(
-            "hop_seconds"
-        )
-        if device.startswith("h100"):
+        if hop := constants.pop("hop_seconds", None):
+            constants["link_hop_seconds"] = constants["network_hop_seconds"] = hop
+        shares = {name: constants.pop(name) for name in values if name.endswith("_sustained")}
+        if sustained := shares.get(cluster.device.name.split("-")[0] + "_sustained"):
             cluster = replace(cluster, device=replace(cluster.device, sustained=sustained))
         return replace(cluster, constants=Constants(**constants))
 
@@ -127,27 +143,86 @@ def judge(halves: Sequence[tuple[Sequence[Problem], Values | None]]) -> list[str
     ]
 
 
-def read_problems(path: Path) -> list[Problem]:
-    by_problem = defaultdict(list)
+def read_table(path: Path) -> list[Run]:
     try:
-        for run in read_runs(path):
-            by_problem[run.problem].append(run)
+        runs = list(read_runs(path))
     except (OSError, ValueError) as error:
         sys.exit(f"{path}: {error}")
-    if len(by_problem) < 2:
-        sys.exit(f"{path}: fitting and judging need two problems, but it has {len(by_problem)}")
-    return [by_problem[key] for key in sorted(by_problem)]
+    if len(problems := {run.problem for run in runs}) < 2:
+        sys.exit(f"{path}: fitting and judging need two problems, but it has {len(problems)}")
+    return runs
 
 
-def report_accuracy(paths: Sequence[Path]) -> None:
-    files = {path.name: read_problems(path) for path in paths}
+def group_by(runs: Sequence[Run], key: Callable[[Run], Any]) -> list[list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return [groups[each] for each in sorted(groups)]
+
+
+def fit_fused(tables: Sequence[Sequence[Run]], without: str = "") -> Values:
+    kept = [[run for run in runs if run.name != without] for runs in tables]
+    return fit_some(list(FIRST_GUESS_FUSED), [[runs] for runs in kept if runs], FIRST_GUESS_FUSED)
+
+
+def report_fused(tables: dict[str, list[Run]]) -> None:
+    every = list(tables.values())
+    names = sorted({run.name for runs in every for run in runs})
+    if len(names) < 2:
+        sys.exit("holding a model out needs the runs of two models")
+    fits = {name: fit_fused(every, without=name) for name in names}
+
+    def row(label: str, runs: Sequence[Run]) -> list[str]:
+        models = group_by(runs, lambda run: run.name)
+        found = np.concatenate([errors([each], fits[each[0].name]) for each in models])
+        sizes, own = abs(found), abs(errors([runs], None)).mean()
+        figures = (sizes.mean(), np.median(sizes), sizes.max())
+        return [
+            label,
+            str(len(runs)),
+            *map("{:.1%}".format, figures),
+            f"{found.mean():+.1%}",
+            f"{own:.1%}",
+        ]
+
+    def in_parts(key: Callable[[Run], str], runs: Sequence[Run], table: str) -> list[list[str]]:
+        return [row(f"{table}{key(part[0])}", part) for part in group_by(runs, key)]
+
+    heading = ["", "runs", "mean error", "median", "worst", "bias", "with the default constants"]
+    rows = []
+    for table, runs in tables.items():
+        rows.append(row(table, runs))
+        rows += in_parts(
+            lambda run: f"{run.device} {run.choices.get('precision', 'bf16')}", runs, "... "
+        )
+    print_table("Fused kernels, on models that the constants were not fitted on", heading, rows)
+    runs = [run for runs in every for run in runs]
+    rows = in_parts(lambda run: run.name, runs, "")
+    rows += in_parts(lambda run: "all with experts" if run.model.experts else "all dense", runs, "")
+    print_table("The same, by model", heading, rows)
+
+    if weighed := [run for run in runs if run.memory_gib]:
+        predicted = np.array([each.memory_bytes / 2**30 for each in predict(weighed, None)])
+        sizes = abs(predicted / [run.memory_gib for run in weighed] - 1)
+        rows = [[str(len(weighed)), f"{sizes.mean():.1%}", f"{sizes.max():.1%}"]]
+        print_table("Memory, which has no fitted constant", ["runs", "mean error", "worst"], rows)
+
+    rows = []
+    for name, value in fit_fused(every).items():
+        values = [each[name] for each in fits.values()]
+        rows.append([name, f"{value:.3g}", f"{min(values):.3g} to {max(values):.3g}"])
+    print_table("Their constants", ["constant", "on all models", "with one held out"], rows)
+
+
+def report_unfused(tables: dict[str, list[Run]]) -> None:
+    files = {name: group_by(runs, lambda run: run.problem) for name, runs in tables.items()}
     fits = [fit([problems[half::2] for problems in files.values()]) for half in (0, 1)]
     heading = ["file", "mean error", "by half", "median", "worst", "first pick over fastest"]
     rows = [
         [name, *judge([(problems[1::2], fits[0]), (problems[::2], fits[1])])]
         for name, problems in files.items()
     ]
-    print_table("On problems that the constants were not fitted on", heading, rows)
+    print_table("Unfused kernels, on problems that the constants were not fitted on", heading, rows)
 
     rows = []
     for name, problems in files.items():
@@ -178,26 +253,60 @@ def report_larger_models() -> None:
     print_table("Larger models: the measured step, and our error", heading, rows)
 
 
+def report_llama() -> None:
+    """Table 4 of The Llama 3 Herd of Models, arXiv 2407.21783, on which nothing is fitted."""
+    rows = []
+    for devices, cp, dp, seq_len, tflops in LLAMA_RUNS:
+        model, cluster = (
+            make_model("Llama 3 405B", seq_len),
+            Cluster(device="h100", devices=devices),
+        )
+        choices: dict[str, Any] = {"dp": dp, "cp": cp, "mp": 8, "pp": 16, "interleave": 8}
+        choices |= {"micro_batch": 1, "sequence_parallel": True, "sharding": -1}
+        found = estimate(model, cluster, global_batch=2**24 // seq_len, **choices)
+        error = tflops / (found.utilisation * cluster.device.tflops) - 1
+        rows.append([str(devices), str(seq_len), str(tflops), f"{error:+.1%}"])
+    print_table("Llama 3 405B", ["H100s", "tokens", "TFLOP/s measured", "error in step time"], rows)
+
+
 def report_speed() -> None:
     gpt3 = Model(layers=96, hidden=12288, heads=96, seq_len=2048, vocab=51200)
-    rows = []
-    for devices, batch in ((1024, 1536), (16384, 4096), (16384, 16384), (20160, 20160)):
-        cluster, row = Cluster(device="h100-80gb", devices=devices), [str(devices), str(batch)]
+    deepseek = make_model("DeepSeek-V3", 4096, mtp_layers=1)
+    problems = (
+        ("GPT-3", gpt3, 16384, 4096),
+        ("GPT-3", gpt3, 20160, 20160),
+        ("Llama 3 405B", make_model("Llama 3 405B", 8192), 16384, 2048),
+        ("DeepSeek-V3", deepseek, 2048, 15360),
+    )
+    rows, seconds = [], {}
+    for name, model, devices, batch in problems:
+        cluster, row = Cluster(device="h100", devices=devices), [name, str(devices), str(batch)]
         for search in ("dynamic_programming", "recursive_programming"):
             start = time.perf_counter()
-            best = plan(gpt3, cluster, global_batch=batch, search=search)[0]
-            row += [f"{1000 * (time.perf_counter() - start):.1f} ms", f"{best.step_seconds:.3f} s"]
+            best = plan(model, cluster, global_batch=batch, search=search)[0]
+            seconds[name, search] = time.perf_counter() - start
+            row += [f"{1000 * seconds[name, search]:.1f} ms", f"{best.step_seconds:.3f} s"]
         rows.append(row)
-    heading = ["GPUs", "batch", "exact search", "its step", "greedy search", "its step"]
-    print_table("Planning 175 billion parameters", heading, rows)
+    heading = ["model", "H100s", "batch", "exact search", "its step", "greedy search", "its step"]
+    print_table("Planning", heading, rows)
+    taken = seconds["DeepSeek-V3", "dynamic_programming"]
+    print_targets([Target("Seconds to plan DeepSeek-V3", taken, 2, is_ceiling=True)])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("files", nargs="*", type=Path, help="measured runs, as CSV")
-    if paths := parser.parse_args().files:
-        report_accuracy(paths)
+    parser.add_argument("paths", nargs="*", type=Path, help="tables as CSV, or a folder of them")
+    named = parser.parse_args().paths
+    paths = [
+        each for path in named for each in (sorted(path.glob("*.csv")) if path.is_dir() else [path])
+    ]
+    tables = {path.name: read_table(path) for path in paths}
+    if fused := {name: runs for name, runs in tables.items() if runs[0].name}:
+        report_fused(fused)
+    if unfused := {name: runs for name, runs in tables.items() if not runs[0].name}:
+        report_unfused(unfused)
     report_larger_models()
+    report_llama()
     report_speed()
 
 

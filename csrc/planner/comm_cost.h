@@ -13,12 +13,28 @@ typedef struct {
     double call_seconds, hop_seconds;
 } ost_axis_cost;
 
+/* The groups that keep one kind of weights in step. */
 typedef struct {
-    ost_axis_cost mp, dp;
-    ost_axis_cost pp;       /* between two stages */
     ost_axis_cost shards;   /* among the ranks that share one copy */
     ost_axis_cost replicas; /* among the ranks that hold the same shard */
+} ost_sync_cost;
+
+/* The all-to-all that takes tokens to their experts, or back. */
+typedef struct {
+    bool crosses_hosts;
+    double call_seconds;
+    double seconds_per_byte; /* of the tokens that a rank routes, each counted once */
+} ost_dispatch_cost;
+
+typedef struct {
+    ost_axis_cost mp, dp, etp;
+    ost_axis_cost cp, pp; /* between two neighbours */
+    ost_dispatch_cost ep;
+    ost_sync_cost dense, experts;
 } ost_comm_cost;
+
+/* Whether any group does, of an axis with that degree and stride. */
+bool ost_crosses_hosts(const ost_cluster *cluster, int32_t members, int32_t stride);
 
 /* Reads the degrees, the order and `sharding`. */
 ost_comm_cost ost_comm_cost_of(const ost_problem *problem, const ost_config *config);

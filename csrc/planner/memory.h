@@ -13,9 +13,11 @@ typedef struct {
 } ost_memory;
 
 ost_memory ost_memory_of_stage(const ost_problem *problem, const ost_config *config,
-                               const ost_compute_cost *compute, int32_t stage, int32_t layers);
-/* The stage's total bytes as a function of its layers. The last stage needs the least per layer. */
-ost_linear ost_memory_by_layers(const ost_problem *problem, const ost_config *config,
-                                const ost_compute_cost *compute, int32_t stage);
+                               const ost_compute_cost *compute, const ost_stage *stage);
+/* The total bytes of `count` stages from `first` on, each as a function of its layers. The last
+ * stage needs the least per layer. */
+void ost_memory_by_layers(const ost_problem *problem, const ost_config *config,
+                          const ost_compute_cost *compute, int32_t first, int32_t count,
+                          ost_linear *lines);
 
 #endif

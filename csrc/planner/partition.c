@@ -1,20 +1,30 @@
 /* Finds the partition of layers whose costliest stage is cheapest. */
 #include "planner/partition.h"
 
-int32_t ost_linear_max_layers(ost_linear line, double limit, int32_t most)
+static int32_t smaller(int32_t a, int32_t b)
+{
+    return a < b ? a : b;
+}
+
+static int32_t larger(int32_t a, int32_t b)
+{
+    return a > b ? a : b;
+}
+
+int32_t ost_linear_max_layers(ost_linear line, double limit, int32_t most, int32_t dense)
 {
     /* The division may round either way, so start above it and let the function itself decide. */
-    const double above = (limit - line.base) / line.per_layer + 1;
+    const double saved = line.per_dense < 0 ? -line.per_dense * dense : 0;
+    const double above = (limit + saved - line.base) / line.per_layer + 1;
     int32_t layers = above >= most ? most : above > 0 ? (int32_t)above : 0;
-    while (layers > 0 && ost_linear_at(line, layers) > limit)
+    while (layers > 0 && ost_linear_least(line, layers, dense) > limit)
         layers--;
     return layers;
 }
 
-static double cost_on_line(const void *lines, int32_t stage, int32_t before, int32_t layers)
+static double cost_on_line(const void *lines, const ost_stage *stage)
 {
-    (void)before;
-    return ost_linear_at(((const ost_linear *)lines)[stage], layers);
+    return ost_linear_at(((const ost_linear *)lines)[stage->index], stage->layers, stage->dense);
 }
 
 ost_stage_cost ost_stage_cost_by_lines(const ost_linear *lines)
@@ -22,21 +32,69 @@ ost_stage_cost ost_stage_cost_by_lines(const ost_linear *lines)
     return (ost_stage_cost){cost_on_line, lines};
 }
 
-void ost_partition_evenly(ost_partition *partition, int32_t layers, int32_t stages)
+void ost_partition_evenly(ost_partition *partition, int32_t layers)
 {
-    partition->stages = stages;
+    const int32_t stages = partition->stages;
     for (int32_t stage = 0; stage < stages; stage++) {
         const int32_t later = stages - 1 - stage;
         partition->layers[stage] = layers / stages + (later > 0 && later <= layers % stages);
     }
 }
 
-double ost_partition_cost(const ost_partition *partition, ost_stage_cost cost, int32_t *worst)
+static int32_t largest_chunk(const ost_partition *partition)
 {
+    int32_t fullest = 0;
+    for (int32_t stage = 0; stage < partition->stages; stage++)
+        fullest = larger(fullest, partition->layers[stage]);
+    return (fullest + partition->chunks - 1) / partition->chunks;
+}
+
+static int32_t chunk_layers(const ost_partition *partition, int32_t largest, int32_t place)
+{
+    const int32_t stage = place % partition->stages, is_first = stage == 0;
+    int32_t chunk = place / partition->stages;
+    int32_t layers = partition->layers[stage], chunks = partition->chunks;
+    if (chunks > 1 && (is_first || stage == partition->stages - 1)) {
+        const int32_t at_end = larger(0, layers - largest * (chunks - 1));
+        if (chunk == (is_first ? 0 : chunks - 1))
+            return at_end;
+        layers -= at_end;
+        chunks--;
+        chunk -= is_first;
+    }
+    return layers / chunks + (chunk < layers % chunks);
+}
+
+void ost_partition_chunks(const ost_partition *partition, int32_t *layers)
+{
+    const int32_t largest = largest_chunk(partition);
+    for (int32_t place = 0; place < partition->stages * partition->chunks; place++)
+        layers[place] = chunk_layers(partition, largest, place);
+}
+
+static void count_dense_layers(const ost_partition *partition, int32_t *dense)
+{
+    for (int32_t stage = 0; stage < partition->stages; stage++)
+        dense[stage] = 0;
+    const int32_t largest = partition->dense_layers ? largest_chunk(partition) : 0;
+    for (int32_t place = 0, left = partition->dense_layers; left > 0; place++) {
+        const int32_t here = smaller(left, chunk_layers(partition, largest, place));
+        dense[place % partition->stages] += here;
+        left -= here;
+    }
+}
+
+double ost_partition_cost(const ost_partition *partition, ost_stage_cost cost, ost_stage *worst)
+{
+    int32_t dense[OST_PLAN_MAX_LAYERS];
+    count_dense_layers(partition, dense);
     double highest = -1;
-    for (int32_t stage = 0, before = 0; stage < partition->stages;
-         before += partition->layers[stage++]) {
-        const double its = cost.of(cost.context, stage, before, partition->layers[stage]);
+    for (ost_stage stage = {0}; stage.index < partition->stages; stage.index++) {
+        stage.before += stage.layers;
+        stage.dense_before += stage.dense;
+        stage.layers = partition->layers[stage.index];
+        stage.dense = dense[stage.index];
+        const double its = cost.of(cost.context, &stage);
         if (its <= highest)
             continue;
         highest = its;
@@ -75,16 +133,6 @@ typedef struct {
     prefix best[OST_PLAN_MAX_LAYERS + 1];
 } row;
 
-static int32_t smaller(int32_t a, int32_t b)
-{
-    return a < b ? a : b;
-}
-
-static int32_t larger(int32_t a, int32_t b)
-{
-    return a > b ? a : b;
-}
-
 /* Fills `to`, and then narrows it to where a cost is below `bound`. */
 static void add_stage(ost_partitioner *partitioner, ost_stage_cost cost, double bound,
                       int32_t stage, const row *from, row *to)
@@ -99,7 +147,10 @@ static void add_stage(ost_partitioner *partitioner, ost_stage_cost cost, double 
             if (earlier.cost > best.cost)
                 continue;
             const int32_t layers = held - before;
-            const double own = cost.of(cost.context, stage, before, layers);
+            const int32_t dense_before = smaller(before, partitioner->dense_layers);
+            const int32_t dense = smaller(held, partitioner->dense_layers) - dense_before;
+            const double own =
+                cost.of(cost.context, &(ost_stage){stage, layers, dense, before, dense_before});
             const prefix next = {own > earlier.cost ? own : earlier.cost,
                                  earlier.squares + layers * layers};
             if (next.cost < best.cost || (next.cost == best.cost && next.squares < best.squares)) {
@@ -117,7 +168,7 @@ static void add_stage(ost_partitioner *partitioner, ost_stage_cost cost, double 
     to->most = most;
 }
 
-/* Dynamic programming: layers are alike, so all that matters of earlier stages is their sum. */
+/* Dynamic programming: all that matters of earlier stages is how many layers they hold together. */
 double ost_partitioner_find(ost_partitioner *partitioner, ost_stage_cost cost, double bound,
                             ost_partition *partition)
 {
@@ -138,7 +189,6 @@ double ost_partitioner_find(ost_partitioner *partitioner, ost_stage_cost cost, d
         if (to->least > to->most)
             return bound;
     }
-    partition->stages = stages;
     for (int32_t stage = stages, held = layers; stage > 0;) {
         stage--;
         partition->layers[stage] = partitioner->table[stage][held];

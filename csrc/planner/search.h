@@ -1,11 +1,12 @@
-/* The exact and the greedy search for the degrees of dp, mp and pp. */
+/* The exact and the greedy search for the degrees of dp, cp, mp and pp. */
 #ifndef OST_PLANNER_SEARCH_H
 #define OST_PLANNER_SEARCH_H
 
 #include "planner/tuning.h"
 
-/* Receives the best configuration for each possible set of degrees that a search tries, whether it
- * fits or not. Anything but OST_OK ends the search. */
+/* Receives the best configuration for each set of degrees that a search tries and that fits. If
+ * none fits, it receives the smallest configuration, and perhaps others. `tuned` is NULL for other
+ * degrees. Anything but OST_OK ends the search. */
 typedef struct ost_listener {
     ost_status (*on_result)(struct ost_listener *self, ost_tuned *tuned, ost_error *error);
 } ost_listener;

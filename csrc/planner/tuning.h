@@ -3,13 +3,15 @@
 #ifndef OST_PLANNER_TUNING_H
 #define OST_PLANNER_TUNING_H
 
-#include "planner/config.h"
-#include "planner/partition.h"
+#include "planner/cuts.h"
 
 /* In a field of `fixed`: the search chooses. */
 enum { OST_FREE = -2 };
 #define OST_ALL_FREE                \
     {.dp = OST_FREE,                \
+     .cp = OST_FREE,                \
+     .ep = OST_FREE,                \
+     .etp = OST_FREE,               \
      .mp = OST_FREE,                \
      .pp = OST_FREE,                \
      .order = OST_FREE,             \
@@ -24,20 +26,16 @@ typedef struct {
     const ost_problem *problem;
     ost_config fixed;
     bool allows_uneven;
+    double headroom; /* the share of the capacity that must stay free */
     /* The impossible configuration that came nearest to being possible. */
     ost_violation violation;
     ost_config nearest;
+    bool has_skipped_mp; /* because it would have crossed hosts unasked */
 } ost_tuner;
 
-typedef struct {
-    ost_config config;
-    ost_partition partition;
-    bool fits;
-    double cost; /* seconds if it fits, and else bytes */
-} ost_tuned;
-
-/* Finds the fastest configuration that fits or, failing that, the smallest. It reads only dp, mp
- * and pp of `degrees`. `best->cost` is infinite if no configuration is possible. */
+/* Finds the fastest configuration that fits or, failing that, the smallest. It reads only dp, cp,
+ * mp and pp of `degrees`. It changes `best` only for something better, so set its `fits` and `cost`
+ * first: to look only for what fits, to true and infinity. */
 OST_CHECKED ost_status ost_tune(ost_tuner *tuner, const ost_config *degrees, ost_tuned *best,
                                 ost_error *error);
 

@@ -1,6 +1,7 @@
 """`orthostrat plan`: the best layouts for a model on a cluster."""
 
 import argparse
+import shlex
 import sys
 import warnings
 from dataclasses import fields, replace
@@ -9,7 +10,8 @@ from typing import Any
 from orthostrat._cli.options import UsageError
 from orthostrat._errors import NothingFitsError
 from orthostrat._paths import user_path
-from orthostrat._planner import Cluster, Constants, Device, Model, plan, report
+from orthostrat._planner import Cluster, Constants, Device, Model, Plan, plan, report
+from orthostrat._planner.arguments import WRITERS
 from orthostrat._planner.cluster import DEVICES, find_device
 from orthostrat._planner.model import FAMILIES
 from orthostrat._planner.plans import SEARCHES
@@ -26,6 +28,18 @@ _OTHER_SIZES = {
     "head_dim": "the width of a head (default: --hidden / --heads)",
     "ffn_hidden": "the feed-forward width (default: 4 x --hidden, unless it is gated)",
     "window": "the most keys that a query sees (default: all)",
+    "full_layers": "layers without that window",
+    "experts": "routed experts in a layer",
+    "experts_per_token": "how many of those a token uses",
+    "expert_hidden": "the width of each (default: --ffn-hidden)",
+    "shared_hidden": "the width of all shared experts together",
+    "dense_layers": "leading layers without experts",
+    "later_dense_layers": "other layers without experts",
+    "kv_rank": "the width of the latent keys and values, for latent attention",
+    "q_rank": "the width of the latent queries",
+    "rope_dim": "the part of a latent key that all heads share",
+    "value_dim": "the width of a head's values (default: --head-dim)",
+    "mtp_layers": "layers of multi-token prediction",
 }
 _FEATURES = {
     "gated": "a gated feed-forward layer, such as SwiGLU",
@@ -33,6 +47,7 @@ _FEATURES = {
     "tied_embeddings": "one table for the embedding and the head",
     "dropout": "dropout",
     "biases": "biases",
+    "chunked": "windows that are fixed blocks, and do not slide",
 }
 _FIGURES = {
     "tflops": "peak dense TFLOP/s in 16 bits",
@@ -42,16 +57,20 @@ _FIGURES = {
 }
 _FIXED_NUMBERS = {
     "dp": "the data-parallel degree",
-    "mp": "the tensor-parallel degree",
+    "cp": "the context-parallel degree",
+    "mp": "the tensor-parallel degree, which crosses hosts only if it is given",
     "pp": "the number of pipeline stages",
+    "ep": "the expert-parallel degree",
+    "etp": "the experts' tensor-parallel degree",
     "micro_batch": "sequences in a micro-batch",
     "interleave": "chunks of layers in each stage",
-    "sharding": "how many along dp share one copy of the state; 1 is none and -1 all",
+    "sharding": "how many along dp and cp share one copy of the state; 1 is none and -1 all",
     "sharding_stage": "1 shards the optimizer, 2 the gradients too, and 3 the weights too",
 }
 _OTHER_CHOICES = (
     *("global_batch", "search", "recompute", "sequence_parallel", "order", "even_stages"),
-    *("overlap_gradients", "gradient_fp32_sync"),
+    *("overlap_gradients", "gradient_fp32_sync", "precision", "imbalance", "fused", "overlap"),
+    *("headroom", "framework"),
 )
 
 
@@ -61,7 +80,7 @@ def _flag(name: str) -> str:
 
 def _add_each(group: Any, helps: dict[str, str], **options: Any) -> None:
     for name, text in helps.items():
-        group.add_argument(_flag(name), help=text, **options)
+        group.add_argument(_flag(name), *["--tp"] * (name == "mp"), help=text, **options)
 
 
 def _constant(text: str) -> tuple[str, float]:
@@ -75,10 +94,23 @@ def _constant(text: str) -> tuple[str, float]:
 
 
 def _add_hardware(group: Any) -> None:
-    group.add_argument("--device", metavar="NAME", help=f"one of {', '.join(DEVICES)}")
-    group.add_argument("--per-host", type=int, default=8, metavar="N", help="default: 8")
+    group.add_argument(
+        "--device",
+        metavar="NAME",
+        help=f"one of {', '.join(DEVICES)}, which are the SXM parts; h100 is enough",
+    )
+    group.add_argument(
+        "--per-host", type=int, metavar="N", help="default: 8, or the GB200s in a rack"
+    )
     group.add_argument("--network-gbps", type=float, metavar="X", help="gigabits a second per host")
     _add_each(group, _FIGURES, type=float, metavar="X")
+    group.add_argument("--fp8-tflops", type=float, metavar="X", help="its peak in 8 bits, if any")
+    group.add_argument(
+        "--measured-step",
+        type=float,
+        metavar="SECONDS",
+        help="calibrate to the time that you measured for this command's first plan",
+    )
     group.add_argument(
         "--measurements",
         type=user_path,
@@ -102,14 +134,33 @@ def _add_choices(group: Any) -> None:
     group.add_argument("--sequence-parallel", action=either)
     group.add_argument(
         "--order",
-        type=lambda text: text.replace(",", " ").split(),
+        type=lambda text: text.replace(",", " ").replace("tp", "mp").split(),
         metavar="AXES",
         help="slowest first, such as pp,dp,mp",
     )
     group.add_argument("--even-stages", action="store_true", help="share the layers out evenly")
     group.add_argument(
-        "--overlap-gradients", action="store_true", help="reduce during the last backward pass"
+        "--headroom", type=float, metavar="X", help="share of memory to keep free (default: 0.1)"
     )
+
+
+def _add_software(group: Any) -> None:
+    either = argparse.BooleanOptionalAction
+    group.add_argument(
+        "--precision", type=str.lower, choices=("bf16", "fp8"), help="of the matmuls"
+    )
+    group.add_argument(
+        "--imbalance",
+        type=float,
+        metavar="X",
+        help="tokens of the busiest rank along ep, over the mean (default: 1)",
+    )
+    switches = {
+        "fused": "fused kernels, as in Transformer Engine (default: on a device with fp8)",
+        "overlap": "communicate along mp, cp and pp during kernels (default: as --fused)",
+        "overlap_gradients": "reduce during the last backward pass (default: as --overlap)",
+    }
+    _add_each(group, switches, action=either)
     group.add_argument(
         "--gradient-fp32-sync", action=either, default=True, help="reduce in 32 bits, not 16"
     )
@@ -141,11 +192,19 @@ def add_parser(commands: Any) -> None:
         "--top", type=int, default=5, metavar="N", help="plans to list (default: 5)"
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead")
+    parser.add_argument(
+        "--emit",
+        dest="framework",
+        choices=WRITERS,
+        help="search only what this framework can do, and print the first plan as its flags; "
+        "the report goes to standard error",
+    )
     model = parser.add_argument_group("the model, in place of a config or over it")
     model.add_argument("--family", choices=FAMILIES, help="whose features it has (default: gpt)")
     _add_each(model, _SIZES | _OTHER_SIZES, type=int, metavar="N")
     _add_each(model, _FEATURES, action=argparse.BooleanOptionalAction)
     _add_hardware(parser.add_argument_group("the hardware; figures replace a named device's"))
+    _add_software(parser.add_argument_group("the software, which is never searched"))
     _add_choices(parser.add_argument_group("choices to keep, where the search would choose"))
     parser.set_defaults(handler=_run)
 
@@ -166,46 +225,68 @@ def _read_model(options: argparse.Namespace) -> Model:
         return Model(**given)
     model = Model.from_config(options.config, **given)
     if options.seq_len is None:
-        print(
-            f"orthostrat plan: {model.seq_len:,} tokens is the config's longest sequence; "
-            "pass --seq-len if you train on shorter ones",
-            file=sys.stderr,
+        _say(
+            f"{model.seq_len:,} tokens is the config's longest sequence; "
+            "pass --seq-len if you train on shorter ones"
         )
     return model
 
 
 def _read_cluster(options: argparse.Namespace) -> Cluster:
-    figures = _given(options, *_FIGURES)
+    figures = _given(options, *_FIGURES, "fp8_tflops")
     if options.device is None:
         _require(figures, _FIGURES, f"--device ({', '.join(DEVICES)})")
         device = Device(**figures)
     else:
         device = replace(find_device(options.device), **figures)
     given = _given(options, "devices", "per_host", "network_gbps", "measurements")
-    with warnings.catch_warnings(record=True) as caveats:
-        warnings.simplefilter("always")
-        cluster = Cluster(device=device, constants=Constants(**dict(options.constant)), **given)
-    for caveat in caveats:
-        print(f"orthostrat plan: {caveat.message}", file=sys.stderr)
-    return cluster
+    return Cluster(device=device, constants=Constants(**dict(options.constant)), **given)
+
+
+def _find_plans(options: argparse.Namespace) -> list[Plan]:
+    model, cluster = _read_model(options), _read_cluster(options)
+    choices = _given(options, *_FIXED_NUMBERS, *_OTHER_CHOICES)
+    plans = plan(model, cluster, **choices)
+    if options.measured_step is None:
+        return plans
+    return plan(model, cluster.calibrated(plans[0], options.measured_step), **choices)
+
+
+def _print_plans(options: argparse.Namespace) -> None:
+    plans = _find_plans(options)
+    shown = plans[: options.top]
+    flags = options.framework and plans[0].arguments(options.framework)
+    if options.json:
+        print(report.as_json(shown, flags=flags), end="", flush=True)
+    elif flags:
+        print(report.as_text(shown, len(plans)), file=sys.stderr)
+        print(shlex.join(flags), flush=True)
+    else:
+        print(report.as_text(shown, len(plans)), end="", flush=True)
+
+
+def _say(message: object, *_: object, **__: object) -> None:
+    print(f"orthostrat plan: {message}", file=sys.stderr)
 
 
 def _run(options: argparse.Namespace) -> int:
     try:
         if options.top < 1:
             raise UsageError(f"--top must be at least 1, not {options.top}")
-        model, cluster = _read_model(options), _read_cluster(options)
-        plans = plan(model, cluster, **_given(options, *_FIXED_NUMBERS, *_OTHER_CHOICES))
+        with warnings.catch_warnings():
+            warnings.simplefilter("always")
+            warnings.showwarning = _say
+            _print_plans(options)
     except NothingFitsError as error:
         closest = error.closest
         text = report.as_json([], closest) if options.json else report.describe_problem(closest)
-        print(text, end="", flush=True)
-        print(f"orthostrat plan: {error}", file=sys.stderr)
+        is_for_flags = options.framework and not options.json
+        print(text, end="", flush=True, file=sys.stderr if is_for_flags else sys.stdout)
+        _say(error)
         return 1
+    except BrokenPipeError:
+        raise
     except (UsageError, ValueError, OSError) as error:
-        print(f"orthostrat plan: {error}", file=sys.stderr)
+        _say(error)
         return 2
-    shown = plans[: options.top]
-    text = report.as_json(shown) if options.json else report.as_text(shown, len(plans))
-    print(text, end="", flush=True)
     return 0

@@ -169,13 +169,15 @@ def build_strategy(
     _core._require_order(ranks, "ranks")
     saved = load_strategy(context) if context.strategy_ckpt_load_file else None
     _enter_job(context)
-    if is_planned := _wants_a_plan(context, degrees):
-        from orthostrat._planner.automatic import choose_degrees
+    chosen = None
+    if _wants_a_plan(context, degrees):
+        from orthostrat._planner.automatic import choose_plan
 
-        degrees = choose_degrees(context, degrees)
+        chosen = choose_plan(context, degrees)
+        degrees = dict(zip(chosen.layout.names, chosen.layout.degrees, strict=True))
     if saved:
         layout = _saved_layout(context, saved.layout, degrees, ranks)
-    elif is_planned:
+    elif chosen:
         layout = _cover_job(degrees, ranks)
     else:
         layout = _new_layout(context, degrees, ranks)
@@ -189,6 +191,8 @@ def build_strategy(
         }
     strategy = OrthogonalStrategy.from_layout(layout, fusions, keep_order=keep_order)
     _apply_settings(context, strategy, fusions)
+    if chosen and (experts := chosen._add_experts(strategy, keep_order=keep_order)):
+        _apply_settings(context, experts, ())
     if path := context.group_ckpt_save_file:
         entry = _job.current_settings(), layout, fusions, keep_order
         _groups_being_saved[os.path.realpath(user_path(path))] = entry

@@ -1,12 +1,12 @@
 """What a ParallelContext's settings mean for a search."""
 
 import inspect
+from itertools import pairwise
 from typing import Any
 
 from orthostrat._core import ParallelContext
 from orthostrat._errors import NothingFitsError, StrategyError
 from orthostrat._planner.cluster import Cluster
-from orthostrat._planner.formatting import degrees_of
 from orthostrat._planner.model import Model
 from orthostrat._planner.plans import Plan, plan, require_job_of
 
@@ -31,20 +31,28 @@ def _read_settings(context: ParallelContext) -> list[tuple[str, Any, str]]:
         fixed.append(("sharding", 1, "enable_parallel_optimizer"))
     if context.strategy_ckpt_load_file:
         saved = context.load_strategy().layout
-        if sorted(saved.names) != sorted(_AXES):
+        order = tuple(name for name in saved.names if name != "cp")
+        is_inside_dp = "cp" not in saved.names or ("dp", "cp") in pairwise(saved.names)
+        if sorted(order) != sorted(_AXES) or not is_inside_dp:
             raise StrategyError(
-                f"a plan has the axes pp, dp and mp, but strategy_ckpt_load_file has {saved.names}"
+                "a plan has the axes pp, dp and mp, and perhaps cp just after dp, but "
+                f"strategy_ckpt_load_file has {saved.names}"
             )
-        for key, value in (*zip(saved.names, saved.degrees, strict=True), ("order", saved.names)):
+        degrees = {"cp": 1} | dict(zip(saved.names, saved.degrees, strict=True))
+        for key, value in (*degrees.items(), ("order", order)):
             fixed.append((key, value, "strategy_ckpt_load_file"))
     return fixed
 
 
 def _merge_choices(context: ParallelContext, choices: dict[str, Any]) -> dict[str, Any]:
-    """Adds the settings' choices. The default is no sharding, and ShardedParameters' stage 1."""
+    """Adds the settings' choices. The default is no sharding, and ShardedParameters' stage 1.
+
+    It is also no cp, as a script that does not pass `cp` would not know to split its sequences.
+    """
     if unknown := choices.keys() - inspect.signature(plan).parameters.keys():
         raise StrategyError(
-            f"{min(unknown)!r} is no keyword of plan, and the only axes are pp, dp and mp"
+            f"{min(unknown)!r} is no keyword of plan, and the only axes are pp, dp, cp and mp, "
+            "and ep and etp for experts"
         )
     given = {key: value for key, value in choices.items() if value is not None}
     if isinstance(given.get("order"), list):
@@ -52,6 +60,8 @@ def _merge_choices(context: ParallelContext, choices: dict[str, Any]) -> dict[st
     for key, value, setting in _read_settings(context):
         if given.setdefault(key, value) != value:
             raise StrategyError(f"{key} is {given[key]!r}, but {setting} makes it {value!r}")
+    if "cp" not in choices:
+        given.setdefault("cp", 1)
     if given.setdefault("sharding_stage", 1) == 1:
         given.setdefault("sharding", 1)
     return given
@@ -71,7 +81,7 @@ def find_best(context: ParallelContext, /, model: Model, cluster: Cluster, **cho
     return best
 
 
-def choose_degrees(context: ParallelContext, keywords: dict[str, Any]) -> dict[str, int]:
+def choose_plan(context: ParallelContext, keywords: dict[str, Any]) -> Plan:
     """For build_strategy, which has entered the job."""
     if missing := [name for name in ("model", "cluster", "global_batch") if name not in keywords]:
         raise StrategyError(
@@ -82,9 +92,9 @@ def choose_degrees(context: ParallelContext, keywords: dict[str, Any]) -> dict[s
     if isinstance(keywords["cluster"], Cluster):
         require_job_of(keywords["cluster"])
     try:
-        return degrees_of(find_best(context, **keywords))
+        return find_best(context, **keywords)
     except NothingFitsError as error:
         if not context.strategy_ckpt_load_file:
             raise
         # The file shows that this layout has run, whatever this release estimates.
-        return degrees_of(error.closest)
+        return error.closest

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from orthostrat._planner.plans import Plan
 
-_PLAIN = {"recompute": "none", "interleave": 1, "sequence_parallel": False}
+_PLAIN = {"precision": "bf16", "recompute": "none", "interleave": 1, "sequence_parallel": False}
 _UNSHARDED = {"sharding": 1, "sharding_stage": 1}
 
 
@@ -21,11 +21,28 @@ def format_bytes(size: int) -> str:
 
 
 def degrees_of(chosen: Plan) -> dict[str, int]:
-    return {axis: getattr(chosen, axis) for axis in chosen.order}
+    """cp lies just inside dp, and is an axis only above 1."""
+    degrees = {}
+    for axis in chosen.order:
+        degrees[axis] = getattr(chosen, axis)
+        if axis == "dp" and chosen.cp > 1:
+            degrees["cp"] = chosen.cp
+    return degrees
+
+
+def expert_degrees_of(chosen: Plan) -> dict[str, int]:
+    replicas = chosen.dp * chosen.cp * chosen.mp // (chosen.ep * chosen.etp)
+    return {"pp": chosen.pp, "edp": replicas, "ep": chosen.ep, "etp": chosen.etp}
+
+
+def format_degrees(degrees: Mapping[str, int]) -> str:
+    return " ".join(f"{axis}={degree}" for axis, degree in degrees.items())
 
 
 def format_axes(chosen: Plan) -> str:
-    return " ".join(f"{axis}={degree}" for axis, degree in degrees_of(chosen).items())
+    """With the experts' degrees that are above 1."""
+    experts = {axis: degree for axis in ("ep", "etp") if (degree := getattr(chosen, axis)) > 1}
+    return format_degrees(degrees_of(chosen) | experts)
 
 
 def format_stages(stage_layers: Sequence[int]) -> str:

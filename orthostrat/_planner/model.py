@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from orthostrat import _core
@@ -14,11 +14,11 @@ FAMILIES = ("gpt", "llama")
 
 @dataclass(frozen=True, init=False)
 class Model:
-    """A dense decoder-only transformer, trained on sequences of `seq_len` tokens.
+    """A decoder-only transformer, trained on sequences of `seq_len` tokens.
 
-    `family` gives the defaults of what follows `window`. "gpt" has biases, dropout, learned
-    positions and tied embeddings, and stores its attention scores. "llama" has none of those, and
-    has a gated feed-forward layer and flash attention.
+    `family` gives the defaults of `positions` and the flags after it. "gpt" has biases, dropout,
+    learned positions and tied embeddings. "llama" has none of those, and has a gated feed-forward
+    layer and flash attention.
     """
 
     __module__ = "orthostrat"
@@ -39,7 +39,29 @@ class Model:
     biases: bool
     dropout: bool
     tied_embeddings: bool
-    flash_attention: bool
+    flash_attention: bool | None
+    """None means that it is used where the kernels are fused."""
+    # These defaults also serve pickles from before the fields existed.
+    full_layers: int = 0
+    """How many layers have no window."""
+    chunked: bool = False
+    """Whether windows are fixed blocks of the sequence."""
+    experts: int = 0
+    experts_per_token: int = 0
+    expert_hidden: int = 0
+    shared_hidden: int = 0
+    """The width of all shared experts together."""
+    dense_layers: int = 0
+    """How many leading layers have no experts."""
+    later_dense_layers: int = 0
+    kv_rank: int = 0
+    """The width of the latent keys and values, or 0 without latent attention."""
+    q_rank: int = 0
+    rope_dim: int = 0
+    value_dim: int = 0
+    """The width of a head's values, or 0 if that is `head_dim`."""
+    mtp_layers: int = 0
+    """Layers of multi-token prediction."""
 
     def __init__(
         self,
@@ -60,6 +82,19 @@ class Model:
         dropout: bool | None = None,
         tied_embeddings: bool | None = None,
         flash_attention: bool | None = None,
+        full_layers: int = 0,
+        chunked: bool = False,
+        experts: int = 0,
+        experts_per_token: int = 0,
+        expert_hidden: int = 0,
+        shared_hidden: int = 0,
+        dense_layers: int = 0,
+        later_dense_layers: int = 0,
+        kv_rank: int = 0,
+        q_rank: int = 0,
+        rope_dim: int = 0,
+        value_dim: int = 0,
+        mtp_layers: int = 0,
     ) -> None:
         given = dict(locals())
         if family not in FAMILIES:
@@ -72,10 +107,12 @@ class Model:
         }
         given |= {name: value for name, value in usual.items() if given[name] is None}
         vars(self).update(_core._resolve_model(given))
+        if is_gpt and flash_attention is None:
+            vars(self)["flash_attention"] = None
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Model:
-        """Read the Hugging Face config.json, or folder, of a GPT-2, Llama, Mistral or Qwen.
+        """Read the Hugging Face config.json, or folder, of a decoder.
 
         `overrides` replace what it says. Give `seq_len` unless you train at the longest context.
         """
@@ -86,4 +123,12 @@ class Model:
     @property
     def parameters(self) -> int:
         """How many it has, tied embeddings counted once."""
-        return _core._count_parameters(vars(self))
+        return self._count()[0]
+
+    @property
+    def active_parameters(self) -> int:
+        """Those without the routed experts that a token does not use."""
+        return self._count()[1]
+
+    def _count(self) -> tuple[int, int]:
+        return _core._count_parameters(asdict(self) | {"flash_attention": True})

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, SupportsIndex
 
 from orthostrat import _core
 from orthostrat._core import Layout, OrthogonalStrategy
 from orthostrat._errors import NothingFitsError, StrategyError
-from orthostrat._planner.cluster import Cluster
-from orthostrat._planner.formatting import degrees_of, format_axes, format_bytes, format_settings
+from orthostrat._planner.arguments import WRITERS
+from orthostrat._planner.cluster import Cluster, resolve_constants
+from orthostrat._planner.coverage import find_unmeasured
+from orthostrat._planner.formatting import (
+    degrees_of,
+    expert_degrees_of,
+    format_axes,
+    format_bytes,
+    format_settings,
+)
 from orthostrat._planner.model import Model
 
 SEARCHES = ("dynamic_programming", "recursive_programming")
@@ -18,8 +26,11 @@ SEARCHES = ("dynamic_programming", "recursive_programming")
 _CHOICES = (
     *("global_batch", "dp", "mp", "pp", "order", "micro_batch", "recompute", "interleave"),
     *("sequence_parallel", "sharding", "sharding_stage", "stage_layers"),
-    *("overlap_gradients", "gradient_fp32_sync"),
+    *("overlap_gradients", "gradient_fp32_sync", "cp", "ep", "etp", "precision", "imbalance"),
+    *("fused", "overlap"),
 )
+# By default, the first of these at which a plan fits.
+HEADROOMS = (0.1, 0.05, 0.0)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -44,12 +55,22 @@ class Plan:
     stage_layers: tuple[int, ...]
     overlap_gradients: bool
     gradient_fp32_sync: bool
+    # These defaults serve pickles from before the fields existed.
+    cp: int = 1
+    ep: int = 1
+    etp: int = 1
+    precision: str = "bf16"
+    imbalance: float = 1.0
+    fused: bool = False
+    overlap: bool = False
 
+    chunk_layers: tuple[int, ...] = ()
+    """The layers of each chunk, in the model's order: chunk c of stage s is at c * pp + s."""
     micro_batches: int
     """How many each replica runs in a step."""
     step_seconds: float
     utilisation: float
-    """The model's own operations, nothing recomputed, as a share of the devices' peak."""
+    """The model's own operations, nothing recomputed, as a share of the peak in `precision`."""
     memory_bytes: int
     """At the peak of the fullest rank."""
     capacity_bytes: int
@@ -68,6 +89,32 @@ class Plan:
     def layout(self) -> Layout:
         return Layout(degrees_of(self))
 
+    @property
+    def expert_layout(self) -> Layout | None:
+        """The same ranks and stages on the axes pp, edp, ep and etp. None without experts."""
+        return Layout(expert_degrees_of(self)) if self.model.experts else None
+
+    @property
+    def flash_attention(self) -> bool:
+        return self.fused if self.model.flash_attention is None else self.model.flash_attention
+
+    @property
+    def unmeasured(self) -> tuple[str, ...]:
+        """What this plan has that none of the runs behind the cost model had."""
+        return find_unmeasured(self)
+
+    def arguments(self, framework: str) -> list[str]:
+        """The plan as flags of "megatron" or "torchtitan", to add to those of the model and data.
+
+        Raises StrategyError if the framework cannot run it.
+        """
+        if framework not in tuple(WRITERS):
+            raise ValueError(f"framework must be 'megatron' or 'torchtitan', not {framework!r}")
+        return WRITERS[framework](self._estimate_again(framework=framework))
+
+    def _estimate_again(self, **changes: Any) -> Plan:
+        return _estimate({"model": self.model, "cluster": self.cluster} | self.choices | changes)
+
     def build_strategy(
         self,
         fused_strategy_dict: Mapping[str, Iterable[str]] | None = None,
@@ -75,10 +122,26 @@ class Plan:
         ranks: Iterable[SupportsIndex] | None = None,
         keep_order: bool = False,
     ) -> OrthogonalStrategy:
-        """This rank's strategy. The job must have as many ranks as the cluster has devices."""
+        """This rank's strategy. The job must have as many ranks as the cluster has devices.
+
+        With experts, its attribute `experts` is the strategy of `expert_layout`.
+        """
         require_job_of(self.cluster)
         layout = Layout(degrees_of(self), ranks)
-        return OrthogonalStrategy.from_layout(layout, fused_strategy_dict, keep_order=keep_order)
+        built = OrthogonalStrategy.from_layout(layout, fused_strategy_dict, keep_order=keep_order)
+        self._add_experts(built, keep_order=keep_order)
+        return built
+
+    def _add_experts(
+        self, strategy: OrthogonalStrategy, *, keep_order: bool
+    ) -> OrthogonalStrategy | None:
+        """For a model with experts, sets `strategy.experts` to their strategy on the same ranks."""
+        if not self.model.experts:
+            return None
+        layout = Layout(expert_degrees_of(self), strategy.layout.ranks)
+        experts = OrthogonalStrategy.from_layout(layout, keep_order=keep_order)
+        vars(strategy)["experts"] = experts
+        return experts
 
     def __repr__(self) -> str:
         remark = "" if self.fits else ", which does not fit"
@@ -101,8 +164,32 @@ def _flatten_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(given, kind):
             name = kind.__name__
             raise TypeError(f"{name.lower()} must be a {name}, not {type(given).__name__}")
-    hardware = {**vars(cluster.device), **vars(cluster.constants), **vars(cluster)}
-    return {**vars(model), **hardware, **arguments}
+    flat = {
+        each.name: getattr(part, each.name)
+        for part in (model, cluster.device, cluster)
+        for each in fields(part)
+    }
+    flat |= {"framework": None} | arguments
+    # Each switch that is None follows the one before it.
+    usual = cluster.device.fp8_tflops > 0
+    for name in ("fused", "overlap", "overlap_gradients"):
+        usual = flat[name] = usual if flat[name] is None else flat[name]
+    is_fused = flat["fused"] is True
+    if model.flash_attention is None:
+        flat["flash_attention"] = is_fused
+    return flat | resolve_constants(cluster.constants, fused=is_fused)
+
+
+def _make_plan(given: dict[str, Any], found: dict[str, Any]) -> Plan:
+    absent = ("cp",) * (found["cp"] == 1) + ("ep", "etp") * (not given["experts"])
+    for axis in absent:
+        del found["crosses_hosts"][axis]
+    return Plan(model=given["model"], cluster=given["cluster"], **found)
+
+
+def _estimate(arguments: dict[str, Any]) -> Plan:
+    given = _flatten_arguments(arguments)
+    return _make_plan(given, _core._estimate(given, given["stage_layers"]))
 
 
 def estimate(
@@ -121,29 +208,38 @@ def estimate(
     sharding_stage: int = 1,
     order: Sequence[str] = ("pp", "dp", "mp"),
     stage_layers: Sequence[int] | None = None,
-    overlap_gradients: bool = False,
+    overlap_gradients: bool | None = None,
     gradient_fp32_sync: bool = True,
+    cp: int = 1,
+    ep: int = 1,
+    etp: int = 1,
+    precision: str = "bf16",
+    imbalance: float = 1.0,
+    fused: bool | None = None,
+    overlap: bool | None = None,
 ) -> Plan:
     """The step time and peak memory of these choices, whether or not they fit.
 
-    Batches count sequences. `sharding` neighbours along dp, or with -1 all, share the optimizer's
-    state; from `sharding_stage` 2 the gradients too, and at 3 the weights. It is 1 by default, but
-    -1 at those stages. `order` has the slowest axis first.
+    Batches count sequences. `sharding` neighbours along dp and cp, or with -1 all, share the
+    optimizer's state; from `sharding_stage` 2 the gradients too, and at 3 the weights. It is 1 by
+    default, but -1 at those stages. `order` has the slowest axis first, and cp lies inside dp.
+    `fused`, `overlap` and `overlap_gradients` are True by default on a device with fp8.
     """
     if sharding is None:
         sharding = 1 if sharding_stage == 1 else -1
-    found = _core._estimate(_flatten_arguments(locals()), stage_layers)
-    return Plan(model=model, cluster=cluster, **found)
+    return _estimate(locals())
 
 
-def _nothing_fits(closest: Plan, search: str) -> NothingFitsError:
+def _nothing_fits(closest: Plan, search: str, headroom: float) -> NothingFitsError:
     name, amount = max(closest.memory_breakdown.items(), key=lambda item: item[1])
     others = f"; search {SEARCHES[0]!r} tries more layouts" * (search != SEARCHES[0])
+    limit = int(closest.capacity_bytes * (1 - headroom))
+    kept = f" with a headroom of {headroom:g}" * (headroom > 0)
     error = NothingFitsError(
         f"no plan fits. The closest, {format_axes(closest)} {format_settings(closest)}, "
         f"needs {format_bytes(closest.memory_bytes)}, which is "
-        f"{format_bytes(closest.memory_bytes - closest.capacity_bytes)} more than the "
-        f"{format_bytes(closest.capacity_bytes)} that a device can use. Its largest part is "
+        f"{format_bytes(closest.memory_bytes - limit)} more than the "
+        f"{format_bytes(limit)} that a device can use{kept}. Its largest part is "
         f"{name!r}, with {format_bytes(amount)}{others}"
     )
     error.closest = closest
@@ -167,12 +263,24 @@ def plan(
     sharding_stage: int | None = None,
     order: Sequence[str] | None = None,
     even_stages: bool = False,
-    overlap_gradients: bool = False,
+    overlap_gradients: bool | None = None,
     gradient_fp32_sync: bool = True,
+    cp: int | None = None,
+    ep: int | None = None,
+    etp: int | None = None,
+    precision: str = "bf16",
+    imbalance: float = 1.0,
+    fused: bool | None = None,
+    overlap: bool | None = None,
+    headroom: float | None = None,
+    framework: str | None = None,
 ) -> list[Plan]:
-    """The plans that fit, fastest first: the best for each set of degrees that the search tried.
+    """The plans that fit, fastest first: the best for each dp, cp, mp and pp that was tried.
 
-    A choice of `estimate` that is given is kept. Raises NothingFitsError rather than return none.
+    A choice of `estimate` that is given is kept, and mp crosses hosts only if it is given.
+    `headroom` is the share of usable memory that stays free: by default a tenth, and less if
+    nothing fits then. With `framework`, only what it can run is tried. Raises
+    NothingFitsError rather than return no plan.
     """
     given = _flatten_arguments(locals())
     if search not in SEARCHES:
@@ -180,10 +288,12 @@ def plan(
     if not isinstance(even_stages, bool):
         raise TypeError(f"even_stages must be True or False, not {even_stages!r}")
     is_greedy = search == "recursive_programming"
-    tried = [
-        Plan(model=model, cluster=cluster, **found)
-        for found in _core._search(given, is_greedy, not (is_greedy or even_stages))
-    ]
-    if not (fitting := [each for each in tried if each.fits]):
-        raise _nothing_fits(min(tried, key=lambda each: each.memory_bytes), search)
-    return sorted(fitting, key=lambda each: each.step_seconds)
+    given["allows_uneven"] = not (is_greedy or even_stages)
+    for given["headroom"] in HEADROOMS if headroom is None else (headroom,):
+        tried = [_make_plan(given, found) for found in _core._search(given, is_greedy)]
+        limit = int(tried[0].capacity_bytes * (1 - given["headroom"]))
+        if fitting := [each for each in tried if each.memory_bytes <= limit]:
+            return sorted(fitting, key=lambda each: each.step_seconds)
+        if not (closest := min(tried, key=lambda each: each.memory_bytes)).fits:
+            break
+    raise _nothing_fits(closest, search, headroom or 0)

@@ -5,7 +5,16 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
-from orthostrat._planner.formatting import degrees_of, format_axes, format_bytes, format_stages
+from orthostrat._planner.cluster import resolve_constants
+from orthostrat._planner.coverage import describe_error
+from orthostrat._planner.formatting import (
+    degrees_of,
+    expert_degrees_of,
+    format_axes,
+    format_bytes,
+    format_degrees,
+    format_stages,
+)
 from orthostrat._planner.plans import Plan
 from orthostrat._text import column_widths, counted, format_row
 
@@ -23,15 +32,26 @@ def _labelled(label: str, clauses: Iterable[object]) -> str:
     return wrapper.fill(text).replace("\0", " ")
 
 
+def _sentences(label: str, text: str) -> str:
+    return textwrap.fill(text, _WIDTH, initial_indent=f"{label:9}", subsequent_indent=" " * 9)
+
+
 def describe_problem(chosen: Plan) -> str:
     model, cluster = chosen.model, chosen.cluster
     unit, name = (1e9, "billion") if model.parameters >= 1e9 else (1e6, "million")
     sizes = (
         f"{model.parameters / unit:,.2f} {name} parameters",
+        model.experts and f"{model.active_parameters / unit:,.2f} {name} active",
         counted(model.layers, "layer"),
         f"hidden {model.hidden}",
         counted(model.heads, "head") + f" ({model.kv_heads} kv)" * (model.kv_heads < model.heads),
-        "flash attention" if model.flash_attention else "no flash attention",
+        model.experts
+        and f"{model.experts_per_token} of {counted(model.experts, 'expert')} a token",
+        model.kv_rank and "latent attention",
+        0 < model.window < model.seq_len
+        and f"a window of {model.window:,} in {counted(model.layers - model.full_layers, 'layer')}",
+        model.mtp_layers and f"{counted(model.mtp_layers, 'layer')} of multi-token prediction",
+        "flash attention" if chosen.flash_attention else "no flash attention",
     )
     has_hosts = cluster.devices > cluster.per_host
     hardware = (
@@ -41,7 +61,16 @@ def describe_problem(chosen: Plan) -> str:
         has_hosts and f"{cluster.network_gbps:,.5g} Gb/s between hosts",
     )
     batch = f"{counted(chosen.global_batch, 'sequence')} of {counted(model.seq_len, 'token')}"
-    lines = [_labelled("Model", sizes), _labelled("Cluster", hardware), _labelled("Step", [batch])]
+    speed = cluster.constants.kernel_speed
+    step = (
+        batch,
+        chosen.precision,
+        "fused kernels" if chosen.fused else "unfused kernels",
+        "overlapped communication" if chosen.overlap else "no overlap",
+        model.experts and f"an imbalance of {chosen.imbalance:g} among experts",
+        speed != 1 and f"calibrated to kernel_speed={speed:.4g}",
+    )
+    lines = [_labelled("Model", sizes), _labelled("Cluster", hardware), _labelled("Step", step)]
     return "\n".join(lines) + "\n"
 
 
@@ -76,35 +105,61 @@ def _ranking(plans: Sequence[Plan]) -> list[str]:
 
 
 def _time_shares(plans: Sequence[Plan]) -> list[str]:
-    rows = [
-        [
-            str(place),
-            *(f"{x / each.step_seconds:.1%}" if x else "-" for x in each.breakdown.values()),
-        ]
-        for place, each in enumerate(plans, 1)
+    names = [
+        name
+        for name in plans[0].breakdown
+        if name not in ("cp", "ep") or any(each.breakdown[name] for each in plans)
     ]
-    return _table([["", *plans[0].breakdown], *rows], left=1)
+
+    def share(each: Plan, name: str) -> str:
+        return f"{each.breakdown[name] / each.step_seconds:.1%}" if each.breakdown[name] else "-"
+
+    rows = [[str(n), *(share(each, name) for name in names)] for n, each in enumerate(plans, 1)]
+    return _table([["", *names], *rows], left=1)
+
+
+def _trust(best: Plan) -> str:
+    text = f"{describe_error(best)}, so time the first few plans."
+    if best.unmeasured:
+        text += (
+            f" Plan 1 lies outside all measured runs, as none had {', or '.join(best.unmeasured)}."
+        )
+    if best.memory_bytes > 0.95 * best.capacity_bytes:
+        text += " It has too little headroom for the error of its memory estimate, and may not fit."
+    return _sentences("Trust", text)
 
 
 def _details(best: Plan) -> list[str]:
     memory = [
         f"{name} {format_bytes(size)}" for name, size in best.memory_breakdown.items() if size
     ]
-    crossing = [axis for axis in best.order if best.crosses_hosts[axis]]
+    crossing = [axis for axis, crosses in best.crosses_hosts.items() if crosses]
     schedule = (
         f"{counted(best.micro_batches, 'micro-batch', 'es')} a step",
         best.pp > 1 and f"layers cut as {format_stages(best.stage_layers)}",
         best.sharding > 1
-        and f"{_SHARDED[best.sharding_stage]} sharded among {best.sharding} of dp",
-        crossing and f"{' and '.join(crossing)} between hosts",
+        and f"{_SHARDED[best.sharding_stage]} sharded among {best.sharding} of dp"
+        + " x cp" * (best.cp > 1),
+        crossing and f"between hosts: {' '.join(crossing)}",
     )
-    axes = json.dumps(degrees_of(best))
+    layouts = {"strategy": degrees_of(best)}
+    if best.model.experts:
+        layouts["experts"] = expert_degrees_of(best)
+    shown = (
+        f"orthostrat show {format_degrees(each)} --per-host {best.cluster.per_host}"
+        for each in layouts.values()
+    )
     return [
         _labelled("Plan 1", schedule),
         _labelled("Memory", [*memory, f"of {format_bytes(best.capacity_bytes)} usable"]),
-        f"See it   orthostrat show {format_axes(best)} --per-host {best.cluster.per_host}",
+        _trust(best),
+        "See it   " + "\n         ".join(shown),
         "",
-        f"strategy = orthostrat.OrthogonalStrategy.from_layout(orthostrat.Layout({axes}))",
+        *(
+            f"{name} = orthostrat.OrthogonalStrategy.from_layout("
+            f"orthostrat.Layout({json.dumps(each)}))"
+            for name, each in layouts.items()
+        ),
     ]
 
 
@@ -124,18 +179,24 @@ def as_text(plans: Sequence[Plan], fitting: int) -> str:
     return "\n".join(lines) + "\n"
 
 
-def as_json(plans: Sequence[Plan], closest: Plan | None = None) -> str:
+def as_json(
+    plans: Sequence[Plan], closest: Plan | None = None, flags: Sequence[str] | None = None
+) -> str:
     def without_problem(each: Plan) -> dict[str, object]:
-        return {key: value for key, value in vars(each).items() if key not in ("model", "cluster")}
+        own = {key: value for key, value in vars(each).items() if key not in ("model", "cluster")}
+        return own | {"unmeasured": each.unmeasured}
 
     any_plan = closest or plans[0]
+    constants = resolve_constants(any_plan.cluster.constants, fused=any_plan.fused)
     document = {
         "format": _FORMAT,
         "version": _VERSION,
-        "model": asdict(any_plan.model),
+        "model": asdict(any_plan.model) | {"flash_attention": any_plan.flash_attention},
         "parameters": any_plan.model.parameters,
-        "cluster": asdict(any_plan.cluster),
+        "active_parameters": any_plan.model.active_parameters,
+        "cluster": asdict(any_plan.cluster) | {"constants": constants},
         "plans": [without_problem(each) for each in plans],
         "closest": closest and without_problem(closest),
+        "arguments": flags,
     }
     return json.dumps(document, indent=1) + "\n"

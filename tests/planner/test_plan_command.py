@@ -40,9 +40,9 @@ def test_the_page_shows_what_it_prints(run):
 
 
 def test_the_printed_commands_draw_and_build_the_first_plan(run):
-    code, output, errors = run(f"config.json {HARDWARE} --order dp,mp,pp --pp 3")
+    code, output, errors = run(f"config.json {HARDWARE} --order dp,tp,pp --pp 3 --cp 1")
     cluster = Cluster(device="h100-80gb", devices=24)
-    best = plan(LLAMA, cluster, global_batch=96, order=("dp", "mp", "pp"), pp=3)[0]
+    best = plan(LLAMA, cluster, global_batch=96, order=("dp", "mp", "pp"), pp=3, cp=1)[0]
     assert code == 0
     assert "8,192 tokens is the config's longest sequence" in errors
     assert eval(re.search(r"layers cut as (\S+),", output)[1]) == list(best.stage_layers)
@@ -78,6 +78,42 @@ def test_json_holds_all_that_the_plans_follow_from(run):
         )
 
 
+def test_flags_are_all_that_is_printed_for_a_framework(run):
+    line = (
+        "config.json --device H100 -n 64 --global-batch 128 --tp 2 --precision FP8 --emit megatron"
+    )
+    code, output, errors = run(line)
+    choices = {"global_batch": 128, "mp": 2, "precision": "fp8", "framework": "megatron"}
+    best = plan(LLAMA, Cluster(device="h100", devices=64), **choices)[0]
+    assert (code, shlex.split(output)) == (0, best.arguments("megatron"))
+    assert "Where the time goes" in errors
+    assert json.loads(run(f"{line} --json")[1])["arguments"] == shlex.split(output)
+    assert run(f"{line} --memory-gib 1")[:2] == (1, "")
+
+
+def test_a_measured_step_calibrates_the_report(run):
+    line = f"config.json {HARDWARE} --dp 24 --micro-batch 1 --cp 1 --measured-step 3.25"
+    output = run(line)[1]
+    assert "3.25 s" in output
+    speed = re.search(r"calibrated to (kernel_speed=\S+)", output)[1]
+    assert "3.25 s" in run(line.replace("--measured-step 3.25", f"--constant {speed}"))[1]
+
+
+def test_the_report_of_experts_has_both_layouts_and_says_how_far_to_trust_it(run):
+    Path("vl.json").write_text(json.dumps({"model_type": "llava", "text_config": LLAMA3}))
+    experts = "--experts 8 --experts-per-token 2 --imbalance 1.2 --ep 8"
+    code, output, errors = run(f"vl.json {experts} --device h200 -n 64 --global-batch 64")
+    assert (code, "only its text model is planned" in errors) == (0, True)
+    words = " ".join(output.split())
+    assert "an imbalance of 1.2" in words
+    assert re.search("Trust .* outside all measured runs, as none had fused kernels on h200", words)
+    orthostrat.init("dry", rank=5, world_size=64)
+    names = {"orthostrat": orthostrat}
+    exec("\n".join(output.splitlines()[-2:]), names)
+    names["strategy"].layout.require_same_groups(names["experts"].layout, "pp")
+    assert len(names["experts"].group("ep").ranks) == 8
+
+
 def test_a_device_can_be_given_by_its_figures(run):
     figures = "--tflops 165 --memory-gib 24 --memory-gb-per-s 1008 --link-gb-per-s 16"
     document = json.loads(run(f"config.json {figures} -n 8 --global-batch 8 --json")[1])
@@ -104,6 +140,9 @@ def test_the_command_says_when_no_plan_fits(run):
         ("config.json -n 8 --global-batch 8 --tflops 9", "or else --memory-gib, --memory-gb-per-s"),
         ("config.json -n 8 --global-batch 8 --device v100", "there is no device 'v100'"),
         (f"config.json {HARDWARE} --mp 3", "heads (32) is not divisible by mp (3)"),
+        (f"config.json {HARDWARE} --ep 2", "but the model has no experts"),
+        (f"config.json {HARDWARE} --emit jax", "invalid choice: 'jax'"),
+        (f"config.json {HARDWARE} --measured-step 0.01", "no speed of the kernels"),
         (f"config.json {HARDWARE} --order pp,dp", "order must list"),
         (f"config.json {HARDWARE} --top 0", "--top must be at least 1"),
         (f"config.json {HARDWARE} --constant speed=1", "'speed' is none of matmul_efficiency"),

@@ -8,36 +8,9 @@ from dataclasses import replace
 
 import pytest
 from pytest import approx  # noqa: PT013
-from support.models import GPT3, LLAMA
+from support.models import GIB, GPT3, IDEAL, LLAMA, SMALL, ideally, price
 
 from orthostrat import Cluster, Constants, Model, StrategyError, estimate
-
-GIB = 2**30
-SMALL = Model(layers=24, hidden=1536, heads=24, seq_len=1536, vocab=49152)
-# Nothing but arithmetic and communicated bytes takes time.
-FRICTIONLESS = Constants(
-    **{f"{name}_efficiency": 1 for name in ("matmul", "attention", "link", "network", "overlap")},
-    **{
-        f"{name}_seconds": 0
-        for name in ("matmul", "launch", "collective", "link_hop", "network_hop")
-    },
-)
-IDEAL = {"tflops": 1, "memory_gib": 80, "memory_gb_per_s": 1e6, "link_gb_per_s": 100}
-
-
-def price(model, dp=1, mp=1, pp=1, micro_batch=1, micro_batches=None, hardware=None, **choices):
-    cluster = Cluster(devices=dp * mp * pp, **{"device": "a100-80gb"} | (hardware or {}))
-    batch = dp * micro_batch * (micro_batches or 2 * pp)
-    degrees = {"dp": dp, "mp": mp, "pp": pp}
-    return estimate(
-        model, cluster, global_batch=batch, micro_batch=micro_batch, **degrees, **choices
-    )
-
-
-def ideally(model, per_host=8, network_gbps=80, **choices):
-    hardware = {"device": IDEAL, "constants": FRICTIONLESS}
-    hardware |= {"per_host": per_host, "network_gbps": network_gbps}
-    return price(model, hardware=hardware, **choices)
 
 
 @pytest.mark.parametrize("t", [1, 4, 8])
@@ -280,14 +253,16 @@ def test_the_default_constants_predict_a_published_run():
         ({"micro_batch": 3}, r"global_batch \(48\) is not divisible by dp x micro_batch \(6 x 3\)"),
         ({"dp": 1, "mp": 1, "pp": 48}, r"layers \(32\) cannot be divided among pp \(48\) stages"),
         ({"sequence_parallel": True}, r"seq_len \(999\) is not divisible by mp \(2\)"),
-        ({"interleave": 3}, r"layers \(32\) is not divisible by pp x interleave \(4 x 3\)"),
-        ({"interleave": 2, "micro_batch": 4}, r"micro-batches \(2\) is not divisible by pp \(4\)"),
+        ({"interleave": 9}, r"layers \(32\) cannot be divided among pp x interleave \(4 x 9\)"),
+        ({"cp": 2}, "dp x cp x mp x pp is 6 x 2 x 2 x 4 = 96, but there are 48 devices"),
+        ({"dp": 3, "cp": 2}, r"seq_len \(999\) is not divisible by 2 x cp \(2 x 2\)"),
+        ({"ep": 2}, "ep is 2 and etp is 1, but the model has no experts"),
         ({"interleave": 2, "dp": 24, "pp": 1}, "needs a pipeline"),
         ({"sharding": 4}, r"dp \(6\) is not divisible by sharding \(4\)"),
         ({"sharding": 3, "sharding_stage": 2}, "stage 2 cannot be combined with a pipeline"),
         ({"stage_layers": [16, 16]}, "stage_layers has 2 entries, but pp is 4"),
         ({"stage_layers": [8, 8, 8, 9]}, "adds up to 33, but layers is 32"),
-        ({"stage_layers": [8, 8, 9, 7], "interleave": 2}, "needs equal stage_layers"),
+        ({"stage_layers": [8, 3, 13, 8], "interleave": 4}, "gives stage 1 only 3, too few for"),
     ],
 )
 def test_impossible_choices_name_the_division_that_fails(changes, message):

@@ -1,4 +1,4 @@
-"""Models, configs, clusters and measurements: what is understood, and what is refused."""
+"""Models, clusters and measurements: what is understood, and what is refused."""
 
 import json
 import pickle
@@ -7,99 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from pytest import approx  # noqa: PT013
-from support.models import BENCH, GPT3, LLAMA, LLAMA3, decoder
+from support.models import BENCH, DEEPSEEK, GPT3, LLAMA
 
-from orthostrat import Cluster, Constants, Device, Model, estimate, plan
-
-GPT2 = {"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "n_head": 12, "n_inner": None}
-GPT2 |= {"n_positions": 1024, "vocab_size": 50257, "attn_pdrop": 0.1, "resid_pdrop": 0.1}
-MISTRAL = decoder("mistral", 32, 4096, 32, 14336, 32000, 32768, num_key_value_heads=8)
-QWEN2 = decoder("qwen2", 28, 3584, 28, 18944, 152064, 32768, num_key_value_heads=4)
-QWEN3 = decoder("qwen3", 28, 1024, 16, 3072, 151936, 40960, num_key_value_heads=8, head_dim=128)
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(config, **overrides):
-        content = config if isinstance(config, bytes) else json.dumps(config).encode()
-        (tmp_path / "config.json").write_bytes(content)
-        return Model.from_config(tmp_path / "config.json", **overrides)
-
-    return load
-
-
-@pytest.mark.parametrize(
-    ("config", "parameters", "slack"),
-    [
-        (GPT2, 124_439_808, 0),
-        (decoder("llama", 32, 4096, 32, 11008, 32000, 2048), 6_738_415_616, 0),
-        (LLAMA3, 8_030_261_248, 0),
-        (MISTRAL | {"sliding_window": 4096}, 7_241_732_096, 0),
-        (decoder("qwen", 32, 4096, 32, 22016, 151936, 32768, seq_length=8192), 7_721_324_544, 2e-4),
-        (QWEN2 | {"sliding_window": 4096, "use_sliding_window": False}, 7_615_616_512, 2e-4),
-        (QWEN3 | {"tie_word_embeddings": True}, 596_049_920, 2e-4),
-    ],
-    ids=["gpt2", "llama", "llama3", "mistral", "qwen", "qwen2", "qwen3"],
-)
-def test_configs_give_the_published_number_of_parameters(load, config, parameters, slack):
-    assert load(config).parameters == approx(parameters, rel=slack, abs=0)
-
-
-def test_what_a_config_says_besides_sizes(load, tmp_path):
-    assert load(LLAMA3) == LLAMA == Model.from_config(tmp_path)
-    assert load(LLAMA3, seq_len=512, flash_attention=False, layers=None) == replace(
-        LLAMA, seq_len=512, flash_attention=False
-    )
-    assert [load(MISTRAL | {"sliding_window": size}).window for size in (4096, None)] == [4096, 0]
-    assert load(QWEN2 | {"sliding_window": 4096}).window == 0
-    assert load(GPT2, seq_len=2048).positions == 2048
-    with pytest.raises(ValueError, match="names its own family"):
-        load(LLAMA3, family="gpt")
-    short = load(GPT2, seq_len=128)
-    assert (short.positions, short.dropout, short.tied_embeddings) == (1024, True, True)
-    assert not load(GPT2 | {"attn_pdrop": 0.0, "resid_pdrop": 0}).dropout
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_may_be_saved_on_windows(load, encoding):
-    assert load(json.dumps(LLAMA3, indent=2).replace("\n", "\r\n").encode(encoding)) == LLAMA
-
-
-@pytest.mark.parametrize(
-    "config", [GPT2, MISTRAL, QWEN2, QWEN3], ids=lambda each: each["model_type"]
-)
-def test_no_missing_size_is_guessed(load, config):
-    for key in [key for key, value in config.items() if type(value) in (int, str)]:
-        with pytest.raises(ValueError, match=f"config.json' cannot be used: '{key}' is missing"):
-            load({name: value for name, value in config.items() if name != key})
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        (
-            MISTRAL | {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]},
-            r"'mixtral' \('MixtralForCausalLM'\) is not supported; these are: gpt2, llama",
-        ),
-        (QWEN2 | {"model_type": "qwen2_moe"}, "'qwen2_moe' is not supported"),
-        (GPT2 | {"add_cross_attention": True}, "'add_cross_attention' is not supported"),
-        (QWEN2 | {"use_sliding_window": True, "sliding_window": 4096}, "only some layers"),
-        (LLAMA3 | {"hidden_size": "4096"}, "'hidden_size' must be a whole number, not \"4096\""),
-        (LLAMA3 | {"num_key_value_heads": 0}, "'num_key_value_heads' must be at least 1"),
-        (LLAMA3 | {"num_key_value_heads": 5}, r"heads \(32\) is not divisible by kv_heads \(5\)"),
-        (LLAMA3 | {"vocab_size": 10**30}, "vocab must be from 1 to 16777216"),
-        (LLAMA3 | {"tie_word_embeddings": "false"}, "must be true or false"),
-        ([LLAMA3], "it must be an object"),
-        (b'{"model_type": "llama", "hidden_si', "not JSON, or is cut short"),
-        (b'{"vocab_size": 1, "vocab_size": 2}', "'vocab_size' appears twice"),
-        (b" " * (2 << 20), "larger than 1 MiB"),
-    ],
-    ids=lambda each: each[:20] if isinstance(each, str) else "",
-)
-def test_a_config_is_refused_by_name(load, config, message):
-    with pytest.raises(ValueError, match=message):
-        load(config)
-
+from orthostrat import Cluster, Constants, Device, estimate, plan
 
 CLUSTER = Cluster(device="a100-80gb", devices=64)
 FIGURES = {"tflops": 100, "memory_gib": 24, "memory_gb_per_s": 900, "link_gb_per_s": 25}
@@ -121,6 +31,30 @@ def price(**changes):
         (lambda: replace(GPT3, seq_len=4096), ValueError, "has only 2048 positions"),
         (lambda: replace(LLAMA, ffn_hidden=None), ValueError, "give ffn_hidden"),
         (lambda: replace(GPT3, family="bert"), ValueError, "'gpt' or 'llama', not 'bert'"),
+        (lambda: replace(LLAMA, experts=8), ValueError, r"from 1 to experts \(8\), not 0"),
+        (lambda: replace(LLAMA, dense_layers=1), ValueError, "need experts, but experts is 0"),
+        (lambda: replace(DEEPSEEK, layers=3), ValueError, "3 of the 3 layers are dense"),
+        (lambda: replace(DEEPSEEK, kv_heads=8), ValueError, "a key for each of the 128 heads"),
+        (lambda: replace(DEEPSEEK, kv_rank=0), ValueError, "latent attention, but kv_rank is 0"),
+        (lambda: replace(DEEPSEEK, head_dim=32), ValueError, "part of head_dim, which is only 32"),
+        (lambda: replace(LLAMA, full_layers=33), ValueError, "full_layers is 33, but layers is 32"),
+        (lambda: price(precision="fp4"), ValueError, "'bf16' or 'fp8', not 'fp4'"),
+        (lambda: price(precision="fp8"), ValueError, "needs a device with 8-bit arithmetic"),
+        (lambda: price(imbalance=0.5), ValueError, "imbalance must be from 1 to 100"),
+        (lambda: price(fused=1), TypeError, "fused must be True or False"),
+        (lambda: price(dp=2**20, cp=2**20, sharding=-1), ValueError, "but there are 64 devices"),
+        (lambda: plan(GPT3, CLUSTER, global_batch=8, headroom=10), ValueError, "from 0 to 0.9"),
+        (lambda: replace(CLUSTER, device="h100-pcie"), ValueError, "which are the SXM parts"),
+        (lambda: replace(CLUSTER, device="H100 NVL"), ValueError, "which are the SXM parts"),
+        (lambda: replace(CLUSTER, device="h100-40gb"), ValueError, "no device 'h100-40gb'"),
+        (lambda: replace(CLUSTER, device="180gb"), ValueError, "no device '180gb'"),
+        (lambda: replace(CLUSTER, device=""), ValueError, "no device ''"),
+        (lambda: CLUSTER.calibrated(price(), 0), ValueError, "must be above 0"),
+        (lambda: CLUSTER.calibrated(price(), "9"), TypeError, "must be a number, not str"),
+        (lambda: CLUSTER.calibrated(9, price()), TypeError, "plan must be a Plan, not int"),
+        (lambda: CLUSTER.calibrated(price(), 1), ValueError, "no speed of the kernels gives"),
+        (lambda: CLUSTER.calibrated(price(), 15000), ValueError, "that the time is in seconds"),
+        (lambda: replace(CLUSTER, device="h100").calibrated(price(), 9), ValueError, "another dev"),
         (lambda: replace(CLUSTER, device="tpu"), ValueError, "no device 'tpu'; choose from a100"),
         (lambda: replace(CLUSTER, device=8), TypeError, "a name or a Device, not int"),
         (lambda: replace(CLUSTER, devices=2**20 + 1), ValueError, "devices must be from 1 to"),
@@ -153,6 +87,46 @@ def test_the_parts_of_a_problem_are_plain_values():
     alone = Cluster(device=FIGURES, devices=8)
     assert (alone.device, alone.network_gbps, replace(alone)) == (Device(**FIGURES), None, alone)
     assert plan(LLAMA, alone, global_batch=8)[0].crosses_hosts == {"pp": 0, "dp": 0, "mp": 0}
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        *[(typed, "h100-80gb") for typed in ("h100", "H100 SXM", "NVIDIA H100 80GB HBM3")],
+        *[(typed, "a100-40gb") for typed in ("NVIDIA A100-SXM4-40GB", "a100_40g", "A100 40 GB")],
+        *[("a100", "a100-80gb"), ("H200", "h200-141gb"), ("DGX-B200", "b200-180gb")],
+        ("GB200 NVL72", "gb200-186gb"),
+    ],
+)
+def test_a_device_is_named_as_people_type_it(typed, name):
+    assert Cluster(device=typed, devices=8).device.name == name
+
+
+def test_a_host_of_gb200s_is_a_rack():
+    sizes = (8, 72, 128, 144)
+    assert [Cluster(device="gb200", devices=n).per_host for n in sizes] == [72, 72, 64, 72]
+    assert Cluster(device="gb200", devices=128).network_gbps == 64 * 400
+
+
+@pytest.mark.parametrize("factor", [0.8, 2.5])
+def test_a_calibrated_cluster_gives_the_measured_step_and_keeps_its_links(factor):
+    small = price()
+    large = replace(CLUSTER, devices=1024).calibrated(small, factor * small.step_seconds)
+    again = estimate(GPT3, replace(large, devices=64), **small.choices)
+    assert (large.devices, again.step_seconds) == (1024, approx(factor * small.step_seconds))
+    assert again.breakdown["mp"] == small.breakdown["mp"]
+    assert again.cluster.calibrated(again, small.step_seconds).constants.kernel_speed == approx(1)
+
+
+def test_a_plan_says_what_was_never_measured():
+    assert price().unmeasured == ()
+    assert price(fused=True).unmeasured == ("fused kernels on a100-80gb",)
+    choices = {"global_batch": 512, "dp": 256, "cp": 16, "mp": 1, "pp": 1, "micro_batch": 1}
+    found = estimate(replace(LLAMA, seq_len=2**20), Cluster(device="h200", devices=4096), **choices)
+    assert found.unmeasured == (
+        *("fused kernels on h200-141gb", "over 2,048 devices", "sequences of over 131,072 tokens"),
+        *("cp above 2 between hosts", "cp above 8"),
+    )
 
 
 def measure(tmp_path, change, **given):

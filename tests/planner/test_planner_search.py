@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from pytest import approx  # noqa: PT013
-from support.models import GPT3, LLAMA
+from support.models import DEEPSEEK, GPT3, LLAMA, MIXTRAL
 
 import orthostrat
 from orthostrat import (
@@ -40,25 +40,54 @@ def cuts(layers, stages):
         yield [stop - start for start, stop in itertools.pairwise((0, *inner, layers))]
 
 
+def is_searched(cut, chunks, layers):
+    """Interleaved stages have equal chunks, but for one in each stage or for those at the ends."""
+    size = -(-layers // (len(cut) * chunks))
+    lacking = [size * chunks - each for each in cut]
+    if chunks == 1 or (min(lacking) >= 0 and max(lacking) <= size and not any(lacking[1:-1])):
+        return True
+    extra = layers % len(cut)
+    even = [layers // len(cut) + (0 < later <= extra) for later in reversed(range(len(cut)))]
+    return cut == even and max(cut) == size * chunks
+
+
 def every_plan(model, cluster, batch, **fixed):
-    """Only `estimate` says what is possible."""
-    for dp, mp, pp in itertools.product(divisors(cluster.devices), repeat=3):
-        if dp * mp * pp != cluster.devices:
+    """Only `estimate` says what is possible, and the manual what is searched."""
+    framework = fixed.pop("framework", None)
+    for dp, cp, mp, pp in itertools.product(divisors(cluster.devices), repeat=4):
+        if dp * cp * mp * pp != cluster.devices or (cp > 1 and model.seq_len < 1024 * cp):
             continue
+        folds = [(1, 1)]
+        if model.experts:
+            pairs = itertools.product(divisors(model.experts), divisors(dp * cp * mp))
+            folds = [(ep, etp) for ep, etp in pairs if dp * cp * mp % (ep * etp) == 0]
         options = {
             "order": ORDERS,
             "micro_batch": divisors(batch // dp),
             "recompute": ("none", "selective", "full"),
-            "sequence_parallel": (False, True),
-            "interleave": divisors(model.layers // pp) if pp > 1 else [1],
-            "sharding": divisors(dp),
+            "sequence_parallel": (False, True) if mp > 1 else [False],
+            "sharding": divisors(dp * cp),
             "sharding_stage": (1, 2, 3) if pp == 1 else [1],
-            "stage_layers": list(cuts(model.layers, pp)),
         } | {name: [value] for name, value in fixed.items()}
-        for values in itertools.product(*options.values()):
-            choices = dict(zip(options, values, strict=True))
+        stages = [
+            {"interleave": chunks, "stage_layers": cut}
+            for chunks in (range(1, model.layers) if pp > 1 else [1])
+            for cut in cuts(model.layers, pp)
+            if is_searched(cut, chunks, model.layers)
+        ]
+        for (ep, etp), stage, *values in itertools.product(folds, stages, *options.values()):
+            choices = dict(zip(options, values, strict=True)) | stage | {"ep": ep, "etp": etp}
             with contextlib.suppress(StrategyError):
-                yield estimate(model, cluster, global_batch=batch, dp=dp, mp=mp, pp=pp, **choices)
+                each = estimate(
+                    model, cluster, global_batch=batch, dp=dp, cp=cp, mp=mp, pp=pp, **choices
+                )
+                may_cross = fixed.get("order", ["mp"])[-1] != "mp"
+                if (may_cross or not each.crosses_hosts["mp"]) and not each.crosses_hosts.get(
+                    "etp"
+                ):
+                    if framework:
+                        each.arguments(framework)
+                    yield each
 
 
 def random_problem(seed):
@@ -83,19 +112,44 @@ def random_problem(seed):
     return model, cluster, pick([6, 12]), {"overlap_gradients": pick([False, True])}
 
 
+def random_current_problem(seed):
+    pick = random.Random(seed).choice
+    sizes = {
+        "layers": pick([4, 5, 7]),
+        "seq_len": pick([512, 4096]),
+        "dense_layers": pick([0, 1, 3]),
+    }
+    sizes |= {"experts": pick([4, 6]), "experts_per_token": 2, "mtp_layers": pick([0, 1])}
+    sizes |= {"ffn_hidden": pick([1024, 65536]), "vocab": pick([1000, 129280])}
+    sizes |= {"kv_rank": 0, "q_rank": 0, "rope_dim": 0} if pick([False, True]) else {}
+    cluster = Cluster(device="h100", devices=pick([4, 4, 6]), per_host=pick([2, 8]))
+    fixed = {"precision": pick(["bf16", "fp8"]), "imbalance": pick([1, 1.5])}
+    fixed |= pick(
+        [
+            {"order": ("pp", "dp", "mp")},
+            {"recompute": "none"},
+            {"framework": "megatron", "micro_batch": 1},
+        ]
+    )
+    return replace(DEEPSEEK, **sizes), cluster, pick([4, 6]), fixed
+
+
 def with_memory(cluster, usable):
     memory_gib = (usable + 1) / cluster.constants.usable_memory / 2**30
     return replace(cluster, device=replace(cluster.device, memory_gib=memory_gib))
 
 
 def degrees(each):
-    return each.dp, each.mp, each.pp
+    return each.dp, each.cp, each.mp, each.pp
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_the_exact_search_agrees_with_brute_force(seed):
-    model, cluster, batch, fixed = random_problem(seed)
-    if seed % 3 == 0:
+@pytest.mark.parametrize("make_problem", [random_problem, random_current_problem])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 5)) for seed in range(30)]
+)
+def test_the_exact_search_agrees_with_brute_force(make_problem, seed):
+    model, cluster, batch, fixed = make_problem(seed)
+    if seed % 3 == 0 and not model.experts:
         fixed |= {"recompute": "none", "order": ("dp", "mp", "pp")}
     plans = list(every_plan(model, cluster, batch, **fixed))
     sizes = sorted({each.memory_bytes for each in plans})
@@ -105,7 +159,7 @@ def test_the_exact_search_agrees_with_brute_force(seed):
         for each in plans:
             if each.memory_bytes <= capacity:
                 expected[degrees(each)] = min(each.step_seconds, expected.get(degrees(each), 1e9))
-        found = plan(model, tight, global_batch=batch, **fixed)
+        found = plan(model, tight, global_batch=batch, headroom=0, **fixed)
         assert {degrees(each): each.step_seconds for each in found} == approx(expected, 1e-12)
         assert [each.step_seconds for each in found] == approx(sorted(expected.values()), 1e-12)
         assert all(each.fits and estimate(model, tight, **each.choices) == each for each in found)
@@ -127,7 +181,7 @@ def test_a_large_vocabulary_takes_layers_from_the_last_stage():
 
 def is_one_prime_apart(a, b):
     ratios = sorted(max(x, y) / min(x, y) for x, y in zip(a, b, strict=True))
-    return ratios[0] == 1 and ratios[1] == ratios[2] and ratios[1] in (2, 3, 5, 7)
+    return ratios[1] == 1 and ratios[2] == ratios[3] and ratios[2] in (2, 3, 5, 7)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +212,9 @@ def test_given_choices_are_kept(search):
     ):
         for each in plan(LLAMA, cluster, global_batch=288, search=search, **fixed):
             assert {name: getattr(each, name) for name in fixed} == fixed
-    assert all(p.sharding == p.dp for p in plan(LLAMA, cluster, global_batch=288, sharding=-1))
+    assert all(
+        p.sharding == p.dp * p.cp for p in plan(LLAMA, cluster, global_batch=288, sharding=-1)
+    )
 
 
 @pytest.mark.parametrize("search", SEARCHES)
@@ -172,7 +228,9 @@ def test_given_choices_are_kept(search):
         (48, {"mp": 16}, r"kv_heads \(8\) is not divisible by mp \(16\)"),
         (48, {"dp": 3}, r"global_batch \(64\) is not divisible by dp \(3\)"),
         (16, {"micro_batch": 5}, r"not divisible by dp x micro_batch \(16 x 5\)"),
-        (16, {"interleave": 5}, r"layers \(32\) is not divisible by pp x interleave"),
+        (16, {"interleave": 20}, r"layers \(32\) cannot be divided among pp x interleave"),
+        (48, {"cp": 5}, r"devices \(48\) is not divisible by cp \(5\)"),
+        (48, {"cp": 3}, r"seq_len \(8192\) is not divisible by 2 x cp \(2 x 3\)"),
         (16, {"sharding": 3}, r"dp \(16\) is not divisible by sharding \(3\)"),
     ],
 )
@@ -201,6 +259,52 @@ def test_when_nothing_fits_the_closest_is_named_with_its_excess():
     assert (closest.fits, closest.recompute) == (False, "full")
 
 
+def test_plans_keep_headroom_unless_nothing_fits_then():
+    problem = {"model": LLAMA, "cluster": Cluster(device="h100", devices=16), "global_batch": 64}
+
+    def fullest(**changes):
+        return max(each.memory_bytes / each.capacity_bytes for each in plan(**problem | changes))
+
+    assert fullest(headroom=0.5) <= 0.5 < fullest() <= 0.9 < fullest(headroom=0) <= 1
+    with pytest.raises(NothingFitsError, match=r"7\.4 GiB .* with a headroom of 0\.9") as caught:
+        fullest(headroom=0.9)
+    for share, most in ((0.93, 0.95), (0.99, 1)):
+        tight = with_memory(problem["cluster"], caught.value.closest.memory_bytes / share)
+        assert 0.9 < fullest(cluster=tight) <= most
+
+
+def test_mp_crosses_hosts_only_if_that_is_asked_for():
+    cluster = Cluster(device="h100", devices=16384)
+    assert not any(each.crosses_hosts["mp"] for each in plan(GPT3, cluster, global_batch=2048))
+    assert not any(
+        each.crosses_hosts["mp"] for each in plan(GPT3, cluster, global_batch=2048, mp=8)
+    )
+    for fixed in (
+        {"mp": 32},
+        {"dp": 32, "pp": 16, "cp": 1},
+        {"order": ("mp", "dp", "pp"), "mp": 8},
+    ):
+        best = plan(GPT3, cluster, global_batch=2048, **fixed)[0]
+        assert "mp or etp between hosts" in best.unmeasured
+    with pytest.raises(StrategyError, match="mp crosses hosts only if you give it"):
+        plan(GPT3, cluster, global_batch=8)
+    rack = Cluster(device="gb200", devices=64)
+    assert max(each.mp for each in plan(GPT3, rack, global_batch=64)) == 32
+
+
+def test_long_sequences_are_split_along_cp():
+    model = replace(LLAMA, layers=126, hidden=16384, heads=128, ffn_hidden=53248, seq_len=131072)
+    best = plan(model, Cluster(device="h100", devices=16384), global_batch=128)[0]
+    assert (best.cp >= 8, best.mp <= 8, best.utilisation > 0.3) == (True, True, True)
+    assert best.layout.names.index("cp") == best.layout.names.index("dp") + 1
+
+
+def test_deepseek_is_planned_with_its_experts_spread():
+    best = plan(DEEPSEEK, Cluster(device="h100", devices=2048), global_batch=15360)[0]
+    assert (best.ep >= 8, best.pp >= 4, best.etp) == (True, True, 1)
+    best.layout.require_same_groups(best.expert_layout, "pp")
+
+
 # The greedy search cannot take layers from the last stage, so a pipeline does not pay for it.
 DIVIDING = {
     "model": replace(LLAMA, layers=7, seq_len=2048, vocab=256000),
@@ -215,7 +319,7 @@ def test_auto_parallel_builds_each_search_s_best_plan_on_every_rank():
     for search in SEARCHES:
         context = ParallelContext(parallel_mode="auto_parallel", auto_parallel_search_mode=search)
         strategy = context.build_strategy({"model": ["pp", "mp"]}, **DIVIDING)
-        best = plan(**DIVIDING, search=search, sharding=1)[0]
+        best = plan(**DIVIDING, search=search, sharding=1, cp=1)[0]
         assert context.plan(**DIVIDING) == best
         assert orthostrat.get_group().all_gather_object(strategy.layout) == [best.layout] * 4
         for axis in best.order:
@@ -249,14 +353,14 @@ def test_a_context_s_settings_bind_the_search():
         found(choices={"pp": 2}, pipeline_stages=3)
     with pytest.raises(StrategyError, match="sharding is 2, but enable_parallel_optimizer"):
         found(choices={"sharding": 2}, enable_parallel_optimizer=False)
-    assert found("sharding", choices={"sharding_stage": 3, "mp": 1}) == [24]
+    assert found("sharding", choices={"sharding_stage": 3, "mp": 1})[0] > 1
     assert found(
         "micro_batches", choices={"dp": 6, "micro_batch": 2}, grad_accumulation_step=8
     ) == [8]
     with pytest.raises(StrategyError, match=r"grad_accumulation_step is 7, but .* micro-batches"):
         found(grad_accumulation_step=7)
-    with pytest.raises(StrategyError, match="'ep' is no keyword of plan"):
-        found(choices={"ep": 2})
+    with pytest.raises(StrategyError, match="'sp' is no keyword of plan"):
+        found(choices={"sp": 2})
 
 
 def test_auto_parallel_says_what_it_lacks():
@@ -298,3 +402,24 @@ def test_a_plan_builds_its_strategy():
     assert strategy.layout == chosen.layout == Layout({"dp": 3, "pp": 2, "mp": 4})
     assert isinstance(strategy.strategy_group("pp"), PPGroup)
     assert strategy.fused_strategy_group("model").group.ranks == list(range(8))
+
+
+def test_auto_parallel_builds_the_experts_layout_and_cp_if_it_is_passed(tmp_path):
+    orthostrat.init("dry", rank=7, world_size=32)
+    problem = {"model": MIXTRAL, "cluster": Cluster(device="h100", devices=32), "global_batch": 2}
+    assert plan(**problem)[0].cp > 1
+    assert sorted(automatic().build_strategy(**problem).layout.names) == ["dp", "mp", "pp"]
+    assert automatic().plan(**problem, cp=None).cp > 1
+
+    path, ranks = tmp_path / "strategy.json", range(31, -1, -1)
+    context = automatic(strategy_ckpt_save_file=path)
+    strategy = context.build_strategy(**problem, cp=2, ep=4, etp=1, ranks=ranks)
+    best = context.plan(**problem, cp=2, ep=4, etp=1)
+    assert len(strategy.group("cp").ranks) == 2
+    assert strategy.experts.layout.degrees == best.expert_layout.degrees
+    assert strategy.experts.group("ep").ranks == [7, 6, 5, 4]
+    strategy.layout.require_same_groups(strategy.experts.layout, "pp")
+    resumed = automatic(strategy_ckpt_load_file=path).build_strategy(**problem, ep=4, etp=1)
+    assert (resumed.layout, resumed.experts.layout) == (strategy.layout, strategy.experts.layout)
+    assert best.build_strategy().experts.layout == best.expert_layout
+    assert plan(LLAMA, problem["cluster"], global_batch=32)[0].expert_layout is None

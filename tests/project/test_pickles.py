@@ -43,7 +43,7 @@ def test_a_reduction_and_a_groups_statistics(stored):
 
 
 def test_a_plan_and_its_inputs(stored):
-    model = Model(layers=4, hidden=256, heads=4, seq_len=128, vocab=1000)
+    model = Model(layers=4, hidden=256, heads=4, seq_len=128, vocab=1000, flash_attention=False)
     device = Device(tflops=100, memory_gib=16, memory_gb_per_s=900, link_gb_per_s=50)
     plan, constants = stored["Plan"], stored["Constants"]
     assert stored["Model"] == plan.model == model

@@ -5,6 +5,7 @@
 
 #define FIELD(type, field, ...) {.name = #field, .offset = offsetof(type, field), __VA_ARGS__}
 #define FROM_1_TO(highest) .kind = OST_PY_COUNT, .least = 1, .most = (highest)
+#define FROM_0_TO(highest) .kind = OST_PY_COUNT, .most = (highest)
 #define SIZE FROM_1_TO(OST_PLAN_MAX_SIZE)
 #define RATE .kind = OST_PY_NUMBER, .least = 1e-3, .most = 1e6
 #define SHARE .kind = OST_PY_NUMBER, .least = 1e-3, .most = 1
@@ -19,8 +20,21 @@ const ost_py_field ost_py_model_fields[] = {
     FIELD(ost_model, kv_heads, FROM_1_TO(OST_PLAN_MAX_HEADS), .is_optional = true),
     FIELD(ost_model, head_dim, SIZE, .is_optional = true),
     FIELD(ost_model, ffn_hidden, SIZE, .is_optional = true),
-    FIELD(ost_model, window, .kind = OST_PY_COUNT, .most = OST_PLAN_MAX_SIZE),
-    FIELD(ost_model, positions, .kind = OST_PY_COUNT, .most = OST_PLAN_MAX_SIZE),
+    FIELD(ost_model, window, FROM_0_TO(OST_PLAN_MAX_SIZE)),
+    FIELD(ost_model, full_layers, FROM_0_TO(OST_PLAN_MAX_LAYERS)),
+    FIELD(ost_model, positions, FROM_0_TO(OST_PLAN_MAX_SIZE)),
+    FIELD(ost_model, experts, FROM_0_TO(OST_PLAN_MAX_EXPERTS)),
+    FIELD(ost_model, experts_per_token, FROM_0_TO(OST_PLAN_MAX_EXPERTS)),
+    FIELD(ost_model, expert_hidden, FROM_0_TO(OST_PLAN_MAX_SIZE)),
+    FIELD(ost_model, shared_hidden, FROM_0_TO(OST_PLAN_MAX_SIZE)),
+    FIELD(ost_model, dense_layers, FROM_0_TO(OST_PLAN_MAX_LAYERS)),
+    FIELD(ost_model, later_dense_layers, FROM_0_TO(OST_PLAN_MAX_LAYERS)),
+    FIELD(ost_model, kv_rank, FROM_0_TO(OST_PLAN_MAX_SIZE)),
+    FIELD(ost_model, q_rank, FROM_0_TO(OST_PLAN_MAX_SIZE)),
+    FIELD(ost_model, rope_dim, FROM_0_TO(OST_PLAN_MAX_SIZE)),
+    FIELD(ost_model, value_dim, FROM_0_TO(OST_PLAN_MAX_SIZE)),
+    FIELD(ost_model, mtp_layers, FROM_0_TO(OST_PLAN_MAX_LAYERS)),
+    FIELD(ost_model, chunked, .kind = OST_PY_FLAG),
     FIELD(ost_model, gated, .kind = OST_PY_FLAG),
     FIELD(ost_model, biases, .kind = OST_PY_FLAG),
     FIELD(ost_model, dropout, .kind = OST_PY_FLAG),
@@ -30,9 +44,13 @@ const ost_py_field ost_py_model_fields[] = {
 };
 
 const ost_py_field ost_py_device_fields[] = {
-    FIELD(ost_device, tflops, RATE),          FIELD(ost_device, memory_gib, RATE),
-    FIELD(ost_device, memory_gb_per_s, RATE), FIELD(ost_device, link_gb_per_s, RATE),
-    FIELD(ost_device, sustained, SHARE),      {0},
+    FIELD(ost_device, tflops, RATE),
+    FIELD(ost_device, memory_gib, RATE),
+    FIELD(ost_device, memory_gb_per_s, RATE),
+    FIELD(ost_device, link_gb_per_s, RATE),
+    FIELD(ost_device, sustained, SHARE),
+    FIELD(ost_device, fp8_tflops, .kind = OST_PY_NUMBER, .most = 1e6),
+    {0},
 };
 
 const ost_py_field ost_py_constants_fields[] = {
@@ -40,15 +58,18 @@ const ost_py_field ost_py_constants_fields[] = {
     FIELD(ost_constants, unaligned_efficiency, SHARE),
     FIELD(ost_constants, attention_efficiency, SHARE),
     FIELD(ost_constants, memory_efficiency, SHARE),
+    FIELD(ost_constants, fp8_efficiency, SHARE),
     FIELD(ost_constants, link_efficiency, SHARE),
     FIELD(ost_constants, network_efficiency, SHARE),
     FIELD(ost_constants, overlap_efficiency, SHARE),
     FIELD(ost_constants, matmul_seconds, DELAY),
     FIELD(ost_constants, launch_seconds, DELAY),
+    FIELD(ost_constants, routing_seconds, DELAY),
     FIELD(ost_constants, collective_seconds, DELAY),
     FIELD(ost_constants, link_hop_seconds, DELAY),
     FIELD(ost_constants, network_hop_seconds, DELAY),
     FIELD(ost_constants, usable_memory, SHARE),
+    FIELD(ost_constants, kernel_speed, .kind = OST_PY_NUMBER, .least = 1e-3, .most = 1e3),
     {0},
 };
 
@@ -61,6 +82,10 @@ const ost_py_field ost_py_cluster_fields[] = {
 
 const ost_py_field ost_py_job_fields[] = {
     FIELD(ost_problem, global_batch, SIZE),
+    FIELD(ost_problem, precision, .kind = OST_PY_WORD, .words = {"bf16", "fp8"}),
+    FIELD(ost_problem, imbalance, .kind = OST_PY_NUMBER, .least = 1, .most = 100),
+    FIELD(ost_problem, fused, .kind = OST_PY_FLAG),
+    FIELD(ost_problem, overlap, .kind = OST_PY_FLAG),
     FIELD(ost_problem, overlap_gradients, .kind = OST_PY_FLAG),
     FIELD(ost_problem, gradient_fp32_sync, .kind = OST_PY_FLAG),
     {0},
@@ -70,9 +95,12 @@ const ost_py_field ost_py_config_fields[] = {
     FIELD(ost_config, dp, FROM_1_TO(OST_PLAN_MAX_DEVICES)),
     FIELD(ost_config, mp, FROM_1_TO(OST_PLAN_MAX_DEVICES)),
     FIELD(ost_config, pp, FROM_1_TO(OST_PLAN_MAX_DEVICES)),
+    FIELD(ost_config, cp, FROM_1_TO(OST_PLAN_MAX_DEVICES)),
+    FIELD(ost_config, ep, FROM_1_TO(OST_PLAN_MAX_DEVICES)),
+    FIELD(ost_config, etp, FROM_1_TO(OST_PLAN_MAX_DEVICES)),
     FIELD(ost_config, order, .kind = OST_PY_ORDER),
     FIELD(ost_config, micro_batch, SIZE),
-    FIELD(ost_config, recompute, .kind = OST_PY_RECOMPUTE),
+    FIELD(ost_config, recompute, .kind = OST_PY_WORD, .words = {"none", "selective", "full"}),
     FIELD(ost_config, interleave, FROM_1_TO(OST_PLAN_MAX_LAYERS)),
     FIELD(ost_config, sequence_parallel, .kind = OST_PY_FLAG_AS_COUNT),
     FIELD(ost_config, sharding, .kind = OST_PY_SHARD_COUNT, .least = 1,
@@ -81,8 +109,19 @@ const ost_py_field ost_py_config_fields[] = {
     {0},
 };
 
+const ost_py_field ost_py_tuner_fields[] = {
+    FIELD(ost_tuner, allows_uneven, .kind = OST_PY_FLAG),
+    FIELD(ost_tuner, headroom, .kind = OST_PY_NUMBER, .most = 0.9),
+    {0},
+};
+
+const ost_py_field ost_py_framework_fields[] = {
+    FIELD(ost_problem, framework, .kind = OST_PY_WORD, .words = {NULL, "megatron", "torchtitan"},
+          .is_optional = true),
+    {0},
+};
+
 static const char *const AXES[] = {[OST_PP] = "pp", [OST_DP] = "dp", [OST_MP] = "mp"};
-static const char *const RECOMPUTATIONS[OST_RECOMPUTE_KINDS] = {"none", "selective", "full"};
 
 static int refuse_range(const ost_py_field *field, PyObject *value)
 {
@@ -132,13 +171,22 @@ static bool is_word(PyObject *value, const char *word)
     return PyUnicode_Check(value) && PyUnicode_CompareWithASCIIString(value, word) == 0;
 }
 
-static int read_recompute(PyObject *value)
+static int read_word(const ost_py_field *field, PyObject *value)
 {
-    for (int kind = 0; kind < OST_RECOMPUTE_KINDS; kind++)
-        if (is_word(value, RECOMPUTATIONS[kind]))
-            return kind;
-    PyErr_Format(PyExc_ValueError, "recompute must be 'none', 'selective' or 'full', not %.40R",
-                 value);
+    char choices[64] = "";
+    for (size_t k = 0; k < OST_LENGTH(field->words); k++) {
+        if (!field->words[k])
+            continue;
+        if (is_word(value, field->words[k]))
+            return (int)k;
+        const bool is_last = k + 1 == OST_LENGTH(field->words) || !field->words[k + 1];
+        ost_text_append(choices, sizeof choices, "%s'%s'",
+                        !*choices ? ""
+                        : is_last ? " or "
+                                  : ", ",
+                        field->words[k]);
+    }
+    PyErr_Format(PyExc_ValueError, "%s must be %s, not %.40R", field->name, choices, value);
     return -1;
 }
 
@@ -165,9 +213,9 @@ static int read_field(const ost_py_field *field, PyObject *value, void *place)
         return read_count(field, value, place);
     if (field->kind == OST_PY_NUMBER)
         return read_number(field, value, place);
-    const int index = field->kind == OST_PY_ORDER       ? read_order(value)
-                      : field->kind == OST_PY_RECOMPUTE ? read_recompute(value)
-                                                        : read_flag(field, value);
+    const int index = field->kind == OST_PY_ORDER  ? read_order(value)
+                      : field->kind == OST_PY_WORD ? read_word(field, value)
+                                                   : read_flag(field, value);
     if (field->kind == OST_PY_FLAG)
         *(bool *)place = index > 0;
     else
@@ -197,8 +245,8 @@ static PyObject *write_field(const ost_py_field *field, const void *place)
     if (field->kind == OST_PY_FLAG)
         return PyBool_FromLong(*(const bool *)place);
     const int32_t value = *(const int32_t *)place;
-    if (field->kind == OST_PY_RECOMPUTE)
-        return PyUnicode_FromString(RECOMPUTATIONS[value]);
+    if (field->kind == OST_PY_WORD)
+        return PyUnicode_FromString(field->words[value]);
     if (field->kind != OST_PY_ORDER)
         return field->kind == OST_PY_FLAG_AS_COUNT ? PyBool_FromLong(value)
                                                    : PyLong_FromLong(value);
