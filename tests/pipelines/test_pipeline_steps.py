@@ -11,6 +11,8 @@ import standin
 from support.backends import Host, on_backends
 from support.devices import OLDEST_AND_NEWEST, each_flavour, on_standin
 from support.jobs import build_strategy, die, fails, sync_ranks, wait_for_ranks
+from support.mpis import on_mpis_with
+from support.on_mpi import assert_passes
 
 import orthostrat
 from orthostrat import BackendError, MismatchError, PeerLostError, PPGroup, Schedule
@@ -207,6 +209,17 @@ def test_shapes_travel_on_gloo(backend, simulate_hosts, monkeypatch):
     run_simply(pp, backend, empty=lambda *args: sizes.append(args[0]) or maker(backend)(*args))
     assert set(sizes) <= {(3,)}
     check_an_exception(pp, backend, 0, "backward", 3, "1f1b", 2)
+
+
+def steps_and_an_exception(backend):
+    check_a_sample(pp := pipeline(), backend)
+    check_an_exception(pp, backend, 1, "forward", 2, "1f1b", 2)
+
+
+@pytest.mark.slow
+@on_mpis_with("ranks", [3], quick={})
+def test_shapes_travel_on_mpi(mpi, ranks, tmp_path):
+    assert_passes(mpi, ranks, [steps_and_an_exception], tmp_path)
 
 
 @pytest.mark.ranks(4)
