@@ -275,6 +275,9 @@ def test_the_added_members_communicate_beside_paddles_groups():
         sending = send(own, wrap=True, sync_op=False)
         recv(got, wrap=True)
         assert (sending.wait(), got.item()) == (True, sender)
+    inputs = []
+    pp.run(lambda x, *_: inputs.append(x) or own, None, 1, empty=paddle.empty)
+    assert inputs == [None] if pp.is_first_stage else inputs[0].item() == pp.rank_of_prev_stage
     if rank != 0:
         dist.all_reduce(own, group=pp.embedding_group)
         assert own.item() == 3

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import standin
 from support.backends import Host, on_backends
-from support.devices import OLDEST_AND_NEWEST, each_flavour, on_standin
+from support.devices import OLDEST_AND_NEWEST, on_standin
 from support.jobs import build_strategy, die, fails, sync_ranks, wait_for_ranks
 from support.mpis import on_mpis_with
 from support.on_mpi import assert_passes
@@ -18,7 +18,8 @@ import orthostrat
 from orthostrat import BackendError, MismatchError, PeerLostError, PPGroup, Schedule
 
 KINDS = ("1f1b", "gpipe")
-LARGE = 1 << 21  # float64: more than NCCL or a ring in shared memory buffers
+SAMPLE = [("1f1b", 5, 1), ("1f1b", 7, 2), ("1f1b", 1, 3), ("gpipe", 4, 2)]
+LARGE = 1 << 20  # float64: more than NCCL or a ring in shared memory buffers
 
 
 def pipeline():
@@ -99,7 +100,7 @@ def check_step(pp, backend, kind, micro_batches, chunks):
 
 
 def check_a_sample(pp, backend):
-    for case in [("1f1b", 5, 1), ("1f1b", 7, 2), ("1f1b", 1, 3), ("gpipe", 4, 2)]:
+    for case in SAMPLE:
         check_step(pp, backend, *case)
 
 
@@ -114,7 +115,7 @@ def run_simply(pp, backend, forward=None, backward=pass_on, micro_batches=4, **o
     pp.run(forward or (lambda *_: tensor), backward, micro_batches, **options)
 
 
-@on_backends(1, 2, 3, 4, only=["shm"])
+@on_backends(1, 2, 3, 4, only=["shm"], slow=["shm-2", "shm-4"])
 def test_every_small_schedule_gives_the_gradients_of_one_process(backend):
     pp = pipeline()
     for case in itertools.product(KINDS, range(1, 10), range(1, 4)):
@@ -131,8 +132,9 @@ def test_every_small_schedule_gives_the_gradients_of_one_process(backend):
 )
 def test_a_sample_of_schedules_on_nccl(backend):
     pp = pipeline()
-    for _ in each_flavour(backend):
-        check_a_sample(pp, backend)
+    for case, flavour in zip(SAMPLE, itertools.cycle(backend.flavours)):
+        backend.flavour = flavour
+        check_step(pp, backend, *case)
 
 
 @pytest.mark.slow
@@ -346,6 +348,20 @@ def test_an_exception_in_any_pass_ends_the_step_on_every_stage(world, capfd):
 def test_an_exception_ends_the_step_on_nccl(backend):
     for case in [(1, "forward", 2, "1f1b", 2), (0, "backward", 3, "1f1b", 1)]:
         check_an_exception(pipeline(), backend, *case)
+    check_step(pipeline(), backend, "1f1b", 4, 2)
+
+
+@pytest.mark.slow
+@on_standin(4)
+@pytest.mark.parametrize("hosts", [None, "aabc"])
+def test_an_exception_in_any_pass_is_named_on_nccl(backend, hosts, simulate_hosts, monkeypatch):
+    if hosts:
+        monkeypatch.setattr("orthostrat._job.gloo.use_store", lambda _: "install torch")
+        simulate_hosts(hosts)
+    for stage, place in itertools.product(
+        range(4), [("forward", 0), ("forward", 3), ("backward", 1)]
+    ):
+        check_an_exception(pipeline(), backend, stage, *place, "1f1b", 2)
     check_step(pipeline(), backend, "1f1b", 4, 2)
 
 

@@ -67,7 +67,7 @@ def step_time(schedule, durations=(1, 2)):
     return pytest.approx(busy * (1 + schedule.bubble))
 
 
-@pytest.mark.parametrize("chunks", [(1, 2, 3), pytest.param(range(4, 9), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("chunks", [(1, 2), pytest.param(range(3, 9), marks=pytest.mark.slow)])
 def test_no_schedule_deadlocks_or_holds_more_than_the_published_one(library, chunks):
     ratios = itertools.cycle([(1, 2), (1, 1), (1, 7), (3, 1), (2, 3)])
     for schedule in schedules(range(1, 17), range(1, 65), chunks):

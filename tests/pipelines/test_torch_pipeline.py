@@ -66,7 +66,7 @@ def check_step(pp, make, inputs, targets, loss=mse_loss, **options):
     torch.testing.assert_close(gradients(own(pieces, pp)), gradients(own(alone, pp)))
 
 
-@on_devices(1, 2, 3, 4, slow=[1, 2, 4])
+@on_devices(1, 2, 3, 4, slow=[1, 2, 3, 4])
 def test_every_small_schedule_gives_the_gradients_of_one_process(device):
     pp = pipeline_group()
     for kind, count, chunks in itertools.product(("1f1b", "gpipe"), range(1, 10), range(1, 4)):
@@ -103,7 +103,7 @@ class Sum(nn.Module):
 
 
 @on_devices(3)
-def test_tuples_constants_and_frozen_stages_behave_as_in_one_process(device):
+def test_tuples_frozen_stages_and_chunks_behave_as_in_one_process(device):
     def make(frozen=0):
         torch.manual_seed(0)
         pieces = [Split(), Mix(), nn.Sequential(Sum())]
@@ -119,6 +119,7 @@ def test_tuples_constants_and_frozen_stages_behave_as_in_one_process(device):
     targets = ["", "ignored", "", ""]
     check_step(pp, make, inputs, targets, loss)
     check_step(pp, lambda: make(frozen=1), inputs, targets, loss)
+    check_step(pp, lambda: make_pieces(6), *make_batches(4, 6))
 
 
 @pytest.mark.ranks(2)
@@ -157,12 +158,15 @@ def train(pieces, optimizer, step, finish=lambda: None):
 
 
 @on_devices(4, gpu_size=4)
-def test_data_parallelism_gives_the_weights_of_one_process(device):
+@pytest.mark.parametrize(
+    ("kind", "count"),
+    [("1f1b", 2), *(pytest.param(*c, marks=pytest.mark.slow) for c in [("1f1b", 1), ("gpipe", 2)])],
+)
+def test_data_parallelism_gives_the_weights_of_one_process(device, kind, count):
     strategy = build_strategy(pp=2, dp=2)
     pp, dp = strategy.strategy_group("pp"), strategy.group("dp")
-    ways = ["hooks", "forced", "per chunk", "fused", "plain", "sharded"]
-    for way, (kind, chunks) in itertools.product(ways, [("1f1b", 1), ("1f1b", 2), ("gpipe", 2)]):
-        alone, chunks = make_pieces(2 * chunks), own(make_pieces(2 * chunks), pp)
+    for way in ("hooks", "forced", "per chunk", "fused", "plain", "sharded"):
+        alone, chunks = make_pieces(2 * count), own(make_pieces(2 * count), pp)
         stage, syncs = nn.ModuleList(chunks), []
         optimizer = torch.optim.Adam(stage.parameters(), 0.1)
         if way == "sharded":
