@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import Function
 
 from orthostrat import PPGroup, Schedule
 from orthostrat._interop import torch_private
@@ -18,7 +17,7 @@ from orthostrat.torch._gradient_sync import DeferredReductions
 Items = tuple[Tensor | None, ...]
 
 
-class _Received(Function):
+class _Received(torch.autograd.Function):
     """Starts a chunk's graph. Unlike a leaf, its result may be changed in place."""
 
     @staticmethod
@@ -37,7 +36,7 @@ class _Received(Function):
         return None, None, None
 
 
-class _Sent(Function):
+class _Sent(torch.autograd.Function):
     """Ends a chunk's graph in an empty tensor, so that the output is freed once it is sent."""
 
     @staticmethod

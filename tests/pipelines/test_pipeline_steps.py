@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import standin
 from support.backends import Host, on_backends
+from support.checking import check_numpy
 from support.devices import OLDEST_AND_NEWEST, on_standin
 from support.jobs import build_strategy, die, fails, sync_ranks, wait_for_ranks
 from support.mpis import on_mpis_with
@@ -433,3 +434,14 @@ def test_a_death_is_named_on_every_stage(world):
     world.barrier()
     forward = (lambda *_: die()) if pp.is_last_stage else None
     fails(PeerLostError, "rank 3 died", [3], run_simply, pp, Host(), forward)
+
+
+@pytest.mark.slow
+def test_orthostrat_check_finds_no_fault_by_the_rules_of_gpus(tmp_path):
+    body = """
+        pp, output = orthostrat.PPGroup([range(size)]), lambda *_: (x, x)
+        for kind in "1f1b", "gpipe":
+            for count, chunks in (1, 1), (6, 1), (2, 3), (5, 2), (8, 2):
+                pp.run(output, output, count, empty=np.empty, chunks=chunks, schedule=kind)
+    """
+    check_numpy(tmp_path, body, 4).assert_clean()
