@@ -52,6 +52,7 @@ typedef struct ost_request {
     bool overlaps;     /* the call returns a task; on a device, it runs beside that stream */
     char *scratch;     /* on a device: NULL, or the backend's `scratch_bytes`, ready on `stream` */
     bool compare_only; /* check that the members agree on `op`, but move nothing */
+    bool is_fake;      /* a tensor has no memory, so on shared memory no member moves large data */
     ost_ordering ordering;
     ost_bypass bypass;
     uint64_t strategy; /* that made its group, or 0; see fingerprint.h */
@@ -90,7 +91,7 @@ typedef struct ost_request {
 static inline void ost_request_init(ost_request *request)
 {
     request->stream = request->scratch = NULL;
-    request->overlaps = request->compare_only = request->captured = false;
+    request->overlaps = request->compare_only = request->is_fake = request->captured = false;
     request->ordering = OST_ORDER_NEVER;
     request->bypass = OST_BYPASS_NONE;
     request->strategy = request->site = 0;

@@ -26,6 +26,7 @@ int ost_py_add_convert(PyObject *module);
 int ost_py_add_cpu_backends(PyObject *module);
 int ost_py_add_diagnostics(PyObject *module);
 int ost_py_add_errors(PyObject *module);
+int ost_py_add_fake_tensors(PyObject *module);
 int ost_py_add_gradient_sync(PyObject *module);
 int ost_py_add_group(PyObject *module);
 int ost_py_add_job(PyObject *module);

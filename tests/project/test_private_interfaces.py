@@ -23,16 +23,24 @@ ATTRIBUTES = {
         autograd.profiler._is_profiler_enabled autograd.Variable._execution_engine.queue_callback
         ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction
         ops._c10d_functional.all_gather_into_tensor_out ops.aten.dropout.default._schema.arguments
+        ops.aten.add.Tensor.redispatch ops.aten.add.Tensor.is_view ops.aten._unsafe_view
         nn.Module()._parameters nn.Module()._buffers nn.Module()._non_persistent_buffers_set
         autograd.function.BackwardCFunction autograd.function.BackwardCFunction._sequence_nr""",
     "torch._C": """_has_storage _storage_Use_Count _current_graph_task_id _current_autograd_node
         _are_functorch_transforms_active _get_tracing_state _len_torch_dispatch_stack
-        Argument.name Argument.default_value
+        Argument.name Argument.default_value Argument.is_out Argument.alias_info
+        DisableTorchFunction DispatchKeySet _TorchDispatchModeKey.FAKE _get_dispatch_mode
+        _dispatch_has_kernel_for_dispatch_key _dispatch_has_computed_kernel_for_dispatch_key
         _autograd._record_function_with_args_enter _autograd._record_function_with_args_exit
         _dynamo.eval_frame.set_code_exec_strategy _dynamo.eval_frame._FrameExecStrategy
         _dynamo.eval_frame._FrameAction.SKIP _distributed_c10d._resolve_process_group
         _distributed_c10d._register_work _distributed_c10d.ProcessGroupGloo._set_default_timeout
         _distributed_c10d.Backend._set_sequence_number_for_group""",
+    "torch.jit._state": "disable",
+    "torch.utils._device": "DeviceContext _device_constructors",
+    "torch.utils._python_dispatch": "TorchDispatchMode _push_mode _pop_mode",
+    "torch.nn.parallel.distributed": "DistributedDataParallel._passing_sync_batchnorm_handle",
+    "threading": "Thread._bootstrap_inner",
     "torch.utils.weak": "WeakIdRef WeakIdKeyDictionary",
     "torch.fx.experimental.proxy_tensor": "get_proxy_mode",
     "torch.multiprocessing.spawn": "_wrap",
@@ -67,7 +75,8 @@ ATTRIBUTES = {
 
 # Names that older releases of torch lack, by the first release in which they are required.
 LATER_ATTRIBUTES = {
-    "2.13": "UntypedStorage._swap_data_ptr_",
+    "2.13": """UntypedStorage._swap_data_ptr_
+        utils._python_dispatch.TorchDispatchMode._should_skip_dynamo""",
     "2.14": "distributed.Backend._ensure_backend_registered",
 }
 
@@ -108,6 +117,7 @@ MENTIONS = {
 DOCUMENTED_MODULES = set(
     """torch torch.amp torch.distributed torch.distributed.device_mesh torch.futures torch.optim
     torch.optim.optimizer torch.utils.dlpack torch.utils.hooks paddle paddle.distributed numpy
+    torch.autograd torch.nn torch.overrides
     numpy.random mpi4py mpi4py.MPI""".split()  # noqa: SIM905
 )
 UNDOCUMENTED_MODULES = {"paddle.base", *ATTRIBUTES} - DOCUMENTED_MODULES
@@ -297,7 +307,8 @@ def our_names(trees):
     names |= {path.stem for path in PACKAGE.iterdir()}
     for path in PACKAGE.parent.glob("csrc/python/**/*.c"):
         names.update(re.findall(r'"(_\w+)"', path.read_text("utf-8")))
-    return names - checked_names()
+    # torch has modules of these names, whose use `framework_modules` finds.
+    return names - (checked_names() - {"_device", "_state"})
 
 
 def private_uses(tree, our_names):

@@ -11,7 +11,7 @@ static void copy_nothing(ost_shm_rounds *rounds, const ost_op *op)
     (void)rounds, (void)op;
 }
 
-static const ost_shm_algorithm CALLS_ONLY = {one_round, copy_nothing, copy_nothing};
+const ost_shm_algorithm ost_shm_calls_only = {one_round, copy_nothing, copy_nothing};
 
 /* One round in which every member reduces the whole tensor is faster than two pipelined rounds,
  * until each member has too much to read. */
@@ -26,7 +26,7 @@ const ost_shm_algorithm *ost_shm_choose_algorithm(const ost_request *request)
 {
     const ost_op *op = &request->op;
     if (request->compare_only || op->kind == OST_BARRIER)
-        return &CALLS_ONLY;
+        return &ost_shm_calls_only;
     if (!ost_rules[op->kind].reduces || op->size == 1)
         return &ost_shm_direct_copy;
     if (op->kind == OST_REDUCE_SCATTER || is_small_reduction(op))

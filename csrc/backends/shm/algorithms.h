@@ -18,6 +18,8 @@ struct ost_shm_algorithm {
 /* For ordinary tensors. Members that make the same call get the same algorithm. */
 const ost_shm_algorithm *ost_shm_choose_algorithm(const ost_request *request);
 
+/* One round, which carries only the calls. */
+extern const ost_shm_algorithm ost_shm_calls_only;
 /* direct.c: each sender's data is written once, and each receiver copies or reduces it. */
 extern const ost_shm_algorithm ost_shm_direct_copy, ost_shm_direct_reduction;
 /* pipelined.c: each member reduces one slice of the tensor for all. */

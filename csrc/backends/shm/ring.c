@@ -122,7 +122,8 @@ static char *chunk_address(const ost_shm_ring_end *end, size_t bytes)
 ost_step ost_shm_ring_send(ost_shm_ring_end *end, const ost_request *request)
 {
     ring *shared = end->ring;
-    const size_t total = message_bytes(request, &request->op.send);
+    const size_t length = message_bytes(request, &request->op.send);
+    const size_t total = request->is_fake && length >= ZERO_COPY_BYTES ? 0 : length;
     if (end->awaits_answer)
         return await_answer(end, &request->op, total);
     if (end->joint.shared)
@@ -149,6 +150,8 @@ ost_step ost_shm_ring_send(ost_shm_ring_end *end, const ost_request *request)
         slot->chunking = end->chunking;
     if (is_first_chunk)
         slot->call = ost_call_of(&request->op);
+    if (total != length)
+        slot->fake_in = end->next + 1;
     end->offset += bytes;
     publish_slot(end);
     return OST_STEP_ADVANCED;
@@ -196,8 +199,10 @@ ost_step ost_shm_ring_receive(ost_shm_ring_end *end, const ost_request *request,
                              (ost_member_call){.rank = end->own_rank, .call = &call},
                              error) != OST_OK)
         return OST_STEP_FAILED;
-    const size_t total = message_bytes(request, &request->op.recv);
-    if (total >= ZERO_COPY_BYTES && end->next == end->first && slot->offered_in == end->next + 1)
+    const size_t length = message_bytes(request, &request->op.recv);
+    const bool starts_large = length >= ZERO_COPY_BYTES && end->next == end->first;
+    const size_t total = starts_large && slot->fake_in == end->next + 1 ? 0 : length;
+    if (starts_large && slot->offered_in == end->next + 1)
         return answer_offer(end, &request->op, total);
     if (end->offset == 0)
         end->chunking =

@@ -153,15 +153,32 @@ static const ost_shm_algorithm *propose_algorithm(ost_shm_rounds *rounds,
                                                   const ost_request *request)
 {
     const ost_op *op = &request->op;
+    if (request->is_fake) {
+        ost_shm_rounds_slot(rounds, op->position, 1)->fake_in = rounds->sequence + 1;
+        if (ost_op_count(op) * op->dtype.size >= OST_SHM_ZERO_COPY_BYTES)
+            return &ost_shm_calls_only;
+    }
     return may_be_large(op) && !request->compare_only && ost_shm_make_offer(rounds, op)
                ? &ost_shm_zero_copy
                : ost_shm_choose_algorithm(request);
+}
+
+static bool is_any_fake(const ost_shm_rounds *rounds)
+{
+    for (int32_t member = 0; member < rounds->params.size; member++)
+        if (ost_shm_rounds_slot(rounds, member, 0)->fake_in == rounds->sequence)
+            return true;
+    return false;
 }
 
 /* A member whose input nobody reads has put nothing in the first round, so it can follow the others
  * either way. */
 static void settle_algorithm(ost_shm_rounds *rounds, const ost_request *request)
 {
+    if (is_any_fake(rounds)) {
+        rounds->algorithm = &ost_shm_calls_only;
+        return;
+    }
     const ost_shm_offers offers = ost_shm_count_offers(rounds, &request->op);
     rounds->algorithm =
         offers == OST_SHM_ALL_OFFERED ? &ost_shm_zero_copy : ost_shm_choose_algorithm(request);

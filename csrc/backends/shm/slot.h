@@ -30,6 +30,7 @@ typedef struct {
     /* The last sequence number with which the slot held addresses of shared tensors in place of
      * data. Only large calls touch this cache line. */
     uint64_t offered_in;
+    uint64_t fake_in; /* likewise, the last with which the call had a fake tensor */
 } ost_shm_slot;
 
 static inline char *ost_shm_slot_body(ost_shm_slot *slot)

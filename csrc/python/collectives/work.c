@@ -12,6 +12,7 @@
 #include "python/errors.h"
 #include "python/settings/context.h"
 #include "python/sites.h"
+#include "python/tensor/fake.h"
 #include "python/tensor/redop.h"
 
 /* Most calls end before the next begins, so one spare work saves nearly every allocation. */
@@ -303,6 +304,8 @@ static int borrow_and_validate(ost_py_work *work, const ost_py_call *call, PyObj
         args.recv = args.send;
     else if (result == 0)
         result = borrow_side(work, call->method, &recv, stream, &args.recv);
+    if (ost_py_fake_tensor_hook && result == 0)
+        result = ost_py_find_fake_tensors(send.tensor, recv.tensor, &work->request.is_fake);
     Py_XDECREF(send.list);
     Py_XDECREF(send.counts);
     Py_XDECREF(recv.list);
@@ -390,6 +393,8 @@ ost_py_work *ost_py_work_new(ost_py_group *group, const ost_py_call *call)
         !(stream = ost_py_call_helper("orthostrat._interop.tensors", "stream_handle", "(O)",
                                       call->stream)))
         return NULL;
+    if (stream == Py_None) /* under `orthostrat check`, where the CPU stands in for GPUs */
+        Py_CLEAR(stream);
     ost_comm *comm = ost_py_group_comm(group, call->method);
     ost_py_work *work = comm ? allocate(group, comm) : NULL;
     int result = work ? borrow_and_validate(work, call, stream) : -1;

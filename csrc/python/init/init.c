@@ -17,6 +17,7 @@ static int (*const PARTS[])(PyObject *module) = {
     ost_py_add_rank_table,   ost_py_add_strategy_group, ost_py_add_pipeline_group,
     ost_py_add_schedule,     ost_py_add_registration,   ost_py_add_strategy,
     ost_py_add_reshard,      ost_py_add_observer,       ost_py_add_sites,
+    ost_py_add_fake_tensors,
 };
 
 static int exec_module(PyObject *module)
