@@ -286,9 +286,10 @@ def find_caller(function: str) -> FrameType | None:
 def is_called_by_torch() -> bool:
     """Whether a part of torch makes the running call, as opposed to the user through c10d."""
     frame: FrameType | None = sys._getframe(1)
+    between = "orthostrat.", _C10D, "torch.distributed.c10d_logger", "torch.overrides"
     while frame is not None:
         module = frame.f_globals.get("__name__") or ""
-        if not module.startswith(("orthostrat.", _C10D, "torch.distributed.c10d_logger")):
+        if not module.startswith(between):
             return module.startswith("torch.")
         frame = frame.f_back
     return False

@@ -74,7 +74,10 @@ def _normalise_locally(original: Any, layer: Any, input: Tensor) -> Any:
 
 
 def install() -> None:
-    for module in (dist, torch_simulation_private.c10d):
+    c10d = torch_simulation_private.c10d
+    # A torch without NCCL would warn that it has no timeout for it.
+    c10d.default_pg_nccl_timeout = c10d.default_pg_nccl_timeout or c10d.default_pg_timeout
+    for module in (dist, c10d):
         for name in ("init_process_group", "new_group"):
             convert_arguments(module, name, device_id=_drop)
         convert_arguments(module, "barrier", device_ids=_drop)

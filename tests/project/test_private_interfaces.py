@@ -291,7 +291,8 @@ def framework_modules(tree):
 
 def checked_names():
     tables = [*ATTRIBUTES, *ATTRIBUTES.values(), *MENTIONS.values(), *map(" ".join, FRAMES)]
-    return set(re.findall(r"\w+", " ".join([*tables, *LATER_ATTRIBUTES.values()])))
+    names = set(re.findall(r"\w+", " ".join([*tables, *LATER_ATTRIBUTES.values()])))
+    return names - {"_device", "_state"}  # They are modules, whose use `framework_modules` finds.
 
 
 @pytest.fixture(scope="module")
@@ -307,8 +308,7 @@ def our_names(trees):
     names |= {path.stem for path in PACKAGE.iterdir()}
     for path in PACKAGE.parent.glob("csrc/python/**/*.c"):
         names.update(re.findall(r'"(_\w+)"', path.read_text("utf-8")))
-    # torch has modules of these names, whose use `framework_modules` finds.
-    return names - (checked_names() - {"_device", "_state"})
+    return names - checked_names()
 
 
 def private_uses(tree, our_names):

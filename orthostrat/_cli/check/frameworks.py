@@ -11,16 +11,15 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from orthostrat import Group, _core, _torch_plugin
+from orthostrat import Group, _core, _simulate, _torch_plugin
 from orthostrat._cli.check import stacks
 from orthostrat._cli.check.trace import Origin
 from orthostrat._interop import torch_private
 from orthostrat._interop.frameworks import TORCH_BACKEND
+from orthostrat._simulate.patching import when_imported
 
 # Importing these reads no rank's variables, as the user's own modules might.
 _PRELOADED = {"numpy", "orthostrat", "paddle", "torch", "transformers"}
@@ -107,6 +106,11 @@ def _record_origin(group: Any, backends: set[str]) -> None:
     _origins[group] = Origin(name, backends == {"gloo"}, stacks.current())
 
 
+def _note(kind: str) -> None:
+    for note in _notes:
+        note(_simulate.NOTES[kind])
+
+
 def _prepare_torch(size: int, fake_tensors: bool) -> None:
     distributed = importlib.import_module("torch.distributed")
     if distributed.is_available():
@@ -116,40 +120,12 @@ def _prepare_torch(size: int, fake_tensors: bool) -> None:
             _torch_plugin.register()
         redirect_all(_record_origin)
         importlib.import_module("orthostrat.torch._backend")
-
-
-class _TorchFinder:
-    """Calls a function as soon as torch has been imported."""
-
-    def __init__(self, prepare: Callable[[], None]) -> None:
-        self._prepare = prepare
-        self._is_searching = False
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != "torch" or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_prepare(module: ModuleType) -> None:
-                execute(module)
-                self._prepare()
-
-            spec.loader.exec_module = execute_and_prepare  # type: ignore[method-assign]
-        return spec
+        _simulate.install(size, fake_tensors=fake_tensors, note=_note)
 
 
 def prepare_torch_at_import(size: int, fake_tensors: bool) -> None:
     """Once in each new Python. The processes that it forks inherit the effect."""
-    if "torch" in sys.modules:
-        _prepare_torch(size, fake_tensors)
-    else:
-        sys.meta_path.insert(0, _TorchFinder(lambda: _prepare_torch(size, fake_tensors)))
+    when_imported("torch", lambda _: _prepare_torch(size, fake_tensors))
 
 
 def enter_rank(note: Callable[[str], None]) -> None:
@@ -162,11 +138,6 @@ def enter_rank(note: Callable[[str], None]) -> None:
         sys.modules["torch"].default_generator.manual_seed(seed)
     if "paddle" in sys.modules:
         sys.modules["paddle"].seed(seed)
-
-
-def explain(error: BaseException) -> str | None:
-    """Why the check cannot run a script that ended with this exception, if that is the reason."""
-    return None
 
 
 def is_called_directly() -> bool:

@@ -15,6 +15,7 @@ import orthostrat
 from orthostrat import Group, Task, _core
 from orthostrat._cli.check import frameworks, journal, stacks
 from orthostrat._cli.check.trace import FailureKind
+from orthostrat._simulate import missing_kernels
 
 _ID, _METHOD = 0, 3
 """Positions among the fields of a call."""
@@ -172,7 +173,7 @@ class Tracer:
         if isinstance(error, orthostrat.MismatchError):  # As when replicas are found to differ.
             self.fail(error, stack, ())
         if not isinstance(error, SystemExit):
-            text = error and (frameworks.explain(error) or stacks.format_exception(error))
+            text = error and (missing_kernels(error) or stacks.format_exception(error))
         else:
             text = "" if isinstance(error.code, int | None) else str(error.code)
         self.write("end_script", stack, text or "")
