@@ -116,6 +116,40 @@ def test_training_resumes_under_other_layouts(tmp_path):
     check_resuming(tmp_path / "counting", strategies, Counting)
 
 
+@pytest.mark.ranks(2)
+def test_the_state_of_a_channels_last_weight_resumes_only_in_that_format(tmp_path):
+    rank, (by_dp, by_mp) = orthostrat.get_rank(), make_strategies((1, 2, 1), (1, 1, 2))
+    torch.manual_seed(0)
+    start, *gradients = torch.randn(5, 3, 4, 3, 3, dtype=torch.float64)
+    expected = nn.Parameter(start.clone())
+    reference = optim.Adam([expected], 0.1)
+
+    def resume(strategy, make_entry, memory_format=torch.channels_last):
+        def cut(tensor):
+            own = tensor.chunk(2, 1)[rank] if strategy is by_mp else tensor
+            return own.clone(memory_format=memory_format)
+
+        weight = nn.Parameter(cut(start))
+        optimizer = ShardedOptimizer([weight], optim.Adam, strategy.group("dp"), op="avg", lr=0.1)
+        state = {"w": make_entry(weight)}
+        state |= optimizer.entries(state)
+        if reference.state:
+            load_sharded(tmp_path, state, strategy)
+        expected.grad = gradients.pop()
+        weight.grad = cut(expected.grad)
+        optimizer.step()
+        reference.step()
+        torch.testing.assert_close(weight.data, cut(expected.data), rtol=1e-12, atol=1e-12)
+        save_sharded(tmp_path, state, strategy)
+
+    resume(by_dp, lambda weight: weight)
+    resume(by_mp, lambda weight: (weight, (None, "mp", None, None)))
+    resume(by_mp, lambda weight: Part(weight, (0, 2 * rank, 0, 0), start.shape))
+    resume(by_dp, lambda weight: weight)
+    with pytest.raises(orthostrat.CheckpointError, match=r"nearest .*exp_avg\.order0231"):
+        resume(by_dp, lambda weight: weight, torch.contiguous_format)
+
+
 @pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_each_of_torchs_optimizers_resumes(tmp_path):
@@ -181,7 +215,7 @@ def check_names_and_refusals(world):
         ([w], TypeError, "must map names to entries"),
         ({"late": late}, ValueError, r"no entry names parameter 0 of parameter group 0, of shape"),
         ({"w": w[1:], "late": late}, ValueError, "no entry names all of parameter 0"),
-        (named | {"column": w[:, 0]}, ValueError, "'column' is not C-contiguous"),
+        (named | {"column": w[:, 0]}, ValueError, "'column' has gaps in memory"),
     ]:
         with pytest.raises(error, match=text):
             optimizer.entries(odd)

@@ -7,7 +7,7 @@ parameter gets tensors to load into, which from then on are its state.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from orthostrat._checkpoint.entries import FlatPart, Part
+from orthostrat._interop.torch_memory import memory_order, permuted
 from orthostrat.torch._optimizer.elementwise import name_of
 from orthostrat.torch._optimizer.shards import ParameterFinder, Piece, offset_in
 
@@ -124,10 +125,19 @@ def _tensor_of(entry: Any) -> Any:
     return entry.tensor if isinstance(entry, Part) else entry
 
 
-def _cut_like(entry: Any, part: FlatPart) -> Any:
+def _cut_like(entry: Any, part: FlatPart, order: tuple[int, ...]) -> Any:
+    """`part` has the dimensions of the entry's tensor in that order."""
+
+    def reorder(items: Any) -> Any:
+        if not (order and isinstance(items, Collection) and len(items) == len(order)):
+            return items  # If it is wrong, the call that takes the entry says so.
+        return tuple(map(list(items).__getitem__, order))
+
     if isinstance(entry, tuple | list):
-        return (part, *entry[1:])
-    return Part(part, entry.start, entry.shape) if isinstance(entry, Part) else part
+        return (part, *map(reorder, entry[1:2]), *entry[2:])
+    if isinstance(entry, Part):
+        return Part(part, reorder(entry.start), reorder(entry.shape))
+    return part
 
 
 def _find_views(
@@ -144,10 +154,10 @@ def _find_views(
     for name, entry in parameters.items():
         view = _tensor_of(entry)
         if isinstance(view, Tensor) and (parameter := finder.find(view)) is not None:
-            if not view.is_contiguous():
+            if not permuted(view, memory_order(view)).is_contiguous():
                 raise ValueError(
-                    f"entries: {name!r} is not C-contiguous, as in channels_last or a view of "
-                    "some columns, so a checkpoint cannot place its piece of a shard"
+                    f"entries: {name!r} has gaps in memory, as a view of some columns does, so a "
+                    "checkpoint cannot place its piece of a shard"
                 )
             spans[parameter].append((offset_in(parameter, view), view.numel()))
             yield name, view, parameter
@@ -208,20 +218,24 @@ class StateEntries:
     def _list(
         self, entry: Any, view: Tensor, piece: Piece, fields: Mapping[str, Field]
     ) -> Iterator[tuple[str, Any]]:
-        span = piece.intersect(view)
+        span, order = piece.intersect(view), memory_order(view)
+        shape = tuple(permuted(view, order).shape)
+        # A shard follows the order in memory. With that in the name, no other order can load it.
+        suffix = f".order{''.join(map(str, order))}" if order else ""
 
-        def cut(buffer: Tensor) -> Any:
-            return _cut_like(entry, FlatPart(buffer, *span, tuple(view.shape), self._integrated))
+        def cut(key: str, buffer: Tensor) -> tuple[str, Any]:
+            part = FlatPart(buffer, *span, shape, self._integrated)
+            return f"{key}{suffix}", _cut_like(entry, part, order)
 
         if piece.master.dtype != piece.parameter.dtype:
-            yield "master", cut(piece.master)
+            yield cut("master", piece.master)
         if slots := self.slots.get(piece.parameter):
             for key, tensor in slots.tensors.items():
-                yield key, cut(tensor) if slots.fields[key].is_elementwise else tensor
+                yield cut(key, tensor) if slots.fields[key].is_elementwise else (key, tensor)
             if slots.tensors and slots.started is not None:
                 yield "started", slots.started
         else:  # A placement needs the shape of each cell, even of one that is empty.
-            yield from ((key, cut(f.zeros(0))) for key, f in fields.items() if f.is_elementwise)
+            yield from (cut(key, f.zeros(0)) for key, f in fields.items() if f.is_elementwise)
 
     def _find_fields(self, group: dict[str, Any], like: Tensor) -> dict[str, Field]:
         """Steps another optimizer, with this group's options, on a few numbers."""
