@@ -1,8 +1,9 @@
 """Reads the dict that says where this rank's tensors lie into an Entry for each name."""
 
+import difflib
 import math
 import operator
-from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from orthostrat._checkpoint.participants import Participants
@@ -69,7 +70,7 @@ def entry_of_shard(
     if order:
         raise ValueError(
             "the parameter is not C-contiguous, as in channels_last, so a checkpoint cannot place "
-            "its piece of a shard"
+            "its piece of a shard; ShardedOptimizer.entries can"
         )
     shaped: Any = parameter if hasattr(parameter, "shape") else memoryview(parameter)
     shape = tuple(shaped.shape)
@@ -115,12 +116,6 @@ class Entry(NamedTuple):
         if self.first == self.last:
             return self.cell
         return memory.address, memory.arrangement, self.offset, self.first, self.last, self.cell
-
-    def like(self, tensor: Any) -> Any:
-        """An entry, as users pass one, for another local tensor or a FlatPart that is cut alike."""
-        if self.cell.whole is None:
-            return tensor, self.placement, self.layout
-        return Part(local_tensor(tensor), self.cell.start, self.cell.whole)
 
     def view(self, first: int, last: int) -> Any:
         """A buffer over some of the elements, if the memory is plain."""
@@ -332,6 +327,13 @@ def require_type(name: str, dtype: str, source: str, where: str, cast: bool) -> 
         advice = "; pass cast=True to convert it" * can_cast
         advice += f"; cast converts only between {', '.join(_CAST_TYPES)}" * bool(cast)
         raise CheckpointError(f"{name!r} is {dtype}, but {source} in {where}{advice}")
+
+
+def suggest_name(name: str, names: Collection[str]) -> str:
+    """The end of a message about a missing name. A suffix or prefix is the likeliest difference."""
+    related = [each for each in names if f".{name}." in f".{each}." or f".{each}." in f".{name}."]
+    near = difflib.get_close_matches(name, related or names, 1, 0 if related else 0.6)
+    return f"; the nearest name is {near[0]!r}" if near else ""
 
 
 def find_ties(entries: Mapping[str, Entry]) -> list[list[str]]:

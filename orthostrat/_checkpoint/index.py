@@ -77,7 +77,7 @@ class Region(NamedTuple):
         return self.shape if self.is_box else (self.last - self.first,)
 
 
-class Part(NamedTuple):
+class SavedPart(NamedTuple):
     file: str
     region: Region
 
@@ -87,7 +87,7 @@ class Tensor(NamedTuple):
 
     dtype: str
     shape: Numbers
-    parts: list[Part]
+    parts: list[SavedPart]
 
 
 class File(NamedTuple):
@@ -169,7 +169,7 @@ def _parse_file(name: str, fields: Any) -> File:
     return File(field(fields, "bytes", int, where), field(fields, "header_sha256", str, where))
 
 
-def _parse_part(fields: Any, where: str, dimensions: int, files: dict[str, File]) -> Part:
+def _parse_part(fields: Any, where: str, dimensions: int, files: dict[str, File]) -> SavedPart:
     checked(fields, dict, f"each part{where}")
     where = f" of a part{where}"
     if (file := field(fields, "file", str, where)) not in files:
@@ -180,7 +180,7 @@ def _parse_part(fields: Any, where: str, dimensions: int, files: dict[str, File]
     ends = numbers(fields, "range", where) if "range" in fields else (0, math.prod(shape))
     if len(ends) != 2:
         raise ValueError(f"'range'{where} needs 2 numbers")
-    return Part(file, Region(start, shape, *ends))
+    return SavedPart(file, Region(start, shape, *ends))
 
 
 def _is_tiled(length: int, ranges: list[tuple[int, int]]) -> bool:
@@ -190,7 +190,7 @@ def _is_tiled(length: int, ranges: list[tuple[int, int]]) -> bool:
     )
 
 
-def _is_covered_once(shape: Numbers, parts: list[Part]) -> bool:
+def _is_covered_once(shape: Numbers, parts: list[SavedPart]) -> bool:
     boxes: dict[Box, list[tuple[int, int]]] = {}
     for _, region in parts:
         boxes.setdefault(region[:2], []).append(region[2:])

@@ -1,7 +1,6 @@
 """`load_sharded`: every rank verifies the data that it needs before any rank fills a tensor."""
 
 import contextlib
-import difflib
 from collections import deque
 from collections.abc import Collection, Iterator
 from itertools import chain
@@ -9,7 +8,14 @@ from typing import Any, NamedTuple
 
 from orthostrat import _core
 from orthostrat._checkpoint.channels import CallIdentity
-from orthostrat._checkpoint.entries import Entry, drop_tied, find_ties, read_entries, require_type
+from orthostrat._checkpoint.entries import (
+    Entry,
+    drop_tied,
+    find_ties,
+    read_entries,
+    require_type,
+    suggest_name,
+)
 from orthostrat._checkpoint.folder import read_path
 from orthostrat._checkpoint.index import Region
 from orthostrat._checkpoint.participants import Participants
@@ -79,9 +85,10 @@ class _Load:
         ranks = self._participants.ranks
         files = set(list(index.files)[ranks.index(self._participants.rank) :: len(ranks)])
         entries = drop_tied(self._entries, index.tensors)
+        reader.add_tied(entries)
         repeats: set[str] = set()
         for names in self._ties:
-            if len(saved := [name for name in names if name in index.tensors]) > 1:
+            if len(saved := [name for name in names if name in entries]) > 1:
                 self._tied.append([each for name in saved for each in self._select([name])])
                 repeats.update(saved[1:])
         alike: dict[tuple[int, int, int, int], list[str]] = {}
@@ -100,12 +107,8 @@ class _Load:
         """The names' entries are alike, and so are their saved tensors."""
         name, index, where = names[0], self._reader.index, self._where
         if name not in index.tensors:
-            near = difflib.get_close_matches(name, self._reader.list_names(), 1)
-            hint = f"; the nearest name is {near[0]!r}" if near else ""
-            raise CheckpointError(
-                f"{where} has no tensor {name!r}{hint}. If it is tied to another weight, pass it "
-                "under that weight's name"
-            )
+            hint = suggest_name(name, self._reader.list_names())
+            raise CheckpointError(f"{where} has no tensor {name!r}{hint}")
         saved, entry = index.tensors[name], self._entries[name]
         require_type(name, entry.cell.dtype, saved.dtype, where, self._cast)
         region = Region(*find_box_in(name, entry.cell, saved.shape, where), entry.first, entry.last)

@@ -21,6 +21,8 @@ from orthostrat._placement import Box, Numbers, find_box
 
 _FlatRange = tuple[int, int, int]
 """Of a flat entry that is not empty: its cell's number, and its first and last element."""
+_Span = tuple[int, int, list[int]]
+"""The first and last element that some ranks hold of a box, and those ranks."""
 
 
 class Holding(NamedTuple):
@@ -135,27 +137,23 @@ def find_box_in(name: str, cell: Cell, whole: Numbers, where: str) -> Box:
     return start, shape
 
 
-def _find_boxes(holding: Holding, whole: Numbers, where: str) -> dict[Cell, Box]:
-    boxes = {}
-    for cell, ranks in holding.cells:
-        try:
-            if cell not in boxes:
-                boxes[cell] = find_box_in(holding.names[0], cell, whole, where)
-        except CheckpointError as error:
-            raise CheckpointError(f"on rank {ranks[0]}: {error}") from None
-    return boxes
-
-
-def find_regions(holding: Holding, whole: Numbers, where: str) -> list[HeldPart]:
+def _list_spans(holding: Holding, whole: Numbers) -> dict[Box, list[_Span]]:
     """What the ranks hold of a tensor of that full shape. It may have overlaps and gaps."""
-    boxes = _find_boxes(holding, whole, where)
-    held: dict[Region, list[int]] = {}
+    stating = (ranks[0] for cell, ranks in holding.cells if cell.whole is not None)
+    where = f"the entry of rank {next(stating, None)}"  # Placements alone have been checked.
+    boxes: dict[Cell, Box] = {}
+    held: dict[Box, list[_Span]] = {}
     for cell, ranks in holding.cells:
+        if cell not in boxes:
+            try:
+                boxes[cell] = find_box_in(holding.names[0], cell, whole, where)
+            except CheckpointError as error:
+                raise CheckpointError(f"on rank {ranks[0]}: {error}") from None
         if not cell.is_flat and 0 not in cell.shape:
-            held.setdefault(Region.of_box(*boxes[cell]), []).extend(ranks)
+            held.setdefault(boxes[cell], []).append((0, math.prod(cell.shape), ranks))
     for (cell, first, last), ranks in holding.ranges:
-        held.setdefault(Region(*boxes[cell], first, last), []).extend(ranks)
-    return [HeldPart(*each) for each in held.items()]
+        held.setdefault(boxes[cell], []).append((first, last, ranks))
+    return held
 
 
 def find_global_tensor(holding: Holding) -> GlobalTensor:
@@ -211,9 +209,7 @@ def _count_cuts(cell: Cell) -> str:
     return f"({', '.join(' x '.join(map(str, degrees)) or '1' for degrees in cell.degrees)})"
 
 
-def _divide(
-    name: str, start: Numbers, shape: Numbers, held: list[tuple[int, int, list[int]]]
-) -> Iterator[HeldPart]:
+def _divide(name: str, start: Numbers, shape: Numbers, held: list[_Span]) -> Iterator[HeldPart]:
     """Cuts a cell wherever its holders change."""
     bounds = sorted({0, math.prod(shape)}.union(*(span[:2] for span in held)))
     parts = [HeldPart(Region(start, shape, *ends), []) for ends in pairwise(bounds)]
@@ -229,9 +225,7 @@ def _divide(
         yield part
 
 
-def _require_covered_once(
-    name: str, shape: Numbers, held: Mapping[Box, list[tuple[int, int, list[int]]]]
-) -> None:
+def _require_covered_once(name: str, shape: Numbers, held: Mapping[Box, list[_Span]]) -> None:
     if (index := find_miscovered(shape, held)) is None:
         return
     found = [
@@ -251,11 +245,7 @@ def _require_covered_once(
 
 def find_family(holding: Holding) -> Family:
     name, tensor = holding.names[0], find_global_tensor(holding)
-    stating = next((ranks for cell, ranks in holding.cells if cell.whole is not None), None)
-    where = f"the entry of rank {stating[0]}" if stating else "all"
-    held: dict[Box, list[tuple[int, int, list[int]]]] = {}
-    for region, ranks in find_regions(holding, tensor.shape, where):
-        held.setdefault(region[:2], []).append((*region[2:], ranks))
+    held = _list_spans(holding, tensor.shape)
     _require_covered_once(name, tensor.shape, held)
     parts = [part for box, spans in held.items() for part in _divide(name, *box, spans)]
     return Family(holding.names, tensor, parts)

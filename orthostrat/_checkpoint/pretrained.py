@@ -8,12 +8,12 @@ import hashlib
 import json
 import os
 from array import array
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from orthostrat._checkpoint import index as index_format
-from orthostrat._checkpoint.index import File, Index, Part, Region, Tensor
+from orthostrat._checkpoint.index import File, Index, Region, SavedPart, Tensor
 from orthostrat._checkpoint.reader import (
     Located,
     Reader,
@@ -28,7 +28,7 @@ from orthostrat._errors import CheckpointError
 from orthostrat._placement import Numbers
 
 _SUFFIX, _INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
-_CHANGED = "it changed while it was being read"
+_CONFIG, _HEAD, _EMBEDDING = "config.json", "lm_head.weight", "model.embed_tokens.weight"
 
 
 def _find_weights(folder: str) -> list[str]:
@@ -58,10 +58,13 @@ def _list_homes(folder: str) -> list[Path]:
     return [real, *(owner / "blobs" for each in repositories for owner in (each, each.parent))]
 
 
-def _read_weight_map(file: int) -> dict[str, str]:
+def _read_json(file: int) -> dict[str, Any]:
     with open(file, "rb", closefd=False) as stream:
-        document = read_object(stream, index_format.MAX_BYTES)
-    weight_map: dict[str, str] = field(document, "weight_map", dict)
+        return read_object(stream, index_format.MAX_BYTES)
+
+
+def _read_weight_map(file: int) -> dict[str, str]:
+    weight_map: dict[str, str] = field(_read_json(file), "weight_map", dict)
     checked_paths = set()
     for name, path in weight_map.items():
         if type(path) is str and path in checked_paths:
@@ -102,7 +105,10 @@ class PretrainedReader(Reader):
         self._offsets: dict[str, int] = {}
         self._weight_map: dict[str, str] = {}
         if names[0].endswith(".json"):
-            identity = self._add_indexed(names[0], wanted)
+            with self._parsing(names[0]) as file:
+                self._weight_map = _read_weight_map(file)
+            self._add_indexed(wanted)
+            identity = json.dumps(self._weight_map, sort_keys=True)
         else:
             identity = self._add_files(names)
         self.index = self.index._replace(sha256=hashlib.sha256(identity.encode()).hexdigest())
@@ -110,8 +116,20 @@ class PretrainedReader(Reader):
     def hold(self, files: Collection[str]) -> None:
         self.check_files(files)
 
-    def list_names(self) -> Iterable[str]:
+    def list_names(self) -> Collection[str]:
         return self._weight_map or self.index.tensors
+
+    def add_tied(self, wanted: Container[str]) -> None:
+        """A last pipeline stage has the head, and no embedding to which it could be tied."""
+        if _HEAD not in wanted or _HEAD in self.index.tensors:
+            return
+        if _EMBEDDING in self.list_names() and os.path.exists(self._path(_CONFIG)):
+            with self._parsing(_CONFIG) as file:
+                is_tied = _read_json(file).get("tie_word_embeddings") is True
+            if is_tied:
+                self._add_indexed([_EMBEDDING])
+                self.index.tensors[_HEAD] = self.index.tensors[_EMBEDDING]
+                self._offsets[_HEAD] = self._offsets[_EMBEDDING]
 
     def is_outdated(self) -> bool:
         try:
@@ -131,7 +149,7 @@ class PretrainedReader(Reader):
 
     def _require_version(self, name: str, status: os.stat_result) -> None:
         if self._versions.setdefault(name, _version_of(status)) != _version_of(status):
-            raise unusable(self._path(name), _CHANGED)
+            raise unusable(self._path(name), "it changed while it was being read")
 
     def _open_file(self, name: str) -> int:
         path = self._path(name)
@@ -172,7 +190,7 @@ class PretrainedReader(Reader):
         for name in names:
             dtype, shape, self._offsets[name], _ = header.tensors[name]
             if (dtype, shape) not in known:
-                whole = Part(file, Region.of_box((0,) * len(shape), shape))
+                whole = SavedPart(file, Region.of_box((0,) * len(shape), shape))
                 known[dtype, shape] = Tensor(dtype, shape, [whole])
             self.index.tensors[name] = known[dtype, shape]
 
@@ -190,20 +208,17 @@ class PretrainedReader(Reader):
             self.index = self.index._replace(extra=_read_extra(header))
         return "".join(each.header_sha256 for each in self.index.files.values())
 
-    def _add_indexed(self, index: str, wanted: Iterable[str]) -> str:
-        with self._parsing(index) as descriptor:
-            self._weight_map = _read_weight_map(descriptor)
+    def _add_indexed(self, wanted: Iterable[str]) -> None:
         by_file: dict[str, list[str]] = {}
         for name in filter(self._weight_map.__contains__, wanted):
             by_file.setdefault(self._weight_map[name], []).append(name)
         for file, names in by_file.items():
             header = self._read_file(file)
             if lacking := [name for name in names if name not in header.tensors]:
-                raise unusable(self._path(file), f"it lacks {lacking[0]!r}, which {index!r} lists")
+                raise unusable(self._path(file), f"it lacks {lacking[0]!r}, which the index lists")
             self._add_tensors(file, header, names)
-        return json.dumps(self._weight_map, sort_keys=True)
 
-    def _locate_in_file(self, file_name: str, wanted: list[tuple[Selection, Part]]) -> None:
+    def _locate_in_file(self, file_name: str, wanted: list[tuple[Selection, SavedPart]]) -> None:
         for selection, part in wanted:
             offsets = array("q", map(self._offsets.__getitem__, selection.names))
             selection.located.append(Located(part, offsets.tobytes(), b""))

@@ -9,7 +9,7 @@ import os
 import stat
 from array import array
 from binascii import a2b_base64
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from orthostrat import _core
@@ -17,8 +17,8 @@ from orthostrat._checkpoint import index as index_format
 from orthostrat._checkpoint.index import (
     File,
     Index,
-    Part,
     Region,
+    SavedPart,
     save_id_of,
     stopped_name,
     temporary_index_name,
@@ -130,7 +130,7 @@ def is_being_read(folder: str, files: Collection[str]) -> bool:
 class Located(NamedTuple):
     """Where one part lies of each of a selection's tensors, packed as C reads it."""
 
-    part: Part
+    part: SavedPart
     offsets: bytes
     checksums: bytes
     """Empty if the file has none."""
@@ -147,7 +147,7 @@ class Selection(NamedTuple):
     names: Sequence[str]
     dtype: str
     wanted: Region
-    parts: list[Part]
+    parts: list[SavedPart]
     """The saved parts that intersect the region."""
     located: list[Located]
     """Filled by `Reader.locate`."""
@@ -203,8 +203,11 @@ class Reader:
                 fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         self.check_files(files)
 
-    def list_names(self) -> Iterable[str]:
+    def list_names(self) -> Collection[str]:
         return self.index.tensors
+
+    def add_tied(self, wanted: Container[str]) -> None:
+        """Adds to the index the wanted names that the source declares to be tied to its own."""
 
     def is_outdated(self) -> bool:
         """Whether the path leads to other content by now, which is worth another attempt."""
@@ -223,7 +226,7 @@ class Reader:
 
     def locate(self, selections: Iterable[Selection]) -> None:
         """Finds the selections' parts in their files. It holds one file's header at a time."""
-        by_file: dict[str, list[tuple[Selection, Part]]] = {}
+        by_file: dict[str, list[tuple[Selection, SavedPart]]] = {}
         for selection in selections:
             for part in selection.parts:
                 by_file.setdefault(part.file, []).append((selection, part))
@@ -297,7 +300,7 @@ class Reader:
             raise ValueError("its header does not match its checksum")
         return len(text), checked(json.loads(text[LENGTH_BYTES:]), dict, "its header")
 
-    def _locate_in_file(self, file_name: str, wanted: list[tuple[Selection, Part]]) -> None:
+    def _locate_in_file(self, file_name: str, wanted: list[tuple[Selection, SavedPart]]) -> None:
         file, expected = self._file(file_name), self.index.files[file_name]
         path, name = self._path(file_name), wanted[0][0].names[0]
         try:

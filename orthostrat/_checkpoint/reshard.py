@@ -1,7 +1,6 @@
 """`Reshard`: checks that two layouts describe the same tensors. csrc/checkpoint/reshard plans."""
 
 import contextlib
-import difflib
 import itertools
 import threading
 from collections import Counter
@@ -10,7 +9,14 @@ from typing import Any, NamedTuple
 
 from orthostrat import _core
 from orthostrat._checkpoint.channels import CallIdentity
-from orthostrat._checkpoint.entries import Entry, drop_tied, find_ties, read_entries, require_type
+from orthostrat._checkpoint.entries import (
+    Entry,
+    drop_tied,
+    find_ties,
+    read_entries,
+    require_type,
+    suggest_name,
+)
 from orthostrat._checkpoint.participants import Participants
 from orthostrat._checkpoint.parts import Family, HeldPart, find_family, share_holdings
 from orthostrat._checkpoint.safetensors import TYPES
@@ -63,8 +69,7 @@ def _find_copies(targets: Mapping[str, Entry], sources: Collection[str]) -> list
 def _require_sources(targets: dict[str, Entry], sources: Collection[str]) -> None:
     for name in drop_tied(targets, sources):
         if name not in sources:
-            near = difflib.get_close_matches(name, sources, 1)
-            hint = f"; the nearest name is {near[0]!r}" if near else ""
+            hint = suggest_name(name, sources)
             raise CheckpointError(f"the target wants {name!r}, which the source lacks{hint}")
 
 

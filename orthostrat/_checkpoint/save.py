@@ -16,7 +16,7 @@ from orthostrat._checkpoint import background
 from orthostrat._checkpoint import folder as folders
 from orthostrat._checkpoint.entries import Entry, read_entries
 from orthostrat._checkpoint.fingerprints import Fingerprints
-from orthostrat._checkpoint.index import Index, Part, Region, Tensor, temporary_index_name
+from orthostrat._checkpoint.index import Index, Region, SavedPart, Tensor, temporary_index_name
 from orthostrat._checkpoint.participants import CheckpointMismatchError, Participants
 from orthostrat._checkpoint.parts import (
     Batch,
@@ -224,10 +224,10 @@ class _Save:
         return [written for written, _ in files]
 
     def _make_index(self) -> Index:
-        spans: list[list[tuple[int, int, Part]]] = [[] for _ in self._families]
+        spans: list[list[tuple[int, int, SavedPart]]] = [[] for _ in self._families]
         for file, _, batches in self._written:
             for number, begin, end, region in batches:
-                spans[number].append((begin, end, Part(file, region)))
+                spans[number].append((begin, end, SavedPart(file, region)))
         tensors: dict[str, Tensor] = {}
         for (names, tensor, _), own in zip(self._families, spans, strict=True):
             # Between two bounds, the tensors have their parts in the same files.

@@ -127,6 +127,24 @@ def test_the_hugging_face_cache_links_to_blobs(is_shared, inner, tmp_path):
     assert_holds(snapshot / SECOND, {"norm": ARRAYS["norm"]})
 
 
+@pytest.mark.parametrize("has_index", [False, True])
+def test_a_head_gets_the_embedding_only_if_the_config_ties_them(has_index, tmp_path):
+    name, embedding = "model.embed_tokens.weight", noise((5, 3))
+    save_file({name: embedding}, tmp_path / FIRST)
+    if has_index:
+        (tmp_path / LIST).write_text(json.dumps({"weight_map": {name: FIRST}}))
+    for config in (None, {}, {"tie_word_embeddings": False}):
+        if config is not None:
+            (tmp_path / "config.json").write_text(json.dumps(config))
+        with pytest.raises(CheckpointError, match=r"has no tensor 'lm_head\.weight'"):
+            assert_holds(tmp_path, {"lm_head.weight": embedding})
+    (tmp_path / "config.json").write_text('{"tie_word_embeddings": true}')
+    assert_holds(tmp_path, {"lm_head.weight": embedding})
+    assert_holds(tmp_path, {name: embedding, "lm_head.weight": embedding})
+    save_file({"lm_head.weight": (own := noise((5, 3), seed=1)), name: embedding}, tmp_path / ONE)
+    assert_holds(tmp_path, {"lm_head.weight": own})
+
+
 def test_any_box_of_a_file_is_loaded(tmp_path):
     rng, shapes = random.Random(0), [(3, 150_001), (40, 3, 2100), (2000, 70), (7,), ()]
     wholes = {str(n): noise(shape, seed=n) for n, shape in enumerate(shapes)}
@@ -172,7 +190,7 @@ def rewrite_header(path, edit):
         (lambda h: json.dumps(h).replace("empty", "norm").encode(), "'norm' appears twice"),
         (lambda h: h.update(__metadata__=[1]), "'__metadata__' must be an object"),
         (lambda h: h.update(norm=None), "tensor 'norm' must be an object"),
-        (lambda h: h.update(other=h.pop("norm")), f"lacks 'norm', which '{LIST}' lists"),
+        (lambda h: h.update(other=h.pop("norm")), "lacks 'norm', which the index lists"),
         (lambda h: h.update(twin=h["norm"]), "'norm' and 'twin' overlap"),
         (lambda h: h["norm"].pop("shape"), "'shape' of tensor 'norm' is missing"),
         (lambda h: h["norm"].update(dtype="F31"), "'norm' is the unknown 'F31'"),
