@@ -73,13 +73,18 @@ static uint32_t sum_by_table(const char *data, size_t bytes)
 #endif
 
 #ifdef HAS_CRC
-/* The instruction takes three cycles but can start in each, so blocks go side by side. */
+/* The instruction takes three cycles but can start in each, so blocks go side by side. The
+ * processor's own prefetching stops at the end of each page. */
 WITH_CRC static void sum_four_blocks(const char *data, uint32_t *sums)
 {
     uint64_t crcs[4] = {UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX};
-    for (size_t at = 0; at < OST_CHECKSUM_BLOCK; at += 8)
-        for (size_t i = 0; i < 4; i++)
-            crcs[i] = ADD_WORD(crcs[i], word_at(data + i * OST_CHECKSUM_BLOCK + at));
+    for (size_t line = 0; line < OST_CHECKSUM_BLOCK; line += 64) {
+        for (size_t i = 4; i < 8; i++)
+            __builtin_prefetch(data + i * OST_CHECKSUM_BLOCK + line);
+        for (size_t at = line; at < line + 64; at += 8)
+            for (size_t i = 0; i < 4; i++)
+                crcs[i] = ADD_WORD(crcs[i], word_at(data + i * OST_CHECKSUM_BLOCK + at));
+    }
     for (size_t i = 0; i < 4; i++)
         sums[i] = ~(uint32_t)crcs[i];
 }

@@ -6,6 +6,7 @@
 #include "checkpoint/strided.h"
 #include "device/device.h"
 #include "op/convert.h"
+#include "op/copying.h"
 #include "python/errors.h"
 #include "python/tensor/view.h"
 
@@ -145,6 +146,10 @@ static int getbuffer(PyObject *object, Py_buffer *view, int flags)
                              flags);
 }
 
+/* Plain memory can be read where it lies, so a copy of this much is for later, not for the caches.
+ */
+enum { SNAPSHOT_BYTES = 64 << 10 };
+
 static PyObject *read_or_write(const tensor_bytes *self, PyObject *args, bool is_write)
 {
     Py_ssize_t start;
@@ -158,6 +163,11 @@ static PyObject *read_or_write(const tensor_bytes *self, PyObject *args, bool is
         (is_write && !self->is_written)) {
         status =
             ost_fail(&error, OST_ERR_VALUE, "the tensor has no such range of elements to copy");
+    } else if (!is_write && is_plain(self) && packed.len >= SNAPSHOT_BYTES) {
+        PyThreadState *saved = PyEval_SaveThread();
+        ost_copy_past_caches(packed.buf, self->data + (size_t)start * size, count * size);
+        PyEval_RestoreThread(saved);
+        status = OST_OK;
     } else {
         const ost_tensor tensor = tensor_of(self);
         const ost_packed range = {(size_t)start, (size_t)start + count, packed.buf};

@@ -191,28 +191,29 @@ def clip_grad_norm_(
     clips the reduced gradients that the next `step()` uses.
     """
     optimizers = _list_optimizers(optimizer)
-    with Participants(strategy, "clip_grad_norm_", runs_alone_if_dry=True) as participants:
-        pieces = {}
-        for each in optimizers:
-            each._reduce()
-            pieces |= each._piece_of()
-        gradients: dict[str, Gradient] = {}
-        failure = None
-        try:
-            max_norm = float(max_norm)
-            gradients = read_gradients(parameters, participants.layout, pieces)
-        except (TypeError, ValueError) as error:
-            failure = error  # Planning raises it on every rank.
-        if len(participants.ranks) == participants.layout.size:
-            key = "clip_grad_norm_", *participants.ranks
-            plans = _job.checkpoint_channels().setdefault(key, _Plans())
-            if (squares := plans.sum_squares(None if failure else gradients)) is None:
+    participants = Participants(strategy, "clip_grad_norm_", runs_alone_if_dry=True)
+    pieces = {}
+    for each in optimizers:
+        each._reduce()
+        pieces |= each._piece_of()
+    gradients: dict[str, Gradient] = {}
+    failure = None
+    try:
+        max_norm = float(max_norm)
+        gradients = read_gradients(parameters, participants.layout, pieces)
+    except (TypeError, ValueError) as error:
+        failure = error  # Planning raises it on every rank.
+    if len(participants.ranks) == participants.layout.size:
+        key = "clip_grad_norm_", *participants.ranks
+        plans = _job.checkpoint_channels().setdefault(key, _Plans())
+        if (squares := plans.sum_squares(None if failure else gradients)) is None:
+            with participants:
                 squares = plans.add(participants, failure or gradients, max_norm)
-        elif failure:
-            raise failure
-        else:  # A rank of a dry job has no peers to plan with.
-            own = (each.values for each in distinct(gradients.values()))
-            squares = norms.sum_squares((each for each in own if each is not None), _CPU)
+    elif failure:
+        raise failure
+    else:  # A rank of a dry job has no peers to plan with.
+        own = (each.values for each in distinct(gradients.values()))
+        squares = norms.sum_squares((each for each in own if each is not None), _CPU)
     norm: Tensor = squares.sqrt()
     norms.clip((t for each in distinct(gradients.values()) for t in each.scaled), max_norm, norm)
     for each in optimizers:
