@@ -60,8 +60,7 @@ bool ost_strided_may_overlap(const ost_tensor *a, const ost_tensor *b)
     if (a->device != b->device || distance >= one.bytes || -distance >= other.bytes)
         return false;
     /* Both repeat with the longest step, so it is enough to compare them within one period. */
-    while (one.pitch || other.pitch) {
-        const int64_t period = one.pitch > other.pitch ? one.pitch : other.pitch;
+    for (int64_t period; (period = one.pitch > other.pitch ? one.pitch : other.pitch) > 0;) {
         one = extent_below(a, period);
         other = extent_below(b, period);
         distance = (distance % period + period) % period;

@@ -179,8 +179,7 @@ class Reshard:
         try:
             with Participants(self._everyone, "Reshard.run") as participants:
                 participants.require_same(participants.share(prepare), "ran different Reshards")
-            assert self._transfers
-            self._transfers.run(tensors[0], tensors[1], self._group)
+            self._copy(tensors)
         finally:
             if is_free:
                 self._lock.release()
@@ -204,6 +203,10 @@ class Reshard:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self.close()
+
+    def _copy(self, tensors: list[tuple[Any, ...]]) -> None:
+        assert self._transfers
+        self._transfers.run(tensors[0], tensors[1], self._group)
 
     def _read(self, side: int) -> dict[str, Entry]:
         layout, given = self._layouts[side], self._given[side]

@@ -154,14 +154,15 @@ def test_large_tensors_take_little_scratch(backend):
     source = {"w": (backend.tensor(rows) if backend.on_device else rows, ROWS)}
     columns = np.ones((side, side // 2), "uint32")
     target = {"w": (backend.tensor(columns) if backend.on_device else columns, COLUMNS)}
-    orthostrat.get_group().all_reduce(backend.tensor([1]))
+    # The stand-in keeps copies of messages in CPU memory, so there only the device's counts.
+    used = (lambda: standin.counters()["bytes_allocated"]) if backend.on_device else peak_bytes
     with open("/proc/self/clear_refs", "w") as file:
         file.write("5")
-    before = peak_bytes()
+    before = used()
     with Reshard(source, layout, target, layout) as reshard:
         reshard.run()
         assert reshard.received_bytes > 64 * MIB
-        assert peak_bytes() - before < 64 * MIB  # The stand-in's devices are memory too.
+        assert 0 < used() - before < 64 * MIB
     found = backend.numpy(target["w"][0]) if backend.on_device else columns
     found -= np.arange(side, dtype="uint32")[:, None] * side
     assert (found == np.arange(side // 2) + rank * side // 2).all()

@@ -136,7 +136,7 @@ def test_a_run_is_refused_if_a_tensor_has_changed_its_form():
     rank = orthostrat.get_rank()
     given, sound, tied = Part(np.ones(2), (2 * rank,), (6,)), np.zeros(6), np.zeros(6)
     twin = Part(tied, (0,), (6,))
-    source, target = {"sound": given, "w": given}, {"sound": sound, "w": tied, "twin": twin}
+    source, target = {"sound": given, "w": given}, {"sound": sound, "twin": twin}
     target["w"] = Part(tied, (0,), (6,))
     with Reshard(source, TP, target, TP) as reshard:
         for part, tensor, kind, text in [
@@ -171,14 +171,6 @@ def test_ranks_that_make_different_calls_are_told(tmp_path):
     assert found[1].all()
 
 
-class DiesInTheRun:
-    def __init__(self, transfers):
-        self.check = transfers.check
-
-    def run(self, *arguments):
-        die()
-
-
 @on_backends(3, only=["shm", "standin"], may_die=[1])
 def test_a_rank_that_dies_in_a_run_is_named(backend):
     source = {"w": (backend.tensor(np.ones(2)), ("tp",))}
@@ -186,7 +178,7 @@ def test_a_rank_that_dies_in_a_run_is_named(backend):
         reshard.run()
         sync_ranks()
         if orthostrat.get_rank() == 1:
-            reshard._transfers = DiesInTheRun(reshard._transfers)
+            reshard._copy = lambda tensors: die()
         with pytest.raises(PeerLostError) as caught:
             reshard.run()
     assert caught.value.culprits == [1]

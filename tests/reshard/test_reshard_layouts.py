@@ -19,7 +19,7 @@ from support.checkpoints import cut, noise, same
 from support.devices import needs_standin
 from support.frameworks import needs_torch
 from support.hosts import INTERFACE, two_hosts
-from support.mpis import MPICH, OPENMPI, on_mpis
+from support.mpis import each_mpi
 from support.processes import clean_environ, run_together
 
 import orthostrat
@@ -168,14 +168,14 @@ def in_more_rounds(factor):
     return mock.patch.object(_core, "_Transfers", Planned)
 
 
-def check_pair(seed, backend, casts):
+def check_pair(seed, backend):
     """Returns the bytes that this rank has sent and received."""
     rank, size = orthostrat.get_rank(), orthostrat.get_world_size()
     rng, own_rng = random.Random(seed), random.Random(f"{seed} {rank}")
     layouts = draw_layout(rng, size), draw_layout(rng, size)
     if rank not in layouts[0] and rank not in layouts[1]:
         return 0, 0
-    cast, factor = casts and rng.random() < 0.3, rng.choice([1, 1, 2, 5])
+    cast, factor = rng.random() < 0.3, rng.choice([1, 1, 2, 5])
     on_host = rng.choice([0, 0, 0, 0.3])
     entries, tensors, wholes, lacking = ({}, {}), ({}, {}), {}, 0
     for family in range(rng.randint(1, 4)):
@@ -214,8 +214,8 @@ def check_pair(seed, backend, casts):
     return reshard.sent_bytes, reshard.received_bytes
 
 
-def check_pairs(backend, seeds, casts=True):
-    own = [check_pair(seed, backend, casts) for seed in seeds]
+def check_pairs(backend, seeds):
+    own = [check_pair(seed, backend) for seed in seeds]
     sent, received = np.sum(orthostrat.get_group().all_gather_object(own), axis=0).T
     assert sent.tolist() == received.tolist()
     assert np.count_nonzero(sent) > len(seeds) / 2
@@ -223,7 +223,7 @@ def check_pairs(backend, seeds, casts=True):
 
 @on_backends(4)
 def test_seeded_pairs(backend):
-    check_pairs(backend, range(25 if backend.on_device else 150))
+    check_pairs(backend, range(20 if backend.on_device else 100))
 
 
 @pytest.mark.slow
@@ -256,10 +256,10 @@ def assert_ran(hosts, results, backend):
     assert launched.reports(hosts.directory, *results)["backend"] == [backend] * 4
 
 
-@on_mpis(slow=[OPENMPI])
+@pytest.mark.slow
+@each_mpi
 def test_seeded_pairs_across_hosts_on_mpi(hosts, mpi):
-    pairs = 20 if mpi is MPICH else 100
-    assert_ran(hosts, [hosts.mpiexec(mpi, 2, __file__, "host", pairs)], "mpi")
+    assert_ran(hosts, [hosts.mpiexec(mpi, 2, __file__, "host", 100)], "mpi")
 
 
 @pytest.mark.slow

@@ -28,7 +28,8 @@ Streams. None of this leaves a context current, so the code under test must set 
 
 Inspecting and injecting faults:
     violations(), take_violations()     the broken rules, as lines; the second also clears them
-    counters()                  a Counter of calls by symbol, "communicators_made", and the live
+    counters()                  a Counter of calls by symbol, "communicators_made", the sum of
+                                "bytes_allocated" on devices so far, and the live
                                 "communicators", "streams", "events", "allocations", "graphs",
                                 "host_allocations" and "contexts" (retains),
                                 leaving out this package's own live objects

@@ -127,7 +127,7 @@ typedef struct {
 static void view_memory(const ost_local_tensor *local, ost_tensor *view)
 {
     view_box(local, NULL, local->dims, view);
-    if (view->count == (size_t)(local->last - local->first))
+    if (view->ndim != 1 || view->count == (size_t)(local->last - local->first))
         return;
     view->data += local->first * view->steps[0];
     view->dims[0] = local->last - local->first;

@@ -194,6 +194,7 @@ static CUresult allocate(const char *call, size_t size, CUdeviceptr *pointer)
     arena_used += padded;
     STANDIN_PUSH(live, fresh);
     standin_count("allocations", 1);
+    standin_count("bytes_allocated", (long)size);
     *pointer = fresh->address;
     return CUDA_SUCCESS;
 }
