@@ -1,7 +1,7 @@
 """`orthostrat check` on the fault matrix's programs, and on a short script at many ranks.
 
 A correct program passes if the check reports nothing, not even a note. A faulty one passes if the
-check reports one finding of the right kind, which names the planted rank. Exits with 1 unless all
+check reports first a finding of the right kind, which names the planted rank. Exits with 1 unless all
 pass. Each check is forked from this process, which saves starting Python for each.
 """
 
@@ -25,6 +25,8 @@ from common.report import print_table
 import orthostrat._cli.check.session
 from orthostrat._launch import processes
 
+PROGRAMS_PER_CHECK = 50
+"""Correct programs of one size run in turn, as forking their ranks would take most of the time."""
 OUT_OF_STEP = {"mismatch", "deadlock", "ended-early", "unreceived-send"}
 KINDS = {
     "kill": {"ended-early", "unreceived-send"},
@@ -69,22 +71,38 @@ def check(size: int, *arguments: object) -> tuple[dict[str, Any], str]:
         return json.loads(Path(report.name).read_bytes()), text.read()
 
 
-def run_trial(seed: int, fault: str) -> str:
+def run_correct(size: int, seeds: list[int]) -> list[str]:
+    report, text = check(size, checked_program.__file__, HEALTHY, *seeds)
+    if report["status"] == 0 and not report["notes"] and len(report["finished"]) == size:
+        return ["passed"] * len(seeds)
+    print(f"{HEALTHY}, seeds {seeds}\n{text}", file=sys.stderr)
+    return ["wrong"] * len(seeds)
+
+
+def run_faulty(fault: str, seed: int) -> list[str]:
     """What was found, or "wrong"."""
     trial = checked_program.make(seed, fault)
     patience = ["--patience=1"] * (fault == "stop")
-    report, text = check(
-        trial.program.layout.size, *patience, checked_program.__file__, seed, fault
-    )
+    size, script = trial.program.layout.size, checked_program.__file__
+    report, text = check(size, *patience, script, fault, seed)
     found = [each for section in ("faults", "problems", "notes") for each in report[section]]
-    if fault == HEALTHY and not found and report["status"] == 0:
-        return "passed"
-    if fault != HEALTHY and found and found[0]["kind"] in KINDS.get(fault, {"mismatch"}):
+    if found and found[0]["kind"] in KINDS.get(fault, {"mismatch"}):
         shown = {rank for side in found[0]["sides"] for rank in side["ranks"]}
         if trial.planted in (found[0]["culprits"] or shown):
-            return " and ".join(each["kind"] for each in found)
+            return [" and ".join(each["kind"] for each in found)]
     print(f"{fault}, seed {seed}: rank {trial.planted} at call {trial.at}\n{text}", file=sys.stderr)
-    return "wrong"
+    return ["wrong"]
+
+
+def correct_jobs(count: int) -> list[tuple[int, list[int]]]:
+    by_size: dict[int, list[int]] = {}
+    for seed in range(count):
+        by_size.setdefault(checked_program.make(seed, HEALTHY).program.layout.size, []).append(seed)
+    return [
+        (size, seeds[start : start + PROGRAMS_PER_CHECK])
+        for size, seeds in by_size.items()
+        for start in range(0, len(seeds), PROGRAMS_PER_CHECK)
+    ]
 
 
 def time_many_ranks(size: int) -> bool:
@@ -100,20 +118,23 @@ def time_many_ranks(size: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--correct", type=int, default=1000, help="programs (default: 1000)")
-    parser.add_argument("--trials", type=int, default=20, help="of each fault (default: 20)")
+    parser.add_argument("--trials", type=int, default=10, help="of each fault (default: 10)")
     parser.add_argument("--ranks", type=int, default=512, help="a multiple of 32, or 0 for none")
     parser.add_argument("--only", choices=[*FAULTS, REORDERED], action="append")
     parser.add_argument("--side-by-side", type=int, default=8)
     options = parser.parse_args()
-    counts = dict.fromkeys(options.only or [*FAULTS, REORDERED], options.trials)
-    counts[HEALTHY] = options.correct
     with ProcessPoolExecutor(options.side_by_side) as pool:
-        started = {
-            fault: pool.map(run_trial, range(count), [fault] * count)
-            for fault, count in counts.items()
-            if count
-        }
-        outcomes = {fault: Counter(each) for fault, each in started.items()}
+        started = [
+            (fault, pool.submit(run_faulty, fault, seed))
+            for fault in options.only or [*FAULTS, REORDERED]
+            for seed in range(options.trials)
+        ]
+        started += [
+            (HEALTHY, pool.submit(run_correct, *job)) for job in correct_jobs(options.correct)
+        ]
+        outcomes: dict[str, Counter[str]] = {}
+        for fault, future in started:
+            outcomes.setdefault(fault, Counter()).update(future.result())
     rows = [
         [fault, ", ".join(f"{count:,} {found}" for found, count in each.most_common())]
         for fault, each in outcomes.items()

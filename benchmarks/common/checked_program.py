@@ -1,4 +1,4 @@
-"""A script for `orthostrat check`: the fault matrix's trial with a given seed and fault."""
+"""A script for `orthostrat check`: the fault matrix's trials with a given fault and seeds."""
 
 import os
 import random
@@ -34,8 +34,8 @@ def make(seed: int, fault: str) -> Trial:
     return replace(trial, fault=fault, program=program, faulty=overlapped(trial.faulty))
 
 
-def main(seed: str, fault: str) -> None:
-    trial, rank = make(int(seed), fault), orthostrat.get_rank()
+def run(seed: int, fault: str) -> None:
+    trial, rank = make(seed, fault), orthostrat.get_rank()
 
     def before(call: Call) -> None:
         if rank != trial.planted or call.number != trial.at:
@@ -52,4 +52,6 @@ def main(seed: str, fault: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    for seed in sys.argv[2:]:
+        run(int(seed), sys.argv[1])
+        orthostrat.shutdown()  # The next program has a job and a strategy of its own.

@@ -13,13 +13,6 @@ _PLAIN = {"precision": "bf16", "recompute": "none", "interleave": 1, "sequence_p
 _UNSHARDED = {"sharding": 1, "sharding_stage": 1}
 
 
-def format_bytes(size: int) -> str:
-    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
-        if size >= unit:
-            return f"{size / unit:,.1f} {name}"
-    return f"{size} B"
-
-
 def degrees_of(chosen: Plan) -> dict[str, int]:
     """cp lies just inside dp, and is an axis only above 1."""
     degrees = {}

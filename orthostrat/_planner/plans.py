@@ -16,10 +16,10 @@ from orthostrat._planner.formatting import (
     degrees_of,
     expert_degrees_of,
     format_axes,
-    format_bytes,
     format_settings,
 )
 from orthostrat._planner.model import Model
+from orthostrat._text import format_bytes
 
 SEARCHES = ("dynamic_programming", "recursive_programming")
 

@@ -11,12 +11,11 @@ from orthostrat._planner.formatting import (
     degrees_of,
     expert_degrees_of,
     format_axes,
-    format_bytes,
     format_degrees,
     format_stages,
 )
 from orthostrat._planner.plans import Plan
-from orthostrat._text import column_widths, counted, format_row
+from orthostrat._text import column_widths, counted, format_bytes, format_row
 
 _FORMAT, _VERSION = "orthostrat-plan", 1
 _WIDTH = 100

@@ -18,7 +18,7 @@ AT_ONCE += [f"wrong {what}" for what in ("size", "type", "root", "reduction")]
 @pytest.mark.parametrize(
     "options",
     [
-        ["--correct=10", "--trials=1", "--ranks=0", *(f"--only={each}" for each in AT_ONCE)],
+        ["--correct=20", "--trials=1", "--ranks=0", *(f"--only={each}" for each in AT_ONCE)],
         pytest.param(["--correct=50", "--trials=3", "--ranks=64"], marks=slow),
     ],
     ids=["short", "longer"],
@@ -43,14 +43,21 @@ def test_survivors_that_regroup_are_a_note(tmp_path):
         ("train_sharded", "numpy", "--save run --stop 5"),
         ("train_torch", "torch", ""),
         ("train_moe", "torch", ""),
-        ("train_paddle", "paddle", ""),
     ],
 )
 def test_the_examples_raise_no_alarm(tmp_path, name, needs, options):
     if not importlib.util.find_spec(needs):
         pytest.skip(f"needs {needs}")
-    size, script = 4 if needs == "paddle" else 8, ROOT / f"examples/{name}.py"
-    check_file(tmp_path, size, "--calls=400", script, *options.split()).assert_clean()
+    script = ROOT / f"examples/{name}.py"
+    check_file(tmp_path, 8, "--calls=400", script, *options.split()).assert_clean()
+
+
+@slow
+@pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="needs Paddle")
+def test_a_script_on_paddles_own_groups_runs_but_does_not_pass_unseen(tmp_path):
+    checked = check_file(tmp_path, 2, ROOT / "examples/train_paddle.py")
+    checked.only(2, "no-calls")
+    assert checked.report["finished"] == [0, 1]
 
 
 def test_the_docs_show_what_is_printed(tmp_path):

@@ -47,7 +47,8 @@ def find_mismatches(trace: Trace) -> Iterator[Finding]:
         calls = _as_members_made_it(trace, failures)
         is_transfer = bool(calls) and calls[0].site.is_transfer
         which = "A send and its receive do" if is_transfer else "The members' calls do"
-        finding = _start("mismatch", f"{which} not match.", failures)
+        summary = f"{which} not match." if calls else "The ranks disagree."
+        finding = _start("mismatch", summary, failures)
         finding.culprits = set(failures[0].culprits)
         for call in calls:
             finding.add(call.launch.rank, step_of(trace, "calling", call), peers=peers_of(call))

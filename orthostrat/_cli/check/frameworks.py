@@ -84,6 +84,18 @@ def may_use_torch(names: list[str]) -> bool:
     return (is_named or is_likely) and importlib.util.find_spec("torch") is not None
 
 
+def paddle_variables(environ: dict[str, str]) -> dict[str, str]:
+    """What Paddle's launcher would add to a rank's environment on CPUs."""
+    master = f"{environ['MASTER_ADDR']}:{environ['MASTER_PORT']}"
+    return {
+        "PADDLE_TRAINER_ID": environ["RANK"],
+        "PADDLE_TRAINERS_NUM": environ["WORLD_SIZE"],
+        "PADDLE_MASTER": master,
+        "PADDLE_CURRENT_ENDPOINT": master,
+        "PADDLE_DISTRI_BACKEND": "gloo",
+    }
+
+
 def preload(names: list[str], source: bytes) -> None:
     """What cannot be imported is left for the ranks, whose traceback then names the line."""
     with warnings.catch_warnings():

@@ -8,14 +8,12 @@ batch are one launch. If calls remain that can never run, the ranks' orders cont
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 from orthostrat._cli.check.findings import Finding, Step, fold, peers_of, step_of
 from orthostrat._cli.check.trace import Call, Key, Launch, Trace
 
 _Queue = deque[dict[Key, Call]]
-
-# The library's own, which carry no tensors of the user's.
-_HOST_CHANNELS = ("checkpoint", "orthostrat.host")
 
 
 def _device_test(trace: Trace) -> Callable[[Call], bool]:
@@ -24,8 +22,7 @@ def _device_test(trace: Trace) -> Callable[[Call], bool]:
     def may_be_on_device(call: Call) -> bool:
         site = call.site
         is_torchs_barrier = site.method == "barrier" and site.channel.startswith("torch/")
-        is_on_host = site.is_host_only and not is_torchs_barrier
-        return not is_on_host and not site.channel.startswith(_HOST_CHANNELS)
+        return is_torchs_barrier or not site.is_host_only
 
     def is_on_device(call: Call) -> bool:
         origin = trace.ranks[call.launch.rank].origins.get(call.site.group)
@@ -64,28 +61,21 @@ def _drain(queues: list[_Queue]) -> list[_Queue]:
     return [queue for queue in queues if queue]
 
 
+def _find_later(queue: _Queue, keys: set[Key]) -> Call | None:
+    later = (call for calls in islice(queue, 1, None) for call in calls.values())
+    return next((call for call in later if call.key in keys), None)
+
+
 def _find_contradiction(queues: list[_Queue]) -> list[tuple[Call, Call]]:
     """For each thread in a cycle, the call that it launches first, and a later one."""
     stuck = _drain(queues)
     while True:
-        # A queue that holds up no other merely waits for the cycle.
         fronts = {key for queue in stuck for key in queue[0]}
-        awaited = [
-            next(
-                (
-                    call
-                    for calls in list(queue)[1:]
-                    for call in calls.values()
-                    if call.key in fronts
-                ),
-                None,
-            )
-            for queue in stuck
-        ]
-        if all(awaited):
-            pairs = zip(stuck, awaited, strict=True)
-            return [(next(iter(queue[0].values())), later) for queue, later in pairs if later]
-        stuck = [queue for queue, later in zip(stuck, awaited, strict=True) if later]
+        # A queue that holds up no other merely waits for the cycle.
+        holding = [(queue, later) for queue in stuck if (later := _find_later(queue, fronts))]
+        if len(holding) == len(stuck):
+            return [(next(iter(queue[0].values())), later) for queue, later in holding]
+        stuck = [queue for queue, _ in holding]
 
 
 def _describe_order(trace: Trace, pairs: list[tuple[Call, Call]], reason: str) -> Finding:

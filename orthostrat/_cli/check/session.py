@@ -35,14 +35,13 @@ class _RefusalError(Exception):
     """The job cannot be started."""
 
 
-def _prepare(script: list[str], options: argparse.Namespace) -> bool:
+def _prepare(names: list[str], source: bytes, options: argparse.Namespace) -> bool:
     """Imports what the ranks share, and returns whether they can be forked from this process."""
     os.environ.update(run.script_environ(options.size), CUDA_VISIBLE_DEVICES="")
     for name in _IGNORED_VARIABLES:
         os.environ.pop(name, None)
     if options.fake_tensors and not find_spec("torch"):
         raise _RefusalError("--fake-tensors needs torch, which is not installed.")
-    names, source = frameworks.find_imports(script, script_folder(script))
     uses_torch = frameworks.may_use_torch(names)
 
     def require_room(*, forks: bool) -> None:
@@ -62,7 +61,11 @@ def _prepare(script: list[str], options: argparse.Namespace) -> bool:
 
 def _run_job(script: list[str], options: argparse.Namespace) -> Report:
     started_at = time.monotonic()
-    forks = _prepare(script, options)
+    names, source = frameworks.find_imports(script, script_folder(script))
+    forks = _prepare(names, source, options)
+    environments = rank_environments(os.environ, options.size, share_gpu=False)
+    if any(name.partition(".")[0] == "paddle" for name in names):
+        environments = [each | frameworks.paddle_variables(each) for each in environments]
     sys.stdout.flush()
     with tempfile.TemporaryFile("a+b") as journal:
         assignment = Assignment(
@@ -76,7 +79,7 @@ def _run_job(script: list[str], options: argparse.Namespace) -> Report:
         )
         supervisor = CheckSupervisor(assignment, options.patience, forks=forks)
         try:
-            supervisor.run(rank_environments(os.environ, options.size, share_gpu=False))
+            supervisor.run(environments)
         except OSError as error:
             started = len(supervisor.ranks)
             raise _RefusalError(f"Only {started:,} of the ranks could start: {error}") from None
