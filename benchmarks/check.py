@@ -1,7 +1,7 @@
 """`orthostrat check` on the fault matrix's programs, and on a short script at many ranks.
 
 A correct program passes if the check reports nothing, not even a note. A faulty one passes if the
-check reports first a finding of the right kind, which names the planted rank. Exits with 1 unless all
+check's first finding is of the right kind, and names the planted rank. Exits with 1 unless all
 pass. Each check is forked from this process, which saves starting Python for each.
 """
 
