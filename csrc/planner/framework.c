@@ -57,6 +57,8 @@ static const char *torchtitan_objection(const ost_problem *problem, const ost_co
         return "torchtitan needs gradient_fp32_sync";
     if (!problem->model.flash_attention)
         return "torchtitan needs flash_attention";
+    if (problem->model.mtp_layers && config->pp > 1)
+        return "torchtitan's flags cannot place mtp_layers in a pipeline";
     if (config->recompute == OST_RECOMPUTE_SELECTIVE)
         return "torchtitan's selective recomputation is another than the planner's";
     if (problem->model.experts && (config->etp > 1 || config->ep < config->mp))

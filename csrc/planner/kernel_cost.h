@@ -9,20 +9,20 @@ enum { OST_WEIGHT_BYTES = 2, OST_GRADIENT_BYTES = 4, OST_OPTIMIZER_BYTES = 12 };
 
 /* What one micro-batch costs one rank in a module, such as a layer, the embedding or the head.
  * Every field adds up over the module's parts. Counts are of all three passes. */
-#define OST_MODULE_COSTS(X)                                                    \
-    X(forward)                                                                 \
-    X(backward)                                                                \
-    X(recompute)         /* seconds on the device */                           \
-    X(split_seconds)     /* of those, in the matmuls that mp splits */         \
-    X(attention_seconds) /* and in attention itself */                         \
-    X(launches)                                                                \
-    X(all_reduces) /* of the hidden states over mp */                          \
-    X(kv_rings)    /* of the keys and values, or their gradients, over cp */   \
-    X(dispatches)  /* round trips of the tokens to their experts */            \
-    X(parameters)                                                              \
-    X(expert_parameters)                                                       \
-    X(activation_bytes)    /* from the forward pass until the backward pass */ \
-        X(temporary_bytes) /* held by one module and micro-batch at a time */
+#define OST_MODULE_COSTS(X)                                                  \
+    X(forward)                                                               \
+    X(backward)                                                              \
+    X(recompute)         /* seconds on the device */                         \
+    X(split_seconds)     /* of those, in the matmuls that mp splits */       \
+    X(attention_seconds) /* and in attention itself */                       \
+    X(launches)                                                              \
+    X(all_reduces) /* of the hidden states over mp */                        \
+    X(kv_rings)    /* of the keys and values, or their gradients, over cp */ \
+    X(dispatches)  /* round trips of the tokens to their experts */          \
+    X(parameters)                                                            \
+    X(expert_parameters)                                                     \
+    X(activation_bytes) /* from the forward pass until the backward pass */  \
+    X(temporary_bytes)  /* held by one module and micro-batch at a time */
 
 typedef struct {
 #define OST_MODULE_FIELD(name) double name;

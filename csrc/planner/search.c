@@ -88,7 +88,7 @@ static ost_status list_degrees(search *state, ost_error *error)
     return OST_OK;
 }
 
-/* At least as many as the pairs of ep and etp that are tried with any degrees. */
+/* The choices of ep and of etp. They add up, as bounds rule out most of their pairs at once. */
 static double count_expert_layouts(const ost_tuner *tuner)
 {
     const ost_problem *problem = tuner->problem;
@@ -103,7 +103,7 @@ static double count_expert_layouts(const ost_tuner *tuner)
         etps += problem->model.expert_hidden % degree == 0 &&
                 !ost_crosses_hosts(&problem->cluster, degree, 1);
     }
-    return (tuner->fixed.ep == OST_FREE ? eps : 1) * (tuner->fixed.etp == OST_FREE ? etps : 1);
+    return (tuner->fixed.ep == OST_FREE ? eps : 1) + (tuner->fixed.etp == OST_FREE ? etps - 1 : 0);
 }
 
 /* Only sizes with hundreds of divisors come near this limit, at which a search takes some

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _TIED = {"tie_word_embeddings": True}
-_GEMMA = _TIED | {"gated": True, "head_dim": 256}
+_GEMMA = _TIED | {"head_dim": 256}
 _UNGATED = {"gated": False, "use_bias": True}
 _GPT2 = _TIED | _UNGATED | {"learned_positions": True, "resid_pdrop": 0.1}
 _WINDOW_OFF = {"use_sliding_window": False}
@@ -17,16 +17,15 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         name: {}
         for name in (
             *("deepseek_v2", "deepseek_v3", "glm", "glm4", "glm4_moe", "glm4_moe_lite", "granite"),
-            *("granitemoe", "granitemoeshared", "llama", "minimax_m2", "ministral", "ministral3"),
+            *("granitemoe", "granitemoeshared", "llama", "minimax_m2", "ministral3", "bitnet"),
             *("mixtral", "olmo", "olmo2", "olmoe", "phi3", "phimoe", "qwen", "qwen3_vl_text"),
-            *("qwen3_vl_moe_text", "seed_oss", "stablelm"),
+            *("seed_oss", "stablelm"),
         )
     },
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), _WINDOW_OFF),
-    **dict.fromkeys(("cohere", "ernie4_5", "ernie4_5_moe"), _TIED),
+    **dict.fromkeys(("cohere", "ernie4_5", "ernie4_5_moe", "qwen3_vl_moe_text"), _TIED),
     **dict.fromkeys(("gpt2", "gpt_bigcode"), _GPT2),
     **dict.fromkeys(("gpt_neox", "gptj", "phi"), _UNGATED),
-    "bitnet": {"gated": True},
     "cohere2": _TIED | {"sliding_window": 4096, "sliding_window_pattern": 4},
     "gemma": _GEMMA,
     "gemma2": _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2},
@@ -40,6 +39,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "no_rope_layer_interval": 4,
         "n_shared_experts": 1,
     },
+    "ministral": {"sliding_window": 4096},
     "mistral": {"sliding_window": 4096},
     "olmo3": {"sliding_window": 4096, "sliding_window_pattern": 4},
     "opt": _GPT2 | {"resid_pdrop": 0, "dropout": 0.1},
@@ -56,7 +56,8 @@ REQUIRED = {
 }
 
 UNPRICED = {
-    "state-space or convolution layers": r".*mamba.*|.*ssm_.*|state_size|(short_)?conv.*|lru_.*"
+    "state-space or convolution layers": r".*mamba.*|.*ssm_.*|state_size|lru_.*"
+    r"|(short_)?conv(1d)?_(kernel.*|dim|width|L_cache)"
     r"|time_step_.*|hybrid_override_pattern|layers_block_type|block_types",
     "linear attention": r"linear_(attn|conv|head|key|num|value).*|kda_.*|attn_type_list"
     r"|full_attention_interval|layer_group_size",
@@ -76,7 +77,7 @@ UNPRICED_IF_UNREAD = {
 }
 # Keys that may match those patterns, but change only the values that are computed.
 _HARMLESS = (
-    r".*(scal(e|ing)|_eps|norm|loss|jitter|softcap|limit|logits|_bias|selection|score|scoring).*"
+    r".*(scal(e|ing)|_eps|norm|loss|jitter|softcap|limit|logits|_bias|selection|scor|dtype).*"
     r"|moe_apply_router_weight_on_input|enable_moe_fp32_combine|moe_(gate_act|capacity|group)"
 )
 

@@ -5,6 +5,7 @@ where published files rely on one. A key that changes the cost is read or refuse
 """
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from itertools import cycle, islice, takewhile
@@ -49,7 +50,8 @@ class _Keys:
     """A config's keys over the defaults of its type. It notes which keys were read."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        self.config, self.kind = config, _documents.field(config, "model_type", str)
+        self.config = config
+        self.kind = _documents.field(config, "model_type", str).strip().lower()
         self._values = DEFAULTS.get(self.kind, {}) | config
         self.unread = dict.fromkeys(config)
 
@@ -193,13 +195,26 @@ def _read_experts(keys: _Keys, layers: int) -> dict[str, Any]:
     }
 
 
-def _read_features(keys: _Keys) -> dict[str, Any]:
-    activation = keys.get(str, "hidden_act", "activation_function", "activation") or "silu"
-    # Only the Gemmas, which are gated, call their activation so.
-    is_gated = activation in ("silu", "swish", "swiglu") or "hidden_activation" in keys.config
+def _is_gated(keys: _Keys) -> bool:
+    """No key says so. For an unknown type, the activation function is the best evidence."""
+    if keys.kind in DEFAULTS:
+        return bool(DEFAULTS[keys.kind].get("gated", True))
+    name = keys.get(str, "hidden_act", "activation_function", "activation") or "silu"
+    # Only the Gemmas, which are gated, have the key "hidden_activation".
+    if (
+        re.fullmatch(r"silu|swish|\w+glu", name.strip().lower())
+        or "hidden_activation" in keys.config
+    ):
+        return True
+    if re.fullmatch(r"\w*elu\w*", name.strip().lower()):
+        return False
+    raise ValueError(f"its activation {name!r:.40} does not show whether it is gated; set gated")
+
+
+def _read_features(keys: _Keys, given: Mapping[str, Any]) -> dict[str, Any]:
     biases = ("use_bias", "attention_bias", "mlp_bias")
     return {
-        "gated": DEFAULTS.get(keys.kind, {}).get("gated", is_gated),
+        "gated": given["gated"] if "gated" in given else _is_gated(keys),
         "biases": any(keys.get(bool, key) for key in biases),
         "dropout": any(keys.get(None, key) for key in _DROPOUTS),
         "tied_embeddings": bool(keys.get(bool, "tie_word_embeddings")),
@@ -223,7 +238,7 @@ def _read_sizes(keys: _Keys, given: Mapping[str, Any]) -> dict[str, Any]:
             keys.size(key)
     # Model refuses what is no number of layers.
     layers = sizes["layers"] if sizes["layers"] in range(1, _MAX_LAYERS + 1) else 1
-    sizes |= _read_features(keys) | _read_attention(keys)
+    sizes |= _read_features(keys, given) | _read_attention(keys)
     sizes |= _read_windows(keys, int(layers)) | _read_experts(keys, int(layers))
     sizes["ffn_hidden"] = keys.get(int, *_FFN, least=1)
     if sizes["gated"] and not (sizes["ffn_hidden"] or "experts" in sizes or "ffn_hidden" in given):

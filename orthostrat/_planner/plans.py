@@ -289,9 +289,12 @@ def plan(
         raise TypeError(f"even_stages must be True or False, not {even_stages!r}")
     is_greedy = search == "recursive_programming"
     given["allows_uneven"] = not (is_greedy or even_stages)
-    for given["headroom"] in HEADROOMS if headroom is None else (headroom,):
-        tried = [_make_plan(given, found) for found in _core._search(given, is_greedy)]
-        limit = int(tried[0].capacity_bytes * (1 - given["headroom"]))
+    for share in HEADROOMS if headroom is None else (headroom,):
+        tried = [
+            _make_plan(given, found)
+            for found in _core._search(given | {"headroom": share}, is_greedy)
+        ]
+        limit = int(tried[0].capacity_bytes * (1 - share))
         if fitting := [each for each in tried if each.memory_bytes <= limit]:
             return sorted(fitting, key=lambda each: each.step_seconds)
         if not (closest := min(tried, key=lambda each: each.memory_bytes)).fits:

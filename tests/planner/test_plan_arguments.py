@@ -1,7 +1,8 @@
 """Plans as the flags of Megatron and torchtitan.
 
 The slow tests give the flags to each framework's own parser and checks. For those, put a checkout
-of Megatron-LM, and torchtitan 0.3 with tyro and spmd_types, on PYTHONPATH.
+of Megatron-LM with triton, and torchtitan 0.3 with tyro and spmd_types, on PYTHONPATH. Megatron
+needs Python 3.12.
 """
 
 import contextlib
@@ -66,6 +67,7 @@ def test_a_pipeline_of_experts_as_torchtitans_flags():
         ("torchtitan", {"micro_batches": 1}, "at least pp micro-batches"),
         ("torchtitan", {"gradient_fp32_sync": False}, "needs gradient_fp32_sync"),
         ("torchtitan", {"model": GPT3, "fused": False}, "needs flash_attention"),
+        ("torchtitan", {"model": replace(LLAMA, mtp_layers=1)}, "cannot place mtp_layers"),
         ("torchtitan", {"recompute": "selective"}, "selective recomputation"),
         ("torchtitan", {"model": MIXTRAL, "ep": 2, "etp": 2}, "etp to be 1"),
         ("torchtitan", {"cp": 2}, "sharding to be divisible by cp"),
@@ -118,7 +120,8 @@ def megatron_model_flags(model):
     flags = (
         f"--num-layers {model.layers} --hidden-size {model.hidden} --disable-bias-linear "
         f"--num-attention-heads {model.heads} --ffn-hidden-size {model.ffn_hidden} "
-        f"--max-position-embeddings {model.seq_len} --position-embedding-type rope --mock-data "
+        f"--max-position-embeddings {model.seq_len} --position-embedding-type rope "
+        "--mock-data --no-rope-fusion "
     )
     if model.kv_heads < model.heads:
         flags += f"--group-query-attention --num-query-groups {model.kv_heads} "
@@ -132,6 +135,7 @@ def test_megatron_accepts_the_flags_and_understands_the_plan(monkeypatch):
     if not (importlib.util.find_spec("megatron") and importlib.util.find_spec("megatron.training")):
         pytest.skip("no checkout of Megatron-LM is on PYTHONPATH")
     from megatron.core.transformer import transformer_config
+    from megatron.core.transformer.moe import moe_utils
     from megatron.core.transformer.transformer_block import get_num_layers_to_build
     from megatron.training import arguments
 
@@ -139,12 +143,20 @@ def test_megatron_accepts_the_flags_and_understands_the_plan(monkeypatch):
     monkeypatch.setattr(arguments, "get_device_arch_version", lambda: 10)
     for module in (arguments, transformer_config):
         monkeypatch.setattr(module, "is_te_min_version", lambda *_, **__: True)
+    for name in vars(moe_utils):
+        if name.startswith("fused_"):
+            monkeypatch.setattr(moe_utils, name, object())
+    refusals = {}
     for each in some_plans("megatron"):
         monkeypatch.setenv("WORLD_SIZE", str(each.cluster.devices))
         flags = [*megatron_model_flags(each.model), *each.arguments("megatron")]
         monkeypatch.setattr(sys, "argv", ["pretrain_gpt.py", *flags])
-        args = arguments.validate_args(arguments.parse_args())
-        config = arguments.core_transformer_config_from_args(args)
+        try:
+            args = arguments.validate_args(arguments.parse_args())
+            config = arguments.core_transformer_config_from_args(args)
+        except (AssertionError, ValueError) as error:
+            refusals[str(error)] = each
+            continue
         assert (args.data_parallel_size, args.sequence_parallel) == (
             each.dp,
             each.sequence_parallel and each.mp > 1,
@@ -153,6 +165,7 @@ def test_megatron_accepts_the_flags_and_understands_the_plan(monkeypatch):
         chunks = range(each.interleave) if each.interleave > 1 else [None]
         built = [get_num_layers_to_build(config, c, s) for c in chunks for s in range(each.pp)]
         assert tuple(built) == each.chunk_layers
+    assert not refusals, refusals
 
 
 @pytest.mark.slow

@@ -186,6 +186,17 @@ def test_what_is_left_out_or_unknown_is_said(load):
     assert with_prediction.parameters - DEEPSEEK.parameters == approx(11.61e9, 1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*unknown model_type")
+def test_an_unknown_type_is_gated_as_its_activation_suggests(load):
+    def is_gated(activation, kind="new", **overrides):
+        return load(LLAMA3 | {"model_type": kind, "hidden_act": activation}, **overrides).gated
+
+    assert [is_gated(name) for name in (" SiLU", "geglu", "gelu_new", "relu2")] == [1, 1, 0, 0]
+    assert is_gated("gelu", kind="Llama") == is_gated("tanh", gated=True) is True
+    with pytest.raises(ValueError, match="'tanh' does not show whether it is gated"):
+        is_gated("tanh")
+
+
 def test_whole_numbers_may_be_written_as_floats(load):
     assert load({key: float(x) if isinstance(x, int) else x for key, x in V3.items()}) == DEEPSEEK
 
