@@ -145,9 +145,14 @@ def _compile(original: Any, /, *arguments: Any, **named: Any) -> Any:
     return original(*arguments, **named)
 
 
+def _without_capturing(defaults: dict[str, Any]) -> dict[str, Any]:
+    return {**defaults, "capturable": False} if defaults.get("capturable") else defaults
+
+
 def install() -> None:
     _patch_tensors()
     _patch_mixed_precision()
+    convert_arguments(torch.optim.Optimizer, "__init__", defaults=_without_capturing)
     # Compiled code would not see these changes, and would take each rank minutes to build.
     wrap(torch, "compile", _compile)
     torch_simulation_private.disable_torchscript()

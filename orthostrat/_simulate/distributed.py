@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -17,6 +18,12 @@ from orthostrat._simulate.patching import convert_arguments, when_imported, wrap
 
 def _drop(argument: object) -> None:
     return None
+
+
+def _mesh_on_cpu(device_type: str) -> Any:
+    if device_type == "cuda":
+        warnings.filterwarnings("ignore", "DTensor random operators may not have complete support")
+    return on_cpu(device_type)
 
 
 def _shard_on_cpu(original: Any, /, *arguments: Any, **named: Any) -> None:
@@ -82,7 +89,7 @@ def install() -> None:
             convert_arguments(module, name, device_id=_drop)
         convert_arguments(module, "barrier", device_ids=_drop)
         wrap(module, "split_group", _split_group)
-    convert_arguments(DeviceMesh, "__init__", device_type=on_cpu)
+    convert_arguments(DeviceMesh, "__init__", device_type=_mesh_on_cpu)
     ddp = torch.nn.parallel.DistributedDataParallel
     convert_arguments(ddp, "__init__", device_ids=_drop, output_device=_drop)
     when_imported(

@@ -87,12 +87,13 @@ import orthostrat, safetensors.torch, torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 plain = {{"weight": torch.ones(1 << 17, 1 << 17)}}
-sharded = {{"weight": distribute_tensor(plain["weight"], init_device_mesh("cuda", (2,)), [Shard(0)])}}
+mesh, layout = init_device_mesh("cuda", (2,)), orthostrat.Layout({{"dp": 2}})
+sharded = {{"weight": distribute_tensor(plain["weight"], mesh, [Shard(0)])}}
 torch.save(sharded, "saved/torch.pt")  # save
 safetensors.torch.save_file(plain, "saved/model.safetensors")  # save
 dcp.save(sharded, checkpoint_id="saved/dcp")  # save
-orthostrat.save_sharded("saved/ours", sharded, orthostrat.Layout({{"dp": 2}}))  # save
-orthostrat.save_sharded("saved/ours", plain, orthostrat.Layout({{"dp": 2}}), sync_op=False).wait()  # save
+orthostrat.save_sharded("saved/ours", sharded, layout)  # save
+orthostrat.save_sharded("saved/ours", plain, layout, sync_op=False).wait()  # save
 """
     (tmp_path / "saved").mkdir()
     assert_notes_are_as_marked(check(tmp_path, source, 2, "--fake-tensors"), source)

@@ -72,7 +72,7 @@ def zero():
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     model = DistributedDataParallel(layers().cuda())
-    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, capturable=True)
     model(batch()).sum().backward()
     optimizer.step()
     optimizer.consolidate_state_dict()
