@@ -53,7 +53,7 @@ OTHER_BENCHMARKS := $(patsubst %,"%.py $(MPIS)",memory startup mpi) "faults.py -
     $(patsubst %,"faults.py --trials 10 --backend %",standin standin-on-two-hosts) \
     $(patsubst %,"faults.py --trials 5 --side-by-side 3 --backend %",mpich openmpi) \
     $(patsubst %,%.py,two_hosts gloo torch_backend gradients pipeline_bubble checkpoint reshard strategy listing host_time \
-        background_save checkpoint_bookkeeping overhead endurance faults check planner)
+        background_save checkpoint_bookkeeping overhead endurance faults check check_llama planner)
 
 .PHONY: demo test test-torches lint format sanitize sanitized-extension bench bench-others clean
 .NOTPARALLEL:

@@ -16,6 +16,7 @@ from pathlib import Path
 from common.report import print_table
 
 SCRIPT = Path(__file__).with_name("llama_step.py")
+SAMPLE_SECONDS = 10  # A sample of 64 ranks takes half a second from them.
 TARGET_RANKS, TARGET_SECONDS, TARGET_GIB = 64, 600, 8
 
 
@@ -47,7 +48,7 @@ def main() -> None:
         while check.poll() is None:
             peak = max(peak, kibibytes_of_tree(check.pid))
             with contextlib.suppress(subprocess.TimeoutExpired):
-                check.wait(2)
+                check.wait(SAMPLE_SECONDS)
     seconds, usage = time.monotonic() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
     if check.returncode:
         sys.exit(f"the check ended with status {check.returncode}")

@@ -11,7 +11,7 @@ from torch import Tensor
 from orthostrat import _core
 from orthostrat._interop import torch_simulation_private
 from orthostrat._simulate import fake_storage
-from orthostrat._simulate.patching import wrap
+from orthostrat._simulate.patching import when_imported, wrap
 
 _SELECTING = {"topk", "sort", "argmax", "argmin", "max", "min", "multinomial"}
 
@@ -64,5 +64,10 @@ def install(note: Callable[[str], None]) -> None:
     # `item()` and its like are operators, which fake_operators.py sees.
     for name in ("tolist", "numpy", "__repr__"):
         wrap(Tensor, name, read)
+    # Its ranks have met and compared their entries by then. Copying would give the targets memory.
+    when_imported(
+        "orthostrat._checkpoint.reshard",
+        lambda module: wrap(module.Reshard, "_copy", lambda *arguments: note("reshard")),
+    )
     fake_storage.install()
     _core._set_fake_tensor_hook(_before_call)

@@ -94,6 +94,7 @@ safetensors.torch.save_file(plain, "saved/model.safetensors")  # save
 dcp.save(sharded, checkpoint_id="saved/dcp")  # save
 orthostrat.save_sharded("saved/ours", sharded, layout)  # save
 orthostrat.save_sharded("saved/ours", plain, layout, sync_op=False).wait()  # save
+orthostrat.Reshard(sharded, layout, plain, layout).run()  # reshard
 """
     (tmp_path / "saved").mkdir()
     assert_notes_are_as_marked(check(tmp_path, source, 2, "--fake-tensors"), source)
