@@ -209,10 +209,11 @@ class _EntryReader:
                 )
             tensor = local = given[0]
             placement = given[1]
-            if len(given) == 3 and not isinstance(
-                layout := getattr(given[2], "layout", given[2]), Layout
-            ):
-                raise TypeError(f"its layout must be a Layout, not {type(given[2]).__name__}")
+            if len(given) == 3:
+                own = getattr(given[2], "layout", given[2])
+                if not isinstance(own, Layout):
+                    raise TypeError(f"its layout must be a Layout, not {type(given[2]).__name__}")
+                layout = own
             if not isinstance(placement, (tuple, list)):
                 raise TypeError(
                     "its placement must be a tuple with an entry for each dimension, not "

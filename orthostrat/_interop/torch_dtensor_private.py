@@ -12,8 +12,8 @@ from typing import Any
 from orthostrat._interop.torch_private import wait_if_pending
 
 
-def dtensor_types() -> tuple[type, ...]:
-    """DTensor's class, for `isinstance`, or none if it has not been imported."""
+def dtensor_types() -> Any:
+    """A tuple for `isinstance`: DTensor's class, or nothing if it has not been imported."""
     found = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return (found,) if found else ()
 
