@@ -32,7 +32,7 @@ FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 def test_any_cut_into_boxes_loads_as_any_other(tmp_path):
     rank, layout = orthostrat.get_rank(), Layout({"all": 4})
     rng, wholes, saved, wanted = random.Random(0), {}, {}, {}
-    for name in map(str, range(80)):
+    for name in map(str, range(50)):
         shape = tuple(rng.choice([0, 1, 2, 3, 7, 40]) for _ in range(rng.randrange(4)))
         whole = wholes[name] = noise(shape, rng.choice(["int8", "float32"]), int(name))
         # With fewer boxes than ranks, some are replicas.

@@ -240,6 +240,7 @@ def test_a_damaged_file_is_refused(damage, text, folder):
     assert_refused(folder, f"{SECOND}.*{text}")
 
 
+@pytest.mark.slow
 def test_no_changed_byte_of_a_header_gives_a_wrong_tensor(folder):
     content = (path := folder / SECOND).read_bytes()
     refused = 0
