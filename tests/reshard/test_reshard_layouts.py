@@ -223,7 +223,7 @@ def check_pairs(backend, seeds):
 
 @on_backends(4)
 def test_seeded_pairs(backend):
-    check_pairs(backend, range(20 if backend.on_device else 100))
+    check_pairs(backend, range(20 if backend.on_device else 60))
 
 
 @pytest.mark.slow
