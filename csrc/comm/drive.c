@@ -201,6 +201,8 @@ bool ost_link_fast_path(ost_link *link, ost_request *request, int polls)
     ost_error cause;
     ost_step step = link->backend->advance(link->transport, request, &cause);
     /* Only now, while what that step wrote is on its way to the peers. */
+    if (request->find_site)
+        request->site = request->find_site(request);
     if (OST_CHECKS_ENABLED)
         ost_record_call_posted(link, request);
     int polled = 0;

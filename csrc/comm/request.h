@@ -57,6 +57,9 @@ typedef struct ost_request {
     ost_bypass bypass;
     uint64_t strategy; /* that made its group, or 0; see fingerprint.h */
     ost_site site;     /* in the lines of its job's record */
+    /* Optional, for ost_run: gives `site`. It is called on the caller's thread before any wait,
+     * with the communicator's lock held, at a moment when that delays no peer. */
+    ost_site (*find_site)(const struct ost_request *request);
 
     _Atomic unsigned state;
     struct ost_request *next;
@@ -95,6 +98,7 @@ static inline void ost_request_init(ost_request *request)
     request->ordering = OST_ORDER_NEVER;
     request->bypass = OST_BYPASS_NONE;
     request->strategy = request->site = 0;
+    request->find_site = NULL;
     request->on_fast_path = request->finished_at_once = false;
     request->is_ordered = request->awaits_order = request->was_awaited = false;
     request->agreement = OST_CALLS_AGREE;

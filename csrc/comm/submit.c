@@ -77,6 +77,8 @@ static ost_status post(ost_request *request, int polls, ost_error *error)
     ost_link *link;
     OST_TRY(ost_lock_and_admit(request, &link, error));
     if (!ost_link_fast_path(link, request, polls)) {
+        if (request->find_site)
+            request->site = request->find_site(request);
         ost_link_append(link, request);
         if (request->lane->head == request)
             ost_lane_drive(request->lane, 0);

@@ -132,13 +132,18 @@ static inline const cached_frame *look_up(ost_py_frame *frame)
     }
 }
 
-/* So that a program which keeps compiling code does not keep it all. This may run Python code. */
 __attribute__((noinline)) static void empty_cache(void)
 {
     for (size_t i = 0; i < CACHE_SIZE; i++) {
         cached_count -= cache[i].code != NULL;
         Py_CLEAR(cache[i].code);
     }
+}
+
+void ost_py_sites_trim(void)
+{
+    if (cached_count >= CACHE_LIMIT)
+        empty_cache();
 }
 
 typedef struct {
@@ -190,8 +195,6 @@ __attribute__((noinline)) static ost_site search_backward(search found, PyThread
 
 ost_site ost_py_site(void)
 {
-    if (cached_count >= CACHE_LIMIT)
-        empty_cache();
     PyThreadState *own = PyThreadState_Get();
     search found = {.frames_left = CALLER_FRAMES};
     return search_frames(&found, own) ? search_backward(found, own) : found.site;
@@ -255,6 +258,7 @@ static PyObject *describe(ost_site site)
 
 static PyObject *describe_own_site(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
 {
+    ost_py_sites_trim();
     return describe(ost_py_site());
 }
 

@@ -15,9 +15,13 @@
 /* The lines of all this process's sites. The GIL guards it. */
 extern ost_lines ost_py_lines;
 
-/* The site of the Python code that is calling. It raises nothing, and takes a few nanoseconds for
- * each frame that it has seen before. */
+/* The site of the Python code that is calling. It raises nothing and runs no Python code, and
+ * takes a few nanoseconds for each frame that is in its cache. */
 ost_site ost_py_site(void);
+
+/* Call it now and then. It empties that cache if it is full, so that a program which keeps
+ * compiling code does not keep it all. That may run Python code. */
+void ost_py_sites_trim(void);
 
 /* An ost_stack_taker, for the thread that made the last call, or else the main thread. It takes the
  * GIL itself. */

@@ -117,6 +117,21 @@ def test_an_error_begins_with_its_line_and_gives_the_others_if_they_differ(tmp_p
 
 
 @pytest.mark.ranks(2)
+def test_every_way_of_posting_records_its_own_line(tmp_path):
+    world, due = orthostrat.get_group(), []
+    for _ in range(2):  # The second time, on the fast path.
+        world.all_reduce(np.ones(1)), due.append(here())
+    world.all_reduce(np.ones(1 << 16)), due.append(here())
+    task, _ = world.barrier(sync_op=False), due.append(here())
+    task.wait()
+    world.all_gather_object("text"), due.extend([here()] * 2)
+    with orthostrat.batch():
+        world.send(np.ones(1)), due.append(here())
+        world.recv(np.ones(1)), due.append(here())
+    assert recorded_sites(tmp_path) == due
+
+
+@pytest.mark.ranks(2)
 def test_file_names_stay_text(tmp_path, capsys):
     world = orthostrat.get_group()
     path = "/job/" + "ü" * 400 + '/%s%n"<b>\x1b[2J\n\udcff训练.py'

@@ -60,6 +60,7 @@ int ost_py_batch_add(ost_py_work *const *works, size_t count, bool sync)
         collected.works = grown;
         collected.capacity = capacity;
     }
+    ost_py_work_set_sites(works, count);
     for (size_t i = 0; i < count; i++) {
         works[i]->references++;
         collected.works[collected.count++] = works[i];

@@ -133,8 +133,11 @@ static int dispatch_one(ost_py_work *work)
 {
     if (before_posting(work) < 0)
         return -1;
-    if (!ost_op_has_tensors(&work->request.op) && ost_py_may_bypass(work))
+    if (!ost_op_has_tensors(&work->request.op) && ost_py_may_bypass(work)) {
+        ost_py_work_set_sites(&work, 1);
         return ost_py_run_bypassing(work) < 0 ? -1 : check_locality(work);
+    }
+    work->request.find_site = work->request.site ? NULL : ost_py_find_site;
     ost_py_waiter waiter = ost_py_waiter_begin();
     ost_error error;
     const ost_status status = run_alone(&work->request, &waiter.base, &error);
@@ -149,6 +152,7 @@ static int dispatch_one(ost_py_work *work)
 __attribute__((noinline)) static int dispatch_any(ost_py_work *const *works, size_t count,
                                                   bool sync)
 {
+    ost_py_work_set_sites(works, count);
     for (size_t i = 0; i < count; i++)
         if (before_posting(works[i]) < 0)
             return -1;

@@ -87,9 +87,9 @@ void ost_py_work_reclaim(void)
     }
 }
 
-/* The job's record must have a site's lines before it has the site. */
-static ost_site find_site(const ost_job *job)
+ost_site ost_py_find_site(const ost_request *request)
 {
+    const ost_job *job = request->comm->job;
     if (!OST_SITES_ENABLED || ost_job_is_inherited(job))
         return 0;
     const ost_site site = ost_py_site();
@@ -121,7 +121,6 @@ static ost_py_work *allocate(ost_py_group *group, ost_comm *comm)
     work->extra = NULL;
     work->staging = NULL;
     work->place = NULL;
-    work->request.site = find_site(comm->job);
     return work;
 }
 
@@ -388,6 +387,7 @@ static int route(ost_py_work *work, PyObject *stream)
 ost_py_work *ost_py_work_new(ost_py_group *group, const ost_py_call *call)
 {
     ost_py_work_reclaim();
+    ost_py_sites_trim();
     PyObject *stream = NULL;
     if (ost_py_given(call->stream) &&
         !(stream = ost_py_call_helper("orthostrat._interop.tensors", "stream_handle", "(O)",

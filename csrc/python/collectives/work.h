@@ -47,6 +47,17 @@ static inline bool ost_py_work_blocks_host(const ost_py_work *work)
 /* Borrows and validates, but posts nothing. Returns one reference. */
 ost_py_work *ost_py_work_new(ost_py_group *group, const ost_py_call *call);
 
+/* The site of the calling Python code, whose lines this adds to the job's record. */
+ost_site ost_py_find_site(const ost_request *request);
+
+/* Sets the site of work that has none yet. */
+static inline void ost_py_work_set_sites(ost_py_work *const *works, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (!works[i]->request.site)
+            works[i]->request.site = ost_py_find_site(&works[i]->request);
+}
+
 /* After the last reference, work that is still running lives on until ost_py_work_reclaim. */
 void ost_py_work_release(ost_py_work *work);
 
