@@ -3,6 +3,7 @@
 import _thread
 import ctypes
 import json
+import os
 import sys
 import threading
 import weakref
@@ -80,12 +81,12 @@ def test_a_native_thread_gets_the_line_of_backward_and_a_thread_of_pythons_does_
         done=done,
     )
     backward = define(
-        "def backward(start):\n done.acquire()\n start()\n with done: pass\ncall = backward",
+        "def backward(f, *args):\n done.acquire()\n f(*args)\n with done: pass\ncall = backward",
         "/anywhere/graph.py",
         "torch.autograd.graph",
         done=done,
     )
-    backward(lambda: _thread.start_new_thread(hook, ()))
+    backward(_thread.start_new_thread, hook, ())
     assert found == [here(-1)]
     (timer := threading.Timer(0.05, hook)).daemon = True
     backward(timer.start)
@@ -189,8 +190,9 @@ def test_a_rank_that_holds_the_gil_does_not_hold_up_the_timeout(tmp_path):
     world = orthostrat.get_group()
     world.barrier()
     if world.rank == 1:
-        (tmp_path / "done1").touch()
-        ctypes.PyDLL(None).system(f"until [ -e '{tmp_path}/done0' ]; do sleep 0.05; done".encode())
+        os.chdir(tmp_path)
+        wait = b"touch done1; timeout 60 sh -c 'until [ -e done0 ]; do sleep 0.05; done'"
+        ctypes.PyDLL(None).system(wait)
         return
     wait_until((tmp_path / "done1").exists)
     try:
