@@ -143,7 +143,12 @@ def _count_micro_batches(inputs: object, targets: object) -> int:
 
 
 def _list_chunks(modules: object) -> list[nn.Module]:
-    chunks = list(modules) if isinstance(modules, list | tuple | nn.ModuleList) else [modules]
+    chunks: list[Any] = [modules]
+    # A ModuleList that has a forward pass of its own is one chunk.
+    if isinstance(modules, list | tuple) or (
+        isinstance(modules, nn.ModuleList) and type(modules).forward is nn.Module.forward
+    ):
+        chunks = list(modules)
     if not chunks:
         raise ValueError("modules is empty; every stage needs at least one chunk")
     for chunk in chunks:

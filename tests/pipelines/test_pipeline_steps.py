@@ -16,7 +16,14 @@ from support.mpis import on_mpis_with
 from support.on_mpi import assert_passes
 
 import orthostrat
-from orthostrat import BackendError, MismatchError, PeerLostError, PPGroup, Schedule
+from orthostrat import (
+    BackendError,
+    CollectiveTimeoutError,
+    MismatchError,
+    PeerLostError,
+    PPGroup,
+    Schedule,
+)
 
 KINDS = ("1f1b", "gpipe")
 SAMPLE = [("1f1b", 5, 1), ("1f1b", 7, 2), ("1f1b", 1, 3), ("gpipe", 4, 2)]
@@ -425,6 +432,17 @@ def test_ctrl_c_in_a_wait_ends_the_step_on_every_stage(world, tmp_path):
         run_simply(pp, Host(), forward, micro_batches=1)
     (tmp_path / f"done{pp.stage}").touch()
     assert pp.stage == 2 or caught.value.culprits == [2]
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(4)
+def test_a_stage_that_hangs_is_named_on_every_stage(tmp_path):
+    orthostrat.init(timeout=5)
+    orthostrat.new_group(range(4), timeout=60).barrier()
+    pp = pipeline()
+    forward = (lambda *_: wait_for_ranks(tmp_path, [0, 2, 3])) if pp.stage == 1 else None
+    fails(CollectiveTimeoutError, "rank 1", [1], run_simply, pp, Host(), forward)
+    (tmp_path / f"done{pp.stage}").touch()
 
 
 @pytest.mark.ranks(4, may_die=[3])

@@ -97,6 +97,11 @@ class Mix(nn.Module):
         return (hidden.transpose(0, 1) * mask.sum() * self.scale * int(lengths), skip)
 
 
+class Backwards(nn.ModuleList):
+    def forward(self, x):
+        return self[0](self[1](x))
+
+
 class Sum(nn.Module):
     def forward(self, both):
         return both[0].sum() + both[1].square().sum(), "for the loss"
@@ -120,6 +125,10 @@ def test_tuples_frozen_stages_and_chunks_behave_as_in_one_process(device):
     check_step(pp, make, inputs, targets, loss)
     check_step(pp, lambda: make(frozen=1), inputs, targets, loss)
     check_step(pp, lambda: make_pieces(6), *make_batches(4, 6))
+    pieces, batches = make_pieces(6), make_batches(2, 6)
+    stage = Backwards([pieces[2 * pp.stage + 1], pieces[2 * pp.stage]])
+    mean = Pipeline(stage, pp, mse_loss).evaluate(*batches)
+    torch.testing.assert_close(mean, step_alone(pieces, *batches))
 
 
 @pytest.mark.ranks(2)
