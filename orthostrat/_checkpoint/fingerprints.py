@@ -17,6 +17,7 @@ from orthostrat._checkpoint.writer import Written
 from orthostrat._errors import CheckpointError
 
 _Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 
 def _changed(name: str) -> CheckpointError:
@@ -26,9 +27,9 @@ def _changed(name: str) -> CheckpointError:
     )
 
 
-def _find_difference(shared: Shared[Mapping[_Key, object]]) -> _Key | None:
+def _find_difference(shared: Shared[Mapping[_Key, _Value]]) -> _Key | None:
     """A key whose value differs between ranks."""
-    first: dict[_Key, object] = {}
+    first: dict[_Key, _Value] = {}
     for theirs, _ in shared:
         for key, found in theirs.items():
             if found != first.setdefault(key, found):

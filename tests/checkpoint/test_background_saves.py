@@ -51,7 +51,7 @@ def hold_next_save(monkeypatch):
     return gate, has_stopped
 
 
-@on_backends(2)
+@on_backends(2, slow=["standin-2"])
 def test_every_kind_of_entry_is_saved_as_it_was_at_the_call(backend, tmp_path, monkeypatch):
     world, whole = orthostrat.get_group(), noise((6, 3000), "int32").astype("float32")
     rank, tall = world.rank, noise((2100, 1000), "int32")

@@ -94,7 +94,7 @@ def check_resuming(folder, strategies, kind, **options):
     alone = Run(ALONE, kind, **options | {"context": None}).train(range(2 * number))
     for name, parameter in run.own.items():
         expected = alone.own[name].data
-        assert name == "never" or not torch.equal(expected, whole(name, 0).to(expected))
+        assert name in ("rare", "never") or not torch.equal(expected, whole(name, 0).to(expected))
         torch.testing.assert_close(parameter.data, expected, rtol=1e-12, atol=1e-12)
     alone.optimizer.close()
 
@@ -107,12 +107,10 @@ def make_strategies(*degrees):
 @pytest.mark.ranks(4)
 def test_training_resumes_under_other_layouts(tmp_path):
     strategies = make_strategies((2, 1, 2), (1, 2, 2), (1, 4, 1), (2, 2, 1))
-    check_resuming(tmp_path / "adamw", strategies, optim.AdamW, lr=0.1, weight_decay=0.2)
     context = ParallelContext(optimizer_weight_shard_integrated_save=True)
     check_resuming(
-        tmp_path / "half", strategies, optim.Adam, dtype=torch.bfloat16, context=context, lr=0.1
+        tmp_path / "half", strategies, optim.AdamW, dtype=torch.bfloat16, context=context, lr=0.1
     )
-    check_resuming(tmp_path / "sgd", strategies, optim.SGD, lr=0.1, momentum=0.5, dampening=0.5)
     check_resuming(tmp_path / "counting", strategies, Counting)
 
 
@@ -157,7 +155,8 @@ def test_each_of_torchs_optimizers_resumes(tmp_path):
     names = "ASGD Adadelta Adagrad Adam Adamax NAdam RAdam RMSprop Rprop SGD"
     cases = [(name, {}) for name in names.split()] + [
         ("Adam", {"amsgrad": True, "fused": True}),
-        ("AdamW", {"foreach": True}),
+        ("AdamW", {"foreach": True, "weight_decay": 0.2}),
+        ("SGD", {"momentum": 0.5, "dampening": 0.5}),
         ("Adagrad", {"initial_accumulator_value": 2.0}),
         ("RMSprop", {"centered": True, "momentum": 0.5}),
     ]

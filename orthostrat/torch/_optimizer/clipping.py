@@ -26,6 +26,7 @@ from orthostrat.torch._optimizer.gradients import (
     read_gradients,
 )
 from orthostrat.torch._optimizer.sharded import ShardedOptimizer, open_optimizers
+from orthostrat.torch._optimizer.shards import Piece
 
 _MOST_PLANS = 16
 _CPU = torch.device("cpu")
@@ -192,7 +193,7 @@ def clip_grad_norm_(
     """
     optimizers = _list_optimizers(optimizer)
     participants = Participants(strategy, "clip_grad_norm_", runs_alone_if_dry=True)
-    pieces = {}
+    pieces: dict[Tensor, Piece] = {}
     for each in optimizers:
         each._reduce()
         pieces |= each._piece_of()

@@ -247,7 +247,10 @@ class StateEntries:
             own = sample.param_groups[0]
             before = {key: repr(value) for key, value in own.items()}
             sample.step()
-        outside = [k for k, v in own.items() if k != "params" and repr(v) != before.get(k)]
-        if outside := outside + [key for key in sample.state if key is not weight]:
+        outside: list[Any] = [
+            k for k, v in own.items() if k != "params" and repr(v) != before.get(k)
+        ]
+        outside.extend(key for key in sample.state if key is not weight)
+        if outside:
             raise _refuse(self._class, f"keeps {outside[0]!r} outside the parameters' state")
         return _list_fields(self._class, sample.state[weight], _SAMPLE_SHAPE)
