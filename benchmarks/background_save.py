@@ -120,4 +120,4 @@ def run_rank(folder: Path, count: int) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(launch(run_rank, __doc__, trials=7))
+    sys.exit(launch(run_rank, __doc__, trials=5))

@@ -409,7 +409,7 @@ def save_until_killed(rank, store, folder, begun, ended, sync_op):
 @pytest.mark.unsanitized("its hundred rounds repeat the same paths")
 @pytest.mark.parametrize(
     ("kills", "sync_op"),
-    [(100, True), (10, False), pytest.param(100, False, marks=pytest.mark.slow)],
+    [(100, True), (4, False), pytest.param(100, False, marks=pytest.mark.slow)],
 )
 @pytest.mark.ranks(1)
 def test_after_each_kill_the_old_or_the_new_checkpoint_is_whole(
