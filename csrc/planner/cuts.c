@@ -49,13 +49,13 @@ static void offer_even_and_interleaved(ost_cutter *cutter, ost_stage_cost cost, 
     }
     if (chunks == 1 || !cutter->allows_uneven || !equal.spare)
         return;
-    for (int32_t stage = 0; stage < stages; stage++)
-        partition->layers[stage] = equal.chunk * chunks;
     for (int32_t first = 0; first <= equal.chunk && first <= equal.spare; first++) {
-        if (equal.spare - first > equal.chunk)
+        const int32_t last = equal.spare - first;
+        if (last > equal.chunk)
             continue;
-        partition->layers[0] = equal.chunk * chunks - first;
-        partition->layers[stages - 1] = equal.chunk * chunks - (equal.spare - first);
+        for (int32_t stage = 0; stage < stages; stage++)
+            partition->layers[stage] =
+                equal.chunk * chunks - (stage == 0 ? first : 0) - (stage == stages - 1 ? last : 0);
         offer_partition(cutter, cost, fits);
     }
 }

@@ -72,10 +72,8 @@ void ost_partition_chunks(const ost_partition *partition, int32_t *layers)
         layers[place] = chunk_layers(partition, largest, place);
 }
 
-static void count_dense_layers(const ost_partition *partition, int32_t *dense)
+static void add_dense_layers(const ost_partition *partition, int32_t *dense)
 {
-    for (int32_t stage = 0; stage < partition->stages; stage++)
-        dense[stage] = 0;
     const int32_t largest = partition->dense_layers ? largest_chunk(partition) : 0;
     for (int32_t place = 0, left = partition->dense_layers; left > 0; place++) {
         const int32_t here = smaller(left, chunk_layers(partition, largest, place));
@@ -86,8 +84,8 @@ static void count_dense_layers(const ost_partition *partition, int32_t *dense)
 
 double ost_partition_cost(const ost_partition *partition, ost_stage_cost cost, ost_stage *worst)
 {
-    int32_t dense[OST_PLAN_MAX_LAYERS];
-    count_dense_layers(partition, dense);
+    int32_t dense[OST_PLAN_MAX_LAYERS] = {0};
+    add_dense_layers(partition, dense);
     double highest = -1;
     for (ost_stage stage = {0}; stage.index < partition->stages; stage.index++) {
         stage.before += stage.layers;

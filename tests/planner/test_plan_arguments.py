@@ -11,6 +11,7 @@ import random
 import sys
 import warnings
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import pytest
 from support.models import DEEPSEEK, GPT3, LLAMA, MIXTRAL
@@ -134,6 +135,7 @@ def megatron_model_flags(model):
 def test_megatron_accepts_the_flags_and_understands_the_plan(monkeypatch):
     if not (importlib.util.find_spec("megatron") and importlib.util.find_spec("megatron.training")):
         pytest.skip("no checkout of Megatron-LM is on PYTHONPATH")
+    from megatron.core import parallel_state
     from megatron.core.transformer import transformer_config
     from megatron.core.transformer.moe import moe_utils
     from megatron.core.transformer.transformer_block import get_num_layers_to_build
@@ -163,7 +165,14 @@ def test_megatron_accepts_the_flags_and_understands_the_plan(monkeypatch):
         )
         assert (config.virtual_pipeline_model_parallel_size or 1) == each.interleave
         chunks = range(each.interleave) if each.interleave > 1 else [None]
-        built = [get_num_layers_to_build(config, c, s) for c in chunks for s in range(each.pp)]
+        parallel_state.set_virtual_pipeline_model_parallel_world_size(
+            config.virtual_pipeline_model_parallel_size
+        )
+        layout = config.pipeline_model_parallel_layout
+        count = (
+            layout.get_num_layers_to_build if layout else partial(get_num_layers_to_build, config)
+        )
+        built = [count(vp_stage=c, pp_rank=s) for c in chunks for s in range(each.pp)]
         assert tuple(built) == each.chunk_layers
     assert not refusals, refusals
 
