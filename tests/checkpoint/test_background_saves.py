@@ -16,7 +16,7 @@ from support.backends import on_backends
 from support.checkpoints import ALONE, assert_holds, before_first_call, leftovers, noise, uncut
 from support.devices import full, on_standin, only_value, sum_of_ones
 from support.jobs import sync_ranks
-from support.mpis import OPENMPI, on_mpis, passes
+from support.mpis import on_mpis, passes
 from support.processes import DEADLINE, clean_environ, limited, run_together, wait_until
 from support.timing import interrupted
 
@@ -318,7 +318,8 @@ for step in range(3):
 """
 
 
-@on_mpis(slow=[OPENMPI])
+@pytest.mark.slow
+@on_mpis()
 def test_mpi_is_finalised_only_after_the_last_save(mpi, tmp_path):
     passes(mpi, 2, BESIDE_TRAINING, RUN=str(tmp_path / "run"), ORTHOSTRAT_BACKEND="mpi")
     assert_holds(tmp_path / "run", {"w": np.full(2000, 4.0)}, 2)

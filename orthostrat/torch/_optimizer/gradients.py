@@ -65,7 +65,7 @@ def _find_own(tensor: Tensor, parameter: Tensor) -> tuple[Tensor | None, list[Te
     if isinstance(parameter, dtensor_types()):
         # Under sequence parallelism, the gradient of a replicated weight is a partial sum.
         placed: Any = grad
-        placements = parameter.placements  # type: ignore[attr-defined]
+        placements = parameter.placements
         if placed.placements != placements:
             placed = placed.redistribute(placements=placements)
         return local_tensor(placed), [grad.to_local()]  # type: ignore[attr-defined]
