@@ -88,6 +88,21 @@ def test_calls_stops_a_loop_though_the_ranks_make_different_numbers(tmp_path):
 
 
 @slow
+def test_calls_may_run_out_in_another_thread(tmp_path):
+    body = """
+        def chatter(group):
+            while True:
+                group.barrier()
+        other = orthostrat.new_group(range(size), channel="other")
+        threading.Thread(target=chatter, args=[other], daemon=True).start()
+        while True:
+            time.sleep(0.02 * (1 + rank))
+            world.all_reduce(x)
+        """
+    check_numpy(tmp_path, body, 3, "--calls=50").assert_clean()
+
+
+@slow
 @pytest.mark.parametrize(("calls", "status"), [(2, 0), (3, 1)])
 def test_the_last_of_the_calls_is_still_compared(tmp_path, calls, status):
     body = """

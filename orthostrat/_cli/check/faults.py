@@ -136,7 +136,10 @@ def find_early_ends(trace: Trace, ending: Ending, failed: set[int]) -> Finding |
     losses, enders = [], set()
     for failure in trace.failures:
         culprits = set(failure.culprits) - failure.bystanders - failed
-        is_leftover = failure.is_after_script and all(call.key for call in failure.calls)
+        # `find_leftovers` has those, but for sends to a rank that receives from any source.
+        is_leftover = failure.is_after_script and not any(
+            call.site.method == "send" and not call.key for call in failure.calls
+        )
         if failure.kind == "lost" and culprits and not is_leftover:
             losses.append(failure)
             enders |= culprits

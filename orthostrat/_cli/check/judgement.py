@@ -96,7 +96,8 @@ def judge(trace: Trace, ending: Ending, most_calls: int | None) -> Report:
 
 def _find_gaps(trace: Trace) -> Iterator[Finding]:
     """A run passes only if its ranks have communicated, and none has failed."""
-    if failure := next((own.failure for own in trace.ranks if own.failure and own.error), None):
+    fatal = (each for each in trace.failures if each.kind != "lost" or trace.ranks[each.rank].error)
+    if failure := next(fatal, None):
         summary = "A call has failed, for no reason that the check can name."
         yield Finding("call-failed", summary, details=failure.message)
     elif not any(own.calls for own in trace.ranks):

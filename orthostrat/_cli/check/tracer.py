@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import orthostrat
 from orthostrat import Group, Task, _core
@@ -26,6 +26,13 @@ _FAILURES: dict[type, FailureKind] = {
 }
 
 
+class _Posted(NamedTuple):
+    number: int
+    task: Task
+    group: int
+    is_receive: bool
+
+
 class Tracer:
     def __init__(self, rank: int, descriptor: int, stopping: int, most_calls: int | None) -> None:
         """`stopping` is an eventfd of all ranks, which is set once the check has stopped any."""
@@ -35,15 +42,14 @@ class Tracer:
         self._numbers: dict[tuple[Any, ...], int] = {}
         self._groups: set[int] = set()
         self._posted = self._counted = 0
-        self._tasks: dict[int, tuple[int, Task]] = {}
-        """The number and the task of each call that the program has not seen end, by its key. A key
-        is an address, which is unique while the task lives."""
-        self._receives: set[int] = set()
+        self._unseen: dict[int, _Posted] = {}
+        """The calls that the program has not seen end, by their keys. A key is an address, which is
+        unique while the task lives."""
         self._running: list[Task] = []
         self._next_poll = 0
         self._entered: dict[int, list[tuple[Sequence[int], bool]]] = {}
         """For each thread, the keys of the calls that it is in, and whether it is to wait."""
-        self._is_stopped = False
+        self._stopping_thread = 0
 
     def write(self, *event: object) -> None:
         journal.write(self._descriptor, self._rank, *event)
@@ -69,7 +75,7 @@ class Tracer:
 
     def post(self, calls: Sequence[tuple[int, Task, Group, tuple[Any, ...]]], sync: bool) -> None:
         """Each call has a key, a task, a group, and the fields that `Trace.add_site` takes."""
-        if self._is_stopped or self._counted >= (self._most_calls or sys.maxsize):
+        if self._stopping_thread or self._counted >= (self._most_calls or sys.maxsize):
             self._stop()
         thread, stack = threading.get_native_id(), self._stack()
         is_direct = sync or frameworks.is_called_directly()
@@ -77,9 +83,8 @@ class Tracer:
             sites = [self._site(group, fields, stack, is_direct) for *_, group, fields in calls]
             self.write("post", thread, sync, sites)
             for key, task, group, fields in calls:
-                if not sync and fields[_METHOD] == "recv":
-                    self._receives.add(self._posted)
-                self._tasks[key] = self._posted, task
+                is_receive = fields[_METHOD] == "recv"
+                self._unseen[key] = _Posted(self._posted, task, fields[_ID], is_receive)
                 self._posted += 1
                 self._counted += group.nranks > 1
             if not sync:
@@ -95,18 +100,18 @@ class Tracer:
 
     def wait(self, keys: Sequence[int]) -> None:
         thread = threading.get_native_id()
-        self.write("wait", thread, self._call_numbers(keys), self._stack())
+        self.write("wait", thread, [each.number for each in self._find(keys)], self._stack())
         self._entered.setdefault(thread, []).append((keys, True))
 
-    def _call_numbers(self, keys: Sequence[int]) -> list[int]:
-        return [known[0] for key in keys if (known := self._tasks.get(key))]
+    def _find(self, keys: Sequence[int]) -> list[_Posted]:
+        return [posted for key in keys if (posted := self._unseen.get(key))]
 
     def resume(self, error: BaseException | None) -> None:
         thread = threading.get_native_id()
         keys, has_waited = self._entered[thread].pop()
         if not self._entered[thread]:
             del self._entered[thread]
-        if self._is_stopped:
+        if self._stopping_thread not in (0, thread):
             self._stop()
         is_refused = isinstance(error, ValueError)
         if isinstance(error, orthostrat.CollectiveError):
@@ -114,22 +119,30 @@ class Tracer:
         self.write("resume", thread, is_refused)
         for key in keys if has_waited or is_refused else ():
             # A future's thread waits without raising, and a failure is traced once it is raised.
-            if (known := self._tasks.get(key)) and (is_refused or known[1]._poll()):
-                self._tasks.pop(key, None)
+            if (posted := self._unseen.get(key)) and (is_refused or posted.task._poll()):
+                self._unseen.pop(key, None)
 
     def fail(self, error: orthostrat.CollectiveError, stack: int, keys: Sequence[int]) -> None:
         """Returns only if the script may yet recover."""
         kind = _FAILURES.get(type(error), "lost")
         with self._lock:
-            failed = [key for key, (_, task) in list(self._tasks.items()) if task._poll() is False]
-            numbers = self._call_numbers(failed or keys)
+            own = self._find(keys)
+            own = [each for each in own if each.task._poll() is False] or own
+            # A group raises the error of an earlier call in its next one.
+            groups = {each.group for each in own}
+            failed = [
+                key
+                for key, each in list(self._unseen.items())
+                if each.group in groups and each.task._poll() is False
+            ]
+            numbers = [each.number for each in self._find(failed) or own]
             for key in (*failed, *keys):
-                self._tasks.pop(key, None)
+                self._unseen.pop(key, None)
         handled = sys.exc_info()[1]
         is_own = isinstance(handled, Exception) and not isinstance(handled, orthostrat.Error)
         during = stacks.format_exception(handled) if handled and is_own else ""
         self.write("fail", kind, str(error), error.culprits, numbers, stack, during)
-        if not self._is_stopped and (kind != "lost" or self._has_any_rank_stopped()):
+        if not self._stopping_thread and (kind != "lost" or self._has_any_rank_stopped()):
             self._stop()
 
     def _has_any_rank_stopped(self) -> bool:
@@ -143,32 +156,31 @@ class Tracer:
         The process stays, since the others may still need the store that it serves for torch.
         """
         with self._lock:
-            is_first, self._is_stopped = not self._is_stopped, True
+            is_first = not self._stopping_thread
+            self._stopping_thread = self._stopping_thread or threading.get_native_id()
         if is_first:
             self.write("begin_stop", self._stack())
             os.eventfd_write(self._stopping, 1)
             orthostrat.shutdown()
-            _core._set_observer(None)
-            self._trace_unseen_mismatches()
+            self._await_unseen()
             self.write("end_stop")
         while True:
             threading.Event().wait()
 
-    def _trace_unseen_mismatches(self) -> None:
-        for key, (_, task) in list(self._tasks.items()):
-            try:
-                if key in self._tasks and task._poll() is False:
-                    task.synchronize()
-            except orthostrat.MismatchError as error:
-                self.fail(error, self._stack(()), ())
-            except orthostrat.Error:
-                continue
+    def _await_unseen(self) -> None:
+        """A receive may be one that nothing is meant to match, so it is only polled."""
+        for key, posted in list(self._unseen.items()):
+            if key in self._unseen and (not posted.is_receive or posted.task._poll() is False):
+                with suppress(orthostrat.Error):
+                    posted.task.synchronize()
 
     def note(self, text: str) -> None:
         self._intern("note", text, self._stack())
 
     def end_script(self, error: BaseException | None) -> None:
         """`error` ended the script. It may be a SystemExit."""
+        if self._stopping_thread:  # The script has failed because another thread ended its job.
+            self._stop()
         stack = self._stack(stacks.of_exception(error) if error else ())
         if isinstance(error, orthostrat.MismatchError):  # As when replicas are found to differ.
             self.fail(error, stack, ())
@@ -179,12 +191,6 @@ class Tracer:
         self.write("end_script", stack, text or "")
 
     def await_leftovers(self) -> None:
-        """Sees the calls end that the script never waited for, so that no race decides their fate.
-
-        A receive may be one that nothing is meant to match, so it is only polled.
-        """
+        """Sees the calls end that the script never waited for, so that no race decides them."""
         self.write("end_calls")
-        for number, task in list(self._tasks.values()):
-            if number not in self._receives or task._poll() is False:
-                with suppress(orthostrat.Error):
-                    task.synchronize()
+        self._await_unseen()
