@@ -109,11 +109,12 @@ def test_the_backend_finds_a_deadlock_long_before_the_patience_ends(tmp_path, bo
     assert checked.report["faults"][0]["culprits"] == culprits
 
 
+@slow
 @pytest.mark.parametrize(
     ("stuck", "action"),
     [
         ("threading.Event().wait()", "in no call"),
-        pytest.param("os.kill(os.getpid(), signal.SIGSTOP)", "suspended by a signal", marks=slow),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "suspended by a signal"),
     ],
 )
 def test_a_rank_that_never_comes_is_shown_with_its_line(tmp_path, stuck, action):

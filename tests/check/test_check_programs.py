@@ -10,15 +10,14 @@ from support.paths import BENCHMARKS, ROOT
 from support.processes import clean_environ, run_together
 
 slow = pytest.mark.slow
-# The others take seconds, as they end in a wait.
-AT_ONCE = ["kill", "exit", "exception", "reordered tasks"]
-AT_ONCE += [f"wrong {what}" for what in ("size", "type", "root", "reduction")]
+# The longer run has all faults.
+SOME_FAULTS = ["kill", "wrong root", "reordered tasks"]
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        ["--correct=20", "--trials=1", "--ranks=0", *(f"--only={each}" for each in AT_ONCE)],
+        ["--correct=6", "--trials=1", "--ranks=0", *(f"--only={each}" for each in SOME_FAULTS)],
         pytest.param(["--correct=50", "--trials=3", "--ranks=64"], marks=slow),
     ],
     ids=["short", "longer"],

@@ -64,7 +64,8 @@ def add_parser(commands: Any) -> None:
 
 
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
-    from orthostrat._cli.check.session import CANNOT_TELL, check
+    from orthostrat._cli.check.report import CANNOT_TELL
+    from orthostrat._cli.check.session import check
 
     script = run.read_script(parser, options)
     if script[0] == "--" and os.path.isdir(script[1]):

@@ -77,7 +77,8 @@ def run(assignment: Assignment) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True)
-    code, ending = 0, None
+    code = 0
+    ending: BaseException | None = None
 
     # It runs after the script's own handlers, and before the one that ends the job.
     @atexit.register
