@@ -174,7 +174,7 @@ int ost_py_step_end(const ost_py_step *step, ost_header_item *result)
     if (!all)
         return -1;
     const uint8_t *last =
-        (const uint8_t *)PyByteArray_AS_STRING(all) + PyByteArray_GET_SIZE(all) - sizeof own;
+        (const uint8_t *)PyByteArray_AsString(all) + PyByteArray_Size(all) - sizeof own;
     *result = (ost_header_item){.is_present = last[0], .on_device = last[1], .type = last[2]};
     Py_DECREF(all);
     return 0;

@@ -233,10 +233,12 @@ static Py_ssize_t list_ops(const transfer *transfers, size_t count, ost_py_p2p_o
     for (const transfer *each = transfers; each < transfers + count; each++) {
         for (Py_ssize_t i = 0; i < count_items(each->value); i++) {
             PyObject *item = item_at(each->value, i);
+            if (item == Py_None)
+                continue;
             ost_tensor tensor;
-            if (item != Py_None && ost_py_view_peek(item, &tensor) < 0)
+            if (ost_py_view_peek(item, &tensor) < 0)
                 return -1;
-            if (item != Py_None && tensor.count > 0)
+            if (tensor.count > 0)
                 ops[listed++] = op_for(each, item);
         }
     }
