@@ -67,6 +67,7 @@ def test_strategies_that_differ_are_a_mismatch(tmp_path):
     assert "strateg" in checked.text
 
 
+@slow
 def test_an_extra_call_of_the_same_size_is_blamed_where_it_happened(tmp_path):
     body = """
         for step in range(4):

@@ -29,6 +29,7 @@ def test_random_programs(options):
     assert f"{options[0].partition('=')[2]} passed" in result.stdout
 
 
+@slow
 def test_survivors_that_regroup_are_a_note(tmp_path):
     note = check_file(tmp_path, 4, ROOT / "examples/survive.py").only(0, "recovered")
     assert note["culprits"] == [3]
