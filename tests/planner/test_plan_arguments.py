@@ -142,6 +142,7 @@ def test_megatron_accepts_the_flags_and_understands_the_plan(monkeypatch):
     from megatron.training import arguments
 
     # What it would ask of a GPU and of Transformer Engine.
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (10, 0))
     monkeypatch.setattr(arguments, "get_device_arch_version", lambda: 10)
     for module in (arguments, transformer_config):
         monkeypatch.setattr(module, "is_te_min_version", lambda *_, **__: True)
