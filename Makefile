@@ -49,7 +49,7 @@ TEST_TOOLS := $(VENV)/has-test $(VENV)/has-references $(VENV)-mpich/has-mpi $(VE
     $(if $(filter 1,$(FRAMEWORKS)),$(VENV)/has-frameworks)
 MPIS := --mpich $(VENV)-mpich --openmpi $(VENV)-openmpi
 INTEL_MPI := $(if $(filter x86_64,$(shell uname -m)),$(VENV)-impi)
-OTHER_BENCHMARKS := $(patsubst %,"%.py $(MPIS)",memory startup mpi) "faults.py --backend gloo --trials 20" \
+OTHER_BENCHMARKS := $(patsubst %,"%.py $(MPIS)",memory startup mpi) "faults.py --backend gloo --trials 20" "overhead.py --lines" \
     $(patsubst %,"faults.py --trials 10 --backend %",standin standin-on-two-hosts) \
     $(patsubst %,"faults.py --trials 5 --side-by-side 3 --backend %",mpich openmpi) \
     $(patsubst %,%.py,two_hosts gloo torch_backend gradients pipeline_bubble checkpoint reshard strategy listing host_time \

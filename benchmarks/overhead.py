@@ -1,7 +1,7 @@
-"""What the flight record, source lines, totals and comparing of calls add to an 8-byte all-reduce.
+"""What the flight record, the totals and the comparing of calls add to an 8-byte all-reduce.
 
 It builds the extension with and without them, loads both builds into each of two ranks, and
-interleaves their trials. They should add less than 10%. With --lines, the other build lacks only
+interleaves their trials. They should add less than 10%. With --lines, the other build lacks instead
 the search for source lines, and calls through torch.distributed are compared too. With --since, the
 other build is that of an earlier commit, the import and the launch are compared too, and each limit
 is 5%.
@@ -153,8 +153,7 @@ def main() -> None:
             subprocess.run(["git", "checkout", "--quiet", options.since], cwd=earlier, check=True)
             build(other, earlier)
         else:
-            checks = "" if options.lines else " -DOST_CHECKS_ENABLED=false"
-            build(other, ROOT, f"-DOST_SITES_ENABLED=false{checks}")
+            build(other, ROOT, f"-DOST_{'SITES' if options.lines else 'CHECKS'}_ENABLED=false")
         ratio, limit = compare(folder, options.launches), LIMIT_SINCE if options.since else LIMIT
         targets = [Target("time over the other build's", ratio, limit, is_ceiling=True)]
         if options.lines:
