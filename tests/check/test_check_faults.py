@@ -213,3 +213,24 @@ def test_an_exception_that_a_barrier_would_hide_is_shown(tmp_path):
     assert (
         "AssertionError: bad batch" in check_numpy(tmp_path, body, 3).only(1, "mismatch")["details"]
     )
+
+
+@slow
+def test_a_mismatch_is_found_though_the_script_skips_its_teardown(tmp_path):
+    body = """
+        world.all_reduce(np.ones(4 + rank), sync_op=False)  # here
+        os._exit(0)
+    """
+    assert set(marks(check_numpy(tmp_path, body, 2).only(1, "mismatch")).values()) == {"here"}
+
+
+@slow
+def test_the_exception_of_any_ranks_thread_is_shown(tmp_path):
+    body = """
+        assert __builtins__.print is print
+        world.barrier()
+        threading.Thread(target=lambda: 1 / (1 - rank)).start()  # here
+    """
+    note = check_numpy(tmp_path, body, 2).only(0, "thread-failed")
+    assert marks(note) == {(1,): "here"}
+    assert "ZeroDivisionError" in note["details"]

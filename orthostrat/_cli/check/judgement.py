@@ -86,6 +86,7 @@ def judge(trace: Trace, ending: Ending, most_calls: int | None) -> Report:
             report.notes.append(stray)
         elif caused[0].kind != "gpu-order":  # That shows the same lines already.
             caused[0].origin = stray
+    report.notes += notes.find_failed_threads(trace)
     report.notes += notes.find_unawaited_tasks(trace)
     report.notes += gpu_rules.find_wildcards(trace)
     report.notes += notes.find_made_up(trace)

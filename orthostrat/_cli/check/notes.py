@@ -51,6 +51,16 @@ def find_unawaited_tasks(trace: Trace) -> Iterator[Finding]:
         yield finding
 
 
+def find_failed_threads(trace: Trace) -> Iterator[Finding]:
+    """Python goes on after these, and most ranks' stderr is not shown."""
+    finding = Finding("thread-failed", "A thread ends with an exception, and makes no more calls.")
+    for rank, error, stack in trace.thread_errors:
+        finding.details = finding.details or error
+        finding.add(rank, Step("failing", stack))
+    if finding.sides:
+        yield finding
+
+
 def find_made_up(trace: Trace) -> Iterator[Finding]:
     """Where fake tensors, or a pretended GPU, make the run differ from a real one."""
     findings: dict[str, Finding] = {}

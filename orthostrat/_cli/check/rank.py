@@ -1,6 +1,7 @@
 """Runs the script as one rank, as `python script.py` would, under a tracer."""
 
 import atexit
+import builtins
 import faulthandler
 import gc
 import io
@@ -10,14 +11,16 @@ import runpy
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from orthostrat import _core
+from orthostrat import CollectiveError, _core
 from orthostrat._cli.check import frameworks
 from orthostrat._cli.check.tracer import Tracer
 from orthostrat._job import settings
 from orthostrat._launch import processes
+from orthostrat._simulate.patching import wrap
 
 # Real-time signals, so that scripts keep the usual ones for themselves.
 TIME_OUT = signal.SIGRTMIN + 5
@@ -44,6 +47,7 @@ def _run_script(script: list[str]) -> None:
     sys.argv = script[1:]
     sys.path[: not getattr(sys.flags, "safe_path", False)] = [script_folder(script)]
     main = sys.modules["__main__"] = type(sys)("__main__")
+    vars(main)["__builtins__"] = builtins
     if script[0] == "-m":
         runpy._run_module_as_main(script[1])  # type: ignore[attr-defined]
         return
@@ -86,6 +90,21 @@ def run(assignment: Assignment) -> NoReturn:
         if code == 0 and os.getpid() == pid:
             tracer.await_leftovers()
 
+    def exit_now(original: Callable[[int], NoReturn], status: int) -> NoReturn:
+        """Some scripts end so, to skip a slow teardown."""
+        if status == 0 and threading.current_thread() is threading.main_thread():
+            await_leftovers()
+        original(status)
+
+    def trace_thread_error(original: Callable[[Any], None], arguments: Any) -> None:
+        error = arguments.exc_value
+        if os.getpid() == pid and not isinstance(error, SystemExit | CollectiveError | None):
+            tracer.end_thread(error)
+        original(arguments)
+
+    exit_unobserved = os._exit
+    wrap(os, "_exit", exit_now)
+    wrap(threading, "excepthook", trace_thread_error)
     try:
         _run_script(assignment.script)
     except SystemExit as error:
@@ -97,7 +116,7 @@ def run(assignment: Assignment) -> NoReturn:
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     _flush_files()
-    os._exit(code & 0xFF)
+    exit_unobserved(code & 0xFF)
 
 
 def command_for(assignment: Assignment) -> list[str]:

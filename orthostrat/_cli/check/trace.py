@@ -158,6 +158,8 @@ class Trace:
         self.waits_at_timeout: dict[int, list[Wait]] = {}
         """What the ranks waited for when the first of them timed out."""
         self.notes: list[tuple[int, str, Stack]] = []
+        self.thread_errors: list[tuple[int, str, Stack]] = []
+        """The tracebacks of exceptions that ended other threads than the main one."""
         self.errors: list[int] = []
         """The ranks whose scripts ended with an error, in order of time."""
         self.matches: dict[Key, dict[int, Call]] = {}
@@ -254,6 +256,9 @@ class Trace:
 
     def end_stop(self, rank: int) -> None:
         self.ranks[rank].is_stopped = True
+
+    def end_thread(self, rank: int, stack: int, error: str) -> None:
+        self.thread_errors.append((rank, error, self.ranks[rank].interned[stack]))
 
     def end_script(self, rank: int, stack: int, error: str) -> None:
         own = self.ranks[rank]

@@ -177,6 +177,10 @@ class Tracer:
     def note(self, text: str) -> None:
         self._intern("note", text, self._stack())
 
+    def end_thread(self, error: BaseException) -> None:
+        stack = self._stack(stacks.of_exception(error))
+        self.write("end_thread", stack, stacks.format_exception(error))
+
     def end_script(self, error: BaseException | None) -> None:
         """`error` ended the script. It may be a SystemExit."""
         if self._stopping_thread:  # The script has failed because another thread ended its job.
