@@ -30,7 +30,8 @@ static inline ost_py_frame *ost_py_frame_innermost(PyThreadState *thread)
 #if PY_VERSION_HEX >= 0x030D0000
     return thread->current_frame;
 #else
-    return thread->cframe->current_frame;
+    /* A native thread lists its new state, without the GIL, before it has filled it in. */
+    return thread->cframe ? thread->cframe->current_frame : NULL;
 #endif
 }
 
