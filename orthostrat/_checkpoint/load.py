@@ -27,6 +27,20 @@ from orthostrat._errors import CheckpointError
 _AHEAD_BYTES = 128 << 20
 
 
+def _explain_missing(name: str, names: Collection[str]) -> str:
+    """The end of the message. The name nearest to an optimizer's state is often its weight's."""
+    weight, infix, _ = name.rpartition(".optimizer.")
+    if weight not in names or not infix:
+        return suggest_name(name, names)
+    prefix = weight + infix
+    if keys := sorted(each.removeprefix(prefix) for each in names if each.startswith(prefix)):
+        return (
+            f"; its optimizer state for {weight!r} is {', '.join(keys)}, so make the optimizer "
+            "and the parameter as they were for the save, or load only the model's entries"
+        )
+    return f"; it has no optimizer state for {weight!r}, so leave those entries out of this load"
+
+
 class _Origin(CallIdentity):
     """A load's path. Ranks with other spellings or with copies match on the index's hash."""
 
@@ -107,7 +121,7 @@ class _Load:
         """The names' entries are alike, and so are their saved tensors."""
         name, index, where = names[0], self._reader.index, self._where
         if name not in index.tensors:
-            hint = suggest_name(name, self._reader.list_names())
+            hint = _explain_missing(name, self._reader.list_names())
             raise CheckpointError(f"{where} has no tensor {name!r}{hint}")
         saved, entry = index.tensors[name], self._entries[name]
         require_type(name, entry.cell.dtype, saved.dtype, where, self._cast)

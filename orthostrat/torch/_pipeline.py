@@ -187,6 +187,8 @@ class Pipeline:
             )
         if pp.is_last_stage and not callable(loss):
             raise TypeError(f"loss must be a function, not a {type(loss).__name__}")
+        if isinstance(loss, type) and issubclass(loss, nn.Module):
+            raise TypeError(f"loss is the class {loss.__name__}; pass {loss.__name__}() instead")
         self._chunks, self._pp, self._loss = _list_chunks(modules), pp, loss
         self._schedule = Schedule(schedule, 1, 1).kind
         self._takes_one_argument = list(map(_takes_one_argument, self._chunks))

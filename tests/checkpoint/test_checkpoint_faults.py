@@ -197,6 +197,18 @@ def test_an_index_that_an_editor_saved_again_still_loads(encoding, saved):
     assert_holds(saved, ARRAYS, 1)
 
 
+def test_missing_optimizer_state_is_not_taken_for_a_misspelt_weight(tmp_path):
+    one = np.zeros(1)
+    save_sharded(tmp_path, dict.fromkeys(["a", "b", "b.optimizer.sum"], one), ALONE)
+    for name, text in [
+        ("a.optimizer.step", "it has no optimizer state for 'a'"),
+        ("b.optimizer.step", "its optimizer state for 'b' is sum, so make"),
+        ("module.b.optimizer.sum", "the nearest name is 'b.optimizer.sum'"),
+    ]:
+        with pytest.raises(CheckpointError, match=text):
+            load_sharded(tmp_path, {name: one}, ALONE)
+
+
 def test_what_the_checkpoint_does_not_hold_is_named(saved):
     assert_refused(saved, "no tensor 'lasts'; the nearest name is 'last'", lasts=np.zeros(1))
     assert_refused(saved, "'last' is int32, but int16", last=np.zeros(5000, "int32"))

@@ -282,6 +282,7 @@ def test_bad_input_is_named_on_every_stage(device):
         (lambda: Pipeline([], pp, mse_loss), ValueError, "at least one chunk"),
         (lambda: Pipeline([stage, len], pp, mse_loss), TypeError, "must be a torch.nn.Module"),
         (lambda: Pipeline(stage, PPGroup([[0], [1]]), None), TypeError, "loss must be a function"),
+        (lambda: Pipeline(stage, pp, nn.MSELoss), TypeError, r"pass MSELoss\(\) instead"),
         (lambda: Pipeline(stage, pp, mse_loss, schedule="v"), ValueError, "or 'gpipe', not 'v'"),
         (lambda: Pipeline(wrapped, pp, mse_loss), TypeError, "use sync_gradients or Sharded"),
     ]:
