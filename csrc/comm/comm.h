@@ -37,8 +37,9 @@ struct ost_comm {
     uint64_t epoch;   /* counts the group's communicators, from 1; see epochs.h */
 
     _Atomic ost_locality locality; /* of the members; set once, by route.c */
-    _Atomic int32_t sender; /* the rank that does the sending on a pipeline's link; else -1 */
-    bool wants_one_host;    /* for the Python layer: it has yet to warn if the members span hosts */
+    _Atomic int32_t sender;   /* the rank that does the sending on a pipeline's link; else -1 */
+    _Atomic bool is_attended; /* each member has a thread that makes no call but this group's */
+    bool wants_one_host; /* for the Python layer: it has yet to warn if the members span hosts */
     /* For the Python layer too: its thread that is in a blocking collective, on the CPU and on a
      * device. */
     const void *blocked_threads[2];

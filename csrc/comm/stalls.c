@@ -112,6 +112,7 @@ bool ost_stall_publish(ost_lane *lane, const ost_root_cause *root_cause, int64_t
                            .on_device = link->backend->on_device,
                            .overlaps = request->overlaps,
                            .is_ordered = request->is_ordered,
+                           .is_attended = link->comm->is_attended,
                            .needs_everyone = !link->transport || (link->kind == OST_LINK_SHM &&
                                                                   !link->backend->on_device),
                            .size = link->size};

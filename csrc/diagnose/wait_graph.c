@@ -33,7 +33,7 @@ static bool is_followed(const ost_stall *stall, int32_t slot, uint32_t awaited_s
     if (filter == OST_WAITS_SUSPECT)
         return (has_waiter || (stall->on_device && !stall->overlaps)) &&
                now - stall->since >= SUSPECT_WAIT && !stall->all_posted &&
-               !(stall->spans_hosts && stall->from_any);
+               !(stall->spans_hosts && stall->from_any) && !stall->is_attended;
     return has_waiter || (stall->is_ordered && awaited_stalls) ||
            (stall->on_device && (!stall->overlaps || filter == OST_WAITS_WITH_DEVICES));
 }

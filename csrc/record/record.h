@@ -92,7 +92,8 @@ typedef struct {
     bool needs_everyone; /* it cannot finish before every member has posted */
     bool from_any;       /* a receive that any one of `absent` could finish; it has no tag */
     bool spans_hosts;
-    bool all_posted; /* so `absent` lists the members that the backend waits for */
+    bool is_attended; /* as its communicator is, so no other wait keeps a member away */
+    bool all_posted;  /* so `absent` lists the members that the backend waits for */
     int32_t size;
     int32_t present; /* members on this host that have posted it */
     uint64_t latest; /* the most calls that any of those has made in all */

@@ -230,6 +230,7 @@ class Channels:
         with self._changed:
             self._taken.add(number)
             group = self._idle.pop(number, None) or _new_group(self._ranks, f"checkpoint {number}")
+            group._mark_attended()  # Every rank has made the call, so a wait here is in no cycle.
             if call in self._waiting:
                 self._waiting.remove(call)
                 call.outcome = Channel(number, group)

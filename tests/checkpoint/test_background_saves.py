@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -334,3 +335,19 @@ def test_a_rank_that_leaves_without_saving_fails_the_save(tmp_path, capfd):
         with pytest.raises(orthostrat.PeerLostError):
             task.wait()
     orthostrat.shutdown()
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_a_slow_disk_is_not_suspected_of_a_deadlock(tmp_path, monkeypatch, capfd):
+    """Rank 1's save waits for rank 0's, while rank 0's training waits for rank 1."""
+    rank = orthostrat.get_rank()
+    sync_ranks()
+    if rank == 0:
+        before_first_call(monkeypatch, os, "fsync", lambda: time.sleep(6))
+    task = start(tmp_path, {"w": (np.ones(2), ("mp",))}, PAIR)
+    if rank == 1:
+        task.wait()
+    sync_ranks()
+    task.wait()
+    assert capfd.readouterr().err == ""

@@ -180,6 +180,12 @@ static PyObject *borrow_device(PyObject *self, PyObject *Py_UNUSED(ignored))
     Py_RETURN_NONE;
 }
 
+static PyObject *mark_attended(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    ((ost_py_group *)self)->comm->is_attended = true;
+    Py_RETURN_NONE;
+}
+
 /* Calls that are pending keep the timeout that they were posted with. */
 static PyObject *set_timeout(PyObject *self, PyObject *seconds)
 {
@@ -318,6 +324,7 @@ static PyMethodDef methods[] = {
      "how long it waited for each member on its host. Nothing is sent."},
     {"_abort", abort_group, METH_NOARGS, NULL},
     {"_borrow_device", borrow_device, METH_NOARGS, NULL},
+    {"_mark_attended", mark_attended, METH_NOARGS, NULL},
     {"_recv_any", recv_any, METH_O, NULL},
     {"_set_timeout", set_timeout, METH_O, NULL},
     {"_with_timeout", with_timeout, METH_O, NULL},
