@@ -25,7 +25,10 @@ for step in range(1, int(steps) + 1):
     loss = example.next_token_loss(model(rows[:, :-1]).logits, rows[:, 1:])
     loss.backward()
     losses.append(loss.item())
-    norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), example.MAX_NORM).item())
+    # In float32, torch's norm of a large tensor is too low.
+    norm = torch.nn.utils.get_total_norm([each.grad.double() for each in model.parameters()])
+    torch.nn.utils.clip_grads_with_norm_(model.parameters(), example.MAX_NORM, norm)
+    norms.append(norm.item())
     optimizer.step()
     optimizer.zero_grad()
 

@@ -189,6 +189,16 @@ def check_refusals(rank):
         clip_grad_norm_({"new": w}, rank, PAIR)
     with pytest.raises(TypeError, match="must be a ShardedOptimizer, not SGD"):
         clip_grad_norm_({"w": w}, 0.1, PAIR, optimizer=torch.optim.SGD([w]))
+    with pytest.raises(ValueError, match="max_norm must be at least 0, not -1"):
+        clip_grad_norm_({"w": w}, -rank, PAIR)
+    shard = parameter_with(torch.tensor([3.0 + rank]))
+    for _ in range(2):
+        with pytest.raises(
+            orthostrat.MismatchError, match="'shard' has the norm 3 on rank 0, but 4 on rank 1"
+        ):
+            clip_grad_norm_({"w": w, "shard": shard}, 0.1, PAIR)
+    noise = parameter_with(torch.tensor([1e-9 * rank]))
+    assert clip_grad_norm_({"w": w, "noise": noise}, 2.5, PAIR) == 2
     assert w.grad.tolist() == [1] * 4
 
 
@@ -449,3 +459,12 @@ def test_one_dict_of_entries_serves_a_whole_run_and_bad_ones_are_refused(tmp_pat
     check_entries_follow_the_state(tmp_path / "adam", strategy, optim.Adam, lr=0.01)
     check_entries_follow_the_state(tmp_path / "counting", strategy, Counting)
     check_names_and_refusals(orthostrat.get_group())
+
+
+@pytest.mark.usefixtures("no_job")
+def test_the_norm_of_a_large_gradient_is_accurate():
+    values = torch.full((1, 3, 1 << 20), 0.1)
+    expected = values.double().norm().item()
+    for grad in (values, values.view(-1), values.view(3072, 1024).t()):
+        norm = clip_grad_norm_({"w": parameter_with(grad)}, 1e9, Layout({"dp": 1}))
+        assert norm.item() == pytest.approx(expected, rel=1e-4)

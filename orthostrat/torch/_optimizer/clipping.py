@@ -6,6 +6,7 @@ is one all-reduce, which also tells whether all ranks have found their entries i
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from orthostrat import Group, Layout, OrthogonalStrategy, _job, new_group
+from orthostrat import Group, Layout, MismatchError, OrthogonalStrategy, _job, new_group
 from orthostrat._checkpoint.entries import Cell, Entry
 from orthostrat._checkpoint.participants import Participants
-from orthostrat._checkpoint.parts import choose_writers, find_family, share_holdings
+from orthostrat._checkpoint.parts import Family, choose_writers, find_family, share_holdings
 from orthostrat.torch._devices import is_capturing
 from orthostrat.torch._optimizer import norms
 from orthostrat.torch._optimizer.gradients import (
@@ -29,6 +30,8 @@ from orthostrat.torch._optimizer.sharded import ShardedOptimizer, open_optimizer
 from orthostrat.torch._optimizer.shards import Piece
 
 _MOST_PLANS = 16
+_MOST_DISAGREEMENT = 0.01
+"""Between replicas, as a share of the sum of squares. GPU kernels need not round alike on each."""
 _CPU = torch.device("cpu")
 
 Gradients = Mapping[str, Gradient]
@@ -70,6 +73,44 @@ def _refuse_unreduced(gradients: Gradients) -> None:
                 )
 
 
+def _compare_replicas(
+    participants: Participants, families: list[Family], gradients: Gradients
+) -> None:
+    """Refuses gradients whose norm depends on which replica is counted."""
+
+    def measure() -> dict[tuple[str, int], float]:
+        if is_capturing([each.parameter.device for each in gradients.values()]):
+            return {}
+        found = {}
+        for names, _, parts in families:
+            for number, (region, holders) in enumerate(parts):
+                for name in names if participants.rank in holders else ():
+                    own = gradients[name].select(region.first, region.last)
+                    squares = 0 if own is None else norms.sum_squares([own], _CPU)
+                    found[name, number] = float(squares)
+        return found
+
+    if all(len(part.holders) == 1 for family in families for part in family.parts):
+        return
+    measured: dict[tuple[str, int], list[tuple[float, int]]] = {}
+    for found, ranks in participants.share(measure):
+        for key, squares in found.items():
+            if math.isfinite(squares):  # A GradScaler's first steps overflow.
+                measured.setdefault(key, []).append((squares, ranks[0]))
+    spreads = {key: max(each)[0] - min(each)[0] for key, each in measured.items()}
+    if sum(spreads.values()) > _MOST_DISAGREEMENT * sum(max(each)[0] for each in measured.values()):
+        key = max(spreads, key=spreads.__getitem__)
+        (low, one), (high, other) = min(measured[key]), max(measured[key])
+        raise participants.on_all_ranks(
+            MismatchError(
+                f"clip_grad_norm_: the gradient of {key[0]!r} has the norm {low**0.5:.4g} on rank "
+                f"{one}, but {high**0.5:.4g} on rank {other}, which its entries make replicas. "
+                "Reduce the gradients first. If it is cut, say so with a placement or a Part. If "
+                "these are different tensors, give them different names"
+            )
+        )
+
+
 def _choose_counted(
     participants: Participants, gradients: Gradients, common: Mapping[str, str]
 ) -> list[tuple[str, int, int]]:
@@ -88,6 +129,7 @@ def _choose_counted(
 
     holdings = share_holdings(participants, describe)
     families = participants.run_locally(lambda: list(map(find_family, holdings)))
+    _compare_replicas(participants, families, {n: gradients[own] for n, own in own_names.items()})
     parts = [(n, part) for n, family in enumerate(families) for part in family.parts]
     return [
         (own_names[name], batch.region.first, batch.region.last)
@@ -200,7 +242,8 @@ def clip_grad_norm_(
     gradients: dict[str, Gradient] = {}
     failure = None
     try:
-        max_norm = float(max_norm)
+        if not (max_norm := float(max_norm)) >= 0:
+            raise ValueError(f"max_norm must be at least 0, not {max_norm}")
         gradients = read_gradients(parameters, participants.layout, pieces)
     except (TypeError, ValueError) as error:
         failure = error  # Planning raises it on every rank.

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from orthostrat._interop import torch_private
+
+_MOST_ON_CPU = 1 << 17
+"""torch's CPU norm keeps running sums in float32. Over 130 million elements it is 1.4% too low."""
 
 
 def _alike(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
@@ -17,10 +20,20 @@ def _alike(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
     return lists.values()
 
 
+def _split(tensor: Tensor) -> Iterator[Tensor]:
+    if not tensor.is_cpu or tensor.numel() <= _MOST_ON_CPU:
+        yield tensor
+        return
+    outermost = max((k for k in range(tensor.ndim) if tensor.size(k) > 1), key=tensor.stride)
+    rows = max(1, _MOST_ON_CPU * tensor.size(outermost) // tensor.numel())
+    for each in tensor.split(rows, outermost):
+        yield from _split(each)
+
+
 def sum_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     """The sum of the squares of all elements, as a float64 on `device`."""
     total = torch.zeros((), dtype=torch.float64, device=device)
-    for alike in _alike(tensors):
+    for alike in _alike(each for tensor in tensors for each in _split(tensor)):
         norms = torch_private.norms(alike, torch.promote_types(alike[0].dtype, torch.float32))
         total += torch.stack(norms).double().square().sum().to(device)
     return total
