@@ -5,7 +5,7 @@ Each rank reads its tensors before it waits for any other, and what it writes la
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from orthostrat import _core
@@ -94,6 +94,17 @@ class Fingerprints:
             other = next(rank for rank in by_rank if by_rank[rank] != by_rank[one])
             participants.share(lambda: self._read_again([name] * (name in self._of_entries)))
             participants.run_locally(refuse)
+
+    def list_parts(
+        self, families: list[Family], names: Container[str]
+    ) -> dict[tuple[str, Region], int]:
+        """Those of this rank's parts of these tensors. Call it after comparing the replicas."""
+        return {
+            (name, region): fingerprint
+            for (number, region), found in self._of_parts.items()
+            for name, fingerprint in zip(families[number].names, found, strict=True)
+            if name in names
+        }
 
     def require_unchanged(
         self, families: list[Family], files: Iterable[tuple[Written, list[int]]]

@@ -19,6 +19,7 @@ from orthostrat._checkpoint.entries import (
 )
 from orthostrat._checkpoint.participants import Participants
 from orthostrat._checkpoint.parts import Family, HeldPart, find_family, share_holdings
+from orthostrat._checkpoint.reshard_sources import RepeatedSources
 from orthostrat._checkpoint.safetensors import TYPES
 from orthostrat._core import Group, Layout, OrthogonalStrategy
 from orthostrat._errors import BackendError, CheckpointError, StrategyError
@@ -58,12 +59,13 @@ def _naming(side: str) -> Iterator[None]:
         raise
 
 
-def _find_copies(targets: Mapping[str, Entry], sources: Collection[str]) -> list[str]:
-    """The targets that are filled through another name, to which they are tied."""
-    copies: list[str] = []
+def _find_copies(targets: Mapping[str, Entry], sources: Collection[str]) -> dict[str, str]:
+    """For each target that is filled through another name, to which it is tied, that name."""
+    copies: dict[str, str] = {}
     for names in find_ties(targets):
-        copies += sorted(names, key=lambda name: (name not in sources, name))[1:]
-    return sorted(copies)
+        first, *others = sorted(names, key=lambda name: (name not in sources, name))
+        copies |= dict.fromkeys(others, first)
+    return copies
 
 
 def _require_sources(targets: dict[str, Entry], sources: Collection[str]) -> None:
@@ -152,6 +154,7 @@ class Reshard:
         self._number: int | None = None
         self._group: Group | None = None
         self._transfers: _core._Transfers | None = None
+        self._uncompared: RepeatedSources | None = None
         try:
             with Participants(self._everyone, "Reshard") as participants:
                 self._rank = participants.rank
@@ -162,6 +165,7 @@ class Reshard:
 
     def run(self) -> None:
         """Copies the source's current values, and returns when this rank's target has them."""
+        entries: list[dict[str, Entry]] = []
         tensors: list[tuple[Any, ...]] = []
 
         def prepare() -> str:
@@ -170,7 +174,7 @@ class Reshard:
                 raise BackendError("this Reshard is already running, on another thread")
             if not self._transfers:
                 raise ValueError("this Reshard is closed")
-            entries = [self._read(0), self._read(1)]
+            entries.extend([self._read(0), self._read(1)])
             self._require_unchanged(entries)
             tensors.extend(self._check(self._transfers, entries))
             return self._channel
@@ -179,6 +183,7 @@ class Reshard:
         try:
             with Participants(self._everyone, "Reshard.run") as participants:
                 participants.require_same(participants.share(prepare), "ran different Reshards")
+                self._compare_sources(participants, entries[0])
             self._copy(tensors)
         finally:
             if is_free:
@@ -203,6 +208,12 @@ class Reshard:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self.close()
+
+    def _compare_sources(self, participants: Participants, entries: dict[str, Entry]) -> None:
+        """Only the first run does. Before it, the tensors need have no values."""
+        if self._uncompared:
+            self._uncompared.compare(participants, entries)
+            self._uncompared = None
 
     def _copy(self, tensors: list[tuple[Any, ...]]) -> None:
         assert self._transfers
@@ -233,7 +244,7 @@ class Reshard:
             with _naming(_SIDES[side]):
                 return participants.run_locally(lambda: list(map(find_family, holdings)))
 
-        def list_copies() -> list[str]:
+        def list_copies() -> dict[str, str]:
             self._source_names = {name for family in sources for name in family.names}
             _require_sources(entries[1], self._source_names)
             self._copies = _find_copies(entries[1], self._source_names)
@@ -243,10 +254,15 @@ class Reshard:
         participants.require_same(arguments, "passed different arguments to Reshard")
         sources, targets = find_families(0), find_families(1)
         skipping: dict[str, list[int]] = {}
-        for names, ranks in participants.share(list_copies):
-            for name in names:
+        ties: set[tuple[str, str]] = set()
+        for copies, ranks in participants.share(list_copies):
+            for name, first in copies.items():
                 skipping.setdefault(name, []).extend(ranks)
+                if name in self._source_names:
+                    ties.add((first, name))
         pairs = participants.run_locally(lambda: _pair_up(sources, targets, skipping, bool(cast)))
+        wanted = {name for pair in pairs for name in pair.names}
+        self._uncompared = participants.run_locally(lambda: RepeatedSources(sources, wanted, ties))
         self._forms = list(map(_describe, entries))
         self._prepare_rounds(participants, pairs, entries)
 
@@ -306,8 +322,8 @@ class Reshard:
                 raise CheckpointError(
                     f"{name!r} of the {side} has changed its shape, type or place {advice}"
                 )
-        if changed := {*self._copies} ^ {*_find_copies(entries[1], self._source_names)}:
-            raise CheckpointError(f"{min(changed)!r} of the target was tied or untied {advice}")
+        if changed := self._copies.items() ^ _find_copies(entries[1], self._source_names).items():
+            raise CheckpointError(f"{min(changed)[0]!r} of the target was tied or untied {advice}")
 
     def _check(
         self, transfers: _core._Transfers, entries: list[dict[str, Entry]]

@@ -61,13 +61,18 @@ def install(note: Callable[[str], None]) -> None:
             note("read")
         return original(tensor, *arguments, **named)
 
+    def patch_reshard(module: Any) -> None:
+        """The ranks still meet and compare their entries. Copying would give the targets memory."""
+        wrap(module.Reshard, "_compare_sources", lambda *arguments: None)
+        wrap(module.Reshard, "_copy", lambda *arguments: note("reshard"))
+
     # `item()` and its like are operators, which fake_operators.py sees.
     for name in ("tolist", "numpy", "__repr__"):
         wrap(Tensor, name, read)
-    # Its ranks have met and compared their entries by then. Copying would give the targets memory.
+    when_imported("orthostrat._checkpoint.reshard", patch_reshard)
     when_imported(
-        "orthostrat._checkpoint.reshard",
-        lambda module: wrap(module.Reshard, "_copy", lambda *arguments: note("reshard")),
+        "orthostrat.torch._optimizer.clipping",
+        lambda module: wrap(module, "_compare_replicas", lambda *arguments: None),
     )
     fake_storage.install()
     _core._set_fake_tensor_hook(_before_call)

@@ -92,6 +92,37 @@ def test_bad_input_is_refused_by_name_on_every_rank():
     assert sound.all()
 
 
+@pytest.mark.ranks(3)
+def test_a_source_with_two_values_for_an_element_is_refused():
+    rank, found = orthostrat.get_rank(), np.zeros(6)
+    odd = np.full(6, 1.0 + (rank == 2))
+    stages = [{"embed": np.ones(6)}, {}, {"head": odd}][rank]
+    tied = {"embed": found, "head": found}
+    for source, target, text in [
+        (
+            {"w": odd, "unwanted": np.full(1, rank)},
+            {"w": found},
+            "'w' differs between ranks 0 and 2",
+        ),
+        (
+            stages,
+            tied,
+            "'embed' and 'head' are one tensor in the target, but have different values",
+        ),
+    ]:
+        odd[:], found[:] = 1 + (rank == 2), 0
+        with Reshard(source, TP, target, TP) as reshard:
+            for _ in range(2):
+                with pytest.raises(CheckpointError, match=text):
+                    reshard.run()
+            assert not found.any()
+            odd[:] = 1
+            reshard.run()
+        assert (found == 1).all()
+    with pytest.raises(CheckpointError, match="differ in their types or cuts"):
+        Reshard({"embed": odd, "head": (odd[:2], ("tp",))}, TP, tied, TP)
+
+
 def test_arguments_of_the_wrong_kind():
     with pytest.raises(TypeError, match=r"target_layout must be .* Layout, not dict"):
         Reshard({}, ALONE, {}, {"dp": 1})
