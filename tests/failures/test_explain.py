@@ -266,3 +266,33 @@ def test_a_failure_is_read_from_its_fields_or_else_from_its_message(
         lines = [header | {"rank": rank, "world_size": 2}, link, *own, {"line": "end"}]
         (tmp_path / f"{rank}.jsonl").write_text("\n".join(map(json.dumps, lines)))
     assert ("Unnoticed by the job" not in explain(tmp_path)) == is_noticed
+
+
+INTERRUPTED = """
+import os, signal, threading, time
+import orthostrat
+rank = orthostrat.get_rank()
+first, second = (orthostrat.new_group([0, 1], channel=name) for name in "ab")
+first.barrier(), second.barrier()
+threading.Thread(target=time.sleep, args=[60], daemon=True).start()
+if rank == 0:
+    threading.Timer(2, os.kill, [os.getpid(), signal.SIGINT]).start()
+    first.barrier()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stuck", "told"),
+    [
+        ("second.barrier()", r"for rank 1, which waits in .* for rank 0: a deadlock"),
+        ("time.sleep(60)", r"for rank 1\.\n  rank 1 .* outside any call"),
+    ],
+)
+def test_after_ctrl_c_the_hang_is_explained(explain, tmp_path, stuck, told):
+    (script := tmp_path / "train.py").write_text(INTERRUPTED + stuck)
+    run = [sys.executable, "-m", "orthostrat", "run", "-n", 2, "--record", tmp_path / "r", script]
+    run_together([run], clean_environ())
+    text = explain(tmp_path / "r")
+    assert re.search(f"At that moment, rank 0 .*{told}", text), text
+    assert "At fault" not in text

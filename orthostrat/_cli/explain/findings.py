@@ -1,6 +1,7 @@
 """Works out what went wrong in a job, as the lines that `explain` prints."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
 from orthostrat._cli.explain import matching, parting
@@ -160,6 +161,29 @@ def _describe_hang(job: Job, waiters: list[Record], dead: list[int]) -> Iterator
             yield from _describe_culprit(job, rank)
 
 
+def _before_failure(record: Record) -> Record:
+    """The record, with the call that failed still unfinished."""
+    if not (failure := record.failure) or failure.is_recovered:
+        return record
+    calls = [
+        call._replace(ended=None)
+        if call.has_failed and (call.text, call.number) == failure.call
+        else call
+        for call in record.calls
+    ]
+    return replace(record, calls=calls)
+
+
+def _describe_interruption(job: Job, rank: int) -> Iterator[str]:
+    """People press Ctrl-C because a job hangs, so the first rank to notice is not at fault."""
+    before = {each: _before_failure(record) for each, record in job.records.items()}
+    if _pending(before[rank]):
+        chain, root = _follow_wait_chain(job._replace(records=before), before[rank])
+        yield f"At that moment, {chain}"
+        if root is not None:
+            yield from _describe_culprit(job, root)
+
+
 def _describe_problems(job: Job, matches: list[MatchedCall]) -> Iterator[str]:
     records = job.records.values()
     failures = [(record.failure, record) for record in records if record.failure]
@@ -182,10 +206,13 @@ def _describe_problems(job: Job, matches: list[MatchedCall]) -> Iterator[str]:
         outcome = ", which then went on" if failure.is_recovered else ""
         yield f"First error, at {format_time(failure.time)} on {record}{outcome}:"
         yield f"  {failure.message}"
-        if failure.culprits:
+        is_interrupt = f": rank {record.rank} was interrupted" in failure.message
+        if is_interrupt and (waits := list(_describe_interruption(job, record.rank))):
+            yield from waits
+        elif failure.culprits:
             yield f"At fault: {format_ranks(failure.culprits)}."
-        for rank in failure.culprits[:_MOST_SHOWN]:
-            yield from _describe_culprit(job, rank, failure.message)
+            for rank in failure.culprits[:_MOST_SHOWN]:
+                yield from _describe_culprit(job, rank, failure.message)
         if later := [record.rank for _, record in failures[1:]]:
             yield f"Errors on {format_ranks(later)} too."
     elif dead:
