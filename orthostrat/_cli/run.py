@@ -110,7 +110,9 @@ def read_script(parser: argparse.ArgumentParser, options: argparse.Namespace) ->
     if not script:
         parser.error("give a script, or -m and a module")
     if not os.path.exists(script[0]):
-        parser.error(f"there is no file {script[0]!r}")
+        is_command = re.fullmatch(r"python[\d.]*|torchrun", script[0])
+        hint = f"; give the script alone, without {script[0]}" if is_command else ""
+        parser.error(f"there is no file {script[0]!r}{hint}")
     return ["--", *script]
 
 

@@ -256,6 +256,7 @@ def test_a_cgroups_memory_and_threads_count(tmp_path):
         ("-n 2 --calls 1e3 train.py", "must be a whole number from 1 up"),
         ("-n 2 --patience nan train.py", "must be a number of seconds"),
         ("-n 2 missing.py", "there is no file 'missing.py'"),
+        ("-n 2 python3 train.py", "give the script alone, without python3"),
         ("-n 2 .", "'.' is a folder"),
         ("-n 2 --json train.py train.py", "--json would overwrite 'train.py'"),
         ("-n 2 --json missing/report.json train.py", "is not a folder that can be written to"),
@@ -305,3 +306,20 @@ def test_an_event_that_was_cut_short_costs_no_other(tmp_path):
 def test_sets_of_ranks_are_named_briefly(ranks, name):
     names = RankNames([f"dp={rank // 8}, tp={rank % 8}" for rank in range(64)])
     assert names.name(set(ranks)) == name
+
+
+@pytest.mark.slow
+def test_an_option_after_the_script_is_pointed_out(tmp_path):
+    checked = check_numpy(tmp_path, "world.barrier()", 2, arguments=["--calls=5", "--json", "x"])
+    checked.assert_clean()
+    assert "--calls follows the script" in checked.stderr
+    assert "--json" not in checked.stderr  # The check has been given its own.
+
+
+@pytest.mark.slow
+def test_a_path_with_unprintable_characters_keeps_its_source_lines(tmp_path):
+    name = 'it\'s "é"\u3000通\x1b[31m\\n.py'
+    checked = check_numpy(tmp_path, "world.all_reduce(x[rank:])  # here", 2, name=name)
+    side = checked.only(1, "mismatch")["sides"][0]
+    assert (side["file"], side["source"][-6:]) == (str(tmp_path / name), "# here")
+    assert "\x1b" not in checked.text

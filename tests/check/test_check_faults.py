@@ -92,6 +92,7 @@ def test_a_deadlock_is_found_beside_an_idle_thread(tmp_path):
     fault = check_numpy(tmp_path, GRID + body, 6, "--patience=1").only(1, "deadlock")
     assert marks(fault) == {(4,): "early", (3, 5): "reduce", (0, 1, 2): "late"}
     assert fault["sides"][1]["then"]["source"].endswith("# wait")
+    assert fault["culprits"] == [3, 4, 5]
 
 
 @slow

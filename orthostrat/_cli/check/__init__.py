@@ -9,6 +9,7 @@ The ranks run on the real backend, which compares their calls and finds their de
 import argparse
 import math
 import os
+import sys
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from orthostrat._launch.supervisor import in_own_session
 from orthostrat._paths import user_path
 
 _PATIENCE_SECONDS = 30.0
+_OPTIONS = ("--fake-tensors", "--calls", "--json", "--patience", "--no-fork")
 
 
 def _count(text: str) -> int:
@@ -77,4 +79,14 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
             check_destination("--json", options.json)
         except UsageError as error:
             parser.error(str(error))
+    given = [each.partition("=")[0] for each in options.arguments]
+    for name in _OPTIONS:
+        # A script that reads no arguments would ignore it in silence.
+        if name in given[len(given) - len(script) + 2 :] and given.count(name) == 1:
+            print(
+                f"orthostrat check: {name} follows the script, so it is passed to the script. "
+                "The check's own options come first.",
+                file=sys.stderr,
+                flush=True,
+            )
     return min(in_own_session(lambda: check(script, options)), CANNOT_TELL)

@@ -95,6 +95,14 @@ def add_position(trace: Trace, ending: Ending, finding: Finding, rank: int) -> N
         finding.add(rank, step_of(trace, f"{action}, after", own.calls[-1]))
 
 
+def _deadlocked(awaited: dict[int, set[int]]) -> set[int]:
+    """The waiting ranks, less those that only queue behind a cycle."""
+    ranks = set(awaited)
+    while bystanders := ranks.difference(*(awaited[rank] for rank in ranks)):
+        ranks -= bystanders
+    return ranks
+
+
 def find_hang(trace: Trace, ending: Ending) -> Finding | None:
     """Its kind is "timeout" if the ranks may only have been slow."""
     timeouts = [failure for failure in trace.failures if failure.kind == "timeout"]
@@ -108,6 +116,9 @@ def find_hang(trace: Trace, ending: Ending) -> Finding | None:
     culprits = set(timeouts[0].culprits)
     if culprits and culprits <= waiting.keys():
         finding = _start("deadlock", "Deadlock: ranks wait for each other.", timeouts)
+        # A timeout names only the rank that the first to time out was waiting for.
+        awaited = {rank: set(trace.absent(call)) for rank, (_, call) in waiting.items()}
+        culprits = _deadlocked(awaited) or culprits
     elif waiting and (ending.idle_seconds or not ending.was_busy):
         finding = _start("hang", "Hang: ranks wait for a rank that does nothing.", timeouts)
         if ending.idle_seconds and not ending.suspended:

@@ -4,6 +4,7 @@ import linecache
 import os
 import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -24,12 +25,22 @@ _COLUMNS, _SOURCE_COLUMNS = 100, 120
 _MOST_FINDINGS, _MOST_SIDES, _MOST_GROUPS, _MOST_OPERATIONS = 4, 5, 12, 3
 
 
+def _path(line: Line) -> str:
+    """The core escapes a path that has an unprintable character, such as a no-break space."""
+    if "\\" in line[0] and not os.path.exists(line[0]):
+        with suppress(UnicodeError):
+            path = line[0].encode("latin-1", "backslashreplace").decode("unicode_escape")
+            if os.path.exists(path):
+                return path
+    return line[0]
+
+
 def _source(line: Line) -> str:
-    return linecache.getline(*line).strip().expandtabs(1)
+    return linecache.getline(_path(line), line[1]).strip().expandtabs(1)
 
 
 def _place(line: Line) -> str:
-    relative = os.path.relpath(line[0])
+    relative = os.path.relpath(_path(line))
     return f"{os.path.basename(relative) if relative.startswith('../') else relative}:{line[1]}"
 
 
@@ -162,7 +173,7 @@ class Report:
         yield f"{verdict}. {self._describe_extent()}" if self.trace.ranks else "Nothing was run."
 
     def _step_as_json(self, step: Step) -> dict[str, Any]:
-        lines = [{"file": at[0], "line": at[1], "source": _source(at)} for at in step.stack]
+        lines = [{"file": _path(at), "line": at[1], "source": _source(at)} for at in step.stack]
         innermost = lines[0] if lines else dict.fromkeys(("file", "line", "source"))
         fields = {"action": step.action, "call": step.call, "group": step.group}
         return {**fields, **innermost, "callers": lines[1:]}
