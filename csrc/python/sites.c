@@ -262,15 +262,8 @@ static PyObject *describe_own_site(PyObject *Py_UNUSED(module), PyObject *Py_UNU
     return describe(ost_py_site());
 }
 
-static PyObject *describe_site(PyObject *Py_UNUSED(module), PyObject *number)
-{
-    const ost_site site = PyLong_AsUnsignedLongLong(number);
-    return PyErr_Occurred() ? NULL : describe(site);
-}
-
 static PyMethodDef functions[] = {
     {"_site", describe_own_site, METH_NOARGS, NULL},
-    {"_describe_site", describe_site, METH_O, NULL},
     {0},
 };
 
