@@ -11,6 +11,8 @@ NOTES = {
     "read": "values that are read here come from fake tensors, and are made up",
     "shape": "a shape here depends on the values of fake tensors, and is made up",
     "save": "the tensors that are saved here are fake, so they were not written",
+    "keep": "with fake tensors, the file that is saved here keeps what it held before the check",
+    "compare": "with fake tensors, the replicas are not compared here",
     "reshard": "with fake tensors a Reshard copies nothing, so its targets keep their values here",
     "replay": "a CUDA graph is replayed here, but its calls are checked only as it is captured",
 }

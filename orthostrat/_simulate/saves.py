@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from orthostrat._simulate import fake_storage, made_up
+from orthostrat._simulate import existing_files, fake_storage, made_up
 from orthostrat._simulate.patching import when_imported, wrap
 
 
@@ -37,10 +37,12 @@ def _holds_made_up(value: object) -> bool:
 
 def install(note: Callable[[str], None]) -> None:
     def save(original: Any, obj: Any, f: Any, *rest: Any, **named: Any) -> None:
-        if isinstance(f, io.BytesIO) or not _holds_made_up(obj):
-            original(obj, f, *rest, **named)
-        else:
+        if not isinstance(f, io.BytesIO) and _holds_made_up(obj):
             note("save")
+        elif existing_files.is_protected(f):  # Such as the step count beside a skipped model.
+            note("keep")
+        else:
+            original(obj, f, *rest, **named)
 
     def save_file(original: Any, tensors: Any, filename: Any, *rest: Any, **named: Any) -> None:
         save(original, tensors, filename, *rest, **named)
@@ -70,7 +72,17 @@ def install(note: Callable[[str], None]) -> None:
         for step in ("claim", "write", "integrate", "commit"):
             setattr(module._Save, step, lambda *arguments, **named: None)
 
+    def compare_no_entries(original: Any, tensors: Any, *rest: Any) -> None:
+        """Replicas differ where a broadcast has moved nothing. The ranks still meet."""
+        note("compare")
+        original({}, *rest)
+
+    existing_files.install()
     wrap(torch, "save", save)
+    when_imported(
+        "orthostrat._checkpoint.replicas",
+        lambda module: wrap(module, "compare", compare_no_entries),
+    )
     when_imported("orthostrat._checkpoint.save", patch_ours)
     when_imported("safetensors.torch", lambda module: wrap(module, "save_file", save_file))
     when_imported("torch.distributed.checkpoint", patch_writer)

@@ -94,11 +94,49 @@ safetensors.torch.save_file(plain, "saved/model.safetensors")  # save
 dcp.save(sharded, checkpoint_id="saved/dcp")  # save
 orthostrat.save_sharded("saved/ours", sharded, layout)  # save
 orthostrat.save_sharded("saved/ours", plain, layout, sync_op=False).wait()  # save
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512))
+orthostrat.compare_replicas(model.state_dict(), layout)  # compare
 orthostrat.Reshard(sharded, layout, plain, layout).run()  # reshard
 """
     (tmp_path / "saved").mkdir()
     assert_notes_are_as_marked(check(tmp_path, source, 2, "--fake-tensors"), source)
     assert list((tmp_path / "saved").iterdir()) == []
+
+
+@pytest.mark.slow
+def test_fake_tensors_destroy_no_earlier_checkpoint(tmp_path):
+    source = f"""{START}
+import io, os, pathlib, pickle, shutil, numpy, pytest
+weight, own = torch.ones(2000), pathlib.Path(f"own{{rank}}.pt")
+torch.save(weight, buffer := io.BytesIO())
+own.write_bytes(buffer.getvalue())
+for destroy in [
+    lambda: torch.save(weight, open("old/model.pt", "wb")),
+    lambda: pickle.dump(weight, open("link.pt", "wb")),
+    lambda: numpy.save("old/model.npy", numpy.ones(2)),
+    lambda: os.replace(own, b"old/model.pt"),
+    lambda: shutil.copy(own, "old/model.pt"),
+    lambda: os.truncate("old/model.pt", 0),
+    lambda: os.unlink("model.pt", dir_fd=os.open("old", os.O_RDONLY)),
+    lambda: pathlib.Path("old/model.pt").unlink(),
+    lambda: shutil.rmtree("old", ignore_errors=True),
+]:
+    with pytest.raises(PermissionError, match="--fake-tensors"):
+        destroy()
+torch.save({{"step": 1}}, "old/model.pt")  # keep
+own.unlink()
+pathlib.Path("log.txt").write_text("new")
+dist.barrier()
+"""
+    held = {"model.pt": b"PK\0trained", "model.npy": b"\1\0trained", "config.json": b"{}"}
+    (tmp_path / "old").mkdir()
+    for name, content in held.items():
+        (tmp_path / "old" / name).write_bytes(content)
+    (tmp_path / "link.pt").symlink_to("old/model.pt")
+    (tmp_path / "log.txt").write_text("old")
+    assert_notes_are_as_marked(check(tmp_path, source, 2, "--fake-tensors"), source)
+    assert {each.name: each.read_bytes() for each in (tmp_path / "old").iterdir()} == held
+    assert (tmp_path / "log.txt").read_text() == "new"
 
 
 @pytest.mark.slow
