@@ -5,6 +5,7 @@ This replaces functions, as a torch function mode would miss other threads and t
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -145,14 +146,26 @@ def _compile(original: Any, /, *arguments: Any, **named: Any) -> Any:
     return original(*arguments, **named)
 
 
-def _without_capturing(defaults: dict[str, Any]) -> dict[str, Any]:
-    return {**defaults, "capturable": False} if defaults.get("capturable") else defaults
+def _for_cpu(defaults: dict[str, Any]) -> dict[str, Any]:
+    return {**defaults, **{name: False for name in ("capturable", "foreach") if defaults.get(name)}}
+
+
+def _clip_one_by_one(original: Any, /, *arguments: Any, **named: Any) -> Any:
+    given = inspect.signature(original).bind(*arguments, **named).arguments
+    return original(**{**given, "foreach": False})
+
+
+def _patch_optimizers() -> None:
+    """`foreach` changes no collective, but DTensor takes seconds to plan each such operator."""
+    convert_arguments(torch.optim.Optimizer, "__init__", defaults=_for_cpu)
+    for name in ("clip_grad_norm_", "clip_grads_with_norm_", "get_total_norm"):
+        wrap(torch.nn.utils, name, _clip_one_by_one)
 
 
 def install() -> None:
     _patch_tensors()
     _patch_mixed_precision()
-    convert_arguments(torch.optim.Optimizer, "__init__", defaults=_without_capturing)
+    _patch_optimizers()
     # Compiled code would not see these changes, and would take each rank minutes to build.
     wrap(torch, "compile", _compile)
     torch_simulation_private.disable_torchscript()
