@@ -19,6 +19,7 @@ from orthostrat._interop import torch_simulation_private
 from orthostrat._simulate.patching import wrap
 
 _NAME, _CAPABILITY, _MEMORY = "NVIDIA H100 80GB HBM3", (9, 0), 80 << 30
+_NCCL_VERSION = 2, 27, 3
 _DO_NOTHING = """init synchronize empty_cache ipc_collect set_stream set_sync_debug_mode
     reset_peak_memory_stats reset_accumulated_memory_stats reset_max_memory_allocated
     reset_max_memory_cached set_per_process_memory_fraction graph_pool_handle""".split()  # noqa: SIM905
@@ -80,7 +81,7 @@ def _set_device(device: Any) -> None:
     _current_device = _current_device if index is None else index
 
 
-def _graph_class(note: Callable[[str], None]) -> type:
+def _graph_class(note: Callable[[str], None]) -> Any:
     class CUDAGraph:
         """What is captured runs once, at once."""
 
@@ -148,6 +149,7 @@ def install(nranks: int, note: Callable[[str], None]) -> None:
     _answer_scripts(torch.cuda, "is_initialized", True)
     _answer_scripts(torch.accelerator, "current_accelerator", torch.device("cuda"))
     _answer_scripts(dist, "is_nccl_available", True)
+    torch.cuda.nccl.version = _answer(_NCCL_VERSION)  # torch logs it with every failed call.
     for name in ("mark", "range_push", "range_pop", "range_start", "range_end"):
         setattr(torch.cuda.nvtx, name, _ignore)
     for name in ("start", "stop"):

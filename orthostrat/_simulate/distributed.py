@@ -41,7 +41,7 @@ def _split_group(
     **named: Any,
 ) -> Any:
     """torch splits only the groups of an accelerator."""
-    parent = parent_pg or dist.group.WORLD
+    parent: Any = parent_pg or dist.group.WORLD
     for positions in split_ranks:
         if parent.rank() in positions:
             ranks = [dist.get_global_rank(parent, each) for each in positions]

@@ -202,5 +202,5 @@ def _run(note: Callable[[str], None], operator: Operator, args: Any, kwargs: Any
 
 def install(note: Callable[[str], None]) -> None:
     # Meta kernels import torch's compiler, which would take each rank seconds and 130 MiB.
-    torch.compiler.disable(print)
+    torch.compiler.disable(print)  # type: ignore[no-untyped-call]
     torch_simulation_private.intercept_operators(functools.partial(_run, note))

@@ -46,7 +46,7 @@ def make_fake(tensor: Tensor, nbytes: int, shape: Sequence[int], strides: Sequen
     pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE)
     storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
     storage.__dict__[_MADE_UP] = True
-    return tensor.set_(storage, 0, shape, strides)  # type: ignore[call-overload,no-any-return]
+    return tensor.set_(storage, 0, shape, strides)
 
 
 def _resize(original: Any, storage: Any, size: int) -> Any:

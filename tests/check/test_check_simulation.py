@@ -76,7 +76,7 @@ def test_fake_tensors_take_no_memory_and_made_up_values_are_noted(tmp_path):
 def test_calls_on_fake_tensors_are_compared(tmp_path, call, difference):
     checked = check(tmp_path, f"{START}{call}  # here\n", 2, "--fake-tensors")
     assert set(marks(checked.only(1, "mismatch")).values()) == {"here"}
-    assert difference in checked.text
+    assert difference in checked.report["faults"][0]["message"]
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ assert not torch.ones(1).is_cuda  # It has not asked for a GPU yet.
 assert torch.cuda.is_available()
 assert dist.is_nccl_available()
 assert torch.cuda.device_count() == torch.accelerator.device_count() == 2
+assert torch.cuda.nccl.version() >= (2, 10)
 torch.cuda.set_device(rank)
 assert torch.cuda.current_device() == rank
 device = torch.device(rank)
