@@ -20,13 +20,23 @@ def _is_out_of_step(calls: dict[int, Call]) -> bool:
     return any(are_out_of_step(*pair) for pair in pairs)
 
 
+def _is_extra_barrier(calls: dict[int, Call], following: dict[int, Call]) -> bool:
+    """Whether a rank fails next at the very line from which others have passed this barrier."""
+    stacks = {call.site.stack for call in calls.values() if call.site.method == "barrier"}
+    return any(
+        call.has_failed and rank in calls and call.site.stack in stacks - {calls[rank].site.stack}
+        for rank, call in following.items()
+    )
+
+
 def find_stray_calls(trace: Trace) -> list[Finding]:
     """Only each group's first, since all later calls are likely to be out of step too."""
     first: dict[int, Finding] = {}
-    for (group, _, _, number), calls in sorted(trace.matches.items()):
+    for (group, source, target, number), calls in sorted(trace.matches.items()):
         if group in first or any(call.has_failed for call in calls.values()):
             continue
-        if _is_out_of_step(calls):
+        following = trace.matches.get((group, source, target, number + 1), {})
+        if _is_out_of_step(calls) or _is_extra_barrier(calls, following):
             summary = f"Members reach call {number:,} of a group from different lines."
             finding = first[group] = Finding("stray-call", summary, groups={group})
             finding.advice = (
