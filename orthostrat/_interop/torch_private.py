@@ -69,6 +69,11 @@ def wait_if_pending(tensor: Any) -> Any:
     return trigger_wait() if trigger_wait else tensor
 
 
+def with_memory(tensor: Any) -> Any:
+    """Autograd gives a gradient that is known to be zero no memory. This makes real zeros of it."""
+    return tensor.new_zeros(tensor.shape) if tensor._is_zerotensor() else tensor
+
+
 def norms(tensors: Sequence[Any], dtype: Any) -> list[Any]:
     """The 2-norm of each tensor, computed in few kernels."""
     return list(sys.modules["torch"]._foreach_norm(tensors, 2, dtype=dtype))

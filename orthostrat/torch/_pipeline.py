@@ -54,7 +54,10 @@ _send: Callable[..., Tensor] = _Sent.apply
 
 
 def _sendable(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if tensor is None:
+        return None
+    tensor = torch_private.with_memory(torch_private.wait_if_pending(tensor.detach()))
+    return tensor.resolve_conj().resolve_neg().contiguous()
 
 
 class _Passes:
@@ -233,6 +236,9 @@ class Pipeline:
                 raise RuntimeError("step computes gradients; under inference_mode, call evaluate")
         except Exception as refusal:
             self._pp._refuse(refusal)
+        # An autocast block keeps its casts of the weights. They may be out of date or, after
+        # `evaluate`, have no gradient.
+        torch.clear_autocast_cache()
         held: dict[tuple[int, int], _Passes] = {}
         losses: list[tuple[Tensor, bool]] = []
         parameters = (each for chunk in self._chunks for each in chunk.parameters())

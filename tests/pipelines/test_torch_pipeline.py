@@ -327,3 +327,58 @@ def test_chunks_may_be_sharded_by_fsdp2(device):
     step_alone(alone, *make_batches(6, 4))
     whole = [each.full_tensor() for each in gradients(chunks)]
     torch.testing.assert_close(whole, gradients(own(alone, pp)))
+
+
+class Signs(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.sgn())
+
+
+def step_both(model, stage, pp):
+    batches = [torch.randn(4, 4) for _ in range(3)]
+    expected = torch.stack([mse_loss(model(x), x) for x in batches]).mean()
+    expected.backward()
+    torch.testing.assert_close(Pipeline(stage, pp, mse_loss).step(batches, batches), expected)
+
+
+def make_model(*makers):
+    torch.manual_seed(0)
+    return nn.Sequential(*(make(4, 4) for make in makers))
+
+
+@pytest.mark.ranks(2)
+def test_a_gradient_that_autograd_knows_to_be_zero_is_sent(device):
+    pp = pipeline_group()
+    model, stage = make_model(nn.Linear, Signs), make_model(nn.Linear, Signs)[pp.stage]
+    step_both(model, stage, pp)
+    torch.testing.assert_close(stage.weight.grad, model[pp.stage].weight.grad)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(4)
+def test_stages_may_use_the_tensor_parallelism_of_torch(device):
+    from torch.distributed.tensor import parallel
+
+    def make_mlp(inputs, outputs):
+        return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
+
+    strategy = build_strategy(pp=2, mp=2)
+    pp = strategy.strategy_group("pp")
+    mesh = orthostrat.torch.device_mesh(strategy.layout, "cpu")["mp"]
+    model, stage = make_model(make_mlp, make_mlp), make_model(make_mlp, make_mlp)[pp.stage]
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    step_both(model, parallel.parallelize_module(stage, mesh, plan), pp)
+    whole = [each.grad.full_tensor() for each in stage.parameters()]
+    torch.testing.assert_close(whole, [each.grad for each in model[pp.stage].parameters()])
+
+
+@pytest.mark.ranks(1)
+def test_each_step_under_autocast_reads_the_current_weights(world):
+    stage, ones = nn.Linear(1, 1, bias=False), [torch.ones(1, 1)]
+    pipeline = Pipeline(stage, PPGroup([[0]]), lambda y, _: y.sum())
+    with torch.autocast("cpu"):
+        for weight in (1.0, 2.0):
+            nn.init.constant_(stage.weight, weight)
+            assert pipeline.evaluate(ones, ones) == weight
+            assert pipeline.step(ones, ones) == weight
+    assert stage.weight.grad == 2

@@ -19,7 +19,7 @@ CHECKPOINT = "torch.utils.checkpoint"
 # By module. A name followed by () is called, to reach the attributes of an instance.
 ATTRIBUTES = {
     "torch": """_foreach_norm _foreach_mul_ Tensor.__torch_dispatch__ Tensor._version Tensor._base
-        Tensor._use_count UntypedStorage._cdata
+        Tensor._use_count Tensor._is_zerotensor UntypedStorage._cdata
         autograd.profiler._is_profiler_enabled autograd.Variable._execution_engine.queue_callback
         ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction
         ops._c10d_functional.all_gather_into_tensor_out ops.aten.dropout.default._schema.arguments
