@@ -143,6 +143,8 @@ def prepare_torch_at_import(size: int, fake_tensors: bool) -> None:
 def enter_rank(note: Callable[[str], None]) -> None:
     """A forked rank would draw the same numbers as all others, which a real one does not."""
     _notes.append(note)
+    # The script's GPUs would not cause it. `preload` drops filters that are set at import.
+    warnings.filterwarnings("ignore", "'pin_memory' argument is set as true but no accelerator")
     seed = int.from_bytes(os.urandom(4), "little")
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed(seed)

@@ -35,6 +35,7 @@ for place in ("cuda", f"cuda:{rank}", device, rank):
 assert x.to(torch.int64).dtype == x.type("torch.cuda.LongTensor").dtype == torch.int64
 assert torch.cuda.FloatTensor([3]).item() == 3
 assert torch.zeros(2, pin_memory=True).pin_memory().cuda(non_blocking=True).sum() == 0
+assert list(torch.utils.data.DataLoader([3], pin_memory=True)) == [3]
 with torch.device("meta"):
     assert torch.ones(2).is_meta
     assert not torch.ones(2, device="cuda").is_meta
