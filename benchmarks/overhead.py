@@ -94,7 +94,7 @@ def compare(folder: str, launches: int, through_torch: bool = False) -> float:
     command = [sys.executable, "-m", "orthostrat", "run", "-n", "2", __file__, "--rank-of", folder]
     command += ["--through-torch"] * through_torch
     call = "dist.all_reduce" if through_torch else "all-reduce"
-    times = [
+    times: list[list[float]] = [
         trial
         for _ in range(launches)
         for trial in json.loads(subprocess.check_output(command, timeout=DEADLINE))

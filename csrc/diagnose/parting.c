@@ -161,7 +161,7 @@ static int32_t find_failed_branch(const alignment *both, bool has_first_call)
     while (begin > 0 && sites_differ(both, begin - 1))
         begin--;
     int32_t parted = begin;
-    while (parted < last && find_first_meeting(both, parted) < begin)
+    while (begin > 0 && parted < last && find_first_meeting(both, parted) < begin)
         parted++;
     return begin > 0 || has_first_call ? parted : IN_STEP;
 }
