@@ -37,6 +37,8 @@ static const char *megatron_objection(const ost_problem *problem, const ost_conf
         return "Megatron interleaves two stages only with overlap";
     if (problem->model.experts && config->mp > 1 && !config->sequence_parallel)
         return "Megatron needs sequence_parallel for experts with mp above 1";
+    if (problem->model.biases && config->etp > 1)
+        return "Megatron needs etp to be 1 for experts with biases";
     if (config->sharding > 1 && !experts_have_as_many_copies(problem, config))
         return "Megatron needs sharding x mp to be divisible by ep x etp";
     if (ost_config_shards(config, OST_SHARD_GRADIENTS) &&
@@ -59,6 +61,11 @@ static const char *torchtitan_objection(const ost_problem *problem, const ost_co
         return "torchtitan needs flash_attention";
     if (problem->model.mtp_layers && config->pp > 1)
         return "torchtitan's flags cannot place mtp_layers in a pipeline";
+    if (problem->model.tied_embeddings && config->pp > 1)
+        return "torchtitan cannot have tied_embeddings in a pipeline";
+    if (config->sequence_parallel && config->cp > 1 &&
+        problem->model.seq_len % (2 * config->cp * config->mp))
+        return "for sequence_parallel, torchtitan needs seq_len to be divisible by 2 x cp x mp";
     if (config->recompute == OST_RECOMPUTE_SELECTIVE)
         return "torchtitan's selective recomputation is another than the planner's";
     if (problem->model.experts && (config->etp > 1 || config->ep < config->mp))

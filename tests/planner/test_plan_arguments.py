@@ -18,6 +18,7 @@ from support.models import DEEPSEEK, GPT3, LLAMA, MIXTRAL
 
 from orthostrat import Cluster, Layout, StrategyError, estimate, plan
 
+BIASED = replace(MIXTRAL, biases=True)
 LARGE = replace(LLAMA, layers=126, hidden=16384, heads=128, ffn_hidden=53248)
 
 
@@ -62,6 +63,7 @@ def test_a_pipeline_of_experts_as_torchtitans_flags():
         ("megatron", {"interleave": 2, "micro_batches": 5}, "micro-batches is divisible by pp"),
         ("megatron", {"interleave": 2, "overlap": False}, "two stages only with overlap"),
         ("megatron", {"model": MIXTRAL}, "needs sequence_parallel"),
+        ("megatron", {"model": BIASED, "mp": 1, "etp": 2}, "etp to be 1 for experts with biases"),
         ("megatron", {"model": MIXTRAL, "mp": 1, "ep": 4, "sharding": 2}, "divisible by ep x etp"),
         ("megatron", {"pp": 1, "sharding": 2, "sharding_stage": 3}, "only over all of dp x cp"),
         ("torchtitan", {"order": ("pp", "mp", "dp")}, "the order pp, dp, mp"),
@@ -69,6 +71,12 @@ def test_a_pipeline_of_experts_as_torchtitans_flags():
         ("torchtitan", {"gradient_fp32_sync": False}, "needs gradient_fp32_sync"),
         ("torchtitan", {"model": GPT3, "fused": False}, "needs flash_attention"),
         ("torchtitan", {"model": replace(LLAMA, mtp_layers=1)}, "cannot place mtp_layers"),
+        ("torchtitan", {"model": replace(LLAMA, tied_embeddings=True)}, "tied_embeddings in a"),
+        (
+            "torchtitan",
+            {"model": replace(LLAMA, seq_len=4100), "cp": 2, "sequence_parallel": True},
+            "divisible by 2 x cp x mp",
+        ),
         ("torchtitan", {"recompute": "selective"}, "selective recomputation"),
         ("torchtitan", {"model": MIXTRAL, "ep": 2, "etp": 2}, "etp to be 1"),
         ("torchtitan", {"cp": 2}, "sharding to be divisible by cp"),
@@ -94,7 +102,7 @@ def some_plans(framework):
     """Some of the best of several problems, and random choices that the framework should run."""
     pick = random.Random(0).choice
     windowed = replace(LLAMA, layers=30, window=1024, full_layers=10)
-    models = [LLAMA, windowed, MIXTRAL, GPT3, DEEPSEEK, replace(DEEPSEEK, mtp_layers=1)]
+    models = [LLAMA, windowed, MIXTRAL, BIASED, GPT3, DEEPSEEK, replace(DEEPSEEK, mtp_layers=1)]
     cluster = Cluster(device="h100", devices=512)
     found = [
         each
@@ -119,11 +127,13 @@ def some_plans(framework):
 
 def megatron_model_flags(model):
     flags = (
-        f"--num-layers {model.layers} --hidden-size {model.hidden} --disable-bias-linear "
+        f"--num-layers {model.layers} --hidden-size {model.hidden} "
         f"--num-attention-heads {model.heads} --ffn-hidden-size {model.ffn_hidden} "
         f"--max-position-embeddings {model.seq_len} --position-embedding-type rope "
         "--mock-data --no-rope-fusion "
     )
+    if not model.biases:
+        flags += "--disable-bias-linear "
     if model.kv_heads < model.heads:
         flags += f"--group-query-attention --num-query-groups {model.kv_heads} "
     if model.experts:
