@@ -16,24 +16,30 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     **{
         name: {}
         for name in (
-            *("deepseek_v2", "deepseek_v3", "glm", "glm4", "glm4_moe", "glm4_moe_lite", "granite"),
-            *("granitemoe", "granitemoeshared", "llama", "minimax_m2", "ministral3", "bitnet"),
-            *("mixtral", "olmo", "olmo2", "olmoe", "phi3", "phimoe", "qwen", "qwen3_vl_text"),
-            *("seed_oss", "stablelm"),
+            *("bitnet", "granite", "granitemoe", "granitemoeshared", "llama", "minimax_m2"),
+            *("ministral3", "mixtral", "olmo", "olmo2", "olmoe", "phi3", "phimoe", "qwen"),
+            *("qwen3_vl_text", "stablelm"),
         )
     },
-    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), _WINDOW_OFF),
-    **dict.fromkeys(("cohere", "ernie4_5", "ernie4_5_moe", "qwen3_vl_moe_text"), _TIED),
-    **dict.fromkeys(("gpt2", "gpt_bigcode"), _GPT2),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), _WINDOW_OFF),
+    **dict.fromkeys(("cohere", "ernie4_5", "qwen3_vl_moe_text"), _TIED),
+    **{name: {"attention_bias": True} for name in ("glm", "glm4")},
     **dict.fromkeys(("gpt_neox", "gptj", "phi"), _UNGATED),
     "cohere2": _TIED | {"sliding_window": 4096, "sliding_window_pattern": 4},
+    "deepseek_v2": {"n_shared_experts": 2, "q_lora_rank": 1536},
+    "deepseek_v3": {"n_shared_experts": 1, "q_lora_rank": 1536, "first_k_dense_replace": 3},
+    "ernie4_5_moe": _TIED | {"moe_num_shared_experts": 2, "moe_layer_start_index": 1},
     "gemma": _GEMMA,
     "gemma2": _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2},
     # Its multimodal files list only the sizes that differ from these.
     "gemma3_text": _GEMMA
     | {"sliding_window": 4096, "sliding_window_pattern": 6, "max_position_embeddings": 131072}
     | {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 262208},
-    "gpt_oss": {"sliding_window": 128, "sliding_window_pattern": 2},
+    "glm4_moe": {"n_shared_experts": 1, "first_k_dense_replace": 1},
+    "glm4_moe_lite": {"n_shared_experts": 1, "q_lora_rank": 768, "first_k_dense_replace": 1},
+    "gpt2": _GPT2,
+    "gpt_bigcode": _GPT2 | {"multi_query": True},
+    "gpt_oss": {"sliding_window": 128, "sliding_window_pattern": 2, "attention_bias": True},
     "llama4_text": {
         "attention_chunk_size": 8192,
         "no_rope_layer_interval": 4,
@@ -43,16 +49,35 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {"sliding_window": 4096},
     "olmo3": {"sliding_window": 4096, "sliding_window_pattern": 4},
     "opt": _GPT2 | {"resid_pdrop": 0, "dropout": 0.1},
+    "qwen2_moe": _WINDOW_OFF | {"shared_expert_intermediate_size": 5632},
+    "seed_oss": {"attention_bias": True, "residual_dropout": 0.1},
     "smollm3": _TIED | _WINDOW_OFF,
     "starcoder2": _TIED | _UNGATED,
 }
 
-# Keys whose absence means another size than it does in a Llama.
+# Keys whose absence means another size than it does in a Llama, and the types for which it does.
+_LATENT = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite")
+_NARROW_EXPERTS = (*_LATENT, "glm4_moe", "qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text")
+_OWN_HEAD_DIM = (
+    *("ernie4_5", "glm", "glm4", "gpt_oss", "llama4_text", "minimax_m2", "ministral3", "qwen3"),
+    *("qwen3_vl_text", "seed_oss"),
+)
 REQUIRED = {
-    **dict.fromkeys(("mistral", "mixtral", "qwen2", "qwen2_moe"), ("num_key_value_heads",)),
-    **dict.fromkeys(("qwen3", "gpt_oss", "llama4_text"), ("num_key_value_heads", "head_dim")),
-    "qwen3_moe": ("num_key_value_heads", "moe_intermediate_size"),
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), ("kv_lora_rank",)),
+    "num_key_value_heads": (
+        *_OWN_HEAD_DIM,
+        *("bitnet", "ernie4_5_moe", "gemma", "gemma2", "glm4_moe", "ministral", "mistral"),
+        *("mixtral", "phimoe", "qwen2", "qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text", "smollm3"),
+        *("stablelm", "starcoder2"),
+    ),
+    "head_dim": _OWN_HEAD_DIM,
+    "kv_lora_rank": _LATENT,
+    "moe_intermediate_size": (*_NARROW_EXPERTS, "ernie4_5_moe"),
+    "num_experts_per_tok": (
+        *_NARROW_EXPERTS,
+        *("gpt_oss", "granitemoe", "granitemoeshared", "llama4_text", "minimax_m2", "mixtral"),
+        *("olmoe", "phimoe"),
+    ),
+    "intermediate_size_mlp": ("llama4_text",),
 }
 
 UNPRICED = {
@@ -74,6 +99,8 @@ UNPRICED = {
 UNPRICED_IF_UNREAD = {
     "experts, windows or widths of a kind": r"(.*_)?(experts?|moe|window|dense|lora_rank|"
     r"intermediate_size|head_dim)(_.*)?",
+    "shared keys and values of a kind": r".*(kv|key_value)_(n_)?heads?|multi_query_.*"
+    r"|num_(query|attention)_groups",
 }
 # Keys that may match those patterns, but change only the values that are computed.
 _HARMLESS = (

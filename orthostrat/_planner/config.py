@@ -233,8 +233,8 @@ def _read_sizes(keys: _Keys, given: Mapping[str, Any]) -> dict[str, Any]:
     names = _SIZES | {"seq_len": ("seq_length",)} if keys.kind == "qwen" else _SIZES
     sizes = {name: given[name] if name in given else keys.size(*names[name]) for name in names}
     stand_ins = {"num_key_value_heads": "kv_heads", "head_dim": "head_dim"}
-    for key in REQUIRED.get(keys.kind, ()):
-        if stand_ins.get(key) not in given:
+    for key, kinds in REQUIRED.items():
+        if keys.kind in kinds and stand_ins.get(key) not in given:
             keys.size(key)
     # Model refuses what is no number of layers.
     layers = sizes["layers"] if sizes["layers"] in range(1, _MAX_LAYERS + 1) else 1

@@ -1,5 +1,6 @@
 """Hugging Face configs: what is understood, and what is refused."""
 
+import contextlib
 import importlib.util
 import json
 from dataclasses import replace
@@ -107,6 +108,10 @@ def test_no_missing_size_is_guessed(load, config):
         (QWEN2 | {"layer_types": ["full_attention"]}, "has 1 entries, for 28 layers"),
         (LLAMA3 | {"layer_types": ["sliding_attention"] * 32}, "'sliding_window' is missing"),
         (MIXTRAL | {"zero_expert_num": 4}, "cannot price, as 'zero_expert_num' shows"),
+        (LLAMA3 | {"num_query_groups": 2}, "cannot price, as 'num_query_groups' shows"),
+        (GEMMA | {"num_key_value_heads": None}, "'num_key_value_heads' is missing"),
+        (V3 | {"moe_intermediate_size": None}, "'moe_intermediate_size' is missing"),
+        (MISTRAL | {"model_type": "mixtral"}, "'num_experts_per_tok' is missing"),
         (MISTRAL | {"moe": {"num_experts": 8}}, "cannot price, as 'moe' shows"),
         (MISTRAL | {"num_experts_per_tok": 2}, "'num_local_experts' is missing"),
         (MISTRAL | {"num_local_experts": 8}, "'num_experts_per_tok' is missing"),
@@ -174,6 +179,12 @@ def test_layers_with_and_without_experts(load):
     assert (load(SCOUT).shared_hidden, load(SCOUT).ffn_hidden) == (8192, 16384)
 
 
+def test_absent_keys_mean_what_they_do_to_transformers(load):
+    usual = ("n_shared_experts", "q_lora_rank", "first_k_dense_replace")
+    assert load({key: x for key, x in V3.items() if key not in usual}) == DEEPSEEK
+    assert load(V3 | {"q_lora_rank": None}).q_rank == 0
+
+
 def test_what_is_left_out_or_unknown_is_said(load):
     whole = {"model_type": "llava", "text_config": LLAMA3, "tie_word_embeddings": True}
     with pytest.warns(RuntimeWarning, match="only its text model is planned"):
@@ -228,3 +239,10 @@ def test_each_known_type_is_read_as_transformers_builds_it(load, kind):
         if key not in ("tie_word_embeddings", "layer_types", "sliding_window")
     }
     assert load(terse) == model
+    # These keys all have their defaults, so leaving one out changes nothing, or is refused.
+    terse.pop("mlp_layer_types", None)
+    for absent in terse.keys() - lacking.get(kind, {}).keys():
+        with contextlib.suppress(ValueError):
+            found = load({key: x for key, x in terse.items() if key != absent})
+            is_unused = model.experts and not model.dense_layers + model.later_dense_layers
+            assert (replace(found, ffn_hidden=model.ffn_hidden) if is_unused else found) == model
