@@ -85,7 +85,8 @@ class Fingerprints:
             raise CheckpointError(
                 f"{name!r} differs between ranks {one} and {other}, which its entries make "
                 "replicas. If it is a buffer such as BatchNorm's, name it on one rank only. If it "
-                "is cut, say so with a placement or a Part. No other thread may change it"
+                "is cut, say so with a placement or a Part. If these are different tensors, as on "
+                "two stages, give them different names. No other thread may change it"
             )
 
         if difference := self.find_difference(participants, families):

@@ -26,7 +26,7 @@ def _split(tensor: Tensor) -> Iterator[Tensor]:
         return
     outermost = max((k for k in range(tensor.ndim) if tensor.size(k) > 1), key=tensor.stride)
     rows = max(1, _MOST_ON_CPU * tensor.size(outermost) // tensor.numel())
-    for each in tensor.split(rows, outermost):
+    for each in torch.split(tensor, rows, outermost):
         yield from _split(each)
 
 
