@@ -263,7 +263,9 @@ def test_ranks_that_disagree_all_raise_and_can_save_again(tmp_path):
     ]:
         with pytest.raises(error, match=text):
             save_sharded(strategy=PAIR, **good | (odd if rank else {}))
-    with pytest.raises(CheckpointError, match=r"'r' differs between ranks . and ., which"):
+    with pytest.raises(
+        CheckpointError, match=r"'r' differs between ranks . and ., which.*two stages"
+    ):
         save_sharded(
             tmp_path, {"r": (np.arange(9000) * (np.arange(9000) < 8999 + rank), (None,))}, PAIR
         )
