@@ -1,6 +1,7 @@
 """`orthostrat plan`: the best layouts for a model on a cluster."""
 
 import argparse
+import os
 import shlex
 import sys
 import warnings
@@ -16,6 +17,8 @@ from orthostrat._planner.cluster import DEVICES, find_device
 from orthostrat._planner.model import FAMILIES
 from orthostrat._planner.plans import SEARCHES
 
+# Several times the step of any large run. A batch given in tokens by mistake lies above it.
+_MOST_LIKELY_TOKENS = 500_000_000
 _SIZES = {
     "layers": "transformer blocks",
     "hidden": "the width between them",
@@ -223,7 +226,17 @@ def _read_model(options: argparse.Namespace) -> Model:
     if options.config is None:
         _require(given, _SIZES, "a config.json")
         return Model(**given)
-    model = Model.from_config(options.config, **given)
+    try:
+        model = Model.from_config(options.config, **given)
+    except FileNotFoundError:
+        if os.path.isdir(options.config):
+            raise UsageError(
+                f"the folder {options.config!r} has no config.json; give the model's file"
+            ) from None
+        raise UsageError(
+            f"there is no file or folder {options.config!r}. The planner downloads nothing, "
+            "so give the path of the model's config.json"
+        ) from None
     if options.seq_len is None:
         _say(
             f"{model.seq_len:,} tokens is the config's longest sequence; "
@@ -245,6 +258,8 @@ def _read_cluster(options: argparse.Namespace) -> Cluster:
 
 def _find_plans(options: argparse.Namespace) -> list[Plan]:
     model, cluster = _read_model(options), _read_cluster(options)
+    if (tokens := options.global_batch * model.seq_len) > _MOST_LIKELY_TOKENS:
+        _say(f"--global-batch counts sequences, not tokens, so a step has {tokens:,} tokens")
     choices = _given(options, *_FIXED_NUMBERS, *_OTHER_CHOICES)
     plans = plan(model, cluster, **choices)
     if options.measured_step is None:
@@ -254,15 +269,14 @@ def _find_plans(options: argparse.Namespace) -> list[Plan]:
 
 def _print_plans(options: argparse.Namespace) -> None:
     plans = _find_plans(options)
-    shown = plans[: options.top]
     flags = options.framework and plans[0].arguments(options.framework)
     if options.json:
-        print(report.as_json(shown, flags=flags), end="", flush=True)
+        print(report.as_json(plans[: options.top], flags=flags), end="", flush=True)
     elif flags:
-        print(report.as_text(shown, len(plans)), file=sys.stderr)
+        print(report.as_text(plans, options.top, options.framework), file=sys.stderr)
         print(shlex.join(flags), flush=True)
     else:
-        print(report.as_text(shown, len(plans)), end="", flush=True)
+        print(report.as_text(plans, options.top, None), end="", flush=True)
 
 
 def _say(message: object, *_: object, **__: object) -> None:

@@ -117,18 +117,40 @@ def _time_shares(plans: Sequence[Plan]) -> list[str]:
     return _table([["", *names], *rows], left=1)
 
 
-def _trust(best: Plan) -> str:
+def _trust(plans: Sequence[Plan], framework: str | None) -> str:
+    best = plans[0]
     text = f"{describe_error(best)}, so time the first few plans."
+    if framework == "torchtitan":
+        text += " None of those runs used torchtitan."
     if best.unmeasured:
         text += (
             f" Plan 1 lies outside all measured runs, as none had {', or '.join(best.unmeasured)}."
         )
+        for place, each in enumerate(plans, 1):
+            if not each.unmeasured:
+                text += (
+                    f" The first that lies inside them is plan {place}, {format_axes(each)}, "
+                    f"at {_seconds(each.step_seconds)}."
+                )
+                break
     if best.memory_bytes > 0.95 * best.capacity_bytes:
         text += " It has too little headroom for the error of its memory estimate, and may not fit."
     return _sentences("Trust", text)
 
 
-def _details(best: Plan) -> list[str]:
+def _megatron_needs(best: Plan) -> list[str]:
+    """What Megatron refuses to start without, and no flag can give it."""
+    needs = []
+    is_fsdp = best.sharding > 1 and best.sharding_stage > 1
+    if best.mp * best.cp > 1 and not is_fsdp:
+        needs.append("CUDA_DEVICE_MAX_CONNECTIONS=1 on GPUs before Blackwell")
+    if best.model.experts and best.fused and best.crosses_hosts["ep"]:
+        needs.append("DeepEP, as ep crosses hosts")
+    return [_labelled("Needs", needs)] if needs else []
+
+
+def _details(plans: Sequence[Plan], framework: str | None) -> list[str]:
+    best = plans[0]
     memory = [
         f"{name} {format_bytes(size)}" for name, size in best.memory_breakdown.items() if size
     ]
@@ -151,7 +173,8 @@ def _details(best: Plan) -> list[str]:
     return [
         _labelled("Plan 1", schedule),
         _labelled("Memory", [*memory, f"of {format_bytes(best.capacity_bytes)} usable"]),
-        _trust(best),
+        _trust(plans, framework),
+        *(_megatron_needs(best) if framework == "megatron" else []),
         "See it   " + "\n         ".join(shown),
         "",
         *(
@@ -162,18 +185,19 @@ def _details(best: Plan) -> list[str]:
     ]
 
 
-def as_text(plans: Sequence[Plan], fitting: int) -> str:
+def as_text(fitting: Sequence[Plan], top: int, framework: str | None) -> str:
+    plans = fitting[:top]
     lines = [
         describe_problem(plans[0]),
-        f"The fastest {len(plans)} of {fitting} layouts that fit:"
-        if len(plans) < fitting
+        f"The fastest {len(plans)} of {len(fitting)} layouts that fit:"
+        if len(plans) < len(fitting)
         else "The layouts that fit:",
         *_ranking(plans),
         "",
         "Where the time goes:",
         *_time_shares(plans),
         "",
-        *_details(plans[0]),
+        *_details(fitting, framework),
     ]
     return "\n".join(lines) + "\n"
 

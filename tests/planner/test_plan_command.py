@@ -55,6 +55,39 @@ def test_the_printed_commands_draw_and_build_the_first_plan(run):
     assert drawn[1].startswith(f"dp={best.dp} mp={best.mp} pp=3: 24 ranks on 3 hosts")
 
 
+def test_a_batch_that_looks_like_tokens_is_remarked_on(run):
+    line = "config.json --seq-len 8192 --device h100 --devices 64 --pp 4 --tp 8 --global-batch"
+    assert run(f"{line} 8192")[2] == ""
+    code, _, errors = run(f"{line} {2**22}")
+    assert code == 0
+    assert f"counts sequences, not tokens, so a step has {2**35:,} tokens" in errors
+
+
+def test_the_report_says_what_a_framework_needs_and_whether_it_was_measured(run):
+    def said(choices):
+        code, _, errors = run(f"config.json --device h100 -n 64 --global-batch 128 {choices}")
+        assert code == 0
+        return " ".join(errors.split())
+
+    queues, unmeasured = "CUDA_DEVICE_MAX_CONNECTIONS=1", "None of those runs used torchtitan"
+    megatron = said("--emit megatron --tp 8 --sharding-stage 1")
+    torchtitan = said("--emit torchtitan --tp 8")
+    assert (queues in megatron, unmeasured in megatron) == (True, False)
+    assert (queues in torchtitan, unmeasured in torchtitan) == (False, True)
+    assert queues not in said("--emit megatron --tp 8 --sharding-stage 3 --sharding -1")
+    experts = "--emit megatron --layers 4 --experts 16 --experts-per-token 2 --ep"
+    assert "DeepEP" in said(f"{experts} 16")
+    assert "DeepEP" not in said(f"{experts} 8 --tp 1 --etp 1")
+
+
+def test_an_unmeasured_first_plan_comes_with_the_fastest_measured_one(run):
+    line = "config.json --seq-len 131072 --device h100 --devices 64 --global-batch 2 --top"
+    plans = json.loads(run(f"{line} 100 --json")[1])["plans"]
+    place = [bool(each["unmeasured"]) for each in plans].index(False) + 1
+    assert place > 1
+    assert f"inside them is plan {place}, " in " ".join(run(f"{line} 1")[1].split())
+
+
 def test_json_holds_all_that_the_plans_follow_from(run):
     code, output, errors = run(
         f"--json . --seq-len 512 --no-flash-attention {HARDWARE} --per-host 4 --tflops 500 --top 3 "
@@ -136,7 +169,9 @@ def test_the_command_says_when_no_plan_fits(run):
     ("line", "message"),
     [
         (f"--layers 2 --heads 4 {HARDWARE}", "config.json, or else --hidden, --seq-len, --vocab"),
-        (f"nowhere.json {HARDWARE}", "No such file or directory: 'nowhere.json'"),
+        (f"nowhere.json {HARDWARE}", "there is no file or folder 'nowhere.json'"),
+        (f"meta-llama/Llama-3.1-8B {HARDWARE}", "The planner downloads nothing"),
+        (f".. {HARDWARE}", "the folder '..' has no config.json"),
         ("config.json -n 8 --global-batch 8 --tflops 9", "or else --memory-gib, --memory-gb-per-s"),
         ("config.json -n 8 --global-batch 8 --device v100", "there is no device 'v100'"),
         (f"config.json {HARDWARE} --mp 3", "heads (32) is not divisible by mp (3)"),
