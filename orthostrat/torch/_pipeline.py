@@ -56,8 +56,8 @@ _send: Callable[..., Tensor] = _Sent.apply
 def _sendable(tensor: Tensor | None) -> Tensor | None:
     if tensor is None:
         return None
-    tensor = torch_private.with_memory(torch_private.wait_if_pending(tensor.detach()))
-    return tensor.resolve_conj().resolve_neg().contiguous()
+    ready: Tensor = torch_private.with_memory(torch_private.wait_if_pending(tensor.detach()))
+    return ready.resolve_conj().resolve_neg().contiguous()
 
 
 class _Passes:
@@ -192,7 +192,8 @@ class Pipeline:
             raise TypeError(f"loss must be a function, not a {type(loss).__name__}")
         if isinstance(loss, type) and issubclass(loss, nn.Module):
             raise TypeError(f"loss is the class {loss.__name__}; pass {loss.__name__}() instead")
-        self._chunks, self._pp, self._loss = _list_chunks(modules), pp, loss
+        self._chunks, self._pp = _list_chunks(modules), pp
+        self._loss: Callable[[Any, Any], Tensor] = loss
         self._schedule = Schedule(schedule, 1, 1).kind
         self._takes_one_argument = list(map(_takes_one_argument, self._chunks))
 
