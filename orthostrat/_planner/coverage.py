@@ -46,7 +46,7 @@ def find_unmeasured(plan: Plan) -> tuple[str, ...]:
 def describe_error(plan: Plan) -> str:
     """The errors on held-out runs, rounded."""
     kind, mean, worst = (
-        ("with experts", 15, 60) if plan.model.experts else ("of dense models", 8, 35)
+        ("with experts", 14, 60) if plan.model.experts else ("of dense models", 8, 35)
     )
     worst = worst if plan.fused else max(worst, 55)
     return (

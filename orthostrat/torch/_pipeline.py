@@ -190,10 +190,11 @@ class Pipeline:
             )
         if pp.is_last_stage and not callable(loss):
             raise TypeError(f"loss must be a function, not a {type(loss).__name__}")
-        if isinstance(loss, type) and issubclass(loss, nn.Module):
-            raise TypeError(f"loss is the class {loss.__name__}; pass {loss.__name__}() instead")
+        given: object = loss
+        if isinstance(given, type) and issubclass(given, nn.Module):
+            raise TypeError(f"loss is the class {given.__name__}; pass {given.__name__}() instead")
         self._chunks, self._pp = _list_chunks(modules), pp
-        self._loss: Callable[[Any, Any], Tensor] = loss
+        self._loss = loss
         self._schedule = Schedule(schedule, 1, 1).kind
         self._takes_one_argument = list(map(_takes_one_argument, self._chunks))
 

@@ -57,7 +57,9 @@ def test_a_script_runs_as_python_runs_it_and_its_traffic_is_reported(tmp_path, h
     checked = check_file(tmp_path, 4, *how, "--calls", "a b")
     checked.assert_clean()
     assert sorted(re.findall(r"^out \d", checked.text, re.M)) == [f"out {n}" for n in range(4)]
-    assert checked.stderr == "err 0\n"
+    reminder, *printed = checked.stderr.splitlines()
+    assert "--calls follows the script" in reminder
+    assert printed == ["err 0"]
     assert all((tmp_path / f"log{rank}").stat().st_size for rank in range(4))
     assert checked.report["groups"][0] == {
         "name": "'tp'",

@@ -423,7 +423,8 @@ def save_until_killed(rank, store, folder, begun, ended, sync_op):
 @pytest.mark.unsanitized("its hundred rounds repeat the same paths")
 @pytest.mark.parametrize(
     ("kills", "sync_op"),
-    [(100, True), (4, False), pytest.param(100, False, marks=pytest.mark.slow)],
+    [(12, True), (4, False)]
+    + [pytest.param(100, sync_op, marks=pytest.mark.slow) for sync_op in (True, False)],
 )
 @pytest.mark.ranks(1)
 def test_after_each_kill_the_old_or_the_new_checkpoint_is_whole(

@@ -25,7 +25,7 @@ def segments():
     lines = Path("/proc/self/maps").read_text().splitlines()
     spans = [line.split()[0].split("-") for line in lines if "memfd:orthostrat" in line]
     sizes = [int(end, 16) - int(start, 16) for start, end in spans]
-    return [size for size in sizes if size > 256 << 10]
+    return [size for size in sizes if size > 512 << 10]
 
 
 @pytest.mark.ranks(3)

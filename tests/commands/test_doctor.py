@@ -191,6 +191,7 @@ def test_frameworks_say_which_cuda_and_nccl_they_bring(environ, tmp_path):
     assert found["paddle"]["summary"] == "1.2, without CUDA"
 
 
+@pytest.mark.slow
 def test_whatever_crashes_or_hangs_is_reported_and_the_rest_still_checked(environ, tmp_path):
     library(
         tmp_path / "libcuda.so.1",

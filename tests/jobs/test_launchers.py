@@ -223,7 +223,8 @@ if world.rank:
 
 
 @needs_torch
-@pytest.mark.parametrize("place", ["variables", pytest.param("arguments", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["variables", "arguments"])
 def test_ranks_that_prove_node_local_stop_using_torchs_store(place):
     with socket.socket() as unused:
         # Holding the port keeps it from other tests. torch's server can still bind it.

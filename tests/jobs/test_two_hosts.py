@@ -59,7 +59,7 @@ def trained(tmp_path_factory):
     return {"losses": losses, "place": PLACES, "mp": ["shm"] * 4, "dp": ["mpi"] * 4}
 
 
-@on_mpis(slow=[OPENMPI])
+@on_mpis(slow=[MPICH, OPENMPI])
 def test_the_example_trains_under_mpiexec(hosts, mpi, trained):
     assert reports(hosts.directory, hosts.mpiexec(mpi, 2, *TRAIN)) == trained
 

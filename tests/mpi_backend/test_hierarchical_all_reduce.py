@@ -161,7 +161,7 @@ def test_the_flat_all_reduce_is_used_where_a_hierarchy_cannot_help(mpi, hosts, t
     passes(mpi, hosts, [the_hierarchy_is_skipped_where_it_cannot_help], tmp_path)
 
 
-@on_mpis(slow=[MPICH])
+@on_mpis(slow=[MPICH, OPENMPI])
 def test_every_type_and_reduction_and_tasks(mpi, tmp_path):
     tests = [
         "collectives/test_conformance.py::test_all_reduce",

@@ -67,7 +67,7 @@ ALSO = {
 }
 
 
-@on_mpis_with("ranks", ALSO, quick={3: MPICH})
+@on_mpis_with("ranks", ALSO, quick={})
 def test_groups_tasks_reductions_and_large_counts(mpi, ranks, tmp_path):
     assert_passes(mpi, ranks, ALSO[ranks], tmp_path)
 

@@ -105,6 +105,7 @@ def count_operations(ranks, size):
     pytest.fail("the barriers never finished")
 
 
+@pytest.mark.slow
 def test_a_ranks_traffic_does_not_grow_with_the_job(ranks):
     small, large = (count_operations(ranks, size) for size in (1024, 16384))
     assert 0 < max(large) <= max(small)

@@ -72,6 +72,7 @@ def test_a_flag_that_orders_nothing_is_caught(objects, tmp_path, file, strong, w
     assert "ThreadSanitizer: data race" in run_in(tmp_path, "threads", 2, 400, 2).stderr
 
 
+@pytest.mark.slow
 def test_corrupt_oob_messages_cause_no_memory_error(tmp_path):
     compile_in(tmp_path, ADDRESS, *SOURCES, NATIVE / "oob_fuzzer.c", "-lm", "-o", "oob_fuzzer")
     result = run_in(tmp_path, "oob_fuzzer", jobs := 400 * EFFORT, 1)

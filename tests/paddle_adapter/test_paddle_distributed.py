@@ -186,7 +186,11 @@ def check_refusals(group):
 
 
 @pytest.mark.parametrize(
-    "size", [pytest.param(n, marks=pytest.mark.ranks(n, timeout=120)) for n in (2, 3)]
+    "size",
+    [
+        pytest.param(2, marks=[pytest.mark.ranks(2, timeout=120), pytest.mark.slow]),
+        pytest.param(3, marks=pytest.mark.ranks(3, timeout=120)),
+    ],
 )
 def test_every_function_gives_numpys_answer(size, monkeypatch):
     start_paddle()

@@ -57,7 +57,7 @@ def run_example(path):
 @pytest.mark.parametrize(
     ("flags", "title"),
     [
-        pytest.param([], "dp2 x pp2", marks=pytest.mark.ranks(4, timeout=120)),
+        pytest.param([], "dp2 x pp2", marks=[pytest.mark.ranks(4, timeout=120), pytest.mark.slow]),
         pytest.param(
             ["--pp", "3"], "dp1 x pp3", marks=[pytest.mark.ranks(3, timeout=120), pytest.mark.slow]
         ),

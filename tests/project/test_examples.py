@@ -77,7 +77,9 @@ def assert_trained(output, title):
         pytest.param("train_numpy", 6, "--mp 3 --pp 1", "dp2 x mp3 x pp1", marks=pytest.mark.slow),
         ("train_numpy", 3, "", "dp3 x mp1 x pp1"),
         ("train_numpy", None, "", "dp1 x mp1 x pp1"),
-        pytest.param("train_torch", 2, "", "dp1 x mp2 x pp1 on cpu", marks=needs_torch),
+        pytest.param(
+            "train_torch", 2, "", "dp1 x mp2 x pp1 on cpu", marks=[needs_torch, pytest.mark.slow]
+        ),
     ],
 )
 def test_losses_match_one_process_and_fall(run, name, ranks, flags, title):
@@ -269,6 +271,7 @@ def test_numpy_gradients_match_finite_differences():
         assert np.vdot(grads[name], direction) == pytest.approx(slope, rel=1e-5), name
 
 
+@pytest.mark.slow
 def test_numpy_clips_some_steps_only(monkeypatch):
     """Always clipping would hide a gradient's wrong scale, and never clipping a wrong norm."""
     example, norms = load("train_numpy"), []

@@ -374,7 +374,7 @@ def test_the_state_of_a_channels_last_weight_resumes_only_in_that_format(tmp_pat
     resume(by_mp, lambda weight: (weight, (None, "mp", None, None)))
     resume(by_mp, lambda weight: Part(weight, (0, 2 * rank, 0, 0), start.shape))
     resume(by_dp, lambda weight: weight)
-    with pytest.raises(orthostrat.CheckpointError, match=r"nearest .*exp_avg\.order0231"):
+    with pytest.raises(orthostrat.CheckpointError, match=r"is exp_avg\.order0231"):
         resume(by_dp, lambda weight: weight, torch.contiguous_format)
 
 

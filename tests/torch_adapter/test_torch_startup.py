@@ -82,6 +82,7 @@ def test_ranks_that_only_torch_knows_of(tmp_path):
 
 
 @needs_torch
+@pytest.mark.slow
 def test_a_spawned_child_has_torchs_place_or_is_refused_and_a_fake_place_is_none(tmp_path):
     (tmp_path / "script.py").write_text("""if True:
         import os, pytest, torch, torch.distributed as dist, orthostrat
@@ -105,6 +106,7 @@ def test_a_spawned_child_has_torchs_place_or_is_refused_and_a_fake_place_is_none
 
 
 @needs_torch
+@pytest.mark.slow
 def test_exit_is_clean_with_a_future_pending(tmp_path):
     (tmp_path / "script.py").write_text("""if True:
         import torch, torch.distributed as dist, orthostrat.torch
