@@ -253,6 +253,8 @@ class Reshard:
         arguments = participants.share(list_arguments)
         participants.require_same(arguments, "passed different arguments to Reshard")
         sources, targets = find_families(0), find_families(1)
+        if sources and not targets:
+            raise CheckpointError("the target is empty on every rank, so a run would move nothing")
         skipping: dict[str, list[int]] = {}
         ties: set[tuple[str, str]] = set()
         for copies, ranks in participants.share(list_copies):

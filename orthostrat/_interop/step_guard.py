@@ -1,4 +1,4 @@
-"""Refuses a torch optimizer's step on gradients that a GradientSync has yet to reduce."""
+"""Refuses the steps of torch optimizers that would let the ranks diverge in silence."""
 
 import sys
 import weakref
@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+from orthostrat._interop import torch_private
 from orthostrat._interop.gradients import Source, TorchGradient
 
 OTHER_MODULE = (
@@ -23,7 +24,17 @@ class Unreduced:
         _guards.add(self)
 
 
+class Stage:
+    """While it lives, a GradScaler that sees only this rank may not step these modules."""
+
+    def __init__(self, modules: Iterable[Any]) -> None:
+        self.modules = list(modules)
+        _watch_optimizers()
+        _stages.add(self)
+
+
 _guards: weakref.WeakSet[Unreduced] = weakref.WeakSet()
+_stages: weakref.WeakSet[Stage] = weakref.WeakSet()
 
 
 def _refuse(optimizer: Any, labels: dict[int, str]) -> None:
@@ -36,11 +47,29 @@ def _refuse(optimizer: Any, labels: dict[int, str]) -> None:
             )
 
 
-def _before_step(optimizer: Any, *_: object) -> None:
-    if sys.modules["torch"].compiler.is_compiling() or hasattr(optimizer, "_reduces_gradients"):
+def _refuse_local_scaler(optimizer: Any) -> None:
+    call = torch_private.find_scaler_step()
+    if not (call and call[0].is_enabled()):
         return
+    # The subclasses that share overflows between ranks, FSDP's and Megatron's, replace `update`.
+    if type(call[0]).update is not sys.modules["torch"].amp.GradScaler.update:
+        return
+    staged = {id(p) for stage in _stages for each in stage.modules for p in each.parameters()}
+    if any(id(each) in staged for group in optimizer.param_groups for each in group["params"]):
+        raise RuntimeError(
+            "step: a GradScaler sees only its own stage's overflows, so the stages of a Pipeline "
+            "would unscale by different factors. Train in bfloat16, or use "
+            "torch.distributed.fsdp.sharded_grad_scaler.ShardedGradScaler"
+        )
+
+
+def _before_step(optimizer: Any, *_: object) -> None:
+    if sys.modules["torch"].compiler.is_compiling():
+        return
+    if _stages:
+        _refuse_local_scaler(optimizer)
     for guard in _guards:
-        if guard.labels:
+        if guard.labels and not hasattr(optimizer, "_reduces_gradients"):
             _refuse(optimizer, guard.labels)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from orthostrat import PPGroup, Schedule
-from orthostrat._interop import torch_private
+from orthostrat._interop import step_guard, torch_private
 from orthostrat.torch._gradient_sync import DeferredReductions
 
 Items = tuple[Tensor | None, ...]
@@ -197,6 +197,7 @@ class Pipeline:
         self._loss = loss
         self._schedule = Schedule(schedule, 1, 1).kind
         self._takes_one_argument = list(map(_takes_one_argument, self._chunks))
+        self._guard = step_guard.Stage(self._chunks) if pp.world_size > 1 else None
 
     def step(self, inputs: Sequence[Any], targets: Sequence[Any]) -> Tensor:
         """Add the gradients of the micro-batches' mean loss to `.grad`, and return that mean.

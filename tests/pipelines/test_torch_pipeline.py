@@ -382,3 +382,28 @@ def test_each_step_under_autocast_reads_the_current_weights(world):
             assert pipeline.evaluate(ones, ones) == weight
             assert pipeline.step(ones, ones) == weight
     assert stage.weight.grad == 2
+
+
+@pytest.mark.ranks(2)
+def test_only_a_scaler_that_sees_every_stage_may_step(device):
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    pp = pipeline_group()
+
+    def step(scaler, first_weight, second_weight):
+        stage, ones = nn.Linear(1, 1, bias=False), [torch.ones(1, 1)]
+        nn.init.constant_(stage.weight, (first_weight, second_weight)[pp.stage])
+        scaler.scale(torch.ones(()))
+        pipeline = Pipeline(stage, pp, lambda y, _: scaler.scale(y.sum()))
+        pipeline.step(ones, ones)
+        scaler.step(torch.optim.SGD(stage.parameters(), lr=1))
+        scaler.update()
+        return stage.weight.item(), scaler.get_scale()
+
+    with pytest.raises(RuntimeError, match="sees only its own stage's overflows"):
+        step(torch.amp.GradScaler("cpu"), 2, 3)
+    stepped = (2 - 3, 3 - 2)[pp.stage]
+    assert step(torch.amp.GradScaler("cpu", enabled=False), 2, 3) == (stepped, 1)
+    assert step(ShardedGradScaler("cpu", init_scale=4), 2, 3) == (stepped, 4)
+    # Only the first stage's gradient overflows.
+    assert step(ShardedGradScaler("cpu", init_scale=4), 2, 2.0**127) == ((2, 2.0**127)[pp.stage], 2)

@@ -130,6 +130,8 @@ def test_arguments_of_the_wrong_kind():
         Reshard([], ALONE, {}, ALONE)
     with pytest.raises(CheckpointError, match=r"the nearest name is 'model.norm'"):
         Reshard({"model.norm": np.ones(1)}, ALONE, {"module.norm": np.ones(1)}, ALONE)
+    with pytest.raises(CheckpointError, match="the target is empty on every rank"):
+        Reshard({"w": np.ones(1)}, ALONE, {}, ALONE)
 
 
 def test_targets_that_share_memory_are_refused():

@@ -453,12 +453,27 @@ def check_names_and_refusals(world):
             make(kind, w).entries(named)
 
 
+def check_state_that_no_entry_names(world):
+    w = nn.Parameter(torch.ones(4))
+    w.grad = torch.ones(4)
+    optimizer = ShardedOptimizer([w], optim.SGD, world, op="avg", lr=1.0)
+    assert not optimizer.entries({"w": w})
+    optimizer.step()
+    optimizer.param_groups[0]["momentum"] = 0.5
+    with pytest.raises(ValueError, match="has added 'momentum_buffer' to its state"):
+        optimizer.step()
+    assert "w.optimizer.momentum_buffer" in optimizer.entries({"w": w})
+    optimizer.step()
+    assert w.tolist() == [1 - 1 - 1 - 1.5] * 4
+
+
 @pytest.mark.ranks(2)
 def test_one_dict_of_entries_serves_a_whole_run_and_bad_ones_are_refused(tmp_path):
     (strategy,) = make_strategies((1, 2, 1))
     check_entries_follow_the_state(tmp_path / "adam", strategy, optim.Adam, lr=0.01)
     check_entries_follow_the_state(tmp_path / "counting", strategy, Counting)
     check_names_and_refusals(orthostrat.get_group())
+    check_state_that_no_entry_names(orthostrat.get_group())
 
 
 @pytest.mark.usefixtures("no_job")

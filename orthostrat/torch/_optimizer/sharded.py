@@ -268,6 +268,8 @@ class ShardedOptimizer(Optimizer):
             else:
                 shard.sharded.gather()  # The program has run since, and may have changed weights.
         self._checks.after(self, trained)
+        if self._entries:
+            self._entries.require_whole(self)
 
     def entries(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
         """The state as entries for `save_sharded` and `load_sharded`, under any layout.

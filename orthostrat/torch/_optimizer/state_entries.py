@@ -187,6 +187,17 @@ class StateEntries:
         for parameter, slots in self.slots.items():
             slots.reconcile(optimizer.state[parameter])
 
+    def require_whole(self, optimizer: Optimizer) -> None:
+        """Raises if the state has a value that the entries which were handed out do not name."""
+        for parameter, slots in self.slots.items():
+            for key, value in optimizer.state[parameter].items():
+                if value is not None and key not in slots.tensors:
+                    raise ValueError(
+                        f"the optimizer has added {key!r} to its state since entries() was called, "
+                        "so a checkpoint would lose it; call entries() again after you change an "
+                        "option, or save each rank's state_dict() instead"
+                    )
+
     def make(
         self, optimizer: Optimizer, parameters: Any, pieces: Mapping[Tensor, Piece]
     ) -> dict[str, Any]:
