@@ -2,9 +2,11 @@
 
 import argparse
 import os
+import re
 import shlex
 import sys
 import warnings
+from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Any
 
@@ -23,7 +25,6 @@ _SIZES = {
     "layers": "transformer blocks",
     "hidden": "the width between them",
     "heads": "attention heads",
-    "seq_len": "tokens in a training sequence (default: the config's longest)",
     "vocab": "the size of the vocabulary",
 }
 _OTHER_SIZES = {
@@ -79,6 +80,13 @@ _OTHER_CHOICES = (
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _token_count(text: str) -> int:
+    """A whole number, in which "k" is 1,024, as in a context of 128k tokens."""
+    if not (found := re.fullmatch(r"(-?\d{1,30})(k?)", text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"must be a whole number such as 8192 or 8k, not {text!r}")
+    return int(found[1]) * (1024 if found[2] else 1)
 
 
 def _add_each(group: Any, helps: dict[str, str], **options: Any) -> None:
@@ -186,7 +194,9 @@ def add_parser(commands: Any) -> None:
         metavar="CONFIG",
         help="a Hugging Face config.json, or its folder",
     )
-    parser.add_argument("-n", "--devices", type=int, required=True, metavar="N", help="in all")
+    parser.add_argument(
+        "-n", "--devices", "--gpus", type=int, required=True, metavar="N", help="in all"
+    )
     parser.add_argument(
         "--global-batch", type=int, required=True, metavar="N", help="sequences in a step"
     )
@@ -204,6 +214,12 @@ def add_parser(commands: Any) -> None:
     )
     model = parser.add_argument_group("the model, in place of a config or over it")
     model.add_argument("--family", choices=FAMILIES, help="whose features it has (default: gpt)")
+    model.add_argument(
+        "--seq-len",
+        type=_token_count,
+        metavar="N",
+        help="tokens in a training sequence, such as 8192 or 8k (default: the config's longest)",
+    )
     _add_each(model, _SIZES | _OTHER_SIZES, type=int, metavar="N")
     _add_each(model, _FEATURES, action=argparse.BooleanOptionalAction)
     _add_hardware(parser.add_argument_group("the hardware; figures replace a named device's"))
@@ -216,15 +232,15 @@ def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(options, name)) is not None}
 
 
-def _require(given: dict[str, Any], names: dict[str, str], otherwise: str) -> None:
+def _require(given: dict[str, Any], names: Iterable[str], otherwise: str) -> None:
     if missing := [_flag(name) for name in names if name not in given]:
         raise UsageError(f"give {otherwise}, or else {', '.join(missing)}")
 
 
 def _read_model(options: argparse.Namespace) -> Model:
-    given = _given(options, "family", *_SIZES, *_OTHER_SIZES, *_FEATURES)
+    given = _given(options, "family", "seq_len", *_SIZES, *_OTHER_SIZES, *_FEATURES)
     if options.config is None:
-        _require(given, _SIZES, "a config.json")
+        _require(given, [*_SIZES, "seq_len"], "a config.json")
         return Model(**given)
     try:
         model = Model.from_config(options.config, **given)

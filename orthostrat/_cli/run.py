@@ -55,7 +55,7 @@ def _seconds(text: str) -> float:
 
 def add_size_option(parser: argparse.ArgumentParser, read: Callable[[str], int]) -> None:
     add, size = parser.add_argument, partial(_size_option, read)
-    add("-n", dest="size", metavar="N", type=size, required=True, help="number of ranks")
+    add("-n", dest="size", metavar="N", type=size, help="number of ranks")
     for name in ("--nproc-per-node", "--nproc_per_node", "--np", "--ntasks"):  # Other launchers'.
         add(name, type=_refuse_size_option, help=argparse.SUPPRESS)
 
@@ -103,6 +103,10 @@ def add_parser(commands: Any) -> None:
 
 def read_script(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[str]:
     """Python's arguments: "-m" and a module, or "--" and a script; then its own arguments."""
+    if options.size is None:
+        parser.error(
+            "give -n and the number of ranks before the script, which gets what follows it"
+        )
     if options.module:
         # argparse ends -m's share at a "--", which belongs to the module.
         return ["-m", *options.module, *options.script]

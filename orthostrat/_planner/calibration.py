@@ -23,8 +23,7 @@ def calibrate(cluster: Cluster, plan: Plan, step_seconds: float) -> Cluster:
         raise ValueError(f"step_seconds must be above 0 and finite, not {step_seconds}")
     if plan.cluster.device != cluster.device:
         raise ValueError(
-            f"the plan is for another device ({plan.cluster.device.name}) than the cluster's "
-            f"({cluster.device.name})"
+            f"the plan is for {plan.cluster.device!r}, but the cluster has {cluster.device!r}"
         )
 
     def seconds_at(speed: float) -> float:

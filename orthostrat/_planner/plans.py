@@ -230,9 +230,11 @@ def estimate(
     return _estimate(locals())
 
 
-def _nothing_fits(closest: Plan, search: str, headroom: float) -> NothingFitsError:
+def _nothing_fits(closest: Plan, search: str, headroom: float, mp: int | None) -> NothingFitsError:
     name, amount = max(closest.memory_breakdown.items(), key=lambda item: item[1])
     others = f"; search {SEARCHES[0]!r} tries more layouts" * (search != SEARCHES[0])
+    if mp is None and closest.cluster.devices > closest.cluster.per_host:
+        others += "; mp crosses hosts only if it is given"
     limit = int(closest.capacity_bytes * (1 - headroom))
     kept = f" with a headroom of {headroom:g}" * (headroom > 0)
     error = NothingFitsError(
@@ -299,4 +301,4 @@ def plan(
             return sorted(fitting, key=lambda each: each.step_seconds)
         if not (closest := min(tried, key=lambda each: each.memory_bytes)).fits:
             break
-    raise _nothing_fits(closest, search, headroom or 0)
+    raise _nothing_fits(closest, search, headroom or 0, mp)

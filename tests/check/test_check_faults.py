@@ -194,6 +194,7 @@ def test_a_rank_that_ends_early_is_the_only_fault(tmp_path, leaving, mark):
 def test_a_send_that_is_never_received(tmp_path, body):
     fault = check_numpy(tmp_path, f"world.barrier()\n{body}", 2).only(1, "unreceived-send")
     assert "send" in marks(fault).values()
+    assert 1 in fault["culprits"]
 
 
 @slow

@@ -122,7 +122,7 @@ def test_arguments_after_the_script_are_its_own(run, target, arguments):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("script.py", "required: -n"),
+        ("script.py -n 2", "give -n and the number of ranks before the script"),
         ("-n 0 script.py", "from 1 to 1024, not '0'"),
         ("-n 100000 script.py", "from 1 to 1024, not '100000'"),
         ("-np 2 script.py", "write -n N, not -np N"),

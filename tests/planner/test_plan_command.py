@@ -55,6 +55,13 @@ def test_the_printed_commands_draw_and_build_the_first_plan(run):
     assert drawn[1].startswith(f"dp={best.dp} mp={best.mp} pp=3: 24 ranks on 3 hosts")
 
 
+def test_options_may_be_typed_as_people_say_them(run):
+    line = "config.json --device h100 --global-batch 8 --json"
+    typed = run(f"{line} --gpus 8 --seq-len 4K")
+    assert (typed[0], typed) == (0, run(f"{line} --devices 8 --seq-len 4096"))
+    assert "such as 8192 or 8k, not '1.5k'" in run(f"{line} -n 8 --seq-len 1.5k")[2]
+
+
 def test_a_batch_that_looks_like_tokens_is_remarked_on(run):
     line = "config.json --seq-len 8192 --device h100 --devices 64 --pp 4 --tp 8 --global-batch"
     assert run(f"{line} 8192")[2] == ""
@@ -168,7 +175,7 @@ def test_the_command_says_when_no_plan_fits(run):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (f"--layers 2 --heads 4 {HARDWARE}", "config.json, or else --hidden, --seq-len, --vocab"),
+        (f"--layers 2 --heads 4 {HARDWARE}", "config.json, or else --hidden, --vocab, --seq-len"),
         (f"nowhere.json {HARDWARE}", "there is no file or folder 'nowhere.json'"),
         (f"meta-llama/Llama-3.1-8B {HARDWARE}", "The planner downloads nothing"),
         (f".. {HARDWARE}", "the folder '..' has no config.json"),

@@ -54,7 +54,7 @@ def price(**changes):
         (lambda: CLUSTER.calibrated(9, price()), TypeError, "plan must be a Plan, not int"),
         (lambda: CLUSTER.calibrated(price(), 1), ValueError, "no speed of the kernels gives"),
         (lambda: CLUSTER.calibrated(price(), 15000), ValueError, "that the time is in seconds"),
-        (lambda: replace(CLUSTER, device="h100").calibrated(price(), 9), ValueError, "another dev"),
+        (lambda: replace(CLUSTER, device="h100").calibrated(price(), 9), ValueError, "is for Dev"),
         (lambda: replace(CLUSTER, device="tpu"), ValueError, "no device 'tpu'; choose from a100"),
         (lambda: replace(CLUSTER, device=8), TypeError, "a name or a Device, not int"),
         (lambda: replace(CLUSTER, devices=2**20 + 1), ValueError, "devices must be from 1 to"),

@@ -256,6 +256,7 @@ def test_when_nothing_fits_the_closest_is_named_with_its_excess():
     assert closest.memory_bytes == approx(18 * GPT3.parameters / 16, 0.02)
     assert f"mp={closest.mp} " in str(caught.value)
     assert f"which is {excess:.1f} GiB more than the 74.4 GiB" in str(caught.value)
+    assert str(caught.value).endswith("mp crosses hosts only if it is given")
     assert (closest.fits, closest.recompute) == (False, "full")
 
 

@@ -199,6 +199,7 @@ def find_leftovers(trace: Trace) -> Iterator[Finding]:
             kind, summary = _NEVER_RECEIVED
         finding = findings.setdefault(kind, Finding(kind, summary))
         finding.groups.add(call.site.group)
+        finding.culprits.update(absent)
         for each in calls.values():
             _add_wait(trace, finding, Wait([each], (), is_after_script=True), each)
     return iter(findings.values())

@@ -92,22 +92,24 @@ class Report:
         ranks = range(len(self.trace.ranks))
         return [sum(each.calls[rank] for each in self._traffic) for rank in ranks]
 
-    def _describe_step(self, step: Step, peers: set[int]) -> str:
+    def _describe_step(self, step: Step, side: Side) -> str:
         text = " ".join(filter(None, [step.action, step.call, step.group and f"on {step.group}"]))
-        if not peers:
+        if not side.peers:
             return text
         word = {"send": "to", "recv": "from"}.get(step.call[:4], "without")
-        return f"{text}, {word} {self._names.name(peers, with_coordinates=False)}"
+        if side.peers == side.ranks and len(side.ranks) > 1:
+            return f"{text}, {word} one another"
+        return f"{text}, {word} {self._names.name(side.peers, with_coordinates=False)}"
 
     def _describe_sides(self, finding: Finding) -> Iterator[str]:
         sides = _ordered_sides(finding)[:_MOST_SIDES]
         for index, (steps, side) in enumerate(sides):
             for step in steps:
                 if step is steps[0]:
-                    text = self._describe_step(step, side.peers)
+                    text = self._describe_step(step, side)
                     yield f"{self._names.name(side.ranks)}: {text}".rstrip()
                 else:
-                    yield f"  {self._describe_step(step, set())}"
+                    yield f"  {self._describe_step(step, Side())}"
                 # Sides that differ only in their calls share their lines.
                 following = sides[index + 1][0] if sides[index + 1 :] else ()
                 if len(steps) == len(following) == 1 and following[0].stack == step.stack:
