@@ -228,7 +228,7 @@ class BareLoop(Ours):
             flags = ["-O3", "-march=native", "-shared", "-fPIC"]
             subprocess.run(["cc", *flags, source, "-o", built], check=True)
             self.code = ctypes.CDLL(built)
-        descriptor = os.memfd_create("bare loop")
+        descriptor = ctypes.CDLL(None).memfd_create(b"bare loop", 0)  # Conda's os lacks it.
         os.ftruncate(descriptor, self.code.bare_bytes(self.size))
         path = self.world.broadcast_object(f"/proc/{os.getpid()}/fd/{descriptor}", 0)
         self.memory = mmap.mmap(os.open(path, os.O_RDWR), 0)

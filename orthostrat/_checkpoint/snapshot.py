@@ -8,7 +8,8 @@ from orthostrat._checkpoint.entries import Entry
 from orthostrat._checkpoint.safetensors import TYPES, chunk_ranges
 from orthostrat._core import _TensorBytes
 
-_MADV_WIPEONFORK = 18
+# Conda's Python, which is built for old kernels, has no names for these.
+_MADV_FREE, _MADV_WIPEONFORK = 8, 18
 _ALIGNMENT = 64
 _ADVISED_BYTES = 64 << 20
 """The most for one call of madvise, which holds the GIL."""
@@ -64,5 +65,5 @@ class Snapshot:
 
     def close(self) -> None:
         """Keeps the memory for the next snapshot, but lets the kernel take it whenever it needs."""
-        _advise(self._memory, mmap.MADV_FREE)
+        _advise(self._memory, _MADV_FREE)
         spare_memory[:] = [self._memory]

@@ -158,6 +158,7 @@ def test_another_thread_waits_only_for_a_save_to_its_own_folder(tmp_path, monkey
 
 
 def test_a_save_keeps_no_tensor_alive_and_reuses_its_memory(tmp_path, monkeypatch):
+    monkeypatch.delattr("mmap.MADV_FREE", raising=False)  # As in conda's Python.
     memories = []
     for size in (5000, 4000, 6000):
         gate, _ = hold_next_save(monkeypatch)

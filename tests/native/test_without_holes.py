@@ -31,9 +31,10 @@ pytestmark = pytest.mark.skipif(not FALLOCATE, reason="it knows only x86-64's an
 
 
 def punches_holes():
-    with open(os.memfd_create("probe"), "wb") as file:
+    libc = ctypes.CDLL(None)  # Conda's Python has no os.memfd_create.
+    with open(libc.memfd_create(b"probe", 0), "wb") as file:
         range_ = ctypes.c_long(0), ctypes.c_long(4096)
-        return ctypes.CDLL(None).fallocate(file.fileno(), PUNCH_HOLE_KEEP_SIZE, *range_) == 0
+        return libc.fallocate(file.fileno(), PUNCH_HOLE_KEEP_SIZE, *range_) == 0
 
 
 def forbid_holes():

@@ -227,7 +227,9 @@ def test_paddle_names_the_statistics_of_batch_norm():
 
 def test_numpy_marks_the_array_interface_of_a_scalar():
     numpy = pytest.importorskip("numpy", reason="numpy is not installed")
-    assert numpy_private.is_copy_of_scalar(numpy.float32(1).__array_interface__)
+    interface = numpy.float32(1).__array_interface__
+    is_read_only = interface["data"][1]  # As in NumPy 2.6, which needs no mark.
+    assert is_read_only or numpy_private.is_copy_of_scalar(interface)
     assert not numpy_private.is_copy_of_scalar(numpy.ones(()).__array_interface__)
 
 
