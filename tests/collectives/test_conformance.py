@@ -197,12 +197,14 @@ def _cases(backend, reduces, size):
 
 def trials(backend, reduces=False):
     """Yields a Trial for each case, and verifies it once the loop's body has run."""
+    # Asked first, while no rank can have left the job.
+    is_shm = not backend.on_device and orthostrat.get_group().backend_for(NOISE) == "shm"
     for index, case in enumerate(_cases(backend, reduces, orthostrat.get_world_size())):
         # The number picks the root, the form and sync_op; skipping some unties it from the length.
         trial = Trial(backend, index + index // 4, *case)
         yield trial
         trial.verify()
-    if not backend.on_device and orthostrat.get_group().backend_for(NOISE) == "shm":
+    if is_shm:
         for trial in _shared_trials(backend, reduces, orthostrat.get_world_size()):
             yield trial
             trial.verify()

@@ -232,15 +232,17 @@ def test_a_timeout_blames_nobody_and_a_new_id_starts_afresh(backend, join, tmp_p
 
 @on_standin(2, may_die=[0], versions=OLDEST_AND_NEWEST, slow=["standin2.14.3-2"])
 @pytest.mark.parametrize("nccl_notices", [False, True])
-def test_a_death_is_an_error_that_names_nobody_and_closing_is_bounded(backend, join, nccl_notices):
+def test_a_death_is_an_error_that_names_nobody_and_closing_is_bounded(backend, join, nccl_notices, tmp_path):
     standin.report_lost_peers(nccl_notices)
     # A joined group has one timeout, which the join and the first calls must not reach.
     timeout = DEADLINE if nccl_notices else 4
     idle, busy, group = join(), join(timeout=timeout), join(timeout=timeout)
     assert sum_of_ones(backend, busy) == sum_of_ones(backend, group) == 2
     if group.rank == 1:
+        wait_until((tmp_path / "posted").exists)
         die()
     task = busy.all_reduce(full(backend, 1), sync_op=False)
+    (tmp_path / "posted").touch()
     error = PeerLostError if nccl_notices else CollectiveTimeoutError
     with pytest.raises(error, match="has gone" if nccl_notices else "cannot tell") as caught:
         group.broadcast_object(None, 1)

@@ -185,7 +185,7 @@ def check_pair(seed, backend):
         held = [draw_holders(rng, numbers, layout).get(rank) for layout in layouts]
         for name in [f"{family}.{n}" for n in range(rng.choice([1, 1, 3]))]:
             wholes[name] = shape, types
-            sides = [0] if rng.random() < 0.1 else [0, 1]
+            sides = [0] if rng.random() < 0.1 and name != "0.0" else [0, 1]
             for side in [side for side in sides if held[side]]:
                 memory = Host() if own_rng.random() < on_host else backend
                 local = tensors[side][name] = Local(

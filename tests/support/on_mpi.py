@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import inspect
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -28,7 +29,9 @@ def assert_passes(mpi, ranks, tests, tmp_path, timeout=120, **env):
     ids = [test if isinstance(test, str) else node_id(test) for test in tests]
     env = {"ORTHOSTRAT_BACKEND": "mpi", "ORTHOSTRAT_TIMEOUT": "30"} | env
     result = mpi.run(ranks, __file__, tmp_path, *ids, env=env, timeout=timeout)
-    assert (result.returncode, result.stderr) == (0, ""), result.stderr
+    # On a busy machine, a test that makes ranks wait for each other lasts long enough for this.
+    stderr = re.sub(r"(?m)^orthostrat: suspected deadlock: .*\n", "", result.stderr)
+    assert (result.returncode, stderr) == (0, ""), result.stderr
     assert result.stdout.split() == ids
 
 

@@ -133,7 +133,16 @@ def run_together(commands, env, cwd=None, timeout=DEADLINE):
     deadline = time.monotonic() + timeout
     with contextlib.ExitStack() as stack:
         jobs = [stack.enter_context(started(command, env, cwd)) for command in commands]
-        return [finish(max(deadline - time.monotonic(), 0)) for finish in jobs]
+        results, are_late = [], False
+        for finish in jobs:
+            try:
+                results.append(finish(max(deadline - time.monotonic(), 0)))
+            except TimeoutError as error:
+                results.append(error)
+                are_late = True
+        if are_late:  # The cause is often in the output of one that has ended.
+            raise TimeoutError("\n".join(map(str, results)))
+        return results
 
 
 def python_output(script, *options, **variables):

@@ -143,7 +143,8 @@ class Pool:
 
 @pytest.mark.slow
 @on_standin(2)
-def test_a_device_id_connects_at_once_and_pools_are_registered(backend, start):
+def test_a_device_id_connects_at_once_and_pools_are_registered(backend, start, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     device = torch.device("cuda", backend.device)
     with (
         mock.patch("torch.accelerator.current_accelerator", return_value=device),
