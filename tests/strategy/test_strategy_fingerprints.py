@@ -47,6 +47,7 @@ def test_several_strategies_may_be_built_in_any_order_and_at_any_time():
     if rank == 0:
         early = build_strategy(dp=1, tp=4)
     first = build_strategy(dp=2, tp=2)
+    orthostrat.get_group().barrier()  # With equal axis names, `early` alone would conflict.
     assert len(first.group("tp").all_gather_object(rank)) == 2
     if rank == 3:
         time.sleep(0.5)
