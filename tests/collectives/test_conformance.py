@@ -15,6 +15,7 @@ SIZES = (1, 2, 3, 4, 8)
 pytestmark = on_backends(
     *SIZES,
     versions={None: SIZES, "2.14.3": (2, 3), "2.28.9": (3,)},
+    on_gpus=(1, 2, 3, 8),  # With 4 too, `make test-gpu` would not fit in its time.
     slow=["shm-1", "shm-4", *(f"standin-{size}" for size in (1, 3, 4, 8)), "standin2.14.3-3"],
 )
 

@@ -232,7 +232,9 @@ def test_a_timeout_blames_nobody_and_a_new_id_starts_afresh(backend, join, tmp_p
 
 @on_standin(2, may_die=[0], versions=OLDEST_AND_NEWEST, slow=["standin2.14.3-2"])
 @pytest.mark.parametrize("nccl_notices", [False, True])
-def test_a_death_is_an_error_that_names_nobody_and_closing_is_bounded(backend, join, nccl_notices, tmp_path):
+def test_a_death_is_an_error_that_names_nobody_and_closing_is_bounded(
+    backend, join, nccl_notices, tmp_path
+):
     standin.report_lost_peers(nccl_notices)
     # A joined group has one timeout, which the join and the first calls must not reach.
     timeout = DEADLINE if nccl_notices else 4

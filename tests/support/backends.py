@@ -103,12 +103,13 @@ class Gpu:
         self.torch.cuda.synchronize()
 
 
-def on_backends(*sizes, only=BACKENDS, versions=(None,), slow=(), **options):
+def on_backends(*sizes, only=BACKENDS, versions=(None,), on_gpus=(), slow=(), **options):
     """Parametrises the `backend` fixture, with a job of each size on each backend.
 
     `versions` are the NCCL releases that the stand-in plays, such as "2.14.3"; None is that of
-    nccl.h. A dict gives each release sizes of its own. `slow` lists the ids of the cases that get
-    that mark, such as "shm-4". `options`, such as `may_die`, go to the `ranks` or `gpus` mark.
+    nccl.h. A dict gives each release sizes of its own, and `on_gpus` gives real GPUs theirs. `slow`
+    lists the ids of the cases that get that mark, such as "shm-4". `options`, such as `may_die`, go
+    to the `ranks` or `gpus` mark.
     """
     cases = []
     played = versions if isinstance(versions, dict) else dict.fromkeys(versions, sizes)
@@ -116,7 +117,8 @@ def on_backends(*sizes, only=BACKENDS, versions=(None,), slow=(), **options):
         mark = pytest.mark.gpus if name == "nccl" else pytest.mark.ranks
         reason = standin.skip_reason() if name == "standin" else None
         skips = [pytest.mark.skip(reason=reason)] if reason else []
-        for version, its_sizes in played.items() if name == "standin" else [(None, sizes)]:
+        real = on_gpus if name == "nccl" and on_gpus else sizes
+        for version, its_sizes in played.items() if name == "standin" else [(None, real)]:
             for size in its_sizes:
                 label = f"{name}{version or ''}-{size}"
                 marks = [mark(size, **options), *skips, *[pytest.mark.slow] * (label in slow)]
