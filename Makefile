@@ -65,7 +65,8 @@ test: $(VENV)/has-orthostrat $(TEST_TOOLS) $(if $(filter 11,$(ALL)$(FRAMEWORKS))
 	$(BIN)/pytest $(or $(TESTS),$(SIDE_BY_SIDE) $(QUICK))
 
 # Not in CI, as each release is several gigabytes. Goes on after a failure, and fails at the end.
-TORCH_TESTS := tests/torch_adapter tests/gloo_backend tests/project/test_private_interfaces.py
+TORCH_TESTS := tests/torch_adapter tests/gloo_backend tests/project/test_private_interfaces.py \
+    tests/check tests/checkpoint/test_checkpoint_dtensors.py tests/pipelines/test_torch_pipeline.py
 test-torches: $(VENV)/has-orthostrat $(TEST_TOOLS) $(TORCHES:%=$(VENV)-torch%/has-torch)
 	failed=; for venv in $(VENV) $(TORCHES:%=$(VENV)-torch%); do \
 	    $$venv/bin/python -m pytest $(or $(TESTS),$(SIDE_BY_SIDE) $(QUICK) $(TORCH_TESTS)) \
