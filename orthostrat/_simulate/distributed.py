@@ -96,6 +96,8 @@ def install() -> None:
         "torch.distributed.fsdp",
         lambda module: wrap(module.FullyShardedDataParallel, "__init__", _shard_on_cpu),
     )
+    # The hybrid sharding of torch 2.7 asserts that it gets an event.
+    wrap(torch.cpu.Stream, "record_event", lambda original, stream: torch.cpu.Event())
     wrap(SyncBatchNorm, "forward", _normalise_locally)
     torch_simulation_private.allow_sync_batch_norm()
     # For our own groups: `connect(device)` and `stream=`.
