@@ -110,8 +110,10 @@ def hsdp():
 def split_layers(mesh, **last):
     from torch.distributed.tensor import parallel
 
-    plan = {"0.0": parallel.ColwiseParallel(), "1.0": parallel.RowwiseParallel(**last)}
-    return parallel.parallelize_module(layers().cuda(), mesh, plan)
+    model = layers().cuda()  # torch 2.7 would misread a plan with the path "0.0".
+    parallel.parallelize_module(model[0][0], mesh, parallel.ColwiseParallel())
+    parallel.parallelize_module(model[1][0], mesh, parallel.RowwiseParallel(**last))
+    return model
 
 
 def tensor_parallel():
