@@ -141,7 +141,9 @@ class _ListedGradient(_Listed):
             self.container.is_searched = True
             self.container.gradients.clear()
         for owner, extent in self.owners.values():
-            if not any(_extent(gradient).start in extent for gradient in _held_gradients(owner)):
+            # Paddle frees a gradient that is still listed, so the next may have the same address.
+            is_freed = self.framework == "paddle" and not paddle_private.has_storage(self.tensor)
+            if is_freed or not any(_extent(g).start in extent for g in _held_gradients(owner)):
                 raise ValueError(
                     "it was a parameter's gradient, which has since been replaced, as zero_grad() "
                     "does; list the parameters instead"

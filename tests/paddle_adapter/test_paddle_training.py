@@ -351,3 +351,13 @@ def test_main_grad_and_listed_gradients():
     loss_of(model, world.rank).backward()
     with pytest.raises(ValueError, match="has since been replaced"):
         sync.finish()
+
+    # Paddle frees the listed gradient's memory, and may give it to the next gradient.
+    memory, weight = paddle.ones([2]), paddle.create_parameter([2], "float32")
+    weight.main_grad = paddle.from_dlpack(memory)
+    sync = GradientSync(listed := [weight.main_grad], world, op="sum")
+    sync.finish()
+    listed[0]._clear_data()
+    weight.main_grad = memory
+    with pytest.raises(ValueError, match="has since been replaced"):
+        sync.finish()
