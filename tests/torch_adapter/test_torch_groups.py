@@ -92,6 +92,7 @@ def test_split_group(device):
         assert outer.get_group_store().get(f"from {2 - rank}") == b"here"
     half = world.split_group([0, 1] if rank < 2 else [2])
     assert summed(half) == (11 if rank < 2 else 100)
+    dist.barrier()  # Rank 0 takes the store with it.
 
 
 @pytest.mark.skipif(
